@@ -1,0 +1,63 @@
+# PYTHON: the interpreter that makes .venv. TORCH: a requirement to install first, such as torch==2.13.0.
+PYTHON ?= python3
+TORCH ?=
+PORT ?= 8888
+BIN := .venv/bin
+
+.PHONY: lab demo test test-full lint export dist practice-models clean
+
+lab: .venv/.lab
+	@$(BIN)/python scripts/lab.py $(PORT)
+
+demo: .venv/.base
+	$(BIN)/diffusion-kit demo
+
+test: lint
+	OMP_NUM_THREADS=1 $(BIN)/python scripts/test_library.py
+	$(BIN)/pytest -q -n 2 -m "not slow"
+
+test-full: .venv/.dev .venv/.lab .venv/.deepspeed
+	$(BIN)/pytest -q -n 2 -m slow
+
+lint: .venv/.dev
+	$(BIN)/python scripts/check_export.py
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+export: .venv/.dev
+	$(BIN)/ruff format -q
+	$(BIN)/nbdev-export
+	$(BIN)/python scripts/settings_page.py > docs/settings.md
+
+dist: .venv/.dev
+	rm -rf build dist
+	$(BIN)/python -m build
+
+practice-models: .venv/.dev
+	$(BIN)/jupyter execute --timeout=-1 nbs/rebuild/practice_models.ipynb
+
+clean:
+	rm -rf .venv build dist *.egg-info
+
+# A cloud image usually has a torch that matches its driver. If so, the environment is made to see it.
+.venv/.made:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "Python 3.11 or later is needed. Name one: make $(MAKECMDGOALS) PYTHON=python3.12"; exit 1; }
+	$(PYTHON) -m venv .venv
+	@$(PYTHON) scripts/share_torch.py .venv
+	$(if $(TORCH),$(BIN)/pip install -q "$(TORCH)")
+	@touch $@
+
+.venv/.base: .venv/.made settings.ini setup.py pyproject.toml
+	$(BIN)/pip install -e .
+	@touch $@
+
+.venv/.lab .venv/.dev: .venv/.%: .venv/.made settings.ini setup.py pyproject.toml
+	$(BIN)/pip install -e ".[$*]"
+	@touch $@
+
+# Only for the test that LoRA hooks see through DeepSpeed's wrapper.
+.venv/.deepspeed: .venv/.dev
+	$(BIN)/pip install "deepspeed>=0.20"
+	@touch $@

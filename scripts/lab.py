@@ -1,0 +1,30 @@
+"""Starts JupyterLab on the notebooks: on loopback, with its token, and saying how to reach it from elsewhere."""
+
+import getpass
+import os
+import socket
+import sys
+from pathlib import Path
+
+
+def is_free(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) != 0
+
+
+port = next(port for port in range(int(sys.argv[1]), 65536) if is_free(port))
+command = [sys.executable, "-m", "jupyterlab", "--ip=127.0.0.1", f"--port={port}", "--ServerApp.port_retries=0"]
+command += ["--LabApp.default_url=/lab/tree/nbs/index.ipynb"]
+if os.geteuid() == 0:
+    command.append("--allow-root")
+has_screen = sys.platform == "darwin" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
+if not has_screen or os.environ.get("SSH_CONNECTION"):
+    command.append("--no-browser")
+    print(
+        f"\nThere is no browser here. On your own computer, run\n\n"
+        f"    ssh -N -L {port}:127.0.0.1:{port} {getpass.getuser()}@<this machine's address>\n\n"
+        f"and open the http://127.0.0.1:{port}/ link below, with its token.\n",
+        flush=True,
+    )
+os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # for the terminal and !commands
+os.execv(sys.executable, command)

@@ -1,0 +1,55 @@
+"""Prints docs/settings.md from the declaration of Config."""
+
+from itertools import groupby
+
+from diffusion_kit.config import Config, about
+from diffusion_kit.methods.registry import METHODS
+
+HEAD = """\
+# Settings
+
+<!-- Made by `make export` from nbs/lib/config.ipynb. -->
+
+Each setting is an argument of `Config`, a key in the flat TOML file, a flag of `diffusion-kit train` (with `-` for `_`)
+and a field of the form. Relative paths start from the working directory. A setting that the run has no use for is
+ignored with a warning. ✓ marks those that [may change when a run is resumed](resuming.md#what-may-change).
+
+```toml
+method = "lora"
+model = "stabilityai/stable-diffusion-3.5-medium"
+data = "photos"
+prompt = "a photo of sks dog"
+resolution = [768, 1024]
+```
+"""
+TAIL = """
+Also: `resolution` is the model's own, and `buckets` is on unless it names both sides. `precision` is bf16 from CUDA
+capability 8, fp16 on older GPUs such as the T4, and fp32 elsewhere. `flip`, `train_text_encoder` and
+`gradient_checkpointing` are off and `checkpoint_every` is 50 where the table is blank. `class_images` is 100,
+`preview_every` a fifth of the steps, and `validate_every` a twentieth.
+
+| Family | `targets` | Other defaults |
+|---|---|---|
+| SD 1.x, 2.x | `to_q`, `to_k`, `to_v`, `to_out.0` | previews in 25 steps at guidance 7.5 |
+| SD3, 3.5 | the eight joint-attention projections | previews in 28 steps at guidance 4.5; gradient checkpointing; \
+T5 if the model has it, at 256 tokens; `logit_normal` with mean 0 and width 1; no loss weighting |
+
+These are customary values, and have not been tuned on the real models. The [practice models](practice.md) have presets
+of their own."""
+
+print(HEAD)
+for group, names in groupby(Config.model_fields, lambda name: about(name)["group"]):
+    print(f"## {group}\n\n| Setting | Default | Meaning | May change |\n|---|---|---|---|")
+    for name in names:
+        facts = about(name)
+        meaning = facts["help"].replace("<", "&lt;").replace("~", "\\~")
+        meaning += f" One of {', '.join(f'`{word}`' for word in facts['choices'])}." * bool(facts["choices"])
+        meaning += f" Only for {' and '.join(facts['only'])}." * bool(facts["only"])
+        default = "" if facts["default"] is None else f"`{str(facts['default']).lower()}`"
+        print(f"| `{name}` | {default} | {meaning} | {'✓' * (facts['free'] and name != 'out')} |")
+    print()
+print(f"## Defaults that follow the method\n\n| Setting | {' | '.join(METHODS)} |\n|---|{'---|' * len(METHODS)}")
+for name in dict.fromkeys(name for method in METHODS.values() for name in method.defaults):
+    values = [f"`{str(m.defaults[name]).lower()}`" if name in m.defaults else "" for m in METHODS.values()]
+    print(f"| `{name}` | {' | '.join(values)} |")
+print(TAIL)
