@@ -46,15 +46,23 @@ ODD = re.compile(
     rf"|[^\W\d][‘“”„«»¿¡°€£¥©®™•½¼¾³§±][^\W\d]"  # a sign inside a word
     rf"|[^\W\d][¿¡£¥„]|[½¼¾²³][a-z]|[^\x00-\x7f]{{4}}"
 )
+# The Mac's ñ, ó and í are Windows' dashes and apostrophe. In these places either could be meant.
+MAC_LETTER = re.compile(r"[a-z]*[aeiou]–[aeiou][a-z]*|[a-z]+—[ns]\b|[a-z]{3,}’[ao]s?\b")
 OTHER_ENCODINGS = ["cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp932", "gbk", "cp949", "big5"]
 
 
 def _decode_legacy(raw: bytes) -> str:
+    western = []
     for encoding in ("cp1252", "mac_roman"):
         with suppress(UnicodeDecodeError):
             text = raw.decode(encoding)
             if len(ODD.findall(text)) <= len(re.findall(r"[^\x00-\x7f]", text)) // 20:
-                return text
+                western.append(text)
+    if len(western) == 2 and (doubt := MAC_LETTER.search(western[0])):
+        one, other = (text[doubt.start() : doubt.end()] for text in western)
+        raise UserError(f"It is not UTF-8, and could say {one!r} (Windows) or {other!r} (Mac). {RESAVE}")
+    if western:
+        return western[0]
     from charset_normalizer import from_bytes
 
     readings = sorted(from_bytes(raw, cp_isolation=OTHER_ENCODINGS), key=lambda reading: -reading.coherence)

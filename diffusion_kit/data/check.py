@@ -11,6 +11,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +30,7 @@ CLIP_TOKENS = 75  # of 77, between the start and end marks
 # %% ../../nbs/lib/data/check.ipynb #30b5de1e
 def _look_at(item: Item, masks: bool) -> bytes | Problem:
     try:
-        picture, alpha, (item.width, item.height) = decode(item.picture, at_least=16)
+        picture, alpha, (item.width, item.height) = decode(item.picture, at_least=96)
         if isinstance(item.picture, Image.Image):
             item.digest = hashlib.sha256(f"{picture.size}".encode() + picture.tobytes()).hexdigest()
         else:
@@ -50,24 +51,29 @@ def _look_at(item: Item, masks: bool) -> bytes | Problem:
         item.mask_digest = file_digest(item.mask)
     elif masks and alpha and alpha.getextrema() != (255, 255):
         item.mask_digest = hashlib.sha256(alpha.tobytes()).hexdigest()
-    return picture.resize((6, 6), Image.Resampling.BOX).tobytes()
+    return picture.resize((6, 6), Image.Resampling.BILINEAR).tobytes()
 
 
 class _Duplicates:
     "Finds a copy, also a resized or re-saved one, without comparing all pairs: only near colours are compared."
 
     def __init__(self) -> None:
-        self.seen: dict[bytes, list[tuple[Item, bytes]]] = {}
+        self.seen: dict[tuple[int, ...], tuple[list[Item], bytearray]] = {}
 
     def original_of(self, item: Item, thumbnail: bytes) -> Item | None:
         pixels = np.frombuffer(thumbnail, np.uint8).astype(np.int16)
-        halves = pixels.reshape(2, 18, 3).mean(1)
-        alike = self.seen.setdefault((halves // 16).astype(np.uint8).tobytes(), [])
-        for other, theirs in alike[-32:]:  # bounded, so that many similar pictures stay linear
-            same_shape = abs(item.width / item.height * other.height / other.width - 1) < 0.02
-            if same_shape and abs(pixels - np.frombuffer(theirs, np.uint8)).max() <= 3:
-                return other
-        alike.append((item, thumbnail))
+        colour = pixels.reshape(-1, 3).mean(0).tolist()
+        for cell in product(*({int(mean - 1) // 8, int(mean + 1) // 8} for mean in colour)):
+            others, thumbnails = self.seen.get(cell, ([], b""))
+            # Only the latest, so that thousands of similar pictures still take linear time.
+            latest = np.frombuffer(thumbnails[-256 * len(pixels) :], np.uint8).reshape(-1, len(pixels))
+            for index in np.flatnonzero(abs(latest - pixels).max(1) <= 3):
+                other = others[index - len(latest)]
+                if abs(item.width / item.height * other.height / other.width - 1) < 0.02:
+                    return other
+        others, stored = self.seen.setdefault(tuple(int(mean) // 8 for mean in colour), ([], bytearray()))
+        others.append(item)
+        stored += thumbnail
         return None
 
 # %% ../../nbs/lib/data/check.ipynb #cabf6138

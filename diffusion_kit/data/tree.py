@@ -46,11 +46,12 @@ def walk(root: Path, problems: list[Problem], without: Collection[Path] = ()) ->
                         raise UserError(TOO_MANY.format(root, MAX_FILES))
                     if LITTER.fullmatch(entry.name):
                         continue
-                    if entry.is_dir():
+                    path = Path(entry)  # its tests, unlike the entry's, take a link that loops for a broken one
+                    if not entry.is_symlink() and entry.is_file():
+                        found.append(prefix + entry.name)
+                    elif path.is_dir():
                         folders.append((entry.is_symlink(), f"{prefix}{entry.name}/"))
-                    elif (
-                        entry.is_file() or not Path(entry).exists()
-                    ):  # a broken link is reported later; a pipe would hang
+                    elif path.is_file() or not path.exists():  # a broken link is reported later; a pipe would hang
                         found.append(prefix + entry.name)
         except OSError as error:
             problems.append(Problem(prefix or ".", "error", f"The folder cannot be read: {error.strerror}."))

@@ -1,0 +1,89 @@
+"""Checks that the product must pass, and that test_faults.py shows can fail."""
+
+import torch
+from helpers import distance, go, remember_start, saved, stock
+from safetensors.torch import load_file
+
+from diffusion_kit import Callback, practice_path
+from diffusion_kit.practice.shapes import COLOURS, SUBJECT, UNSEEN_BACKGROUNDS, matches
+
+LEARNED = {"textual_inversion": 0.8, "dreambooth": 0.8, "lora": 0.5}
+
+
+def share_matched(pipe, run):
+    "Of 48 pictures, on backgrounds that training never showed."
+    config, backgrounds = run.config, UNSEEN_BACKGROUNDS * 12
+    prompts = [f"a photo of {config.token or 'sks heart'} on a {name} background" for name in backgrounds]
+    options = {"max_sequence_length": config.max_sequence_length} if config.max_sequence_length else {}
+    pictures = pipe(prompts, num_inference_steps=20, guidance_scale=2, generator=torch.manual_seed(0), **options).images
+    return sum(matches(p, SUBJECT, COLOURS[name]) for p, name in zip(pictures, backgrounds, strict=True)) / 48
+
+
+def base_pipeline(model):
+    from diffusers import DiffusionPipeline
+
+    folder = practice_path(model) if model.startswith("practice-") else model
+    absent = {"text_encoder_3": None, "tokenizer_3": None} if model == "practice-sd3" else {}
+    pipe = DiffusionPipeline.from_pretrained(folder, **absent)
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def check_learned(run):
+    assert share_matched(stock(run), run) >= LEARNED[run.config.method]
+
+
+def check_split(config, micro_batch, tolerance=1e-3):
+    start = {}
+    whole = go(config.replace(micro_batch=config.batch_size), remember_start(start))
+    split = go(config.replace(micro_batch=micro_batch, out=f"{config.out}-split"))
+    for group in ("weights", "ema")[: 1 + config.ema]:
+        assert distance(saved(split, group), saved(whole, group)) < tolerance * distance(saved(whole, group), start)
+    assert [line["lr"] for line in split.metrics] == [line["lr"] for line in whole.metrics]
+    for name in ("loss", "grad_norm"):
+        a, b = (torch.tensor([line[name] for line in run.metrics]) for run in (whole, split))
+        assert torch.allclose(a, b, rtol=10 * tolerance)
+    return whole
+
+
+def check_max_norm(config):
+    run = go(config.replace(ema=False))
+    weights = load_file(run.export())
+    norms = [(weights[k.replace("lora_A", "lora_B")] @ weights[k]).norm().item() for k in weights if "lora_A" in k]
+    assert max(norms) <= config.max_norm * 1.001
+    last = run.metrics[-1]
+    assert last["max_norm_scaled"] > 0
+    assert abs(last["max_norm_largest"] - max(norms)) < 1e-6
+    assert abs(last["max_norm_mean"] - sum(norms) / len(norms)) < 1e-6
+
+
+def _outputs(models, ids):
+    "What each model answers to a fixed input."
+    draw, answers = torch.Generator().manual_seed(0), {}
+    latents, text = torch.randn(1, 4, 8, 8, generator=draw), torch.randn(1, 25, 160, generator=draw)
+    with torch.no_grad():
+        for name, model in models.items():
+            if name == "unet":
+                answers[name] = model(latents, 500, text[..., :64]).sample
+            elif name == "transformer":
+                answers[name] = model(latents, text, text[:, 0, :128], torch.tensor([500.0])).sample
+            else:
+                answers[name] = model(ids)[0]
+    return answers
+
+
+def check_export_is_the_trained_model(config):
+    ids, live = torch.arange(24)[None] * 7 + 400, {}
+
+    class Record(Callback):
+        def on_start(self, trainer):
+            live["before"] = _outputs(trainer.models, ids)
+
+        def on_end(self, trainer):
+            live["after"] = _outputs(trainer.models, ids)
+
+    pipe = stock(go(config, Record()))
+    loaded = _outputs({name: getattr(pipe, name) for name in live["after"]}, ids)
+    for name, answer in loaded.items():
+        moved = (live["after"][name] - live["before"][name]).norm()
+        assert (answer - live["after"][name]).norm() < 1e-3 * moved, name

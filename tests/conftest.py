@@ -1,0 +1,75 @@
+import os
+
+# Before torch or the hub client is imported. Two workers share two cores, and no test may reach the network.
+os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+import json
+import shutil
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from diffusion_kit import practice_path
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("helpers", "checks")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs CUDA")
+
+
+@pytest.fixture(autouse=True)
+def own_folders(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
+    monkeypatch.chdir(tmp_path)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.fixture(scope="session")
+def epsilon_sd(tmp_path_factory):
+    "practice-sd with SD 1.5's scheduler."
+    folder = shutil.copytree(practice_path("practice-sd"), tmp_path_factory.mktemp("models") / "epsilon")
+    edit_json(folder / "model_index.json", scheduler=["diffusers", "PNDMScheduler"])
+    schedule = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
+    (folder / "scheduler/scheduler_config.json").write_text(json.dumps(schedule | {"skip_prk_steps": True}))
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def sd3_with_t5(tmp_path_factory):
+    "practice-sd3 with a tiny T5, whose dropout is on as in the real one."
+    from transformers import T5Config, T5EncoderModel, T5Tokenizer
+
+    folder = shutil.copytree(practice_path("practice-sd3"), tmp_path_factory.mktemp("models") / "t5")
+    pieces = ["<pad>", "</s>", "<unk>", "▁", *"abcdefghijklmnopqrstuvwxyz"]
+    T5Tokenizer(vocab=[(piece, 0.0) for piece in pieces], extra_ids=0).save_pretrained(folder / "tokenizer_3")
+    torch.manual_seed(0)
+    shape = {"d_model": 160, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2, "dropout_rate": 0.1}
+    T5EncoderModel(T5Config(vocab_size=len(pieces), **shape)).save_pretrained(folder / "text_encoder_3")
+    names = {"text_encoder_3": ["transformers", "T5EncoderModel"], "tokenizer_3": ["transformers", "T5TokenizerFast"]}
+    edit_json(folder / "model_index.json", **names)
+    return str(folder)
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    "The components whose weights have been loaded, in order."
+    from diffusion_kit.families.source import ModelSource
+
+    names, load = [], ModelSource.load_model
+
+    def recording(self, component, *args):
+        names.append(component)
+        return load(self, component, *args)
+
+    monkeypatch.setattr(ModelSource, "load_model", recording)
+    return names

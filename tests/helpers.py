@@ -1,0 +1,109 @@
+"""Small runs, and ways to compare them."""
+
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+from diffusion_kit import Callback, Config, train
+
+METHODS = ["textual_inversion", "dreambooth", "lora"]
+CLI = [str(Path(sys.executable).with_name("diffusion-kit"))]
+ROOT = Path(__file__).parent.parent
+FULL = {  # each method with all that has state or runs after an update
+    "textual_inversion": {"vectors": 2, "norm_decay": 0.3},
+    "dreambooth": {"train_text_encoder": True},
+    "lora": {"train_text_encoder": True, "rank": 4, "alpha": 8, "max_norm": 0.01},
+}
+
+
+def quick(method="lora", **changes):
+    model = "practice-sd3" if method == "lora" else "practice-sd"
+    settings = {"model": model, "steps": 4, "batch_size": 3, "preview_every": 0, "preview_steps": 2, "device": "cpu"}
+    settings |= {"class_images": 2} if method == "dreambooth" and "data" not in changes else {}
+    return Config(method=method, **settings | {"out": f"run-{uuid.uuid4().hex[:8]}"} | changes)
+
+
+def full(method, **changes):
+    shared = {"ema": True, "flip": True, "max_grad_norm": 0.002, "lr_schedule": "cosine", "warmup_steps": 1}
+    return quick(method, **FULL[method] | shared | changes)
+
+
+def go(config, *callbacks):
+    return train(config, callbacks, progress=False)
+
+
+def stop_at(step):
+    return lambda trainer: trainer.step == step and trainer.stop()
+
+
+class OnStart(Callback):
+    def __init__(self, action):
+        self.on_start = action
+
+
+def remember_start(into):
+    return OnStart(lambda trainer: into.update({k: p.detach().cpu().clone() for k, p in trainer.parameters.items()}))
+
+
+def denoiser(trainer):
+    return trainer.models.get("unet") or trainer.models["transformer"]
+
+
+def saved(run, group="weights"):
+    "A group of tensors from the newest checkpoint, read without the package."
+    newest = max(path for path in (run.path / "checkpoints").glob("step-*") if not path.suffix)
+    return {k: v for file in newest.glob(f"{group}-*.safetensors") for k, v in load_file(file).items()}
+
+
+def distance(a, b):
+    assert a and a.keys() == b.keys()
+    return sum((a[key].double() - b[key].double()).square().sum() for key in a).sqrt().item()
+
+
+def without_time(metrics):
+    return [{key: value for key, value in line.items() if key != "seconds"} for line in metrics]
+
+
+def assert_identical(a, b):
+    "The same exports, optimizer state and metrics, bit for bit."
+
+    def files(run):
+        return {path.relative_to(run.path): path.read_bytes() for path in run.path.glob("export/**/*.safetensors")}
+
+    assert files(a) and files(a) == files(b)
+    for group in ("weights", "adam_exp_avg", "adam_exp_avg_sq"):
+        assert distance(saved(a, group), saved(b, group)) == 0
+    assert without_time(a.metrics) == without_time(b.metrics)
+
+
+def picture(seed, size=(32, 32)):
+    colours = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), dtype=np.uint8)
+    return Image.fromarray(colours).resize(size, Image.Resampling.BILINEAR)
+
+
+def dataset(count, folder="photos", sizes=((32, 32),), caption="sks heart, number {}, red, small, my toy"):
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    for i in range(count):
+        picture(i, sizes[i % len(sizes)]).save(folder / f"{i}.png")
+        if caption:
+            (folder / f"{i}.txt").write_text(caption.format(i))
+    return folder
+
+
+def stock(run):
+    "The run's export in a stock pipeline, by the very lines that the user is shown."
+    names = {}
+    exec(run.load_code(), names)
+    names["pipe"].set_progress_bar_config(disable=True)
+    return names["pipe"].to("cpu", torch.float32)
+
+
+def cli(*arguments, **options):
+    return subprocess.run([*CLI, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options)

@@ -1,0 +1,86 @@
+"""Models by hub name, through the real client and a small hub on loopback."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+COMMIT = "a" * 40
+SCRIPT = """
+from diffusion_kit import Config, UserError, train
+
+for name in ["gated", "missing", "open"]:
+    try:
+        settings = dict(data="practice-subject", steps=1, preview_every=0, t5=False, max_sequence_length=1)
+        run = train(Config(model=f"owner/{name}", out=name, **settings), progress=False)
+        print(run.state, run.sample("a heart", steps=1)[0].size, run.load_code())
+    except UserError as error:
+        print(error)
+"""
+
+
+@pytest.fixture
+def hub(sd3_with_t5):
+    "Its address, and the paths that were downloaded."
+    fetched, root = [], Path(sd3_with_t5)
+
+    class Hub(BaseHTTPRequestHandler):
+        def answer(self):
+            address = self.path.split("?")[0]
+            if "owner/open" not in address:
+                return 401, {"X-Error-Code": "GatedRepo" if "gated" in address else "RepoNotFound"}, b""
+            files = [path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file()]
+            if "/tree/" in address:
+                listed = [{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in files]
+                return 200, {}, json.dumps(listed if address.endswith((COMMIT, "main")) else []).encode()
+            if address.startswith("/api/"):
+                return (
+                    200,
+                    {},
+                    json.dumps(
+                        {"id": "owner/open", "sha": COMMIT, "siblings": [{"rfilename": f} for f in files]}
+                    ).encode(),
+                )
+            if (name := address.split("/", 5)[5]) not in files:
+                return 404, {"X-Error-Code": "EntryNotFound"}, b""
+            content = (root / name).read_bytes()
+            fetched.append(name)
+            return 200, {"ETag": f'"{hashlib.sha1(content).hexdigest()}"'}, content
+
+        def do_GET(self):
+            status, headers, content = self.answer()
+            self.send_response(status)
+            for header in (headers | {"X-Repo-Commit": COMMIT, "Content-Length": str(len(content))}).items():
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(content * (self.command == "GET"))
+
+        do_HEAD = do_GET
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", fetched
+        server.shutdown()
+
+
+def test_gated_missing_and_open_models(hub, tmp_path):
+    address, fetched = hub
+    settings = {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1"}
+    settings["HF_TOKEN"] = "hf_a_made_up_secret"
+    done = subprocess.run(
+        [sys.executable, "-c", SCRIPT], env=os.environ | settings, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr
+    gated, missing, opened = done.stdout.split("\n", 2)
+    assert "is gated. Accept its licence" in gated and "hf auth login" in gated
+    assert "no model folder or hub model owner/missing" in missing
+    assert opened.startswith("finished (32, 32)") and "from_pretrained('owner/open'" in opened
+    assert "vae/diffusion_pytorch_model.safetensors" in fetched and not any("_3/" in name for name in fetched)
+    assert json.loads(Path("open/run.json").read_text())["revision"] == COMMIT
+    assert not any(b"made_up_secret" in path.read_bytes() for path in Path("open").rglob("*") if path.is_file())

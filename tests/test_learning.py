@@ -1,0 +1,39 @@
+"""Real learning, judged on the exported file in stock diffusers."""
+
+import pytest
+from checks import base_pipeline, check_learned, share_matched
+from helpers import METHODS, go
+
+from diffusion_kit import Config, objectives
+
+
+def practice_run(method, **changes):
+    model = "practice-sd3" if method == "lora" else "practice-sd"
+    return go(Config(method=method, model=model, preview_every=0, **{"device": "cpu"} | changes))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_subject_is_learned(method):
+    run = practice_run(method)
+    assert share_matched(base_pipeline(run.config.model), run) <= 0.1
+    check_learned(run)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", METHODS)
+def test_a_wrong_target_fails_the_same_check(method, monkeypatch):
+    for kind in (objectives.Diffusion, objectives.FlowMatching):
+
+        def predicts_noise(self, clean, noise, quantiles, right=kind.__call__):
+            return right(self, clean, noise, quantiles)._replace(target=noise)
+
+        monkeypatch.setattr(kind, "__call__", predicts_noise)
+    run = practice_run(method)
+    with pytest.raises(AssertionError):
+        check_learned(run)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", METHODS)
+def test_the_subject_is_learned_on_cuda_in_fp16(method):
+    check_learned(practice_run(method, device="cuda", precision="fp16"))

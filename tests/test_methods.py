@@ -1,0 +1,167 @@
+"""What learns, what is exported, and the class images."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from checks import base_pipeline, check_export_is_the_trained_model
+from helpers import METHODS, assert_identical, dataset, distance, full, go, picture, quick, remember_start, saved, stock
+from PIL import Image
+from safetensors.torch import load_file
+
+from diffusion_kit import Callback, Config, Run, UserError, practice_path
+from diffusion_kit.families.models import Models
+from diffusion_kit.randomness import generator
+from diffusion_kit.training.plan import make_plan
+
+
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [
+        ("lora", {"rank": 4, "alpha": 1}),
+        ("lora", {"rank": 4, "alpha": 8, "dora": True}),
+        ("lora", {"model": "practice-sd", "rank": 2, "alpha": 5, "targets": ["to_v", "conv1", "ff.net.2"]}),
+        ("lora", {"model": "practice-sd", "dora": True}),
+        ("dreambooth", {}),
+        ("dreambooth", {"model": "practice-sd3"}),
+    ],
+)
+def test_stock_diffusers_loads_the_trained_model(method, settings):
+    check_export_is_the_trained_model(quick(method, train_text_encoder=True, **settings))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_last_preview_the_sample_and_stock_diffusers_agree_on_the_average(method):
+    prompt = "a <my-heart> on a red background"
+    run = go(full(method, steps=6, lr_schedule="constant", max_norm=None, preview_every=6, preview_prompts=[prompt]))
+    options = {"max_sequence_length": 1} if method == "lora" else {}
+    theirs = stock(run)(prompt, num_inference_steps=2, guidance_scale=2, generator=generator(0, "sample"), **options)
+    for other in (run.sample(prompt, device="cpu")[0], theirs.images[0]):
+        assert abs(np.asarray(other, int) - Image.open(run.previews[6][0])).max() <= 1
+    assert abs(np.asarray(other, int) - Image.open(run.previews[0][0])).max() > 5
+
+
+def test_the_average_is_exported_and_the_raw_weights_can_be():
+    history = []
+    run = go(
+        quick(ema=True), lambda trainer: history.append({k: p.detach().clone() for k, p in trainer.parameters.items()})
+    )
+    average = history[0]
+    for s, weights in enumerate(history[1:], 1):
+        decay = 1 - (1 + s) ** (-2 / 3)
+        average = {key: decay * average[key] + (1 - decay) * weights[key] for key in weights}
+    raw, main = run.export(ema=False), run.export()
+    assert main == run.path / "export/pytorch_lora_weights.safetensors"
+    assert distance(load_file(raw), history[-1]) == 0
+    assert distance(load_file(main), average) < 1e-4 * distance(average, history[-1])
+
+
+def test_any_kept_step_can_be_exported():
+    run = go(quick(steps=6, checkpoint_every=2))
+    assert run.export(step=4).read_bytes() == go(quick(steps=4)).export().read_bytes()
+    assert Run(run.path).export().read_bytes() != run.export(step=4).read_bytes()
+    with pytest.raises(UserError, match="kept: 4, 6"):
+        run.export(step=2)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_an_export_holds_no_local_path(method):
+    for path in (go(quick(method, steps=1)).path / "export").rglob("*.*"):
+        assert os.fsencode(practice_path("practice-sd").parent) not in path.read_bytes(), path
+
+
+def test_only_the_new_rows_are_parameters():
+    pipe = base_pipeline("practice-sd")
+    table = pipe.text_encoder.get_input_embeddings().weight
+
+    class Look(Callback):
+        def on_start(self, trainer):
+            [rows] = trainer.parameters.values()
+            assert torch.equal(rows, table[pipe.tokenizer.convert_tokens_to_ids(["heart</w>"] * 3)])
+
+        def on_end(self, trainer):
+            assert torch.equal(trainer.models["text_encoder"].get_input_embeddings()(torch.arange(len(table))), table)
+            assert distance(trainer.models["unet"].state_dict(), pipe.unet.state_dict()) == 0
+
+    run = go(quick("textual_inversion", vectors=3, weight_decay=0.1), Look())
+    assert [moment.shape for moment in saved(run, "adam_exp_avg").values()] == [(3, 64)]
+    rows = load_file(run.export())["<my-heart>"]
+    assert len(rows.unique(dim=0)) == 3
+
+
+def test_norm_decay_pulls_to_the_vocabularys_median():
+    usual = base_pipeline("practice-sd").text_encoder.get_input_embeddings().weight.norm(dim=-1).median().item()
+    free, half, whole = (
+        load_file(go(quick("textual_inversion", steps=1, norm_decay=f)).export())["<my-heart>"] for f in (0, 0.5, 9)
+    )
+    assert abs(free.norm() - usual) > 0.05 * usual
+    torch.testing.assert_close(whole, free / free.norm() * usual)
+    torch.testing.assert_close(half, (free + whole) / 2)
+
+
+@pytest.mark.parametrize(("template", "phrase"), [("object", "photo of"), ("style", "in the style of <new>")])
+def test_templates_stand_in_for_captions(template, phrase):
+    plan = make_plan(quick("textual_inversion", data=[picture(0)], token="<new>", template=template))
+    captions = plan.method.captions(plan.items[0])
+    assert len(set(captions)) > 5 and all("<new>" in caption for caption in captions) and phrase in captions[0]
+
+
+def test_a_caption_without_the_token_still_teaches_it():
+    with pytest.warns(UserWarning, match="lacks <concept>"):
+        run = go(quick("textual_inversion", data=dataset(1)))
+    assert all(line["grad_norm"] > 0 for line in run.metrics)
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    "The seeds of the pictures drawn. A first entry of `interrupt the third` does just that."
+    seeds, sample = [], Models.sample
+
+    def recording(self, prompt, seed, *args, **options):
+        if seeds[:1] == ["interrupt the third"] and len(seeds) == 3:
+            raise KeyboardInterrupt
+        seeds.append(seed)
+        return sample(self, prompt, seed, *args, **options)
+
+    monkeypatch.setattr(Models, "sample", recording)
+    return seeds
+
+
+def test_class_images_are_drawn_once_and_resumably(drawn):
+    config = quick("dreambooth", class_data=dataset(1, "class", caption=None), class_images=5)
+    drawn.append("interrupt the third")
+    with pytest.raises(KeyboardInterrupt):
+        go(config)
+    assert len(list(Path("class").glob("*.png"))) == 3
+    drawn.clear()
+    resumed = go(config)
+    assert len(drawn) == 2 and len(list(Path("class").glob("*.png"))) == 5
+    go(config.replace(out="second", seed=1))
+    assert len(drawn) == 2
+    assert_identical(
+        resumed, go(config.replace(out="fresh", class_data=dataset(1, "other", caption=None), preview_steps=7))
+    )
+
+
+def test_class_pictures_inside_the_data_are_not_the_subject():
+    dataset(3, "photos/class")
+    plan = make_plan(quick(data=dataset(2), class_prompt="a heart", class_data="photos/class", class_images=2))
+    assert (len(plan.items), len(plan.class_items)) == (2, 2)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_practice_presets_do_not_reach_other_models(method, epsilon_sd):
+    config = make_plan(Config(method=method, model=epsilon_sd, data=[picture(0)], prompt="a dog", device="cpu")).config
+    expected = {"textual_inversion": (2e-3, 3000, 4), "dreambooth": (2e-6, 800, 1), "lora": (1e-4, 1000, 1)}
+    assert (config.lr, config.steps, config.batch_size) == expected[method]
+    assert config.preview_guidance == 7.5 and not config.train_text_encoder and config.class_prompt is None
+
+
+def test_the_text_encoder_has_its_own_rate():
+    start = {}
+    end = saved(go(quick(steps=1, train_text_encoder=True, lr=1e-3, text_encoder_lr=1e-5), remember_start(start)))
+    for prefix, rate in (("transformer", 1e-3), ("text_encoder", 1e-5)):
+        moved = max((end[key] - start[key]).abs().max().item() for key in end if key.startswith(prefix))
+        assert moved == pytest.approx(rate, rel=0.01)

@@ -1,0 +1,53 @@
+"""The notebooks that users open, in real kernels, from another working directory."""
+
+import json
+import re
+from pathlib import Path
+
+import nbformat
+import pytest
+from helpers import ROOT
+from nbclient import NotebookClient
+
+from diffusion_kit import Run
+
+
+def execute(notebook):
+    NotebookClient(notebook, timeout=900, kernel_name="python3", resources={"metadata": {"path": "."}}).execute()
+    return [output for cell in notebook.cells for output in cell.get("outputs", [])]
+
+
+def read(name):
+    return nbformat.read(ROOT / "nbs" / f"{name}.ipynb", 4)
+
+
+@pytest.mark.parametrize("name", ["textual_inversion", "dreambooth", "sd3_lora"])
+def test_run_all_does_a_practice_run(name):
+    notebook = read(f"train/{name}")
+    outputs = execute(notebook)
+    [run] = map(Run, Path("runs").iterdir())
+    assert run.state == "finished" and len(run.previews) == 6 and 0 in run.previews
+    assert not [output.text for output in outputs if output.get("name") == "stderr"]
+    assert any("image/png" in output.get("data", {}) for output in outputs) and "from_pretrained" in outputs[-1].text
+    widgets = json.dumps(notebook.metadata.widgets)
+    assert all(text in widgets for text in ("Before training", f"Step {run.step}", "Finished", "seed 0"))
+
+
+def test_the_tour():
+    execute(read("index"))
+    assert [Run(path).state for path in Path("runs").iterdir()] == ["finished"]
+
+
+OWN_LOOP = [cell for cell in read("train/own_loop").cells if cell.cell_type == "code"]
+
+
+@pytest.mark.parametrize("index", range(len(OWN_LOOP)))
+def test_each_cell_of_own_loop_stands_alone(index):
+    assert "assert " in OWN_LOOP[index].source
+    assert execute(nbformat.v4.new_notebook(cells=[OWN_LOOP[index]]))
+
+
+def test_saved_notebooks_are_small_and_clean():
+    for path in (ROOT / "nbs").rglob("[!.]*/*.ipynb"):
+        text = path.read_text("utf-8")
+        assert len(text) < 100_000 and not re.search(r"jupyter\.widget|/tmp/|/home/|/root/|site-packages", text), path
