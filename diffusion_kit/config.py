@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = ['Config']
 
-# %% ../nbs/lib/config.ipynb #a61ae059
+# %% ../nbs/lib/config.ipynb #f3714db0
 import os
 import re
 import tomllib
-import unicodedata
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args, get_origin
 
@@ -18,7 +17,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationIn
 
 from diffusion_kit.errors import UserError, did_you_mean
 from diffusion_kit.files import RUN_MARKER, require_format, write_file
-from diffusion_kit.text import read_text
+from diffusion_kit.text import one_line, read_text
 
 CONFIG_FORMAT = 1
 T = TypeVar("T")
@@ -152,12 +151,16 @@ class _Settings(_Learning):
             if re.search(r"[\x00-\x1f]", value):
                 raise ValueError("it holds a control character; write a Windows path with / or in 'single quotes'")
             return value
-        value = unicodedata.normalize("NFC", value.strip())
+        if name == "preview_prompts":
+            return [one_line(value)]
+        value = one_line(value)
+        if about(name)["choices"]:
+            return value.lower().replace("-", "_")
         if name == "resolution" and (sides := re.fullmatch(r"\[?(\d+)\s*[x×, ]\s*(\d+)\]?", value)):
             return sides.groups()
         if name == "targets":
             return value.replace(",", " ").split()
-        return [value] if name == "preview_prompts" else value
+        return value
 
 
 PATHS = ("model", "data", "out", "class_data", "cache_dir")
@@ -208,7 +211,9 @@ def _explain(error: ValidationError) -> ConfigError:
 
 def _parse_toml(text: str) -> dict[str, Any]:
     try:
-        return tomllib.loads(text)
+        return tomllib.loads(
+            re.sub(r"(?m)^[^=\n]*=\s*", lambda start: start[0].replace("\xa0", " "), text)
+        )  # pasted from a web page
     except tomllib.TOMLDecodeError as error:
         number = re.search(r"line (\d+)", str(error))
         line = text.rstrip().split("\n")[-1] if not number else text.split("\n")[int(number[1]) - 1]

@@ -99,5 +99,6 @@ def read_text(path: str | Path) -> str:
 
 
 def one_line(text: str) -> str:
-    "A caption in its one spelling: composed accents and single spaces."
-    return " ".join(unicodedata.normalize("NFC", text).replace("\u200b", "").split())
+    "A caption in its one spelling: composed accents, single spaces, and no invisible leftovers."
+    text = re.sub(r"\x1b\[[\d;]*m|[\x00-\x08\x0e-\x1b\u200b\ufeff]", "", text)
+    return " ".join(unicodedata.normalize("NFC", text).split())

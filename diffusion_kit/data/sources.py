@@ -112,6 +112,7 @@ def _metadata_captions(root: Path, files: list[str], pictures: list[str], proble
     names = _Names(pictures if files else [])
     for file in files:
         try:
+            place = None
             for typed, text, place in read_metadata(root / file):
                 try:
                     places = _places(typed, posixpath.dirname(file), root)
@@ -126,6 +127,8 @@ def _metadata_captions(root: Path, files: list[str], pictures: list[str], proble
                         raise UserError(f"{found[0]} already has another caption. Keep one of the two.")
                 except UserError as error:
                     problems.append(Problem(file, "error", f"At {place}: {error}"))
+            if place is None:
+                problems.append(Problem(file, "warning", "It lists no captions."))
         except UserError as error:
             problems.append(Problem(file, "error", str(error)))
     return captions
