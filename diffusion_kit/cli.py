@@ -114,7 +114,7 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
         if is_switch(name):
             options = {"nargs": "?", "const": True, "metavar": "true|false"}
             add(f"--no-{flag[2:]}", action="store_false", help=argparse.SUPPRESS)
-        elif name in ("resolution", "preview_prompts", "targets"):
+        elif name in ("resolution", "preview_prompts", "targets", "captions", "exclude"):
             options |= {"nargs": "+", "action": "store" if name == "resolution" else "extend"}
         add(flag, help=facts["help"].replace("%", "%%"), **options)
         if "_" in name:

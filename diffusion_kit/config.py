@@ -47,7 +47,13 @@ class _Inputs(BaseModel):
     data: str | list[Any] | None = setting(None, "What", "A folder or a zip of your pictures.", free=True)
     out: str | None = setting(None, "What", "The run's folder. Unset: one under runs/ for these settings.", free=True)
 
+    runs_dir: str | None = setting(None, "What", "Where runs go when `out` is unset. Unset: runs.", free=True)
+
     prompt: str | None = setting(None, "Data", "The caption for pictures that have none, such as: a photo of sks dog")
+    captions: dict[str, str] | None = setting(
+        None, "Data", "Captions to use in place of the files' own, by path.", free=True
+    )
+    exclude: list[str] | None = setting(None, "Data", "The paths of pictures to leave out.", free=True)
     resolution: Side | tuple[Side, Side] | None = setting(None, "Data", "A side in pixels, or width and height.")
     buckets: bool | None = setting(None, "Data", "Keep each picture's shape, at about the resolution's area.")
     flip: bool | None = setting(None, "Data", "Mirror half of the samples. Bad for faces and writing.")
@@ -120,6 +126,11 @@ class _Settings(_Learning):
     preview_prompts: list[str] | None = setting(None, "Watching", "What the previews show.", free=True)
     preview_steps: int | None = setting(None, "Watching", "Denoising steps for a preview.", free=True, ge=1)
     preview_guidance: float | None = setting(None, "Watching", "The previews' guidance scale.", free=True, ge=0)
+    score: bool = setting(
+        False, "Watching", "Score previews for likeness, and recommend a step. Downloads 90 MB.", free=True
+    )
+    score_model: str = setting("facebook/dinov2-small", "Watching", "The DINOv2 model that scores them.", free=True)
+    tensorboard: bool = setting(False, "Watching", "Log to the run's tensorboard folder too.", free=True)
     validate_every: int | None = setting(None, "Watching", "Updates between validation losses.", free=True, ge=1)
     checkpoint_every: int | None = setting(
         None, "Watching", "Updates between checkpoints. 0: only on stopping.", free=True, ge=0
@@ -137,8 +148,17 @@ class _Settings(_Learning):
     def _tidy(cls, value: Any, info: ValidationInfo) -> Any:
         "Accepts the natural spellings: a Path, a blank for unset, one prompt for a list, 768x512."
         name = info.field_name or ""
+        if SECRET.search(str(value)):
+            raise ValueError("that is an access token, and settings are saved in the open; use `hf auth login`")
         if isinstance(value, os.PathLike):
             return os.fspath(value)
+        if name == "captions" and isinstance(value, list):  # pairs from the flat file, or PATH=CAPTION from flags
+            pairs = [pair.split("=", 1) if isinstance(pair, str) else pair for pair in value]
+            if not all(
+                isinstance(pair, list | tuple) and len(pair) == 2 and isinstance(pair[0], str) for pair in pairs
+            ):
+                raise ValueError("each entry should be a path and its caption")
+            return dict(pairs)
         if isinstance(value, bool) and "bool" not in str(cls.model_fields[name].annotation):
             raise ValueError("true or false is not a value for it")
         if name == "data" and isinstance(value, list | tuple):
@@ -163,7 +183,8 @@ class _Settings(_Learning):
         return value
 
 
-PATHS = ("model", "data", "out", "class_data", "cache_dir")
+PATHS = ("model", "data", "out", "runs_dir", "class_data", "cache_dir", "score_model")
+SECRET = re.compile(r"hf_[A-Za-z0-9]{30,}")  # a Hugging Face access token
 
 # %% ../nbs/lib/config.ipynb #c0633f75
 OTHER_NAMES = {  # what diffusers' scripts and kohya call our settings
@@ -201,7 +222,7 @@ def _explain(error: ValidationError) -> ConfigError:
     for found in error.errors():
         name, reason = str(found["loc"][0]), found["msg"].removeprefix("Value error, ").replace("Input", "it")
         if name in _Settings.model_fields:
-            problems.setdefault(name, f"`{name}` cannot be {found['input']!r}: {reason}.")
+            problems.setdefault(name, SECRET.sub("hf_…", f"`{name}` cannot be {found['input']!r}: {reason}."))
         else:
             problems[name] = unknown_setting(name)
     explained = ConfigError("\n".join(problems.values()))
@@ -253,6 +274,8 @@ class Config(_Settings):
         values = {name: value for name, value in self if value is not None}
         if isinstance(self.data, list) and not all(isinstance(item, str) for item in self.data):
             del values["data"]
+        if self.captions is not None:
+            values["captions"] = list(self.captions.items())  # a mapping would be a table, and the file is flat
         write_file(Path(path), tomli_w.dumps({"format": CONFIG_FORMAT} | values).encode())
 
     @classmethod

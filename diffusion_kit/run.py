@@ -17,6 +17,8 @@ from PIL import Image
 
 from diffusion_kit.config import Config, filled
 from diffusion_kit.errors import UserError, a_few, warn
+from diffusion_kit.files import patiently
+from diffusion_kit.training.advice import recommend
 from diffusion_kit.training.folder import Record, RunFolder, by_step, read_json, step_name
 
 if TYPE_CHECKING:
@@ -75,6 +77,23 @@ class _RunView:
         "The preview pictures by step. Step 0 is the untrained model."
         return {step: sorted(folder.glob("*.png")) for step, folder in by_step(self._folder.previews).items()}
 
+    @property
+    def scores(self) -> dict[int, Record]:
+        "With `score` on: each previewed step's `likeness`, `variety` and `copies`."
+        found = {step: read_json(folder / "scores.json") for step, folder in by_step(self._folder.previews).items()}
+        return {step: scores for step, scores in found.items() if scores}
+
+    @property
+    def kept_steps(self) -> list[int]:
+        "The steps that can be exported: those with a checkpoint, and for embeddings and LoRAs, those with a preview."
+        folder = self._folder
+        previewed = [step for step, path in by_step(folder.previews).items() if any(path.glob("*.safetensors"))]
+        return sorted({*by_step(folder.checkpoints), *previewed, *filter(None, [folder.exported_step()])})
+
+    def recommend(self) -> tuple[int, str] | None:
+        "The kept step that scores best, and why. None if there are no scores."
+        return recommend(self.scores, self.kept_steps)
+
     def __repr__(self) -> str:
         return f"<Run {short_path(self.path)}: {self.state} at step {self.step} of {self.config.steps}>"
 
@@ -84,9 +103,7 @@ class Run(_RunView):
 
     def stop(self) -> None:
         "Ask the trainer to save and stop after its current update. `wait` waits for that."
-        if self._folder.is_live:
-            self._folder.requests.mkdir(exist_ok=True)
-            (self._folder.requests / "stop").touch()
+        self._folder.request("stop")
 
     def wait(self, timeout: float | None = None) -> "Run":
         "Wait until no trainer is at work here."
@@ -101,12 +118,22 @@ class Run(_RunView):
         "The file or folder to load for the newest step, or a kept one. `ema=False` gives the raw weights."
         return self._export(self._method(), step, ema)
 
-    def load_code(self) -> str:
+    def load_code(self, step: int | None = None) -> str:
         "The Python that loads this run's export with stock diffusers."
         from diffusion_kit.export.writer import load_code
 
         method = self._method()
-        return load_code(method, short_path(self._export(method)))
+        return load_code(method, short_path(self._export(method, step)))
+
+    def archive(self, step: int | None = None) -> Path:
+        "The export as one zip, with a script that loads it."
+        from diffusion_kit.export.writer import load_code, write_archive
+
+        method = self._method()
+        export = self._export(method, step)
+        path = self.path / f"{self.path.name}-{step_name(read_json(export.with_name('export.json'))['step'])}.zip"
+        patiently(lambda: write_archive(export, load_code(method, export.name), path), f"write {path}")
+        return path
 
     def sample(
         self,
@@ -116,6 +143,8 @@ class Run(_RunView):
         seed: int = 0,  # of the first picture; the others count up from it
         steps: int | None = None,  # unset: as the previews
         guidance: float | None = None,
+        strength: float = 1.0,  # 0 is the untrained model
+        step: int | None = None,  # one of `kept_steps`; unset: the newest
         device: str | None = None,
     ) -> list[Image.Image]:
         "Pictures from the export."
@@ -125,7 +154,7 @@ class Run(_RunView):
             raise UserError("`count` and `steps` must be at least 1.")
         method, prompts = self._method(), [prompt] if isinstance(prompt, str) else prompt
         wanted = [text for text in prompts for _ in range(count)]
-        return sample_export(method, self._export(method), wanted, seed, steps, guidance, device)
+        return sample_export(method, self._export(method, step), wanted, seed, steps, guidance, device, strength)
 
     def _method(self) -> "Method":
         from diffusion_kit.families.registry import open_family
@@ -145,15 +174,17 @@ class Run(_RunView):
             if found := existing_export(method, place, newest if step is None else step, averaged):
                 return found
         if step is not None and step not in kept:
-            raise UserError(
-                f"Step {step} has no checkpoint. Choose from those kept: {a_few(map(str, kept), 20) or 'none'}."
-            )
+            previewed = folder.previews / step_name(step) / method.artifact
+            if raw or not previewed.exists():
+                choices = a_few(map(str, kept if raw else self.kept_steps), 20) or "none"
+                raise UserError(f"Step {step} was not kept. Choose from those kept: {choices}.")
+            return write_export(method, previewed, step, self.path / "exports" / step_name(step), averaged)
         checkpoint = newest_checkpoint(folder.checkpoints, warn) if step is None else Checkpoint(kept[step])
         if checkpoint is None:
             raise UserError(f"{self.path} has no checkpoint to export. Let it train first.")
         main = checkpoint.step == newest and not raw and not folder.is_live
         place = folder.export if main else self.path / "exports" / f"{step_name(checkpoint.step)}{raw}"
-        return write_export(method, checkpoint, place, averaged)
+        return write_export(method, checkpoint, checkpoint.step, place, averaged)
 
     def _show(self, live: bool = False) -> Any:
         from diffusion_kit.ui.dashboard import Dashboard

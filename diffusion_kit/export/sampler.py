@@ -26,6 +26,7 @@ def sample_export(
     steps: int | None,
     guidance: float | None,
     device: str | None,
+    strength: float,
 ) -> list[Image.Image]:
     config, hardware = method.config, find_hardware(device)
     precision = "fp32" if hardware.device.type == "cpu" else hardware.nearest(filled(config.precision))
@@ -40,7 +41,7 @@ def sample_export(
             for text in {"", *prompts}:
                 models.cache.get(*models.text_job(name, text))
         models.dismiss()
-        method.attach_export(models, path)
+        method.attach_export(models, path, strength)
         return [models.sample(prompt, seed + index, size, steps, guidance) for index, prompt in enumerate(prompts)]
     finally:
         models.close()

@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/writer.ipynb #2244216e
+# %% ../../nbs/lib/export/writer.ipynb #9ee7162e
+import shutil
+import zipfile
 from pathlib import Path
 
 from diffusion_kit.config import filled
@@ -19,15 +21,26 @@ from diffusion_kit.training.folder import read_json
 EXPORT_FORMAT = 1
 
 
-def write_export(method: Method, checkpoint: Checkpoint, folder: Path, averaged: bool) -> Path:
+def write_export(method: Method, source: Checkpoint | Path, step: int, folder: Path, averaged: bool) -> Path:
+    "`source` is a checkpoint, or the weights that were kept with a preview."
+
     def fill(new: Path) -> None:
-        method.write(checkpoint.group("ema" if averaged else "weights"), new / method.artifact)
-        (new / "export.json").write_bytes(
-            json_bytes({"format": EXPORT_FORMAT, "step": checkpoint.step, "ema": averaged})
-        )
+        if isinstance(source, Path):
+            shutil.copyfile(source, new / method.artifact)
+        else:
+            method.write(source.group("ema" if averaged else "weights"), new / method.artifact)
+        (new / "export.json").write_bytes(json_bytes({"format": EXPORT_FORMAT, "step": step, "ema": averaged}))
 
     patiently(lambda: write_folder(folder, fill), f"export to {folder} (the checkpoint is intact)")
     return folder / method.artifact
+
+
+def write_archive(export: Path, code: str, path: Path) -> None:
+    "One file to download: the export, and a script that loads it."
+    with zipfile.ZipFile(path, "w") as archive:  # weights hardly compress
+        archive.writestr("load.py", f"{code}\nimage.save('sample.png')\n")
+        for file in [export] if export.is_file() else sorted(export.rglob("*")):
+            archive.write(file, file.relative_to(export.parent))
 
 
 def existing_export(method: Method, folder: Path, step: int | None, averaged: bool) -> Path | None:

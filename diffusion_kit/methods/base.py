@@ -24,7 +24,7 @@ from diffusion_kit.lora import file_key
 class Method(ABC):
     defaults: ClassVar[dict[str, Any]]  # what practitioners use on the real models
     artifact: ClassVar[str]  # the file or folder that it exports
-    has_own_captions: ClassVar[bool] = False
+    is_small: ClassVar[bool] = True  # small enough to keep with each preview
 
     def __init__(self, config: Config, family: Family) -> None:
         self.config, self.family = config, family
@@ -71,8 +71,8 @@ class Method(ABC):
         "Export `weights`, named as `trainable` names them, to `path`."
 
     @abstractmethod
-    def attach_export(self, models: Models, path: Path) -> None:
-        "Make models live with an export's weights, for sampling."
+    def attach_export(self, models: Models, path: Path, strength: float) -> None:
+        "Make models live for sampling, with `strength` times the change that the export holds."
 
     def load_lines(self, path: str) -> tuple[str | None, list[str]]:
         "What to give `from_pretrained` in place of the base model, if anything, and the lines that follow it."

@@ -31,6 +31,7 @@ class DreamBooth(Method):
         "checkpoint_every": 200,  # each is about 10 GB for SD 1.5
     }
     artifact = "pipeline"
+    is_small = False
 
     def attach(self, models: Models) -> None:
         for name in self.tuned:
@@ -65,6 +66,10 @@ class DreamBooth(Method):
         except SafetensorError as error:  # how it reports a full disk
             raise OSError(str(error)) from error
 
-    def attach_export(self, models: Models, path: Path) -> None:
+    def attach_export(self, models: Models, path: Path, strength: float) -> None:
         for name in self.tuned:
-            models.load(name, source=ModelSource(str(path)))
+            model = models.load(name, source=ModelSource(str(path)) if strength else None)
+            if strength not in (0, 1):
+                base = self.family.source.load_model(name, models.dtype)
+                for p, untrained in zip(model.parameters(), base.parameters(), strict=True):
+                    p.lerp_(untrained.to(p), 1 - strength)

@@ -58,11 +58,11 @@ class Lora(Method):
         path.write_bytes(save(folded, {"format": "pt"}))
 
     @torch.no_grad()
-    def attach_export(self, models: Models, path: Path) -> None:
+    def attach_export(self, models: Models, path: Path, strength: float) -> None:
         self.attach(models, alpha=self.config.rank)
         saved = load_file(path)
         for key, p in trainable(models).items():
-            p.copy_(saved[key])
+            p.lerp_(saved[key].to(p), 1.0 if ".lora_A." in key else strength)  # B starts at zero
 
     def load_lines(self, path: str) -> tuple[str | None, list[str]]:
         return None, [f"pipe.load_lora_weights({str(Path(path).parent)!r}, weight_name={LORA_FILE!r})"]

@@ -66,7 +66,6 @@ def decay_norms(rows: Tensor, target: float, share: float) -> None:
 class TextualInversion(Method):
     defaults = {"steps": 3000, "batch_size": 4, "lr": 2e-3, "weight_decay": 0.0, "flip": True, "token": "<concept>"}
     artifact = "learned_embeds.safetensors"
-    has_own_captions = True
 
     @property
     def token(self) -> str:
@@ -144,9 +143,9 @@ class TextualInversion(Method):
         [rows] = weights.values()
         path.write_bytes(save({self.token: rows}, {"format": "pt"}))
 
-    def attach_export(self, models: Models, path: Path) -> None:
+    def attach_export(self, models: Models, path: Path, strength: float) -> None:
         self.attach(models)
-        self.layer.rows.data.copy_(load_file(path)[self.token])
+        self.layer.rows.data.lerp_(load_file(path)[self.token].to(models.device), strength)
 
     def load_lines(self, path: str) -> tuple[str | None, list[str]]:
         return None, [f"pipe.load_textual_inversion({path!r})"]

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/checkpoints.ipynb #da14b6ff
+# %% ../../nbs/lib/training/checkpoints.ipynb #1782cc63
 import hashlib
 import json
+import os
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -59,7 +60,15 @@ def save_checkpoint(folder: Path, step: int, groups: Groups, state: Record, metr
         lambda: write_folder(folder / step_name(step), fill), f"save step {step} (earlier checkpoints are intact)"
     )
     for old in list(by_step(folder).values())[:-keep]:
-        patiently(partial(remove_folder, old), f"remove {old}")
+        patiently(partial(_discard, old), f"remove {old}")
+
+
+def _discard(path: Path) -> None:
+    "Google Drive moves deleted files to its trash, which counts against the quota. So there they are emptied first."
+    if {"MyDrive", "My Drive", "Shareddrives"} & set(path.resolve().parts):
+        for shard in path.glob("*.safetensors"):
+            os.truncate(shard, 0)
+    remove_folder(path)
 
 # %% ../../nbs/lib/training/checkpoints.ipynb #23e15d80
 class Damaged(UserError):

@@ -5,12 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/defaults.ipynb #7d156189
+# %% ../../nbs/lib/training/defaults.ipynb #d1112707
+import math
 from collections.abc import Callable
 from typing import Any
 
 from diffusion_kit.config import Config, about, filled, used_by
 from diffusion_kit.data.images import Size
+from diffusion_kit.data.sampling import bucket_sizes
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import Family
 from diffusion_kit.families.registry import FAMILIES
@@ -66,6 +68,17 @@ def fill(
     derived = {"micro_batch": config.batch_size, "buckets": isinstance(config.resolution, int), "preview_every": every}
     derived |= {"validate_every": max(1, every // 4)} | METHODS[config.method](config, family).derived_defaults()
     return with_defaults(derived)
+
+
+def sizes_of(config: Config, family: Family) -> list[Size]:
+    "The buckets, or the one size."
+    size = size_of(config, family)
+    step = family.size_step * math.ceil(min(64, min(size) / 8) / family.size_step)  # 64 for the real models
+    return (
+        [bucket for bucket in bucket_sizes(size, step) if max(bucket) <= family.longest_side]
+        if config.buckets
+        else [size]
+    )
 
 
 def size_of(config: Config, family: Family) -> Size:

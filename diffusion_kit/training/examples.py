@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/lib/training/examples.ipynb #00452e43
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -18,10 +17,11 @@ from diffusion_kit.config import filled
 from diffusion_kit.data.captions import Variants
 from diffusion_kit.data.images import Size
 from diffusion_kit.data.items import Item
-from diffusion_kit.data.sampling import Order, bucket_sizes, nearest_bucket
+from diffusion_kit.data.sampling import Order, nearest_bucket
 from diffusion_kit.families.models import Job, Models
 from diffusion_kit.objectives import Objective
 from diffusion_kit.randomness import chooser, generator
+from diffusion_kit.training.defaults import sizes_of
 from diffusion_kit.training.plan import Plan
 
 VALIDATION_LEVELS = 4  # noise levels for each held-out picture
@@ -42,10 +42,7 @@ Slot = list[Example]
 # %% ../../nbs/lib/training/examples.ipynb #3ae784d5
 class Examples:
     def __init__(self, plan: Plan, class_items: list[Item]) -> None:
-        self.plan, self.config, family = plan, plan.config, plan.models.family
-        step = family.size_step * math.ceil(min(64, min(plan.size) / 8) / family.size_step)  # 64 for the real models
-        sizes = bucket_sizes(plan.size, step) if plan.config.buckets else [plan.size]
-        self.sizes = [size for size in sizes if max(size) <= family.longest_side]
+        self.plan, self.config, self.sizes = plan, plan.config, sizes_of(plan.config, plan.models.family)
         self.batch_size = filled(plan.config.batch_size)
         self.items = {"own": plan.items} | ({"class": class_items} if class_items else {})
         self.orders = {
@@ -108,7 +105,7 @@ def all_texts(plan: Plan) -> list[str]:
     texts |= {method.captions(item)[0] for item in plan.validation}
     texts |= {item.caption for item in plan.class_items if item.caption}
     texts |= {"", config.class_prompt} if config.class_prompt else set()
-    texts |= {"", *filled(config.preview_prompts)} if config.preview_every else set()
+    texts |= {"", *filled(config.preview_prompts)} if config.preview_every else set()  # else no preview is ever drawn
     return sorted(texts)
 
 # %% ../../nbs/lib/training/examples.ipynb #fd7e7db5

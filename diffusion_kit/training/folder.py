@@ -112,6 +112,12 @@ class RunFolder:
         except Timeout:
             return True
 
+    def request(self, what: str) -> None:
+        "Ask a live trainer to `stop`, `save` or `preview`."
+        if self.is_live:
+            self.requests.mkdir(exist_ok=True)
+            (self.requests / what).touch()
+
     def record(self, config: Config, identity: Record) -> None:
         def write() -> None:
             write_file(self.path / RUN_MARKER, json_bytes({"format": RUN_FORMAT} | identity))

@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/lib/training/hardware.ipynb #dae0bc70
 from dataclasses import dataclass
 
+import psutil
 import torch
 from accelerate.utils.memory import should_reduce_batch_size
 
@@ -37,6 +38,14 @@ def find_hardware(name: str | None) -> Hardware:
         raise UserError(f"There is no device {name} here. Leave `device` unset, or choose from: {', '.join(present)}.")
     device = torch.device(chosen)
     return describe(device, torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0)
+
+
+def memory_use(device: torch.device) -> dict[str, list[int]]:
+    "Bytes used and in all: this process's share of the RAM, and the most that it has held on a GPU."
+    use = {"RAM": [psutil.Process().memory_info().rss, psutil.virtual_memory().total]}
+    if device.type == "cuda":
+        use["GPU"] = [torch.cuda.max_memory_reserved(device), torch.cuda.get_device_properties(device).total_memory]
+    return use
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -9,15 +9,12 @@ __all__ = []
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tqdm.auto import tqdm
-
-from diffusion_kit.config import Config, filled, used_by
-from diffusion_kit.data.captions import Variants, find_trigger, overlong
-from diffusion_kit.data.check import advice, examine
+from diffusion_kit.config import Config, filled
+from diffusion_kit.data.captions import Variants
+from diffusion_kit.data.check import advice
 from diffusion_kit.data.images import Size
-from diffusion_kit.data.items import Item, Problem, Report, count
+from diffusion_kit.data.items import Item, Problem, count
 from diffusion_kit.data.sampling import held_out
-from diffusion_kit.data.sources import Source, find_items
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import Family, tokenizer_of
 from diffusion_kit.families.models import Models
@@ -28,11 +25,15 @@ from diffusion_kit.methods.registry import METHODS
 from diffusion_kit.practice.presets import (
     PRACTICE_MODELS,
     PRACTICE_SUBJECT,
-    practice_path,
     subject_prompts,
-    subject_settings,
 )
-from diffusion_kit.training.class_images import is_generated
+from diffusion_kit.training.dataset import (
+    caption_problems,
+    read_class_data,
+    read_data,
+    trigger_of,
+    with_practice_defaults,
+)
 from diffusion_kit.training.defaults import base_defaults, fill, size_of
 from diffusion_kit.training.folder import Record, RunFolder
 from diffusion_kit.training.hardware import find_hardware
@@ -57,64 +58,6 @@ class Plan:
     notes: list[str]
     problems: list[Problem]
 
-# %% ../../nbs/lib/training/plan.ipynb #8e2e8d4b
-def with_practice_defaults(config: Config) -> Config:
-    "With no data, a practice model trains on the practice subject."
-    if config.data not in (None, PRACTICE_SUBJECT):
-        if config.model is None:
-            raise UserError(
-                "Set `model`: for example stable-diffusion-v1-5/stable-diffusion-v1-5, a diffusers folder, "
-                "or practice-sd to try things out."
-            )
-        return config
-    if config.data is None and config.model not in (None, *PRACTICE_MODELS):
-        raise UserError("Set `data` to a folder or a zip of your pictures.")
-    given = {"model": "practice-sd"} | subject_settings(config.method)
-    return config.replace(**{name: value for name, value in given.items() if getattr(config, name) is None})
-
-
-def _examined(config: Config, report: Report, what: str, progress: bool, masks: bool = False) -> Report:
-    with tqdm(total=len(report.items), desc="Checking pictures", disable=not progress, leave=False, delay=0.5) as bar:
-        examine(report, lambda done, _: bar.update(done - bar.n), masks)
-    if report.errors and not (config.skip_bad and report.items):
-        way_out = "\nMend or remove these files, or set `skip_bad` to train without them." if report.items else ""
-        listed = "\n".join(f"  {problem.message if problem.path == '.' else problem}" for problem in report.errors)
-        raise UserError(f"Cannot train on {what}:\n{listed}{way_out}")
-    report.items.sort(key=lambda item: (item.digest, item.caption or "", item.repeats, item.mask_digest))
-    return report
-
-
-def _read_data(config: Config, progress: bool) -> Report:
-    data: Source = practice_path(PRACTICE_SUBJECT) if config.data == PRACTICE_SUBJECT else filled(config.data)
-    class_folder = [Path(config.class_data).expanduser()] if config.class_data else []
-    found = find_items(data, config.cache_dir, without=class_folder)
-    report = _examined(
-        config, found, config.data if isinstance(config.data, str) else "this list", progress, config.masked_loss
-    )
-    if config.masked_loss and not any(item.mask_digest for item in report.items):
-        raise UserError(
-            "`masked_loss` is on, and no picture has a mask. Add transparency, or NAME-masklabel.png files."
-        )
-    return report
-
-
-def _read_class_data(config: Config, progress: bool) -> Report:
-    if config.class_data and not config.class_prompt and used_by("class_data", config.method):
-        raise UserError('`class_data` needs a `class_prompt`, such as "a photo of a dog".')
-    if not (config.class_data and config.class_prompt and Path(config.class_data).expanduser().exists()):
-        return Report()
-    if (
-        isinstance(config.data, str)
-        and Path(config.data).expanduser().resolve() == Path(config.class_data).expanduser().resolve()
-    ):
-        raise UserError("`class_data` is the same folder as `data`. Give the class pictures a folder of their own.")
-    found = find_items(config.class_data, config.cache_dir)
-    found.items = [item for item in found.items if not is_generated(item.path)]
-    if not found.items and not found.errors:
-        return Report()
-    report = _examined(config, found, f"the class pictures in {config.class_data}", progress)
-    return Report(report.items[: config.class_images], report.errors)
-
 # %% ../../nbs/lib/training/plan.ipynb #2416dd96
 def _identity(config: Config, family: Family, items: list[Item], class_items: list[Item]) -> Record:
     source, encoders, usual = family.source, family.encoders(config), base_defaults(config.method, family)
@@ -138,6 +81,7 @@ def _absolute(config: Config, family: Family, folder: RunFolder) -> Config:
 
     return config.replace(
         out=folder.path,
+        runs_dir=None,
         model=config.model if config.model in PRACTICE_MODELS else family.source.name,
         data=[whole(entry) for entry in config.data] if isinstance(config.data, list) else whole(config.data),
         class_data=whole(config.class_data),
@@ -156,14 +100,15 @@ def make_plan(given: Config, progress: bool = False) -> Plan:
     given, notes = with_practice_defaults(given.replace()), list[str]()
     hardware = find_hardware(given.device)
     saved, before = _saved_run(RunFolder(given.out)) if given.out else (None, {})
-    report = _read_data(given, progress)
+    report = read_data(given, progress)
     family = open_family(filled(given.model), before.get("revision") if saved and saved.model == given.model else None)
     config = fill(given, family, hardware, saved, notes.append)
-    class_report = _read_class_data(config, progress)
+    class_report = read_class_data(config, progress)
     identity = _identity(config, family, report.items, class_report.items)
 
     # The device chooses an unset precision, and the folder's name must not depend on the device.
-    folder = RunFolder(given.out or Path("runs", default_name(config.replace(precision=given.precision), identity)))
+    name = default_name(config.replace(precision=given.precision), identity)
+    folder = RunFolder(given.out or Path(given.runs_dir or "runs", name))
     if not given.out:
         saved, before = _saved_run(folder)
         if before.get("revision", family.source.revision) != family.source.revision:
@@ -185,19 +130,11 @@ def make_plan(given: Config, progress: bool = False) -> Plan:
     method, models = METHODS[config.method](config, family), Models(config, family, hardware.device, precision)
     method.prepare(models)
 
-    captions = [max(method.captions(item), key=len) for item in report.items]
-    trigger = method.trigger or find_trigger([*captions, *filter(None, [config.prompt])])
+    trigger = trigger_of(method, report.items)
     if config.preview_prompts is None:
         config.preview_prompts = (saved and saved.preview_prompts) or _preview_prompts(config, method, report.items)
-    readers = {name: (tokenizer, models.lengths[name]) for name, tokenizer in models.tokenizers.items()}
-    too_long = overlong(zip(report.items, map(models.rewrite, captions), strict=True), readers, trigger)
-    problems = [
-        *report.errors,
-        *class_report.errors,
-        *sorted(too_long, key=lambda found: "trigger" not in found.message),
-    ]
+    problems = [*report.errors, *class_report.errors, *caption_problems(method, models, report.items, trigger)]
     problems += [problem for problem in report.problems if problem.level == "warning"]
-    problems += [Problem(item.path, "warning", remark) for item in report.items if (remark := method.remark(item))]
     problems += advice(report.items, size, captions_needed=False)
     notes += [f"{'Left out: ' * (problem.level == 'error')}{problem}" for problem in problems[:MOST_NOTES]]
     if len(problems) > MOST_NOTES:

@@ -7,42 +7,75 @@ __all__ = []
 
 # %% ../../nbs/lib/training/previews.ipynb #9949efd9
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 
+from PIL import Image
+
 from diffusion_kit.config import filled
-from diffusion_kit.data.images import png_bytes
+from diffusion_kit.data.images import decode, fit, png_bytes
 from diffusion_kit.files import json_bytes, write_folder
-from diffusion_kit.training.folder import step_name
+from diffusion_kit.methods.base import trainable
+from diffusion_kit.training.folder import by_step, step_name
 from diffusion_kit.training.plan import Plan
+from diffusion_kit.training.scoring import Scorer
 from diffusion_kit.training.status import Status
+
+MOST_REFERENCES = 200  # training pictures to score against
 
 
 class _Abandoned(Exception):
     pass
 
 
-def draw_previews(plan: Plan, step: int, status: Status, stopping: Callable[[], bool] = bool) -> None:
-    config, prompts = plan.config, filled(plan.config.preview_prompts)
-    options = plan.size, filled(config.preview_steps), filled(config.preview_guidance)
+class Previews:
+    def __init__(self, plan: Plan, status: Status) -> None:
+        self.plan, self.status = plan, status
 
-    def keep_going() -> None:
-        if stopping():  # a preview can take minutes, and a machine that is being taken back will not wait
-            raise _Abandoned
+    @cached_property
+    def scorer(self) -> Scorer | None:
+        config, size = self.plan.config, self.plan.size
+        if not config.score:
+            return None
+        items = self.plan.items[:MOST_REFERENCES]  # they are in the order of their digests, which is a shuffle
+        try:
+            return Scorer(config.score_model, ((i.path, fit(decode(i.picture, at_least=256)[0], size)) for i in items))
+        except Exception as error:
+            self.status.note(
+                f"The scorer {config.score_model} could not be loaded, so training goes on without scores: {error}"
+            )
+            return None
 
-    def fill(folder: Path) -> None:
+    def exist(self, step: int) -> bool:
+        return step in by_step(self.plan.folder.previews)
+
+    def draw(self, step: int, stopping: Callable[[], bool] = bool) -> None:
+        def keep_going() -> None:
+            if stopping():  # a preview can take minutes, and a machine that is being taken back will not wait
+                raise _Abandoned
+
+        if not self.plan.config.preview_prompts:
+            return
+        self.status.publish(previewing=True)
+        try:
+            write_folder(self.plan.folder.previews / step_name(step), lambda new: self._fill(new, step, keep_going))
+        except _Abandoned:
+            pass
+        except Exception as error:
+            self.status.note(f"The preview at step {step} failed, and training goes on: {error}")
+        self.status.publish(previewing=False)
+
+    def _fill(self, folder: Path, step: int, on_step: Callable[[], None]) -> None:
+        config, method, prompts = self.plan.config, self.plan.method, filled(self.plan.config.preview_prompts)
+        options = self.plan.size, filled(config.preview_steps), filled(config.preview_guidance)
+        pictures: list[Image.Image] = []
         for index, prompt in enumerate(prompts):
-            picture = plan.models.sample(prompt, config.seed + index, *options, on_step=keep_going)
-            (folder / f"{index:02d}.png").write_bytes(png_bytes(picture))
+            pictures.append(self.plan.models.sample(prompt, config.seed + index, *options, on_step=on_step))
+            (folder / f"{index:02d}.png").write_bytes(png_bytes(pictures[-1]))
         (folder / "prompts.json").write_bytes(json_bytes(prompts))
-
-    status.values["previewing"] = True
-    status.publish()
-    try:
-        write_folder(plan.folder.previews / step_name(step), fill)
-    except _Abandoned:
-        pass
-    except Exception as error:
-        status.note(f"The preview at step {step} failed, and training goes on: {error}")
-    finally:
-        status.values["previewing"] = False
-    status.publish()
+        if self.scorer:
+            (folder / "scores.json").write_bytes(json_bytes(self.scorer(pictures)))
+        if step and method.is_small:
+            method.write(
+                {name: p.detach().cpu() for name, p in trainable(self.plan.models).items()}, folder / method.artifact
+            )

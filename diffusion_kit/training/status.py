@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/status.ipynb #d5b024b5
+# %% ../../nbs/lib/training/status.ipynb #0ba4bfe7
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -30,6 +31,7 @@ class Status:
         self.folder, self.watcher, self.on_note = folder, watcher, on_note
         self.values: Record = {"format": RUN_FORMAT, "phase": "", "notes": []}
         self.written, self.start = 0.0, (0.0, 0)
+        self.memory: Callable[[], Record] = dict
 
     def report(self, phase: str, done: int = 0, total: int = 0, **more: object) -> None:
         now, new = time.monotonic(), phase != self.values["phase"]
@@ -41,8 +43,9 @@ class Status:
         if new or done == total or now - self.written > INTERVAL:
             self.publish()
 
-    def publish(self) -> None:
-        self.written, self.values["heartbeat"] = time.monotonic(), time.time()
+    def publish(self, **more: object) -> None:
+        self.written = time.monotonic()
+        self.values |= {"heartbeat": time.time(), "pid": os.getpid(), "memory": self.memory(), **more}
         with suppress(OSError):
             write_file(self.folder.status_file, json_bytes(self.values), durable=False)
         if self.watcher:
@@ -83,6 +86,6 @@ class ProgressBar:
                 else tqdm(desc=self.phase.capitalize(), leave=self.phase == "training", **layout)
             )
         if self.bar is not None:
-            if self.phase == "training" and "loss" in status:
+            if self.phase == "training" and status["loss"] is not None:
                 self.bar.set_postfix(loss=f"{status['loss']:.4f}", refresh=False)
             self.bar.update(status["done"] - self.bar.n)

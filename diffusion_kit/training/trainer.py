@@ -25,13 +25,14 @@ from diffusion_kit.training.checkpoints import Checkpoint, newest_checkpoint
 from diffusion_kit.training.class_images import generate_class_images
 from diffusion_kit.training.examples import Examples, all_texts
 from diffusion_kit.training.folder import Record, by_step, step_name
-from diffusion_kit.training.hardware import is_out_of_memory
+from diffusion_kit.training.hardware import is_out_of_memory, memory_use
 from diffusion_kit.training.interrupts import gentle_interrupts
 from diffusion_kit.training.learner import Learner, NotFinite
 from diffusion_kit.training.plan import Plan, make_plan
-from diffusion_kit.training.previews import draw_previews
+from diffusion_kit.training.previews import Previews
 from diffusion_kit.training.resume import steps_change
 from diffusion_kit.training.status import ProgressBar, Status
+from diffusion_kit.training.tensorboard import TensorBoard
 
 # %% ../../nbs/lib/training/trainer.ipynb #ce5cc718
 def _fill_cache(plan: Plan, jobs: Iterable[Job], total: int, phase: str, status: Status) -> None:
@@ -43,7 +44,7 @@ def _fill_cache(plan: Plan, jobs: Iterable[Job], total: int, phase: str, status:
     plan.models.dismiss()
 
 
-def _get_ready(plan: Plan, checkpoint: Checkpoint | None, status: Status) -> Learner:
+def _get_ready(plan: Plan, checkpoint: Checkpoint | None, status: Status, previews: Previews) -> Learner:
     config, models, texts = plan.config, plan.models, all_texts(plan)
     frozen = [name for name in models.tokenizers if name not in plan.method.tuned]
     jobs = (models.text_job(name, text) for name in frozen for text in texts)
@@ -56,9 +57,9 @@ def _get_ready(plan: Plan, checkpoint: Checkpoint | None, status: Status) -> Lea
     examples = Examples(plan, plan.class_items + drawn)
     _fill_cache(plan, examples.latent_jobs(), sum(1 for _ in examples.latent_jobs()), "encoding pictures", status)
 
-    if config.preview_every and config.preview_prompts and 0 not in by_step(plan.folder.previews):
+    if config.preview_every and not previews.exist(0):
         status.report("drawing the untrained preview")
-        draw_previews(plan, 0, status)
+        previews.draw(0)
     return Learner(plan, examples, checkpoint, status.note)
 
 # %% ../../nbs/lib/training/trainer.ipynb #4d56aa6b
@@ -69,10 +70,9 @@ def _rewind(plan: Plan) -> Checkpoint | None:
     if plan.saved and (change := steps_change(plan.saved, config, max(done, folder.exported_step() or 0))):
         plan.identity["schedule_changes"].append(change)
         note(
-            f"`steps` went from {plan.saved.steps} to {config.steps}, which reshapes the "
-            f"{config.lr_schedule} schedule: the "
-            f"weights will differ from those of a run that had {config.steps} from the start. This is "
-            "recorded in run.json."
+            f"`steps` went from {plan.saved.steps} to {config.steps}, which reshapes the {config.lr_schedule} "
+            f"schedule: the weights will differ from those of a run that had {config.steps} from the start. "
+            "This is recorded in run.json."
         )
     if folder.exported_step() and not checkpoint:
         note("This run has no checkpoint left, so it trains again from the start. Its export stays until the end.")
@@ -128,20 +128,26 @@ class Trainer:
     def _due(self, every: int | None) -> bool:
         return bool(every) and (self.step % filled(every) == 0 or self.step == self.config.steps)
 
-    def _loop(self) -> None:
+    def _is_stopping(self) -> bool:
+        self._stopping = self._stopping or self._status.requested("stop")
+        return self._stopping
+
+    def _loop(self, previews: Previews) -> None:
         config, learner, status = self.config, self._learner, self._status
         steps = filled(config.steps)
         for callback in self._callbacks:
             callback.on_start(self)
-        status.report("training", self.step, steps, step=self.step)
-        while self.step < steps and not self._stopping and not status.requested("stop"):
-            self._after_update(learner.update())
-            status.report("training", self.step, steps, step=self.step, loss=self.record["loss"])
-            if self._due(config.preview_every) and config.preview_prompts:
-                with learner.averaged():
-                    draw_previews(self._plan, self.step, status, lambda: self._stopping)
-            if self._due(config.checkpoint_every):
+        while True:  # a resume enters here too, and draws the preview that its stop cut short
+            status.report("training", self.step, steps, step=self.step, loss=self.record.get("loss"))
+            if status.requested("save") or self._due(config.checkpoint_every):
                 learner.save()
+            wanted = status.requested("preview") or self._due(config.preview_every)
+            if wanted and config.preview_every and not previews.exist(self.step):
+                with learner.averaged():
+                    previews.draw(self.step, self._is_stopping)
+            if self.step == steps or self._is_stopping():
+                break
+            self._after_update(learner.update())
         status.report("saving")
         learner.save()
         for callback in self._callbacks:
@@ -168,8 +174,9 @@ def _train_to_checkpoint(
     plan: Plan, checkpoint: Checkpoint | None, status: Status, callbacks: list[Callback]
 ) -> tuple[int, list[int]]:
     "Returns the step reached, and the signals that came."
+    previews = Previews(plan, status)
     try:
-        learner = _get_ready(plan, checkpoint, status)
+        learner = _get_ready(plan, checkpoint, status, previews)
     except Exception as error:
         if not is_out_of_memory(error):
             raise
@@ -178,7 +185,7 @@ def _train_to_checkpoint(
     trainer = Trainer(plan, learner, status, callbacks)
     with gentle_interrupts(trainer.stop) as signals:
         try:
-            trainer._loop()
+            trainer._loop(previews)
         except Exception as error:
             if not isinstance(error, StorageError | NotFinite) and not learner.step._half_applied:
                 with suppress(UserError):
@@ -201,7 +208,7 @@ def _run(plan: Plan, checkpoint: Checkpoint | None, status: Status, callbacks: l
             plan.models.close()
         if done == config.steps:
             status.report("exporting")
-            write_export(plan.method, Checkpoint(folder.checkpoints / step_name(done)), folder.export, config.ema)
+            write_export(plan.method, Checkpoint(folder.checkpoints / step_name(done)), done, folder.export, config.ema)
     except BaseException as error:
         stopped = not isinstance(error, Exception)
         status.report("stopped" if stopped else "failed", error=None if stopped else str(error) or type(error).__name__)
@@ -219,6 +226,7 @@ def train(
     "Train in this process, or resume the run that `config.out` holds. An interrupt saves and returns the stopped run."
     hooks = [as_callback(callback) for callback in callbacks]
     plan = make_plan(config, progress)
+    hooks += [TensorBoard()] if config.tensorboard else []
     config, folder, signals, finished = plan.config, plan.folder, list[int](), False
     with folder.claimed():
         if folder.is_run and folder.has_work and not plan.saved:
@@ -235,6 +243,7 @@ def train(
             )
         else:
             checkpoint, status = _rewind(plan), Status(folder)
+            status.memory = lambda: memory_use(plan.models.device)
             if progress and in_notebook():
                 status.watcher, status.on_note = Run(folder.path)._show(live=True), len  # it shows the notes itself
             elif progress:

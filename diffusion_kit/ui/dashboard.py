@@ -5,9 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/dashboard.ipynb #6bfe9565
+# %% ../../nbs/lib/ui/dashboard.ipynb #f8c8b2b8
+import os
+import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import ipywidgets as widgets
@@ -18,82 +22,138 @@ from diffusion_kit.config import filled
 from diffusion_kit.data.images import load_image
 from diffusion_kit.errors import UserError
 from diffusion_kit.run import Run, short_path
-from diffusion_kit.training.folder import Record, read_json
+from diffusion_kit.training.folder import Record, RunFolder, by_step, read_json
 from diffusion_kit.training.status import ENDINGS
-from diffusion_kit.ui.charts import loss_chart, preview_sheet
-from diffusion_kit.ui.html import ACCENT, MUTED, card, escape, notice, row
+from diffusion_kit.ui.charts import preview_sheet, score_chart, training_chart
+from diffusion_kit.ui.host import clicks_reach_a_running_cell, host
+from diffusion_kit.ui.html import ACCENT, MUTED, button, chart_widget, escape, line, notice, pair, panel, row
 
-ADVICE = {
-    "training": "Interrupt the kernel to save and stop.",
-    "stopped": "Run the cell again to resume.",
-    "finished": "To train further, raise steps and run the cell again.",
-}
+REQUESTS = {"Stop": "stop", "Save now": "save", "Preview now": "preview"}
+COLOURS = {"finished": "#22c55e", "failed": "#ef4444", "stopped": "#f59e0b"}
 
 
-def _headline(status: Record, place: str) -> str:
+def _headline(status: Record, remarks: list[str]) -> str:
     phase, done, total = status["phase"], status.get("done", 0), status.get("total", 0)
     facts = [f"{done:,} of {total:,}"] if total else []
-    if phase not in ENDINGS and status.get("seconds_left"):
-        facts.append(f"{tqdm.format_interval(status['seconds_left'])} left")
-    if phase == "training" and status.get("previewing"):
-        facts.append("drawing previews")
-    colour = {"finished": "#22c55e", "failed": "#ef4444", "stopped": "#f59e0b"}.get(phase, ACCENT)
+    if phase not in ENDINGS:
+        facts += [f"{tqdm.format_interval(status['seconds_left'])} left"] if status.get("seconds_left") else []
+        facts += [
+            f"{name} {used / 2**30:.1f} of {there / 2**30:.0f} GB"
+            for name, (used, there) in status.get("memory", {}).items()
+        ]
+        facts += ["drawing previews"] * bool(status.get("previewing") and phase == "training")
     filling = (
-        f'<div style="width:{100 * done / (total or 1):.1f}%;height:8px;border-radius:4px;background:{colour}"></div>'
+        f"width:{100 * done / (total or 1):.1f}%;height:8px;border-radius:4px;background:{COLOURS.get(phase, ACCENT)}"
     )
     return (
         f'<div><b style="font-size:15px">{escape(phase.capitalize())}</b> &nbsp; {" · ".join(facts)}</div>'
-        f'<div style="border-radius:4px;background:#8884;margin:2px 0 6px">{filling}</div>'
-        f'<div style="{MUTED}">{escape(place)} &nbsp; {ADVICE.get(phase, "")}</div>'
+        f'<div style="border-radius:4px;background:#8884;margin:2px 0 6px"><div style="{filling}"></div></div>'
+        f'<div style="{MUTED}">{escape(" · ".join(remarks))}</div>'
     )
 
-# %% ../../nbs/lib/ui/dashboard.ipynb #3a33cf3b
-class Dashboard:
+# %% ../../nbs/lib/ui/dashboard.ipynb #fa0fd260
+class _View:
     def __init__(self, run: Run) -> None:
-        self.run, self.steps, self.next_chart = run, filled(run.config.steps), 0.0
-        self.head, self.notes, self.before, self.after = (widgets.HTML() for _ in range(4))
-        hidden = {"display": "none"}
-        self.chart = widgets.Image(format="png", layout=hidden | {"width": "100%", "max_width": "700px"})
-        self.slider = widgets.SelectionSlider(options=[0], description="Step", layout=hidden)
+        self.run, self.folder, self.config = run, RunFolder(run.path), run.config
+        self.steps, self.next_chart, self.previewed, self.in_cell = filled(self.config.steps), 0.0, [-1], False
+        self.head, self.notes, self.pictures = widgets.HTML(), widgets.HTML(), widgets.HTML()
+        self.chart, self.scores = chart_widget(), chart_widget()
+        self.slider = widgets.SelectionSlider(
+            options=[0], description="Step", style={"description_width": "36px"}, layout={"display": "none"}
+        )
         self.slider.observe(self._show_step, "value")
-        parts = [self.head, self.notes, self.chart, self.before, self.after, self.slider]
-        self.widget = widgets.VBox(parts, layout={"max_width": "820px"})
+        wanted = [name for name in REQUESTS if name != "Preview now" or self.config.preview_every]
+        self.buttons = line(*(button(name, partial(self.folder.request, REQUESTS[name])) for name in wanted))
+        self.buttons.layout.display = "none"
+        self.widget = panel(self.head, self.buttons, self.notes, self.chart, self.scores, self.slider, self.pictures)
 
+    def refresh(self, status: Record) -> None:
+        phase, saved = status["phase"], max(by_step(self.folder.checkpoints), default=0)
+        advice = {"stopped": "train it again to resume", "finished": "raise steps to train further"}
+        advice |= {"training": "interrupt the kernel to save and stop"} if self.in_cell else {}
+        remarks = [
+            short_path(self.run.path),
+            *[f"saved at step {saved}"] * bool(saved),
+            *filter(None, [advice.get(phase)]),
+        ]
+        self.head.value = _headline(status, remarks)
+        self.buttons.layout.display = (
+            None if phase == "training" and (not self.in_cell or clicks_reach_a_running_cell()) else "none"
+        )
+        error = notice(status["error"], error=True) if status.get("error") else ""
+        self.notes.value = "".join(map(notice, status.get("notes", []))) + error
+        began = time.monotonic()
+        if (began > self.next_chart or phase in ENDINGS) and (metrics := self.run.metrics):
+            self.chart.value, self.chart.layout.display = training_chart({"": metrics}, self.steps), None
+            self.next_chart = began + max(1.0, 20 * (time.monotonic() - began))
+        if (steps := list(by_step(self.folder.previews))) and steps != self.previewed:
+            self._add_previews(steps)
+
+    def _add_previews(self, steps: list[int]) -> None:
+        at = self.slider.value
+        self.slider.unobserve(self._show_step, "value")
+        self.slider.options = steps
+        self.slider.value = at if at in steps and at < self.previewed[-1] else steps[-1]
+        self.slider.observe(self._show_step, "value")
+        self.slider.layout.display, self.previewed = None if len(steps) > 1 else "none", steps
+        self._show_step()
+        if len(scores := self.run.scores) > 1:
+            best = self.run.recommend()
+            self.scores.value, self.scores.layout.display = (
+                score_chart(scores, self.steps, best[0] if best else None),
+                None,
+            )
+
+    def _show_step(self, change: Any = None) -> None:
+        step, previews, pairs = self.slider.value, self.run.previews, []
+        prompts = {at: read_json(previews[at][0].with_name("prompts.json")) for at in (0, step) if previews.get(at)}
+        copies = self.run.scores.get(step, {}).get("copies", [])
+        for index, (path, prompt) in enumerate(zip(previews.get(step, []), prompts.get(step, []), strict=False)):
+            sides = {f"step {step}" if step else "untrained": load_image(path)}
+            if (
+                step and prompt in list(prompts.get(0, []))[index : index + 1]
+            ):  # the prompts may have changed on a resume
+                sides = {"untrained": load_image(previews[0][index])} | sides
+            pairs.append(pair(sides, prompt, *(f"A near copy of {name}" for name in copies[index : index + 1] if name)))
+        self.pictures.value = row(pairs)
+
+# %% ../../nbs/lib/ui/dashboard.ipynb #e93324f9
+class Dashboard(_View):
     def show(self, live: bool = False) -> "Dashboard":
-        "If `live`, a trainer in this process is about to call it."
-        if not live:
-            state, status = self.run.state, read_json(self.run.path / "status.json")
-            ended = {"phase": state, "done": self.run.step, "total": self.steps}
-            self.refresh({"phase": state} | status if state == "running" else status | ended)
+        "If `live`, a trainer in this cell is about to call it."
+        status = {} if live else self._status()
+        running = not live and status["phase"] not in ENDINGS
+        self.in_cell = live or (running and host() == "Colab" and status.get("pid") != os.getpid())
         display(self.widget)
+        if running and self.in_cell:
+            try:
+                self._follow(self)
+            except KeyboardInterrupt:
+                self.run.stop()
+                self._follow(self)
+        elif running:
+            threading.Thread(target=self._follow, args=(self.refresh,), daemon=True).start()
+        elif not live:
+            self(status)
         return self
+
+    def _status(self) -> Record:
+        state, status = self.run.state, read_json(self.folder.status_file)
+        if state == "running":
+            return status if status.get("phase") not in (None, *ENDINGS) else {"phase": "starting"}
+        return status | {"phase": state, "done": self.run.step, "total": self.steps}
+
+    def _follow(self, update: Callable[[Record], None]) -> None:
+        while self.widget.comm is not None:
+            with suppress(OSError):
+                update(status := self._status())
+                if status["phase"] in ENDINGS:
+                    return
+            time.sleep(1)
 
     def __call__(self, status: Record) -> None:
         with suppress(OSError, UserError):  # a dropped mount is the trainer's to report
             self.refresh(status)
-            if status["phase"] in ("finished", "stopped") and len(previews := self.run.previews) > 1:
-                display(preview_sheet(previews))  # widgets are gone from a saved notebook, and this stays
-
-    def refresh(self, status: Record) -> None:
-        self.head.value = _headline(status, short_path(self.run.path))
-        error = notice(status["error"], error=True) if status.get("error") else ""
-        self.notes.value = "".join(map(notice, status.get("notes", []))) + error
-        began = time.monotonic()
-        if (began > self.next_chart or status["phase"] in ENDINGS) and (metrics := self.run.metrics):
-            self.chart.value, self.chart.layout.display = loss_chart(metrics, self.steps), None
-            self.next_chart = began + max(1.0, 20 * (time.monotonic() - began))
-        previews = self.run.previews
-        if 0 in previews and not self.before.value:
-            self.before.value = self._pictures(0)
-        if (steps := tuple(step for step in previews if step)) and steps != self.slider.options:
-            self.slider.options, self.slider.value = steps, steps[-1]
-            self.slider.layout.display = None if len(steps) > 1 else "none"
-
-    def _show_step(self, change: Any) -> None:
-        self.after.value = self._pictures(change.new)
-
-    def _pictures(self, step: int) -> str:
-        paths = self.run.previews.get(step, [])
-        prompts = read_json(paths[0].with_name("prompts.json")) if paths else []
-        cards = [card(load_image(path), prompt, side=176) for path, prompt in zip(paths, prompts, strict=False)]
-        return f"<b>{f'Step {step}' if step else 'Before training'}</b>{row(cards)}"
+            if status["phase"] in ENDINGS and self.chart.value:
+                sheet = preview_sheet(self.run.previews, chart=self.chart.value)
+                display(sheet)

@@ -5,17 +5,28 @@
 # %% auto #0
 __all__ = ['Form']
 
-# %% ../../nbs/lib/ui/form.ipynb #21f7108f
+# %% ../../nbs/lib/ui/form.ipynb #0d56e7cc
+import shlex
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
 from IPython.display import display
 
-from diffusion_kit.config import Config, ConfigError, about, is_switch, used_by
+from diffusion_kit.config import SECRET, Config, ConfigError, about, chosen, used_by
+from diffusion_kit.errors import UserError
+from diffusion_kit.files import RUN_MARKER, json_bytes, write_file
 from diffusion_kit.practice.presets import PRACTICE_MODELS, PRACTICE_SUBJECT, subject_settings
-from diffusion_kit.ui.html import MUTED, escape, notice
+from diffusion_kit.training.folder import read_json
+from diffusion_kit.ui.fields import Field
+from diffusion_kit.ui.html import MUTED, button, code, escape, line, notice, panel
 
-FIRST = ("data", "model", "token", "init_word", "prompt", "class_prompt", "steps")
+FORM_FORMAT = 1
+FIRST = ("data", "model", "token", "init_word", "prompt", "class_prompt", "steps", "score")
+EDITS = ("captions", "exclude")  # made in the gallery
 OWN_HINTS = {
     "data": "",
     "prompt": "needed for pictures with no caption",
@@ -23,42 +34,106 @@ OWN_HINTS = {
     "init_word": "object",
     "class_prompt": "none",
 }
+PRESETS: dict[str, dict[str, Any]] = {  # each also clears what the others set
+    "Subject": {"flip": False},
+    "Style": {"flip": True, "template": "style", "shuffle_tags": True, "caption_dropout": 0.05},
+    "Quick trial": {"steps": 20, "preview_every": 10, "preview_steps": 10},
+}
 
-# %% ../../nbs/lib/ui/form.ipynb #d1ce4cd2
-class _Field:
-    def __init__(self, name: str, value: Any, models: list[str]) -> None:
-        self.name, default, layout = name, about(name)["default"], {"width": "auto", "margin": "0"}
-        self.pictures = value if name == "data" and isinstance(value, list) else None  # a list cannot be typed
-        if choices := [False, True] if is_switch(name) else about(name)["choices"]:
-            options = [({True: "on", False: "off"}.get(choice, choice), choice) for choice in choices]
-            options = [("automatic", ""), *options] if default is None else options
-            self.input = widgets.Dropdown(options=options, value="" if value is None else value, layout=layout)
-        else:
-            separator = {"preview_prompts": "\n", "resolution": "x"}.get(name, ", ")
-            unset = value == default or self.pictures
-            text = "" if unset else separator.join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-            kind = {"preview_prompts": widgets.Textarea, "model": widgets.Combobox}.get(name, widgets.Text)
-            more = {"options": models} if name == "model" else {}
-            self.input = kind(
-                value=text, placeholder="automatic" if default is None else str(default), layout=layout, **more
+# %% ../../nbs/lib/ui/form.ipynb #9ea917be
+class _Values:
+    def __init__(self, start: Config, real_model: str | None) -> None:
+        self._start, self._real_model = start.replace(), real_model
+        self._practice_model = start.model if start.model in PRACTICE_MODELS else None
+        models = [name for name in (self._practice_model, real_model) if name]
+        names = [
+            name for name, _ in start if name not in ("method", "runs_dir", *EDITS) and used_by(name, start.method)
+        ]
+        self._fields = {name: Field(name, models if name == "model" else None) for name in names}
+        self._edits: dict[str, dict[str, Any]] = {}
+        self._file = (
+            Path(
+                start.runs_dir or "runs", f".form-{start.method}-{start.model if self._practice_model else 'own'}.json"
             )
-        self.message = widgets.HTML(layout={"margin": "0"})
-        label = widgets.HTML(f"<b>{name}</b>", layout={"flex": "0 0 160px"})
-        right = widgets.VBox([self.input, self.message], layout={"flex": "1 1 260px"})
-        self.widget = widgets.HBox([label, right], layout={"flex_flow": "row wrap", "margin": "0 0 6px 0"})
+            .expanduser()
+            .absolute()
+        )
+        self._take(start)
+        self._opened_with, saved = self._typed(), read_json(self._file)
+        if saved.get("format") == FORM_FORMAT:
+            for name, value in saved["values"].items():
+                if name in self._opened_with and saved["opened_with"].get(name) == self._opened_with[name] != value:
+                    self._fields[name].value = value
+            self._edits = saved["edits"] | {data: edits for data, edits in self._edits.items() if any(edits.values())}
 
     @property
-    def value(self) -> Any:
-        if self.name == "preview_prompts":
-            return [line for line in self.input.value.splitlines() if line.strip()] or None
-        return self.pictures if self.pictures and not self.input.value else self.input.value
+    def config(self) -> Config:
+        "The settings as they stand. Raises a `UserError` if a field is wrong."
+        values = {name: field.value for name, field in self._fields.items()}
+        edits = {name: value or None for name, value in self._edits_for(self._data).items()}
+        return Config(method=self._start.method, runs_dir=self._start.runs_dir, **values, **edits)
 
-    def say(self, problem: str | None) -> None:
-        text = f'<div style="{MUTED};margin-top:2px">{escape(about(self.name)["help"])}</div>'
-        self.message.value = notice(problem, error=True) if problem else text
+    @property
+    def _data(self) -> str:
+        return self._fields["data"].input.value
 
-# %% ../../nbs/lib/ui/form.ipynb #52b604a2
-class Form:
+    def _edits_for(self, data: str) -> dict[str, Any]:
+        return self._edits.setdefault(data, {"captions": {}, "exclude": []})
+
+    def _take(self, config: Config) -> None:
+        for name in sorted(self._fields, key=lambda name: name != "data"):  # data first: it may offer a model
+            self._fields[name].value = getattr(config, name)
+        self._edits[self._data] = {"captions": dict(config.captions or {}), "exclude": list(config.exclude or [])}
+
+    def _typed(self) -> dict[str, Any]:
+        return {name: field.input.value for name, field in self._fields.items()}
+
+    def _remember(self) -> None:
+        edits = {data: edits for data, edits in self._edits.items() if any(edits.values())}
+        state = {"format": FORM_FORMAT, "opened_with": self._opened_with, "values": self._typed(), "edits": edits}
+        with suppress(OSError):  # the form still works in a folder that cannot be written
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            write_file(self._file, SECRET.sub("", json_bytes(state).decode()).encode(), durable=False)
+
+
+class _Actions(_Values):
+    "What the buttons do. Each returns a line that says so."
+
+    _toml: widgets.Text
+
+    def _apply(self, preset: str) -> str:
+        for name in {name for values in PRESETS.values() for name in values} & self._fields.keys():
+            self._fields[name].value = PRESETS[preset].get(name)
+        used = [f"{name} = {value}" for name, value in PRESETS[preset].items() if name in self._fields]
+        return f"{preset}: {', '.join(used)}."
+
+    def _save(self) -> str:
+        path = Path(self._toml.value).expanduser()
+        if path.exists():
+            Config.load(path)  # refuses to replace anything that is not a config
+            if path.with_name(RUN_MARKER).exists():
+                raise UserError(f"{path} is a run's own record. Save under another name.")
+        self.config.save(path)
+        return f"Saved. To train from a shell: diffusion-kit train {shlex.quote(str(path))}"
+
+    def _load(self) -> str:
+        config = Config.load(self._toml.value)
+        if config.method != self._start.method:
+            raise UserError(f"That config is for {config.method}. Open it in that method's notebook.")
+        self._take(config)
+        return f"Loaded {self._toml.value}."
+
+    def _reset(self) -> str:
+        self._take(self._start)
+        return "The settings are as the cell's code has them."
+
+
+def as_python(config: Config) -> str:
+    arguments = "".join(f"    {name}={value!r},\n" for name, value in chosen(config).items())
+    return f"from diffusion_kit import Config, train\n\nconfig = Config(\n{arguments})\nrun = train(config)"
+
+# %% ../../nbs/lib/ui/form.ipynb #87e6dff7
+class Form(_Actions):
     "Widgets for the settings of one method. Read `config` when it is filled in."
 
     def __init__(
@@ -66,33 +141,29 @@ class Form:
         start: Config,  # the method, and the values to open with
         real_model: str | None = None,  # offered once the user gives pictures of their own
     ) -> None:
-        self._method, self._real_model = start.method, real_model
-        self._practice_model = start.model if start.model in PRACTICE_MODELS else None
-        models = [name for name in (self._practice_model, real_model) if name]
-        names = [name for name, _ in start if name != "method" and used_by(name, start.method)]
-        self._fields = {name: _Field(name, getattr(start, name), models) for name in names}
-        first = [name for name in FIRST if name in names and not (name == "prompt" and "token" in names)]
+        super().__init__(start, real_model)
+        fields = self._fields
+        first = [name for name in FIRST if name in fields and not (name == "prompt" and "token" in fields)]
         groups: dict[str, list[Any]] = {}
-        for name in names:
-            if name not in first:
-                groups.setdefault(about(name)["group"], []).append(self._fields[name].widget)
+        for name in (name for name in fields if name not in first):
+            groups.setdefault(about(name)["group"], []).append(fields[name].widget)
         tabs = widgets.Tab([widgets.VBox(rows) for rows in groups.values()])
         for index, group in enumerate(groups):
             tabs.set_title(index, {"What": "Output"}.get(group, group))
-        more = widgets.Accordion([tabs], selected_index=None)
+        self._banner, self._said, self._python = widgets.HTML(), widgets.HTML(), widgets.HTML()
+        self._toml = widgets.Text(f"{start.method}.toml", layout={"flex": "1 1 160px"})
+        actions = {"Save": self._save, "Load": self._load, "Reset all": self._reset}
+        files = line(self._toml, *(button(name, self._reporting(action)) for name, action in actions.items()))
+        more = widgets.Accordion([tabs, widgets.VBox([files, self._python])], selected_index=None)
         more.set_title(0, "More settings")
-        self._banner = widgets.HTML()
-        rows = [self._banner, *(self._fields[name].widget for name in first), more]
-        self._widget = widgets.VBox(rows, layout={"max_width": "820px"})
-        self._fields["data"].input.observe(self._offer_model, "value")
-        for field in self._fields.values():
-            field.input.observe(self._refresh, "value")
+        more.set_title(1, "Save, load, or show as Python")
+        presets = [button(name, self._reporting(partial(self._apply, name))) for name in PRESETS]
+        top = line(widgets.HTML("<b>Presets</b>", layout={"flex": "0 0 158px"}), *presets)
+        self._widget = panel(self._banner, top, *(fields[name].widget for name in first), more, self._said)
+        fields["data"].input.observe(self._offer_model, "value")
+        for field in fields.values():
+            field.input.observe(self._changed, "value")
         self._refresh()
-
-    @property
-    def config(self) -> Config:
-        "The settings as they stand. Raises a `UserError` if a field is wrong."
-        return Config(method=self._method, **{name: field.value for name, field in self._fields.items()})
 
     def _offer_model(self, change: Any) -> None:
         model, had, has = self._fields["model"].input, bool(change.old.strip()), bool(change.new.strip())
@@ -100,26 +171,40 @@ class Form:
         if had != has and after and model.value == before:
             model.value = after
 
-    def _refresh(self, change: Any = None) -> None:
+    def _changed(self, change: Any = None) -> None:
+        self._refresh()
+        self._remember()
+
+    def _refresh(self) -> None:
         problems: dict[str, str] = {}
         try:
-            _ = self.config
+            self._python.value = code(as_python(self.config))
         except ConfigError as error:
-            problems = error.problems
+            problems, self._python.value = error.problems, ""
         for name, field in self._fields.items():
             field.say(problems.get(name))
         own = self._fields["data"].value not in ("", PRACTICE_SUBJECT)
-        hints = OWN_HINTS if own else subject_settings(self._method)
+        hints = OWN_HINTS if own else subject_settings(self._start.method)
         for name in OWN_HINTS.keys() & self._fields.keys():
             self._fields[name].input.placeholder = hints.get(name, "")
         if self._fields["model"].value not in PRACTICE_MODELS:
-            text = "A real model: it downloads several GB, and needs a GPU."
+            text = "A real model: it may download several GB, and needs a GPU."
         elif own:
             text = "A practice model is a 32-pixel toy. It can try your folder out, but will not learn a photo."
         else:
             text = "A practice run: a toy model learns a drawn heart. To train on your own pictures, fill in data."
-        self._banner.value = f'<div style="margin:4px 0 10px;line-height:1.4">{text}</div>'
-        self._banner.value += notice(f"Please mend: {', '.join(problems)}.", error=True) if problems else ""
+        mend = notice(f"Please mend: {', '.join(problems)}.", error=True) if problems else ""
+        self._banner.value = f'<div style="margin:4px 0;line-height:1.4">{text}</div>{mend}'
+
+    def _reporting(self, action: Callable[[], str]) -> Callable[[], None]:
+        def report() -> None:
+            try:
+                self._said.value = f'<div style="{MUTED}">{escape(action())}</div>'
+            except (UserError, OSError) as error:
+                self._said.value = notice(str(error), error=True)
+            self._changed()
+
+        return report
 
     def _ipython_display_(self) -> None:
         display(self._widget)

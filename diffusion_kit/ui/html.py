@@ -9,8 +9,9 @@ __all__ = []
 import base64
 import html
 import io
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 
+import ipywidgets as widgets
 from PIL import Image
 
 ACCENT, MUTED = "#3b82f6", "opacity:.7;font-size:12px;line-height:1.4"
@@ -28,20 +29,69 @@ def scaled(picture: Image.Image, side: int) -> Image.Image:
     return picture.resize(size, Image.Resampling.NEAREST if factor >= 2 else Image.Resampling.LANCZOS)
 
 
-def card(picture: Image.Image, *lines: str, side: int = 160) -> str:
+def card(picture: Image.Image, *lines: str, side: int = 160, square: bool = False) -> str:
+    "With `square`, any shape takes the same room, so that a row of cards lines up."
     buffer, kind = io.BytesIO(), "png" if max(picture.size) <= 64 else "jpeg"
     scaled(picture, side).save(buffer, kind, quality=90)
     source = f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
-    text = "".join(f'<div style="{MUTED};overflow-wrap:anywhere">{escape(line)}</div>' for line in lines)
-    image = f'<img src="{source}" alt="" style="border-radius:6px;max-width:100%;display:block;margin:0 0 4px">'
-    return f'<div style="width:{side}px">{image}{text}</div>'
+    frame = f"width:{side}px;height:{side}px;object-fit:contain;background:#8882" if square else "max-width:100%"
+    image = f'<img src="{source}" alt="" style="border-radius:6px;display:block;margin:0 0 4px;{frame}">'
+    return f'<div style="flex:0 1 {side}px;min-width:0">{image}{_small(lines)}</div>'
+
+
+def _small(lines: Iterable[str]) -> str:
+    return "".join(f'<div style="{MUTED};overflow-wrap:anywhere">{escape(line)}</div>' for line in lines)
+
+
+def pair(pictures: Mapping[str, Image.Image], *lines: str, side: int = 190) -> str:
+    "Labelled pictures that stay side by side, and shrink in a narrow window."
+    cards = "".join(card(picture, label, side=side) for label, picture in pictures.items())
+    box = f"flex:0 1 {len(pictures) * (side + 4)}px;min-width:0"
+    return f'<div style="{box}">{_small(lines)}<div style="display:flex;gap:4px;margin-top:2px">{cards}</div></div>'
 
 
 def row(cards: Iterable[str]) -> str:
-    return f'<div style="display:flex;flex-wrap:wrap;gap:10px;margin:4px 0 10px">{"".join(cards)}</div>'
+    return f'<div style="display:flex;flex-wrap:wrap;gap:10px 16px;margin:4px 0 10px">{"".join(cards)}</div>'
 
 
-def notice(text: str, error: bool = False) -> str:
+def notice(text: str, error: bool = False, small: bool = False) -> str:
     colour = "#ef4444" if error else "#f59e0b"
-    style = f"border-left:3px solid {colour};background:{colour}1a;padding:4px 10px;margin:3px 0;line-height:1.4"
-    return f'<div style="{style};white-space:pre-wrap;overflow-wrap:anywhere">{escape(text)}</div>'
+    style = f"border-left:3px solid {colour};background:{colour}1a;padding:4px 8px;margin:3px 0;line-height:1.4"
+    style += ";white-space:pre-wrap;overflow-wrap:anywhere" + ";font-size:11px" * small
+    return f'<div style="{style}">{escape(text)}</div>'
+
+
+def code(text: str) -> str:
+    style = "background:#8882;padding:8px;border-radius:6px;line-height:1.4;font-size:12px;white-space:pre-wrap"
+    return f'<pre style="{style}">{escape(text)}</pre>'
+
+
+def table(rows: Iterable[Iterable[object]]) -> str:
+    "The first column holds the labels."
+    cell = "padding:2px 16px 2px 0;text-align:left;line-height:1.4;vertical-align:top;overflow-wrap:anywhere"
+    label = f"{cell};opacity:.7;white-space:nowrap"
+    cells = (
+        "".join(f'<td style="{cell if i else label}">{escape(text)}</td>' for i, text in enumerate(row)) for row in rows
+    )
+    body = "".join(f'<tr style="background:none">{row}</tr>' for row in cells)
+    return f'<table style="margin:4px 0;font-size:13px;table-layout:auto">{body}</table>'
+
+# %% ../../nbs/lib/ui/html.ipynb #fabbf850
+def panel(*children: widgets.Widget) -> widgets.VBox:
+    return widgets.VBox(children, layout={"max_width": "830px"})
+
+
+def line(*children: widgets.Widget) -> widgets.HBox:
+    return widgets.HBox(children, layout={"flex_flow": "row wrap", "margin": "0 0 4px 0", "flex": "0 0 auto"})
+
+
+def button(text: str, action: Callable[[], object], **options: str) -> widgets.Button:
+    made = widgets.Button(description=text, layout={"width": "auto", "min_width": "80px"}, **options)
+    made.on_click(lambda _: action())
+    return made
+
+
+def chart_widget(png: bytes = b"") -> widgets.Image:
+    return widgets.Image(
+        value=png, format="png", layout={"width": "99%", "max_width": "800px", "display": None if png else "none"}
+    )
