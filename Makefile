@@ -2,9 +2,12 @@
 PYTHON ?= python3
 TORCH ?=
 PORT ?= 8888
+# Colab's own, where they can be had.
+COLAB_PYTHON ?= $(shell for p in python3.13 $$HOME/.pyenv/versions/3.13*/bin/python $(PYTHON); do $$p -V >/dev/null 2>&1 && echo $$p && break; done)
+COLAB_TORCH ?= torch==2.11.0
 BIN := .venv/bin
 
-.PHONY: lab demo test test-full lint export dist practice-models clean
+.PHONY: lab demo test test-full test-colab lint export dist practice-models clean
 
 lab: .venv/.lab
 	@$(BIN)/python scripts/lab.py $(PORT)
@@ -17,7 +20,11 @@ test: lint
 	$(BIN)/pytest -q -n 2 -m "not slow"
 
 test-full: .venv/.dev .venv/.lab .venv/.deepspeed
-	$(BIN)/pytest -q -n 2 -m slow
+	$(BIN)/pytest -q -n 2 -m "slow and not colab"
+	$(MAKE) test-colab
+
+test-colab: .venv/.dev .venv-colab/.made
+	$(BIN)/pytest -q -m colab
 
 lint: .venv/.dev
 	$(BIN)/python scripts/check_export.py
@@ -38,7 +45,7 @@ practice-models: .venv/.dev
 	$(BIN)/jupyter execute --timeout=-1 nbs/rebuild/practice_models.ipynb
 
 clean:
-	rm -rf .venv build dist *.egg-info
+	rm -rf .venv .venv-colab build dist *.egg-info
 
 # A cloud image usually has a torch that matches its driver. If so, the environment is made to see it.
 .venv/.made:
@@ -60,4 +67,10 @@ clean:
 # Only for the test that LoRA hooks see through DeepSpeed's wrapper.
 .venv/.deepspeed: .venv/.dev
 	$(BIN)/pip install "deepspeed>=0.20"
+	@touch $@
+
+.venv-colab/.made: tests/colab-constraints.txt
+	$(COLAB_PYTHON) -m venv .venv-colab
+	.venv-colab/bin/pip install "$(COLAB_TORCH)" || .venv-colab/bin/pip install "$(or $(TORCH),torch)"
+	.venv-colab/bin/pip install -r $< nbclient
 	@touch $@

@@ -162,7 +162,7 @@ class _Settings(_Learning):
         if isinstance(value, bool) and "bool" not in str(cls.model_fields[name].annotation):
             raise ValueError("true or false is not a value for it")
         if name == "data" and isinstance(value, list | tuple):
-            return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in value]
+            return _plain_paths(value)
         if not isinstance(value, str):
             return value
         if not value.strip():
@@ -181,6 +181,12 @@ class _Settings(_Learning):
         if name == "targets":
             return value.replace(",", " ").split()
         return value
+
+
+def _plain_paths(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_plain_paths(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 PATHS = ("model", "data", "out", "runs_dir", "class_data", "cache_dir", "score_model")
@@ -272,7 +278,8 @@ class Config(_Settings):
     def save(self, path: str | Path) -> None:
         "Write a flat TOML file. Pictures given as PIL images cannot be written, and are left out."
         values = {name: value for name, value in self if value is not None}
-        if isinstance(self.data, list) and not all(isinstance(item, str) for item in self.data):
+        pictures = [item[0] if isinstance(item, list) else item for item in self.data or []]
+        if not all(isinstance(picture, str) for picture in pictures):
             del values["data"]
         if self.captions is not None:
             values["captions"] = list(self.captions.items())  # a mapping would be a table, and the file is flat

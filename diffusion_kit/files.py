@@ -105,7 +105,7 @@ def write_folder(path: Path, fill: Callable[[Path], object]) -> None:
     "Replace the folder `path` by one that `fill` has filled."
     partial, old = _partial(path), _partial(path)
     try:
-        partial.mkdir(parents=True)
+        partial.mkdir()  # never its parents: if they are gone, a mount has dropped
         fill(partial)
         for entry in [*partial.rglob("*"), partial]:
             _flush(entry)

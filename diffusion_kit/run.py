@@ -88,7 +88,14 @@ class _RunView:
         "The steps that can be exported: those with a checkpoint, and for embeddings and LoRAs, those with a preview."
         folder = self._folder
         previewed = [step for step, path in by_step(folder.previews).items() if any(path.glob("*.safetensors"))]
-        return sorted({*by_step(folder.checkpoints), *previewed, *filter(None, [folder.exported_step()])})
+        return sorted(
+            {
+                *by_step(folder.checkpoints),
+                *by_step(folder.exports),
+                *previewed,
+                *filter(None, [folder.exported_step()]),
+            }
+        )
 
     def recommend(self) -> tuple[int, str] | None:
         "The kept step that scores best, and why. None if there are no scores."
@@ -116,21 +123,19 @@ class Run(_RunView):
 
     def export(self, step: int | None = None, *, ema: bool = True) -> Path:
         "The file or folder to load for the newest step, or a kept one. `ema=False` gives the raw weights."
-        return self._export(self._method(), step, ema)
+        return self._export(step, ema, lasting=step is not None)
 
     def load_code(self, step: int | None = None) -> str:
         "The Python that loads this run's export with stock diffusers."
         from diffusion_kit.export.writer import load_code
 
-        method = self._method()
-        return load_code(method, short_path(self._export(method, step)))
+        return load_code(self._method(), short_path(self.export(step)))
 
     def archive(self, step: int | None = None) -> Path:
         "The export as one zip, with a script that loads it."
         from diffusion_kit.export.writer import load_code, write_archive
 
-        method = self._method()
-        export = self._export(method, step)
+        method, export = self._method(), self._export(step)
         path = self.path / f"{self.path.name}-{step_name(read_json(export.with_name('export.json'))['step'])}.zip"
         patiently(lambda: write_archive(export, load_code(method, export.name), path), f"write {path}")
         return path
@@ -154,37 +159,49 @@ class Run(_RunView):
             raise UserError("`count` and `steps` must be at least 1.")
         method, prompts = self._method(), [prompt] if isinstance(prompt, str) else prompt
         wanted = [text for text in prompts for _ in range(count)]
-        return sample_export(method, self._export(method, step), wanted, seed, steps, guidance, device, strength)
+        return sample_export(method, self._export(step), wanted, seed, steps, guidance, device, strength)
 
     def _method(self) -> "Method":
         from diffusion_kit.families.registry import open_family
         from diffusion_kit.methods.registry import METHODS
 
-        config = self.config
-        return METHODS[config.method](config, open_family(filled(config.model), self._folder.identity()["revision"]))
+        config, identity = self.config, self._folder.identity()
+        family = open_family(filled(config.model), identity["revision"])
+        if family.identity(config) != identity["model"]:
+            raise UserError(
+                f"The files of {config.model} have changed since this run. Put the model that it trained on back."
+            )
+        return METHODS[config.method](config, family)
 
-    def _export(self, method: "Method", step: int | None = None, ema: bool = True) -> Path:
-        from diffusion_kit.export.writer import existing_export, write_export
+    def _export(self, step: int | None = None, ema: bool = True, lasting: bool = False) -> Path:
+        "`export/` is replaced when the run goes on. A `lasting` export is under `exports/`, and stays."
+        from diffusion_kit.export.writer import existing_export, retire_export, write_export
         from diffusion_kit.training.checkpoints import Checkpoint, newest_checkpoint
 
-        folder, averaged = self._folder, ema and method.config.ema
-        kept, raw = by_step(folder.checkpoints), "-raw" if averaged != method.config.ema else ""
-        newest = max([*kept, folder.exported_step() or 0])
-        for place in (folder.export, self.path / "exports" / f"{step_name(step or newest)}{raw}"):
-            if found := existing_export(method, place, newest if step is None else step, averaged):
-                return found
-        if step is not None and step not in kept:
-            previewed = folder.previews / step_name(step) / method.artifact
-            if raw or not previewed.exists():
-                choices = a_few(map(str, kept if raw else self.kept_steps), 20) or "none"
-                raise UserError(f"Step {step} was not kept. Choose from those kept: {choices}.")
-            return write_export(method, previewed, step, self.path / "exports" / step_name(step), averaged)
-        checkpoint = newest_checkpoint(folder.checkpoints, warn) if step is None else Checkpoint(kept[step])
-        if checkpoint is None:
-            raise UserError(f"{self.path} has no checkpoint to export. Let it train first.")
-        main = checkpoint.step == newest and not raw and not folder.is_live
-        place = folder.export if main else self.path / "exports" / f"{step_name(checkpoint.step)}{raw}"
-        return write_export(method, checkpoint, checkpoint.step, place, averaged)
+        folder, kept = self._folder, by_step(self._folder.checkpoints)
+        averaged, raw = ema and self.config.ema, not ema and self.config.ema
+        wanted = max([*kept, folder.exported_step() or 0]) if step is None else step
+        main = existing_export(folder.export, wanted, averaged)
+        if main and not lasting:
+            return main
+        place = folder.exports / f"{step_name(wanted)}{'-raw' * raw}"
+        if (step is not None or raw) and (found := existing_export(place, wanted, averaged)):
+            return found
+        previewed = None if raw else next((folder.previews / step_name(wanted)).glob("*.safetensors"), None)
+        source: Checkpoint | Path | None
+        if step is None:
+            if not (source := newest_checkpoint(folder.checkpoints, warn)):
+                raise UserError(f"{self.path} has no checkpoint to export. Let it train first.")
+            wanted, place = source.step, folder.exports / f"{step_name(source.step)}{'-raw' * raw}"
+        elif not (source := main or (Checkpoint(kept[step]) if step in kept else previewed)):
+            choices = a_few(map(str, kept if raw else self.kept_steps), 20) or "none"
+            raise UserError(f"Step {step} was not kept. Choose from those kept: {choices}.")
+        method = self._method()
+        if step is None and not raw and not folder.is_live:
+            retire_export(folder)
+            place = folder.export
+        patiently(lambda: place.parent.mkdir(exist_ok=True), f"write to {self.path}")
+        return write_export(method, source, wanted, place, averaged)
 
     def _show(self, live: bool = False) -> Any:
         from diffusion_kit.ui.dashboard import Dashboard

@@ -44,10 +44,15 @@ ODD = re.compile(
     rf"|[A-Z][{CAPITALS}][a-z]"
     rf"|[{ACCENTED}{CAPITALS}]{{3}}"
     rf"|[^\W\d][‘“”„«»¿¡°€£¥©®™•½¼¾³§±][^\W\d]"  # a sign inside a word
-    rf"|[^\W\d][¿¡£¥„]|[½¼¾²³][a-z]|[^\x00-\x7f]{{4}}"
+    rf"|[^\W\d][¿¡£¥„]|\d[¿¡]|[½¼¾²³][a-z]|[°±§µ][²³½¼¾°±§]|[^\x00-\x7f]{{4}}"
+    rf"|(?<!\S)(?![ÀÉÈ])[{CAPITALS}](?!\S)|(?<!\S)€[a-z]{{2}}"
 )
 # The Mac's ñ, ó and í are Windows' dashes and apostrophe. In these places either could be meant.
-MAC_LETTER = re.compile(r"[a-z]*[aeiou]–[aeiou][a-z]*|[a-z]+—[ns]\b|[a-z]{3,}’[ao]s?\b")
+MAC_LETTER = re.compile(
+    r"[a-z]*[aeiou]–[aeiou][a-z]*|[a-z]+—[ns]\b|(?<!\S)…[a-z]{3,}"
+    r"|(?i:[a-z]{3,}(?<!ell)(?<!all)(?<!ull)(?<!qu)’(?!(?:s|t|d|m|ll|re|ve)\b)[a-z]+)"
+    r"|(?i:\b[a-z]+’as?\b(?<!\bl’a)(?<!\bn’a))"
+)
 OTHER_ENCODINGS = ["cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp932", "gbk", "cp949", "big5"]
 
 
@@ -56,7 +61,8 @@ def _decode_legacy(raw: bytes) -> str:
     for encoding in ("cp1252", "mac_roman"):
         with suppress(UnicodeDecodeError):
             text = raw.decode(encoding)
-            if len(ODD.findall(text)) <= len(re.findall(r"[^\x00-\x7f]", text)) // 20:
+            plain, other = len(re.findall(r"[A-Za-z\d]", text)), len(re.findall(r"[^\x00-\x7f]", text))
+            if other <= plain and len(ODD.findall(text)) <= other // 20:
                 western.append(text)
     if len(western) == 2 and (doubt := MAC_LETTER.search(western[0])):
         one, other = (text[doubt.start() : doubt.end()] for text in western)

@@ -1,6 +1,7 @@
 """Starts JupyterLab on the notebooks: on loopback, with its token, and saying how to reach it from elsewhere."""
 
 import getpass
+import json
 import os
 import socket
 import sys
@@ -12,6 +13,16 @@ def is_free(port: int) -> bool:
         return probe.connect_ex(("127.0.0.1", port)) != 0
 
 
+def let_clicks_reach_running_cells() -> None:
+    """The dashboard's Stop and Save now need this, and JupyterLab leaves it off. Only this environment is changed."""
+    path = Path(sys.prefix, "share/jupyter/lab/settings/overrides.json")
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        setting = {"@jupyterlab/apputils-extension:kernels-settings": {"commsOverSubshells": "perCommTarget"}}
+        path.write_text(json.dumps(setting))
+
+
+let_clicks_reach_running_cells()
 port = next(port for port in range(int(sys.argv[1]), 65536) if is_free(port))
 command = [sys.executable, "-m", "jupyterlab", "--ip=127.0.0.1", f"--port={port}", "--ServerApp.port_retries=0"]
 command += ["--LabApp.default_url=/lab/tree/nbs/index.ipynb"]

@@ -73,3 +73,13 @@ def loads(monkeypatch):
 
     monkeypatch.setattr(ModelSource, "load_model", recording)
     return names
+
+
+@pytest.fixture(scope="session")
+def tiny_scorer(tmp_path_factory):
+    from transformers import Dinov2Config, Dinov2Model
+
+    folder = tmp_path_factory.mktemp("scorer")
+    torch.manual_seed(0)
+    Dinov2Model(Dinov2Config(hidden_size=24, num_hidden_layers=1, num_attention_heads=2)).save_pretrained(folder)
+    return str(folder)

@@ -220,10 +220,17 @@ def test_a_dropped_mount_is_retried_then_reported(failures, no_waiting, monkeypa
     assert_identical(go(config, *[drop] * (failures <= 3)), go(quick()))
 
 
-def test_a_folder_that_vanishes_is_not_made_again_in_silence(no_waiting):
-    Path("drive").mkdir()
+@pytest.mark.parametrize("moment", ["training", "saving"])
+def test_a_folder_that_vanishes_is_not_made_again_in_silence(moment, no_waiting, monkeypatch):
+    shards = checkpoints._shards
+
+    def vanish(now):
+        if now == moment and not Path("unmounted").exists():
+            shutil.move("drive", "unmounted")
+
+    monkeypatch.setattr(checkpoints, "_shards", lambda tensors: vanish("saving") or shards(tensors))
     with pytest.raises(UserError, match="mount it again"):
-        go(quick(out="drive/run"), lambda trainer: trainer.step == 2 and shutil.move("drive", "unmounted"))
+        go(quick(out="drive/run", checkpoint_every=2), lambda trainer: vanish("training"))
     assert not Path("drive").exists()
 
 
@@ -245,6 +252,23 @@ def test_out_of_memory_splits_the_update_then_recomputes(room):
         run = go(config, during_forward(limit))
     assert ("micro_batch = 2" if room else "gradient checkpointing") in str(said[-1].message)
     assert distance(saved(run), saved(whole)) < 1e-3 * distance(saved(whole), start)
+
+
+def test_out_of_memory_at_one_slot_parts_it_from_its_class_picture():
+    config, start = quick("dreambooth", batch_size=2, prior_weight=0.5, steps=2), {}
+    whole = go(config.replace(out="whole"), remember_start(start))
+    with pytest.warns(UserWarning, match="Out of memory"):
+        run = go(config, during_forward(lambda trainer, output: torch.empty(2**60) if len(output.sample) > 1 else None))
+    assert distance(saved(run), saved(whole)) < 1e-3 * distance(saved(whole), start)
+
+
+def test_on_drive_old_checkpoints_reach_the_trash_empty():
+    def keep_in_trash(trainer):
+        if trainer.step == 2:
+            os.link("MyDrive/run/checkpoints/step-000001/weights-000.safetensors", "trash")
+
+    go(quick(out="MyDrive/run", checkpoint_every=1, keep_checkpoints=1), keep_in_trash)
+    assert Path("trash").stat().st_size == 0 and os.listdir("MyDrive/run/checkpoints") == ["step-000004"]
 
 
 def test_a_failing_preview_does_not_end_the_run():

@@ -64,6 +64,12 @@ def test_every_orientation(kind, orientation):
     assert_shows(load_image(path), COLOURS)  # and not turned a second time
 
 
+@pytest.mark.parametrize("mode", ["L", "RGBA", "CMYK"])
+def test_an_uncompressed_tiff_on_its_side(mode):
+    upright = quadrants(GREYS).convert(mode)
+    assert_shows(save(upright.transpose(Image.Transpose.ROTATE_90), "TIFF", tiffinfo={274: 6}), GREYS)
+
+
 def test_broken_exif_and_broken_profiles_are_passed_over():
     assert_shows(save(quadrants(COLOURS), "JPEG", exif=b"Exif\0\0II*\0\xff\xff\xff\xff", icc_profile=b"junk"), COLOURS)
 

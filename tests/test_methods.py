@@ -1,13 +1,27 @@
 """What learns, what is exported, and the class images."""
 
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from checks import base_pipeline, check_export_is_the_trained_model
-from helpers import METHODS, assert_identical, dataset, distance, full, go, picture, quick, remember_start, saved, stock
+from helpers import (
+    METHODS,
+    assert_identical,
+    dataset,
+    distance,
+    full,
+    go,
+    picture,
+    quick,
+    remember_start,
+    saved,
+    stock,
+    stop_at,
+)
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -143,6 +157,73 @@ def test_class_images_are_drawn_once_and_resumably(drawn):
     assert_identical(
         resumed, go(config.replace(out="fresh", class_data=dataset(1, "other", caption=None), preview_steps=7))
     )
+
+
+def test_a_changed_class_image_is_refused_and_a_deleted_one_is_drawn_again():
+    config = quick("dreambooth", steps=2)
+    path = next(go(config, stop_at(1)).path.glob("class_images/*.png"))
+    picture(0).save(path)
+    with pytest.raises(UserError, match="has changed since this run began"):
+        go(config)
+    path.unlink()
+    assert_identical(go(config), go(config.replace(out="straight")))
+
+
+def test_training_further_keeps_the_earlier_result():
+    config = quick(steps=2, checkpoint_every=1, keep_checkpoints=1)
+    run = go(config)
+    first = run.export().read_bytes()
+    (run.path / "export/notes.txt").write_text("mine")
+    go(config.replace(steps=4))
+    assert run.export(step=2).read_bytes() == first != run.export().read_bytes()
+    assert run.export(step=2).with_name("notes.txt").read_text() == "mine" and run.kept_steps == [2, 4]
+    assert run.export(step=4).parent == run.path / "exports/step-000004"
+
+
+def test_retraining_under_another_schedule_serves_no_stale_export():
+    config = quick(steps=3, lr_schedule="cosine", checkpoint_every=1, keep_checkpoints=9)
+    run = go(config)
+    old = run.export(step=2).read_bytes()
+    shutil.rmtree(run.path / "checkpoints")
+    with pytest.warns(UserWarning, match="no checkpoint left") as said:
+        go(config.replace(steps=5))
+    assert len(said) == 1 and run.export(step=2).read_bytes() != old
+    assert next(run.path.glob("exports/step-000002-of-3/*.safetensors")).read_bytes() == old
+
+
+def test_a_truncated_export_is_written_again():
+    config = quick(steps=1)
+    whole = go(config).export().read_bytes()
+    for mend in (Run(config.out).export, lambda: go(config)):
+        os.truncate(Path(config.out, "export/pytorch_lora_weights.safetensors"), 100)
+        mend()
+        assert Path(config.out, "export/pytorch_lora_weights.safetensors").read_bytes() == whole
+
+
+def test_a_finished_run_follows_its_model_and_notices_another():
+    config = quick(model=shutil.copytree(practice_path("practice-sd"), "model"), data="practice-subject", steps=1)
+    run = go(config)
+    shutil.move("model", "moved")
+    assert run.export().exists()
+    with pytest.warns(UserWarning, match="already finished"):
+        assert go(config.replace(model="moved")).sample("a heart")
+    shutil.copy(practice_path("practice-sd3") / "vae/config.json", "moved/vae")
+    with pytest.raises(UserError, match="have changed since this run"):
+        run.sample("a heart")
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_strength_runs_from_the_untrained_model_to_the_trained(method):
+    run = go(quick(method, lr=0.003, preview_every=2, preview_prompts=["a <my-heart>"], keep_checkpoints=1))
+
+    def gap(step, /, **options):
+        return abs(
+            np.asarray(run.sample("a <my-heart>", device="cpu", **options)[0], int) - Image.open(run.previews[step][0])
+        ).mean()
+
+    assert gap(0, strength=0) < 0.1 < gap(0, strength=0.3) < gap(0)
+    assert run.kept_steps == ([4] if method == "dreambooth" else [2, 4])
+    assert all(gap(step, step=step) < 0.1 for step in run.kept_steps)
 
 
 def test_class_pictures_inside_the_data_are_not_the_subject():

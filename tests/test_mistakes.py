@@ -31,6 +31,7 @@ from diffusion_kit import Run, UserError, practice_path, train
         ("lora", {"device": "tpu"}, "no device tpu"),
         ("lora", {"masked_loss": True}, "no picture has a mask"),
         ("lora", {"data": "bare", "prompt": "a dog", "validation_split": 0.5}, "at least two"),
+        ("lora", {"class_data": "typo.zip", "class_prompt": "a dog"}, "no folder or zip typo.zip"),
         ("lora", {"class_data": "bare"}, "needs a `class_prompt`"),
         ("dreambooth", {"data": "bare", "class_data": "bare", "class_prompt": "a dog"}, "same folder"),
         ("textual_inversion", {"token": "heart"}, "already in the vocabulary"),

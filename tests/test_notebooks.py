@@ -25,12 +25,12 @@ def read(name):
 def test_run_all_does_a_practice_run(name):
     notebook = read(f"train/{name}")
     outputs = execute(notebook)
-    [run] = map(Run, Path("runs").iterdir())
+    [run] = map(Run, Path("runs").glob("[!.]*"))
     assert run.state == "finished" and len(run.previews) == 6 and 0 in run.previews
     assert not [output.text for output in outputs if output.get("name") == "stderr"]
     assert any("image/png" in output.get("data", {}) for output in outputs) and "from_pretrained" in outputs[-1].text
     widgets = json.dumps(notebook.metadata.widgets)
-    assert all(text in widgets for text in ("Before training", f"Step {run.step}", "Finished", "seed 0"))
+    assert all(text in widgets for text in ("untrained", f"step {run.step}", "Finished", "seed 0"))
 
 
 def test_the_tour():
@@ -51,3 +51,25 @@ def test_saved_notebooks_are_small_and_clean():
     for path in (ROOT / "nbs").rglob("[!.]*/*.ipynb"):
         text = path.read_text("utf-8")
         assert len(text) < 100_000 and not re.search(r"jupyter\.widget|/tmp/|/home/|/root/|site-packages", text), path
+
+
+def test_the_training_notebooks_share_one_set_up_cell():
+    assert len({read(f"train/{name}").cells[1].source for name in ("textual_inversion", "dreambooth", "sd3_lora")}) == 1
+
+
+def test_running_the_training_cell_again_keeps_no_model():
+    "Also when it fails: the kernel keeps a failed cell's traceback, and all that its frames refer to."
+    start = """
+import gc, torch
+from diffusion_kit import Config, train
+config = Config(method="dreambooth", steps=2, class_images=1, preview_every=2, preview_steps=1, ema=True)
+def held():
+    return sum(x.nbytes for x in gc.get_objects() if issubclass(type(x), torch.Tensor) and not x.is_meta)
+"""
+    cells = [start, *[f"run = train(config.replace(seed={seed}))" for seed in range(3)], "print(held())"]
+    cells += ["train(config.replace(seed=3), [lambda trainer: 1 / 0])", "print(held())"]
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
+    notebook.cells[-2].metadata.tags = ["raises-exception"]
+    execute(notebook)
+    assert len(list(Path("runs").glob("*/export"))) == 3 and notebook.cells[-2].outputs[-1].ename == "ZeroDivisionError"
+    assert all(int(notebook.cells[index].outputs[0].text) < 100_000 for index in (-3, -1))  # the UNet is 3 MB

@@ -115,6 +115,9 @@ def test_a_mask_and_its_opposite_share_out_the_loss():
         mask.save("photos/0-masklabel.png")
         losses[name] = go(quick(data="photos", steps=1, masked_loss=True)).metrics[0]["loss"]
     assert losses["left"] + losses["right"] == pytest.approx(losses["whole"], rel=1e-5) and min(losses.values()) > 0
+    Image.new("L", (32, 32), 1).save("photos/0-masklabel.png")
+    with pytest.raises(UserError, match="0.png: Its mask is all black"):
+        go(quick(data="photos", masked_loss=True))
     Image.new("L", (32, 64)).save("photos/0-masklabel.png")
     with pytest.raises(UserError, match="0-masklabel.png: The mask is 32×64"):
         go(quick(data="photos", masked_loss=True))

@@ -17,7 +17,16 @@ from diffusion_kit import Config, UserError, check
 from diffusion_kit.text import decode
 
 UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-WESTERN = ["a dog’s café", "“sks” toy – 5 €", "Mädchen, Straße", "black–white", "crème brûlée à Paris", "20°C, naïve…"]
+WESTERN = [
+    "a dog’s café",
+    "“sks” toy – 5 €",
+    "Mädchen, Straße",
+    "black–white",
+    "l’été d’un chien qu’il n’a pas",
+    "they’re at six o’clock",
+    "crème brûlée à Paris",
+    "20°C, naïve…",
+]
 WORDS = ["sks", "dog", "café", "it's", '"big"', "a,b", "x;y", "犬", "🐕", "<b>", "50%", "back\\slash", "007", "null"]
 captions = st.lists(st.sampled_from(WORDS), min_size=1, max_size=5).map(" ".join)
 line_ends = st.sampled_from(["\n", "\r\n", "\r"])
@@ -66,6 +75,8 @@ def test_older_western_encodings(caption, encoding):
         ("niño pequeño", "mac_roman"),
         ("una habitación", "mac_roman"),
         ("blue–orange", "cp1252"),
+        *[(text, "mac_roman") for text in ("de María", "día", "jardín", "Österreich", "a dog — big", "30° angle")],
+        ("sks 개", "cp949"),
         ("фото собаки", "cp1251"),
         ("фотография маленькой собаки, которая играет в парке в хорошую погоду", "cp1251"),
         ("żółty pies na łące", "cp1250"),
@@ -141,7 +152,7 @@ def test_json_in_any_shape(rows, columns, shape, encoding, end, escaped):
 )
 def test_nonsense_never_crashes_a_reader(name, content):
     found, problems = read({name: content})
-    assert "b.png" in found and all(problem.message for problem in problems)
+    assert len(found) == 2 or any(problem.level == "error" and problem.message for problem in problems)
 
 
 @pytest.mark.parametrize(
@@ -152,6 +163,9 @@ def test_nonsense_never_crashes_a_reader(name, content):
         ("metadata.csv", 'file_name,text\na.png,"two\nlines"\n', "two lines"),
         ("metadata.jsonl", '{"file_name": "a.png", "tags": ["sks", "red"]}', "sks, red"),
         ("metadata.jsonl", '{"file_name": "a.png", "text": null}', None),
+        ("metadata.jsonl", '{"file_name": "a.png", "text": NaN}', None),
+        ("metadata.csv", "file_name,text,caption\na.png,,a toy\n", "a toy"),
+        ("metadata.csv", "file_name,text,\na.png,a toy,a note to self\n", "a toy"),
         ("a.txt", " \r\n", None),
     ],
 )
@@ -184,6 +198,10 @@ def test_files_typed_by_hand(name, content, caption):
 def test_what_cannot_be_read_names_its_cause(name, content, cause):
     [problem] = read({name: content})[1]
     assert (problem.path, problem.level) == (name, "error") and re.search(cause, problem.message)
+
+
+def test_pictures_whose_captions_were_lost_in_a_broken_table_are_not_usable():
+    assert read({"metadata.csv": 'file_name,text\na.png,fine\nb.png,"open\n'})[0] == {"a.png": "fine"}
 
 
 def test_disagreeing_captions_are_pointed_out():

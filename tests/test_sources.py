@@ -67,6 +67,24 @@ def test_kohya_folders():
     assert found("data/2_cat") == {"sub/c.png": ("cat", 2)}
 
 
+def test_a_folders_name_never_replaces_the_prompt_in_silence():
+    assert found(make("100_FUJI/a.png", root="DCIM")) == {"100_FUJI/a.png": (None, 1)}
+    with pytest.warns(UserWarning, match="2 repeats, and the caption 'cropped' in place of `prompt`"):
+        go(quick(data=make("a.png", root="02_cropped"), prompt="a heart", steps=1))
+    problems = checked(make("img/9_sks dog/a.png", "reg/1_dog/b.png", ".c.png.icloud")).problems
+    assert [problem.path for problem in problems] == ["c.png", "reg"]
+
+
+def test_a_list_made_by_a_glob_has_no_litter():
+    make("a.png", ".ipynb_checkpoints/a-checkpoint.png", root=".hidden parent")
+    assert list(found(list(Path(".hidden parent").rglob("*.png")))) == [".hidden parent/a.png"]
+
+
+def test_a_run_on_paths_with_captions_resumes_from_its_own_config():
+    run = go(quick(data=[(Path(make("a.png"), "a.png"), "its own")], steps=1))
+    assert go(run.config.replace(steps=2)).step == 2
+
+
 def test_names_that_differ_only_in_case_keep_their_own_captions():
     assert found(make("a.png", "a.txt", "A.png", "A.txt")) == {"a.png": ("caption 1", 1), "A.png": ("caption 3", 1)}
 

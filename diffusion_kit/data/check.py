@@ -40,7 +40,7 @@ def _look_at(item: Item, masks: bool) -> bytes | Problem:
     if masks and item.mask:
         name = item.path.rpartition("/")[0] + "/" * ("/" in item.path) + Path(item.mask).name
         try:
-            width, height = decode(item.mask, at_least=16)[2]
+            alpha, _, (width, height) = decode(item.mask, at_least=96, behind="black")
         except UserError as error:
             return Problem(name, "error", str(error))
         if abs(width / height * item.height / item.width - 1) > 0.02:
@@ -51,6 +51,10 @@ def _look_at(item: Item, masks: bool) -> bytes | Problem:
         item.mask_digest = file_digest(item.mask)
     elif masks and alpha and alpha.getextrema() != (255, 255):
         item.mask_digest = hashlib.sha256(alpha.tobytes()).hexdigest()
+    if item.mask_digest and alpha and np.asarray(alpha).max() < 16:
+        return Problem(
+            item.path, "error", "Its mask is all black, so it would teach nothing. Paint what counts in white."
+        )
     return picture.resize((6, 6), Image.Resampling.BILINEAR).tobytes()
 
 

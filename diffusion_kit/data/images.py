@@ -8,7 +8,7 @@ __all__ = ['load_image', 'to_image']
 # %% ../../nbs/lib/data/images.ipynb #ee3a3987
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -44,9 +44,13 @@ def _set_up_pillow() -> None:
 def opened(picture: Picture) -> Iterator[Image.Image]:
     "An undecoded image. Whatever goes wrong in the block becomes a `UserError` that does not name the file."
     _set_up_pillow()
-    image = picture if isinstance(picture, Image.Image) else None
+    closing = ExitStack()
     try:
-        image = image or Image.open(str(picture), formats=[name for name in FORMATS if name in Image.OPEN])
+        if isinstance(picture, Image.Image):
+            image = picture
+        else:  # given a name, Pillow would map the file, and scramble an uncompressed TIFF that lies on its side
+            file = closing.enter_context(Path(picture).open("rb"))  # noqa: SIM115
+            image = Image.open(file, formats=[name for name in FORMATS if name in Image.OPEN])
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         yield image
@@ -59,8 +63,7 @@ def opened(picture: Picture) -> Iterator[Image.Image]:
         cause = getattr(error, "strerror", None) or f"it is damaged ({str(error).strip()})"
         raise UserError(f"It cannot be read: {cause}. Copy or export it again, or remove it.") from error
     finally:
-        if image is not None and image is not picture:
-            image.close()
+        closing.close()
 
 
 def looks_like_picture(path: str | Path) -> bool:

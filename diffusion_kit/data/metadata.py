@@ -65,27 +65,26 @@ def _column(names: Iterable[str], wanted: tuple[str, ...]) -> str | None:
     return next((plain[name] for name in wanted if name in plain), None)
 
 # %% ../../nbs/lib/data/metadata.ipynb #11f8d58f
-def _layout(lines: list[str]) -> tuple[str, int, int, int, int]:
-    "The separator, how many lines precede the data, the name and caption columns, and the number of columns."
+def _layout(lines: list[str]) -> tuple[str, int, int, list[int], int]:
+    "The separator, how many lines precede the data, the name column, the caption columns, and how many columns."
     seen: list[str] = []
     for number, line in islice(((n, line) for n, line in enumerate(lines) if line.strip(" \n,;\t|")), 50):
         for separator in ",;\t|":
             cells = next(csv.reader([line[:4096]], delimiter=separator, skipinitialspace=True))
-            name, caption = _column(cells, NAME_COLUMNS), _column(cells, CAPTION_COLUMNS)
-            if name and caption:
-                width = max(i for i, cell in enumerate(cells) if cell.strip()) + 1
-                return separator, number + 1, cells.index(name), cells.index(caption), width
+            name, captions = _column(cells, NAME_COLUMNS), [_column(cells, (wanted,)) for wanted in CAPTION_COLUMNS]
+            if name and any(captions):
+                return separator, number + 1, cells.index(name), [cells.index(c) for c in captions if c], len(cells)
             if not seen and len(cells) == 2 and cells[0].strip().lower().endswith(PICTURE_SUFFIXES):
-                return separator, number, 0, 1, 2
+                return separator, number, 0, [1], 2
         seen.append(line.strip()[:80])
     raise UserError(
-        f"It has no header with a file column and a caption column. It starts: {a_few(seen, 1)}. {EXPECTED}"
+        f"It has no header with a file column and a caption column. It starts: {''.join(seen[:1])}. {EXPECTED}"
     )
 
 
 def _table_rows(text: str) -> Iterator[Row]:
     lines = io.StringIO(text).readlines()
-    separator, skipped, name, caption, width = _layout(lines)
+    separator, skipped, name, captions, width = _layout(lines)
     reader = csv.reader(
         (line.rstrip(" \n") + "\n" for line in lines[skipped:]), delimiter=separator, skipinitialspace=True, strict=True
     )
@@ -95,12 +94,12 @@ def _table_rows(text: str) -> Iterator[Row]:
             while cells and not cells[-1].strip():
                 cells.pop()
             if len(cells) > width:  # typed by hand, with separators in a caption that has no quotes
-                if caption != width - 1:
+                if captions != [width - 1]:
                     raise UserError(f"On {place} there are more cells than columns. Put the caption in double quotes.")
-                cells[caption] = f"{separator} ".join(cells[caption:])
+                cells[width - 1] = f"{separator} ".join(cells[width - 1 :])
             if cells:
                 cells += [""] * width
-                yield Row(cells[name], cells[caption], place)
+                yield Row(cells[name], next((cells[column] for column in captions if cells[column].strip()), ""), place)
             place = f"line {skipped + reader.line_num + 1}"
     except csv.Error as error:
         quotes = 'A double quote is out of place. Write a caption that has one like this: "a ""big"" dog"'
@@ -129,7 +128,12 @@ def _record_row(record: Any, place: str) -> Row:
 
 def _json_values(text: str) -> Iterator[tuple[Any, int]]:
     "Each top-level value with its line number: one for .json, many for .jsonl."
-    decoder, gap, position, line = json.JSONDecoder(strict=False), re.compile(r"[\s,]*"), 0, 1
+    decoder, gap, position, line = (
+        json.JSONDecoder(strict=False, parse_constant=lambda nan: None),
+        re.compile(r"[\s,]*"),
+        0,
+        1,
+    )
     while (start := gap.match(text, position).end()) < len(text):  # type: ignore[union-attr]
         line += text.count("\n", position, start)
         try:

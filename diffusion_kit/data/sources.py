@@ -9,6 +9,7 @@ __all__ = []
 import os
 import posixpath
 import re
+import sys
 import unicodedata
 import zipfile
 from collections.abc import Collection, Iterator, Sequence
@@ -81,9 +82,11 @@ class _Names:
         return found or self.with_stem(typed)
 
 
-def _kohya_folder(path: str) -> tuple[int, str | None]:
-    "The repeats and caption of the nearest folder named like `10_sks dog`. A date, such as 2024_trip, is not one."
+def kohya_folder(path: str) -> tuple[int, str | None]:
+    "The repeats and caption of the nearest folder named like `10_sks dog`: not 2024_trip, nor a camera's 100_FUJI."
     for folder in reversed(path.split("/")[:-1]):
+        if re.fullmatch(r"[1-9]\d\d_[A-Z0-9_]{4}", folder):
+            continue
         if (match := re.fullmatch(r"(\d{1,3})_(.*[^\W\d_].*)", folder)) and int(match[1]):
             return int(match[1]), clean_caption(match[2])
     return 1, None
@@ -107,8 +110,12 @@ def _places(typed: str, beside: str, root: Path) -> Iterator[str]:
             yield posixpath.normpath(posixpath.join(start, spelling))
 
 
-def _metadata_captions(root: Path, files: list[str], pictures: list[str], problems: list[Problem]) -> dict[str, str]:
-    captions: dict[str, str] = {}
+def _metadata_captions(
+    root: Path, files: list[str], pictures: list[str], problems: list[Problem]
+) -> dict[str, str | None]:
+    "None stands for a caption that may be in the part of a file that could not be read."
+    captions: dict[str, str | None] = {}
+    broken = []
     names = _Names(pictures if files else [])
     for file in files:
         try:
@@ -131,7 +138,8 @@ def _metadata_captions(root: Path, files: list[str], pictures: list[str], proble
                 problems.append(Problem(file, "warning", "It lists no captions."))
         except UserError as error:
             problems.append(Problem(file, "error", str(error)))
-    return captions
+            broken.append(file[: file.rfind("/") + 1])
+    return {name: None for name in pictures if name.startswith(tuple(broken))} | captions
 
 # %% ../../nbs/lib/data/sources.ipynb #664392b8
 def _sort_files(root: Path, files: list[str], problems: list[Problem]) -> dict[str, list[str]]:
@@ -146,7 +154,7 @@ def _sort_files(root: Path, files: list[str], problems: list[Problem]) -> dict[s
             problems.append(Problem(name, "warning", f"It is left out. To train on it, export it as {FORMAT_NAMES}."))
         elif lower.endswith(PICTURE_SUFFIXES) or looks_like_picture(root / name):
             kinds["mask" if _stem(lower).endswith(MASK_ENDING) else "picture"].append(name)
-        elif lower.endswith((".csv", ".jsonl", ".xlsx", ".rtf", ".zip")):
+        elif lower.endswith((".csv", ".jsonl", ".xlsx", ".rtf", ".zip")) or re.search(r"(cap|meta)[^/]*\.json$", lower):
             advice = "Captions come from .txt and .caption files, or from metadata.csv, .jsonl or .json."
             problems.append(
                 Problem(name, "warning", f"It is not read. {'Unpack it.' if lower.endswith('.zip') else advice}")
@@ -171,13 +179,18 @@ def _gather(root: Path, files: list[str], report: Report, folder_name: str = "")
             problems.append(Problem(file, "error", str(error)))
             continue
         given = {where: text for where, text in (found | {"the metadata": listed.get(name)}).items() if text}
+        if name in listed and not given:
+            continue
         if len(set(given.values())) > 1:
             problems.append(
                 Problem(name, "warning", f"Its captions in {' and '.join(given)} differ. The first is used.")
             )
-        repeats, fallback = _kohya_folder(f"{folder_name}/{name}")
+        repeats, fallback = kohya_folder(f"{folder_name}/{name}")
         mask = next((str(root / file) for file in masks.with_stem(_stem(name) + MASK_ENDING)), None)
         report.items.append(Item(name, str(root / name), next(iter(given.values()), fallback), repeats, mask=mask))
+    classes = {match[1] for name in kinds["picture"] if (match := re.match(r"((?:.*/)?reg\w*)/\d+_", name, re.I))}
+    message = "These look like kohya's class pictures, and would be learned as the subject. Give them as `class_data`."
+    problems += [Problem(folder, "warning", message) for folder in sorted(classes)]
     problems += [
         Problem(file, "warning", "This caption has no picture of the same name.") for file in sorted(unclaimed)
     ]
@@ -187,6 +200,8 @@ def _gather_list(entries: Sequence[Any], report: Report) -> None:
     if len(entries) > MAX_FILES:
         raise UserError(TOO_MANY.format("The list", MAX_FILES))
     neighbours: dict[Path, _Names] = {}
+    folders = {Path(entry).absolute().parent for entry in entries if isinstance(entry, str | os.PathLike)}
+    shared = len(Path(os.path.commonpath(folders)).parts) if folders else sys.maxsize  # what lies above is not litter
     for index, entry in enumerate(entries):
         paired = isinstance(entry, tuple | list) and len(entry) == 2 and isinstance(entry[1], str)
         picture, caption = entry if paired else (entry, "")
@@ -197,7 +212,7 @@ def _gather_list(entries: Sequence[Any], report: Report) -> None:
             if path.parent not in neighbours:
                 neighbours[path.parent] = _Names([file.name for file in path.parent.glob("*")])
             near, stem, item = neighbours[path.parent], _stem(path.name), Item(Path(picture).as_posix(), str(path))
-            if stem.lower().endswith(MASK_ENDING) or LITTER.fullmatch(path.name):
+            if stem.lower().endswith(MASK_ENDING) or any(map(LITTER.fullmatch, [path.name, *path.parts[shared:]])):
                 continue
             item.mask = next((str(path.with_name(name)) for name in near.with_stem(stem + MASK_ENDING)), None)
             beside = [*near.with_stem(path.name), *sorted(near.with_stem(stem), reverse=True)]

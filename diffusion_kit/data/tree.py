@@ -22,7 +22,7 @@ from diffusion_kit.files import RUN_MARKER, digest, patiently, write_folder
 MAX_FILES = 1_000_000
 TOO_MANY = "{} has more than {:,} files. Choose a smaller folder: the one that holds just your pictures."
 LITTER = re.compile(
-    r"\..*|~\$.*|__MACOSX|__pycache__|@eaDir|\$RECYCLE\.BIN|System Volume Information|lost\+found|Icon\r"
+    r"\.(?!\.$).*|~\$.*|__MACOSX|__pycache__|@eaDir|\$RECYCLE\.BIN|System Volume Information|lost\+found|Icon\r"
     r"|(eh)?thumbs\.db|desktop\.ini|.*(~|Zone\.Identifier|\.(tmp|bak|part|crdownload))",
     re.IGNORECASE | re.DOTALL,
 )
@@ -44,6 +44,9 @@ def walk(root: Path, problems: list[Problem], without: Collection[Path] = ()) ->
                 for entry in entries:
                     if (seen := seen + 1) > MAX_FILES:
                         raise UserError(TOO_MANY.format(root, MAX_FILES))
+                    if entry.name.endswith(".icloud"):
+                        message = "It is still in iCloud, and is left out. Download it in the Finder first."
+                        problems.append(Problem(prefix + entry.name[1:].removesuffix(".icloud"), "warning", message))
                     if LITTER.fullmatch(entry.name):
                         continue
                     path = Path(entry)  # its tests, unlike the entry's, take a link that loops for a broken one

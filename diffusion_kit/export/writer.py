@@ -5,34 +5,53 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/writer.ipynb #9ee7162e
+# %% ../../nbs/lib/export/writer.ipynb #92f6bcd2
 import shutil
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 
 from diffusion_kit.config import filled
 from diffusion_kit.families.source import DTYPE_KEYWORD
-from diffusion_kit.files import json_bytes, patiently, require_format, write_folder
+from diffusion_kit.files import json_bytes, patiently, remove_folder, require_format, write_folder
 from diffusion_kit.methods.base import Method
 from diffusion_kit.practice.presets import PRACTICE_MODELS
 from diffusion_kit.training.checkpoints import Checkpoint
-from diffusion_kit.training.folder import read_json
+from diffusion_kit.training.folder import RunFolder, read_json, step_name
 
 EXPORT_FORMAT = 1
 
 
 def write_export(method: Method, source: Checkpoint | Path, step: int, folder: Path, averaged: bool) -> Path:
-    "`source` is a checkpoint, or the weights that were kept with a preview."
+    "`source` is a checkpoint, or weights that are already in the exported form."
 
     def fill(new: Path) -> None:
         if isinstance(source, Path):
-            shutil.copyfile(source, new / method.artifact)
+            (shutil.copytree if source.is_dir() else shutil.copyfile)(source, new / method.artifact)
         else:
             method.write(source.group("ema" if averaged else "weights"), new / method.artifact)
-        (new / "export.json").write_bytes(json_bytes({"format": EXPORT_FORMAT, "step": step, "ema": averaged}))
+        sizes = {file.relative_to(new).as_posix(): file.stat().st_size for file in sorted(new.rglob("*.safetensors"))}
+        facts = {"format": EXPORT_FORMAT, "step": step, "ema": averaged, "artifact": method.artifact, "sizes": sizes}
+        (new / "export.json").write_bytes(json_bytes(facts))
 
     patiently(lambda: write_folder(folder, fill), f"export to {folder} (the checkpoint is intact)")
     return folder / method.artifact
+
+
+def retire_export(run: RunFolder) -> None:
+    "Before a new result takes its place, the old one moves to `exports`, with anything that the user put beside it."
+
+    def move() -> None:
+        if run.export.exists():
+            target = run.exports / step_name(run.exported_step() or 0)
+            run.exports.mkdir(exist_ok=True)
+            target.mkdir(exist_ok=True)
+            for entry in sorted(run.export.iterdir(), key=lambda entry: entry.name == "export.json"):
+                if not (target / entry.name).exists():
+                    entry.rename(target / entry.name)
+            remove_folder(run.export)
+
+    patiently(move, f"move {run.export}")
 
 
 def write_archive(export: Path, code: str, path: Path) -> None:
@@ -43,11 +62,15 @@ def write_archive(export: Path, code: str, path: Path) -> None:
             archive.write(file, file.relative_to(export.parent))
 
 
-def existing_export(method: Method, folder: Path, step: int | None, averaged: bool) -> Path | None:
+def existing_export(folder: Path, step: int | None, averaged: bool) -> Path | None:
+    "None also if a file has lost its end, as when a machine goes before its mount has caught up."
     facts = read_json(folder / "export.json")
     require_format(facts.get("format", EXPORT_FORMAT), EXPORT_FORMAT, folder)
-    found = (facts.get("step"), facts.get("ema")) == (step, averaged) and (folder / method.artifact).exists()
-    return folder / method.artifact if found else None
+    with suppress(OSError, KeyError):
+        whole = all((folder / name).stat().st_size == size for name, size in facts["sizes"].items())
+        if whole and (facts["step"], facts["ema"]) == (step, averaged):
+            return folder / facts["artifact"]
+    return None
 
 # %% ../../nbs/lib/export/writer.ipynb #7cdc3a09
 def load_code(method: Method, path: str) -> str:
@@ -76,7 +99,9 @@ def load_code(method: Method, path: str) -> str:
             *["from diffusion_kit import practice_path"] * practice,
             "",
             'device, dtype = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)',
-            f"pipe = DiffusionPipeline.from_pretrained({', '.join(arguments)})",
+            "pipe = DiffusionPipeline.from_pretrained(",
+            *(f"    {argument}," for argument in arguments),
+            ")",
             *lines,
             f"prompt = {(config.preview_prompts or [config.prompt or ''])[0]!r}",
             f"image = pipe.to(device)(prompt, {keywords}).images[0]",

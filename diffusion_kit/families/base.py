@@ -21,6 +21,7 @@ from diffusion_kit.config import Config
 from diffusion_kit.data.cache import Tensors
 from diffusion_kit.data.images import Size
 from diffusion_kit.families.source import ModelSource, quiet
+from diffusion_kit.files import digest
 from diffusion_kit.objectives import Objective
 
 # %% ../../nbs/lib/families/base.ipynb #4e3b56ae
@@ -68,6 +69,12 @@ class Family(ABC):
 
     def encoders(self, config: Config) -> tuple[str, ...]:
         return self.tunable_encoders
+
+    def identity(self, config: Config) -> str:
+        "A hub model is known by its name, and a folder by the content of the parts that the run uses."
+        encoders = self.encoders(config)
+        parts = [self.denoiser, "vae", "scheduler", *encoders, *map(tokenizer_of, encoders)]
+        return digest([self.source.fingerprint(part) for part in parts]) if self.source.folder else self.source.name
 
     def text_length(self, config: Config, encoder: str, tokenizer: Any) -> int:
         return tokenizer.model_max_length

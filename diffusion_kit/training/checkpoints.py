@@ -56,9 +56,11 @@ def save_checkpoint(folder: Path, step: int, groups: Groups, state: Record, metr
         manifest = {"format": CHECKPOINT_FORMAT, "step": step, "state": state, "files": checksums}
         (new / "checkpoint.json").write_bytes(json_bytes(manifest | {"checksum": digest(manifest)}))
 
-    patiently(
-        lambda: write_folder(folder / step_name(step), fill), f"save step {step} (earlier checkpoints are intact)"
-    )
+    def write() -> None:
+        folder.mkdir(exist_ok=True)
+        write_folder(folder / step_name(step), fill)
+
+    patiently(write, f"save step {step} (earlier checkpoints are intact)")
     for old in list(by_step(folder).values())[:-keep]:
         patiently(partial(_discard, old), f"remove {old}")
 

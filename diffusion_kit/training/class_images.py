@@ -37,14 +37,22 @@ def generate_class_images(models: Models, count: int, size: Size, identity: Reco
     own = status.folder.path / "class_images"
     given = Path(models.config.class_data or own)
     writable = not given.exists() or (given.is_dir() and os.access(given, os.W_OK))
-    key = digest([identity["model"], prompt, size, sampling, models.lengths])[:8]
-    items = []
+    key = digest([identity["model"], prompt, size, sampling, models.lengths, models.config.precision])[:8]
+    items, recorded = [], identity["drawn"]
     for index in status.each("drawing class images", range(count)):
         name = f"class-{key}-{index:04d}.png"
-        path = next((folder / name for folder in (given, own) if _is_whole(folder / name)), None)
-        if path is None:
-            path = (given if writable else own) / name
+        found = next((folder / name for folder in (given, own) if _is_whole(folder / name)), None)
+        path = found or (given if writable else own) / name
+        if not found:
             picture = models.sample(prompt, int(key, 16) + index, size, sampling["steps"], sampling["guidance"])
             patiently(partial(save_png, picture, path), f"write {path}")
         items.append(Item(name, str(path), width=size[0], height=size[1], digest=file_digest(path)))
+        if recorded.get(name, items[-1].digest) != items[-1].digest:
+            if found:
+                raise UserError(
+                    f"{path} has changed since this run began. Delete it, and it is drawn again; or choose "
+                    "another `out`."
+                )
+            status.note(f"{name} was missing and has been drawn again. On this machine it came out a little different.")
+        recorded[name] = items[-1].digest
     return items

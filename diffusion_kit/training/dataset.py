@@ -13,9 +13,10 @@ from tqdm.auto import tqdm
 
 from diffusion_kit.config import Config, filled, used_by
 from diffusion_kit.data.captions import find_trigger, overlong
-from diffusion_kit.data.check import examine
+from diffusion_kit.data.check import advice, examine
+from diffusion_kit.data.images import Size
 from diffusion_kit.data.items import Item, Problem, Report, clean_caption
-from diffusion_kit.data.sources import Source, find_items
+from diffusion_kit.data.sources import Source, find_items, kohya_folder
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.models import Models
 from diffusion_kit.methods.base import Method
@@ -82,8 +83,10 @@ def read_data(config: Config, progress: bool) -> Report:
 def read_class_data(config: Config, progress: bool) -> Report:
     if config.class_data and not config.class_prompt and used_by("class_data", config.method):
         raise UserError('`class_data` needs a `class_prompt`, such as "a photo of a dog".')
-    if not (config.class_data and config.class_prompt and Path(config.class_data).expanduser().exists()):
+    if not (config.class_data and config.class_prompt):
         return Report()
+    if not Path(config.class_data).expanduser().exists() and not config.class_data.lower().endswith(".zip"):
+        return Report()  # a folder is made for the generated ones
     if (
         isinstance(config.data, str)
         and Path(config.data).expanduser().resolve() == Path(config.class_data).expanduser().resolve()
@@ -94,13 +97,31 @@ def read_class_data(config: Config, progress: bool) -> Report:
     if not found.items and not found.errors:
         return Report()
     report = _examined(config, found, f"the class pictures in {config.class_data}", progress)
-    return Report(report.items[: config.class_images], report.errors)
+    return Report(report.items[: config.class_images], report.problems)
 
 # %% ../../nbs/lib/training/dataset.ipynb #de2e88ea
 def trigger_of(method: Method, items: list[Item]) -> str:
     return method.trigger or find_trigger(
         filter(None, [*(item.caption or method.config.prompt for item in items), method.config.prompt])
     )
+
+
+def folder_captions(config: Config, items: list[Item]) -> list[Problem]:
+    "A folder that only happens to be called `02_cropped` should not replace the prompt in silence."
+    named = {
+        item.caption: item
+        for item in items
+        if config.prompt and item.caption and item.caption == kohya_folder(Path(str(item.picture)).as_posix())[1]
+    }
+    message = "Its folder's name is read as kohya's: {} repeats, and the caption {!r} in place of `prompt`. "
+    message += "If that is not meant, rename the folder."
+    return [Problem(item.path, "warning", message.format(item.repeats, name)) for name, item in named.items()]
+
+
+def class_problems(config: Config, method: Method, models: Models, report: Report, size: Size) -> list[Problem]:
+    items = [replace(item, caption=item.caption or config.class_prompt) for item in report.items]
+    found = [*report.problems, *caption_problems(method, models, items, ""), *advice(items, size, False)]
+    return [replace(problem, path=f"class picture {problem.path}") for problem in found if problem.level == "warning"]
 
 
 def caption_problems(method: Method, models: Models, items: list[Item], trigger: str) -> list[Problem]:

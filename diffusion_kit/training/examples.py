@@ -127,6 +127,11 @@ def _example_losses(models: Models, objective: Objective, examples: Sequence[Exa
     return lesson.losses(prediction, mask) * weights
 
 
+def unpaired(slots: list[Slot]) -> list[Slot]:
+    "One example a slot, weighted so that the mean over the slots stays the same."
+    return [[example._replace(weight=example.weight * len(slot))] for slot in slots for example in slot]
+
+
 def slot_losses(models: Models, objective: Objective, slots: Sequence[Slot]) -> Tensor:
     "One loss a slot: its own picture's, plus its class picture's times the prior's weight."
     by_size = defaultdict(list)

@@ -59,9 +59,8 @@ class RunFolder:
         self.path = Path(path).expanduser().absolute()
         self.config_file, self.metrics_file = self.path / "config.toml", self.path / "metrics.jsonl"
         self.status_file, self.requests = self.path / "status.json", self.path / "requests"
-        self.checkpoints, self.previews, self.export = (
-            self.path / name for name in ("checkpoints", "previews", "export")
-        )
+        self.checkpoints, self.previews = self.path / "checkpoints", self.path / "previews"
+        self.export, self.exports = self.path / "export", self.path / "exports"
 
     @property
     def is_run(self) -> bool:
@@ -97,7 +96,11 @@ class RunFolder:
                 f"Another trainer is using {self.path}. Wait for it, stop it, or choose another `out`."
             ) from None
         try:
-            for folder in (self.path, self.checkpoints, self.previews):
+            for folder in (
+                self.path,
+                self.checkpoints,
+                self.previews,
+            ):  # not exports: another process may be writing one
                 sweep(folder)
             yield
         finally:

@@ -24,7 +24,7 @@ from diffusion_kit.errors import UserError, a_few
 from diffusion_kit.methods.base import trainable
 from diffusion_kit.step import Step, StepResult
 from diffusion_kit.training.checkpoints import Checkpoint, Groups, save_checkpoint
-from diffusion_kit.training.examples import Examples, Slot, slot_losses
+from diffusion_kit.training.examples import Examples, Slot, slot_losses, unpaired
 from diffusion_kit.training.folder import Record
 from diffusion_kit.training.hardware import is_out_of_memory
 from diffusion_kit.training.plan import Plan
@@ -113,6 +113,7 @@ class Learner(_State):
         self.examples, self.note = examples, note
         self.losses = partial(slot_losses, plan.models, plan.models.family.objective(plan.config))
         self.micro_batch = min(filled(plan.config.micro_batch), filled(plan.config.batch_size))
+        self.paired = bool(plan.config.class_prompt)  # whether a class picture goes through with its slot's own
         self.recomputes = bool(plan.config.gradient_checkpointing)
         if self.recomputes:
             self.models.checkpoint_gradients()
@@ -140,7 +141,7 @@ class Learner(_State):
     def _within_memory(self, slots: list[Slot]) -> StepResult:
         while True:
             try:
-                return self.step(slots, self.losses, self.micro_batch)
+                return self.step(slots if self.paired else unpaired(slots), self.losses, self.micro_batch)
             except Exception as error:
                 if self.step._half_applied or not is_out_of_memory(error):
                     raise
@@ -150,6 +151,11 @@ class Learner(_State):
             if self.micro_batch > 1:
                 self.micro_batch = math.ceil(self.micro_batch / 2)
                 self.note(f"Out of memory: going on with micro_batch = {self.micro_batch}. The updates stay the same.")
+            elif self.paired:
+                self.paired = False
+                self.note(
+                    "Out of memory: going on with class pictures in passes of their own. The updates stay the same."
+                )
             elif not self.recomputes:
                 self.recomputes = True
                 self.models.checkpoint_gradients()

@@ -16,10 +16,9 @@ from diffusion_kit.data.images import Size
 from diffusion_kit.data.items import Item, Problem, count
 from diffusion_kit.data.sampling import held_out
 from diffusion_kit.errors import UserError
-from diffusion_kit.families.base import Family, tokenizer_of
+from diffusion_kit.families.base import Family
 from diffusion_kit.families.models import Models
 from diffusion_kit.families.registry import open_family
-from diffusion_kit.files import digest
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.registry import METHODS
 from diffusion_kit.practice.presets import (
@@ -29,6 +28,8 @@ from diffusion_kit.practice.presets import (
 )
 from diffusion_kit.training.dataset import (
     caption_problems,
+    class_problems,
+    folder_captions,
     read_class_data,
     read_data,
     trigger_of,
@@ -60,15 +61,15 @@ class Plan:
 
 # %% ../../nbs/lib/training/plan.ipynb #2416dd96
 def _identity(config: Config, family: Family, items: list[Item], class_items: list[Item]) -> Record:
-    source, encoders, usual = family.source, family.encoders(config), base_defaults(config.method, family)
-    parts = [family.denoiser, "vae", "scheduler", *encoders, *map(tokenizer_of, encoders)]
+    source, usual = family.source, base_defaults(config.method, family)
     return {
-        "model": digest([source.fingerprint(part) for part in parts]) if source.folder else source.name,
+        "model": family.identity(config),
         "revision": source.revision,
         "data": listing(items),
         "class_data": listing(class_items),
         # Not the preview settings, which may change from one start to the next.
         "class_sampling": {"steps": usual["preview_steps"], "guidance": usual["preview_guidance"]},
+        "drawn": {},  # the digests of the generated class pictures
         "schedule_changes": [],
     }
 
@@ -77,6 +78,8 @@ def _absolute(config: Config, family: Family, folder: RunFolder) -> Config:
     "The saved config must work from any working directory."
 
     def whole(path: object) -> object:
+        if isinstance(path, list):  # a picture and its caption
+            return [whole(path[0]), *path[1:]]
         return str(Path(path).expanduser().absolute()) if isinstance(path, str) and path != PRACTICE_SUBJECT else path
 
     return config.replace(
@@ -119,7 +122,7 @@ def make_plan(given: Config, progress: bool = False) -> Plan:
     config = _absolute(config, family, folder)
     if saved:
         require_same_run(folder, saved, before, config, identity)
-        identity |= {name: before[name] for name in ("revision", "class_sampling", "schedule_changes")}
+        identity |= {name: before[name] for name in ("revision", "class_sampling", "drawn", "schedule_changes")}
 
     size, precision = size_of(config, family), hardware.nearest(filled(config.precision))
     if precision != config.precision:
@@ -133,9 +136,15 @@ def make_plan(given: Config, progress: bool = False) -> Plan:
     trigger = trigger_of(method, report.items)
     if config.preview_prompts is None:
         config.preview_prompts = (saved and saved.preview_prompts) or _preview_prompts(config, method, report.items)
-    problems = [*report.errors, *class_report.errors, *caption_problems(method, models, report.items, trigger)]
+    problems = [
+        *report.errors,
+        *class_report.errors,
+        *folder_captions(config, report.items),
+        *caption_problems(method, models, report.items, trigger),
+    ]
     problems += [problem for problem in report.problems if problem.level == "warning"]
     problems += advice(report.items, size, captions_needed=False)
+    problems += class_problems(config, method, models, class_report, size)
     notes += [f"{'Left out: ' * (problem.level == 'error')}{problem}" for problem in problems[:MOST_NOTES]]
     if len(problems) > MOST_NOTES:
         notes.append(

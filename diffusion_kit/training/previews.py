@@ -58,6 +58,7 @@ class Previews:
             return
         self.status.publish(previewing=True)
         try:
+            self.plan.folder.previews.mkdir(exist_ok=True)
             write_folder(self.plan.folder.previews / step_name(step), lambda new: self._fill(new, step, keep_going))
         except _Abandoned:
             pass

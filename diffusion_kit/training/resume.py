@@ -77,12 +77,15 @@ def require_same_run(folder: RunFolder, saved: Config, before: Record, config: C
         )
 
 
-def steps_change(saved: Config, config: Config, done: int) -> Record | None:
-    "A record of a change in `steps`, if it reshapes a schedule that the run has already started on."
+def require_steps(config: Config, done: int) -> None:
     if filled(config.steps) < done:
         raise UserError(
             f"{config.out} has already done {done} updates, more than `steps` = {config.steps}. Raise `steps`, "
             "export a kept step with `Run(out).export(step=...)`, or choose another `out`."
         )
+
+
+def steps_change(saved: Config, config: Config, done: int) -> Record | None:
+    "A record of a change in `steps`, if it reshapes a schedule that the run has already started on."
     reshaped = config.steps != saved.steps and config.lr_schedule != "constant" and done > config.warmup_steps
     return {"at_step": done, "old_steps": saved.steps, "new_steps": config.steps} if reshaped else None

@@ -16,7 +16,7 @@ from torch import nn
 
 from diffusion_kit.config import Config, filled
 from diffusion_kit.errors import UserError, warn
-from diffusion_kit.export.writer import existing_export, write_export
+from diffusion_kit.export.writer import existing_export, retire_export, write_export
 from diffusion_kit.families.models import Job
 from diffusion_kit.files import StorageError, remove_folder, write_file
 from diffusion_kit.run import Run, in_notebook
@@ -30,7 +30,7 @@ from diffusion_kit.training.interrupts import gentle_interrupts
 from diffusion_kit.training.learner import Learner, NotFinite
 from diffusion_kit.training.plan import Plan, make_plan
 from diffusion_kit.training.previews import Previews
-from diffusion_kit.training.resume import steps_change
+from diffusion_kit.training.resume import require_steps, steps_change
 from diffusion_kit.training.status import ProgressBar, Status
 from diffusion_kit.training.tensorboard import TensorBoard
 
@@ -53,7 +53,10 @@ def _get_ready(plan: Plan, checkpoint: Checkpoint | None, status: Status, previe
     status.report("loading the model")
     plan.method.attach(models)
     missing = filled(config.class_images) - len(plan.class_items) if config.class_prompt else 0
-    drawn = generate_class_images(models, missing, plan.size, plan.identity, status) if missing else []
+    drawn = []
+    if missing:
+        drawn = generate_class_images(models, missing, plan.size, plan.identity, status)
+        plan.folder.record(config, plan.identity)
     examples = Examples(plan, plan.class_items + drawn)
     _fill_cache(plan, examples.latent_jobs(), sum(1 for _ in examples.latent_jobs()), "encoding pictures", status)
 
@@ -67,7 +70,8 @@ def _rewind(plan: Plan) -> Checkpoint | None:
     folder, config, note = plan.folder, plan.config, plan.notes.append
     checkpoint = newest_checkpoint(folder.checkpoints, note, set_aside=True)
     done = checkpoint.step if checkpoint else 0
-    if plan.saved and (change := steps_change(plan.saved, config, max(done, folder.exported_step() or 0))):
+    require_steps(config, max(done, folder.exported_step() or 0))
+    if plan.saved and (change := steps_change(plan.saved, config, done)):
         plan.identity["schedule_changes"].append(change)
         note(
             f"`steps` went from {plan.saved.steps} to {config.steps}, which reshapes the {config.lr_schedule} "
@@ -75,7 +79,13 @@ def _rewind(plan: Plan) -> Checkpoint | None:
             "This is recorded in run.json."
         )
     if folder.exported_step() and not checkpoint:
-        note("This run has no checkpoint left, so it trains again from the start. Its export stays until the end.")
+        note("This run has no checkpoint left, so it trains again from the start. Its export is kept.")
+    if plan.saved and plan.saved.steps != config.steps and config.lr_schedule != "constant":
+        if (folder.exported_step() or 0) > done:
+            retire_export(folder)
+        for step, path in by_step(folder.exports).items():
+            if step > done:  # under the new schedule, that step will have other weights
+                path.rename(path.with_name(f"{path.name}-of-{plan.saved.steps}"))
     folder.record(config, plan.identity)
     folder.log(checkpoint.metrics() if checkpoint else [], rewrite=True)
     for step, path in by_step(folder.previews).items():
@@ -208,6 +218,7 @@ def _run(plan: Plan, checkpoint: Checkpoint | None, status: Status, callbacks: l
             plan.models.close()
         if done == config.steps:
             status.report("exporting")
+            retire_export(folder)
             write_export(plan.method, Checkpoint(folder.checkpoints / step_name(done)), done, folder.export, config.ema)
     except BaseException as error:
         stopped = not isinstance(error, Exception)
@@ -231,12 +242,9 @@ def train(
     with folder.claimed():
         if folder.is_run and folder.has_work and not plan.saved:
             raise UserError(f"Another trainer has just used {folder.path}. Run this again, or choose another `out`.")
-        if (
-            plan.saved
-            and plan.saved.steps == config.steps
-            and existing_export(plan.method, folder.export, config.steps, config.ema)
-        ):
+        if plan.saved and plan.saved.steps == config.steps and existing_export(folder.export, config.steps, config.ema):
             finished = True
+            folder.record(config, plan.identity)  # the model or the data may have moved
             warn(
                 f"The run in {folder.path} has already finished its {config.steps} steps. To continue it, "
                 "raise `steps`."

@@ -94,13 +94,12 @@ def preview_sheet(previews: Mapping[int, list[Path]], side: int = 128, chart: by
     width, height = (max((p.size[axis] for column in columns for p in column), default=0) + 4 for axis in (0, 1))
     top = scaled(Image.open(io.BytesIO(chart)), 796) if chart else Image.new("RGBA", (0, 0))
     rows = max(map(len, columns), default=0)
-    sheet = Image.new(
-        "RGB", (max(top.width, width * len(steps) + 4), top.height + height * rows + 24 * bool(rows)), "white"
-    )
-    sheet.paste(top, mask=top)
+    size = max(top.width, width * len(steps) + 4), top.height + height * rows + 24 * bool(rows)
+    sheet = Image.new("RGBA", size, f"{INK}00")  # clear, for either theme
+    sheet.paste(top)
     draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(13)
     for x, (step, column) in enumerate(zip(steps, columns, strict=True)):
-        draw.text((4 + x * width, top.height + 5), f"step {step}" if step else "untrained", "#333", font)
+        draw.text((4 + x * width, top.height + 5), f"step {step}" if step else "untrained", INK, font)
         for y, picture in enumerate(column):
             sheet.paste(picture, (4 + x * width, top.height + 24 + y * height))
     return sheet

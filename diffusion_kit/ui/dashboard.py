@@ -25,7 +25,7 @@ from diffusion_kit.run import Run, short_path
 from diffusion_kit.training.folder import Record, RunFolder, by_step, read_json
 from diffusion_kit.training.status import ENDINGS
 from diffusion_kit.ui.charts import preview_sheet, score_chart, training_chart
-from diffusion_kit.ui.host import clicks_reach_a_running_cell, host
+from diffusion_kit.ui.host import clicks_reach_a_running_cell, host, unbind_from_cell
 from diffusion_kit.ui.html import ACCENT, MUTED, button, chart_widget, escape, line, notice, pair, panel, row
 
 REQUESTS = {"Stop": "stop", "Save now": "save", "Preview now": "preview"}
@@ -65,6 +65,8 @@ class _View:
         wanted = [name for name in REQUESTS if name != "Preview now" or self.config.preview_every]
         self.buttons = line(*(button(name, partial(self.folder.request, REQUESTS[name])) for name in wanted))
         self.buttons.layout.display = "none"
+        for each in self.buttons.children:
+            unbind_from_cell(each)
         self.widget = panel(self.head, self.buttons, self.notes, self.chart, self.scores, self.slider, self.pictures)
 
     def refresh(self, status: Record) -> None:

@@ -40,7 +40,10 @@ PRESETS: dict[str, dict[str, Any]] = {  # each also clears what the others set
     "Quick trial": {"steps": 20, "preview_every": 10, "preview_steps": 10},
 }
 
-# %% ../../nbs/lib/ui/form.ipynb #9ea917be
+# %% ../../nbs/lib/ui/form.ipynb #d6e4c5f8
+NEWEST: dict[Path, Any] = {}  # running the cell again makes a new form, and a gallery that is still on show must follow
+
+
 class _Values:
     def __init__(self, start: Config, real_model: str | None) -> None:
         self._start, self._real_model = start.replace(), real_model
@@ -58,6 +61,7 @@ class _Values:
             .expanduser()
             .absolute()
         )
+        NEWEST[self._file] = self
         self._take(start)
         self._opened_with, saved = self._typed(), read_json(self._file)
         if saved.get("format") == FORM_FORMAT:

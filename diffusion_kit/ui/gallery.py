@@ -32,7 +32,7 @@ from diffusion_kit.run import short_path
 from diffusion_kit.training.dataset import caption_problems, find_data, trigger_of, with_practice_defaults
 from diffusion_kit.training.defaults import fill, size_of, sizes_of
 from diffusion_kit.training.hardware import find_hardware
-from diffusion_kit.ui.form import Form
+from diffusion_kit.ui.form import NEWEST, Form
 from diffusion_kit.ui.host import host
 from diffusion_kit.ui.html import MUTED, button, card, line, notice, panel
 from diffusion_kit.ui.uploads import LIMITS, store, uploaded_files
@@ -88,7 +88,10 @@ class _Dataset:
         return self.method.captions(item)[0], [problem.message for problem in found]
 
 # %% ../../nbs/lib/ui/gallery.ipynb #f82ab76e
-def _tile(dataset: _Dataset, item: Item, edits: dict[str, Any], changed: Callable[[], None]) -> widgets.Widget:
+def _tile(
+    dataset: _Dataset, item: Item, current_edits: Callable[[], dict[str, Any]], changed: Callable[[], None]
+) -> widgets.Widget:
+    edits = current_edits()
     picture, facts = Image.new("RGB", (1, 1), "#888"), "unreadable"
     with suppress(UserError):
         if item.width:
@@ -99,7 +102,7 @@ def _tile(dataset: _Dataset, item: Item, edits: dict[str, Any], changed: Callabl
     thumbnail, layout = card(picture, item.path, facts, side=SIDE, square=True), {"width": f"{SIDE}px", "margin": "0"}
     shown, said = widgets.HTML(layout=layout), widgets.HTML(layout=layout)
     text = widgets.Textarea(
-        edits["captions"].get(item.path, item.caption or ""), rows=3, continuous_update=False, layout=layout
+        edits["captions"].get(item.path, item.caption or ""), rows=4, continuous_update=False, layout=layout
     )
     use = widgets.Checkbox(item.path not in edits["exclude"], description="Train on it", indent=False, layout=layout)
 
@@ -110,6 +113,7 @@ def _tile(dataset: _Dataset, item: Item, edits: dict[str, Any], changed: Callabl
         shown.value = f'<div style="opacity:{1 if use.value else 0.3}">{thumbnail}</div>'
 
     def edit(change: Any) -> None:
+        edits = current_edits()
         edits["captions"].pop(item.path, None)
         if text.value.strip() != (item.caption or ""):
             edits["captions"][item.path] = text.value.strip()
@@ -127,7 +131,8 @@ class Gallery:
     "The pictures that `form` names. Edit a caption, leave a picture out, or upload more."
 
     def __init__(self, form: Form) -> None:
-        self._form, self._page, self._only_problems = form, 0, False
+        self._form_file, self._page, self._only_problems = form._file, 0, False
+        NEWEST[form._file] = form
         self._title, self._notes = widgets.HTML(layout={"flex": "1 1 auto"}), widgets.HTML()
         self._tiles = line()
         self._previous, self._next = button("Previous", lambda: self._turn(-1)), button("Next", lambda: self._turn(1))
@@ -141,8 +146,15 @@ class Gallery:
         self._widget = panel(top, self._notes, self._tiles, line(self._upload, limit))
         self._load()
 
+    @property
+    def _form(self) -> Form:
+        return NEWEST[self._form_file]
+
+    def _edits(self) -> dict[str, Any]:
+        return self._form._edits_for(self._data)
+
     def _load(self) -> None:
-        self._page, self._only_problems, self._edits = 0, False, self._form._edits_for(self._form._data)
+        self._page, self._only_problems, self._data = 0, False, self._form._data
         try:
             self._dataset: _Dataset | None = _Dataset(self._form.config)
         except UserError as error:
@@ -155,7 +167,9 @@ class Gallery:
 
     def _listed(self, dataset: _Dataset) -> list[Item]:
         def has_problem(item: Item) -> bool:
-            return bool(dataset.problems[item.path] or dataset.caption(item, self._edits["captions"].get(item.path))[1])
+            return bool(
+                dataset.problems[item.path] or dataset.caption(item, self._edits()["captions"].get(item.path))[1]
+            )
 
         return list(filter(has_problem, dataset.items)) if self._only_problems else dataset.items
 
@@ -172,7 +186,9 @@ class Gallery:
             self._title.value = f"<b>{count(len(items), 'picture')}{' with problems' * self._only_problems}</b>{where}"
             more = [f"And {len(dataset.notes) - 8} more."] * (len(dataset.notes) > 8)
             self._notes.value = "".join(map(notice, dataset.notes[:8] + more))
-        self._tiles.children = [_tile(dataset, item, self._edits, self._form._changed) for item in shown if dataset]
+        self._tiles.children = [
+            _tile(dataset, item, self._edits, lambda: self._form._changed()) for item in shown if dataset
+        ]
         for widget in (part for tile in old for part in (*tile.children, tile)):
             widget.close()  # or the kernel would keep every page that was ever shown
         self._previous.disabled, self._next.disabled = self._page == 0, self._page == pages - 1

@@ -12,6 +12,7 @@ import sys
 import warnings
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from IPython import get_ipython
 from IPython.display import HTML, display
@@ -33,6 +34,10 @@ def clicks_reach_a_running_cell() -> bool:
     with suppress(Exception):  # older kernels have none of this
         return bool(get_ipython().kernel.shell_channel_thread.manager.list_subshell())
     return False
+
+# %% ../../nbs/lib/ui/host.ipynb #bae35e55
+def unbind_from_cell(widget: Any) -> None:
+    getattr(widget.comm, "__dict__", {}).pop("_reply_subshell_id", None)
 
 # %% ../../nbs/lib/ui/host.ipynb #e7f99da1
 def _is_logged_in() -> bool:

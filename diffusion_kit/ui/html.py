@@ -63,6 +63,7 @@ def notice(text: str, error: bool = False, small: bool = False) -> str:
 
 def code(text: str) -> str:
     style = "background:#8882;padding:8px;border-radius:6px;line-height:1.4;font-size:12px;white-space:pre-wrap"
+    style += ";word-break:normal;overflow-wrap:anywhere"
     return f'<pre style="{style}">{escape(text)}</pre>'
 
 

@@ -26,9 +26,15 @@ def _playground(run: Run, draw: Callable[..., dict[str, Image.Image]], *more: wi
     prompt = widgets.Text(
         next(iter(config.preview_prompts or []), ""), placeholder="a prompt", layout={"flex": "1 1 240px"}
     )
-    seed = widgets.IntText(0, description="Seed", layout={"width": "110px"}, **LABEL)
+    seed = widgets.IntText(0, description="Seed", layout={"width": "110px", "margin": "2px 16px 2px 2px"}, **LABEL)
     guidance = widgets.BoundedFloatText(
-        config.preview_guidance, min=0, max=30, step=0.5, description="Guidance", layout={"width": "140px"}, **LABEL
+        config.preview_guidance,
+        min=0,
+        max=30,
+        step=0.5,
+        description="Guidance",
+        layout={"width": "140px", "margin": "2px 16px 2px 2px"},
+        **LABEL,
     )
     result = widgets.HTML()
 
