@@ -105,9 +105,9 @@ def file_key(name: str) -> str:
 def _gathered(parameters: Iterable[nn.Parameter]) -> AbstractContextManager[Any]:
     "Under ZeRO-3 each process holds only a slice of a parameter, except inside this context."
     if sliced := [p for p in parameters if hasattr(p, "ds_id")]:
-        from deepspeed.zero import GatheredParameters
+        import deepspeed
 
-        return GatheredParameters(sliced, modifier_rank=0)
+        return deepspeed.zero.GatheredParameters(sliced, modifier_rank=0)
     return nullcontext()
 
 

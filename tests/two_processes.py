@@ -31,6 +31,7 @@ model, optimizer = accelerator.prepare(both, torch.optim.AdamW([p for p in both.
 assert accelerator.num_processes == 2
 assert type(model).__name__ == ("DistributedDataParallel" if engine == "ddp" else "DeepSpeedEngine")
 
+scheduler = accelerator.prepare(torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)) if engine == "ddp" else None
 register_lora_hooks(accelerator, {"first": twins[0], "second": twins[1], "whole": model})
 accelerator.save_state("state")
 accelerator.wait_for_everyone()
@@ -38,10 +39,10 @@ saved = load_file("state/pytorch_lora_weights.safetensors")
 for index, name in enumerate(["first", "second"]):
     for key in (f"{name}.0.lora_B.weight", f"whole.{index}.0.lora_B.weight"):
         assert torch.equal(saved[key], alone[index][0].lora_B.default.weight), key
-before = model(samples).detach()
+answer = torch.no_grad()(lambda: model(samples))  # DDP expects a backward after any forward with gradients
+before = answer()
 
 if engine == "ddp":
-    scheduler = accelerator.prepare(torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5))
     shared = Step(model, optimizer, max_grad_norm=0.1, scheduler=scheduler, accelerator=accelerator)
     plain = torch.optim.AdamW([p for p in alone.parameters() if p.requires_grad], 0.1)
     single = Step(alone, plain, max_grad_norm=0.1, scheduler=torch.optim.lr_scheduler.StepLR(plain, 1, 0.5))
@@ -57,8 +58,8 @@ else:
         Step(model, optimizer, accelerator=accelerator)
     accelerator.backward(model(samples).square().mean())
 
-assert not torch.equal(model(samples), before)
+assert not torch.equal(answer(), before)
 accelerator.load_state("state")
-assert torch.equal(model(samples), before)
+assert torch.equal(answer(), before)
 print("all is well", flush=True)
 accelerator.end_training()
