@@ -82,7 +82,7 @@ def test_sixteen_bits_through_an_overflow_a_preview_and_a_resume(method, precisi
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_a_split_in_sixteen_bits_differs_only_by_rounding(precision):
-    check_split(quick("textual_inversion", precision=precision, steps=8, batch_size=4), micro_batch=1, tolerance=0.05)
+    check_split(quick("textual_inversion", precision=precision, steps=8, batch_size=4), micro_batch=1, tolerance=0.01)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
