@@ -65,8 +65,8 @@ def _decode_legacy(raw: bytes) -> str:
             if other <= plain and len(ODD.findall(text)) <= other // 20:
                 western.append(text)
     if len(western) == 2 and (doubt := MAC_LETTER.search(western[0])):
-        one, other = (text[doubt.start() : doubt.end()] for text in western)
-        raise UserError(f"It is not UTF-8, and could say {one!r} (Windows) or {other!r} (Mac). {RESAVE}")
+        windows, mac = (text[doubt.start() : doubt.end()] for text in western)
+        raise UserError(f"It is not UTF-8, and could say {windows!r} (Windows) or {mac!r} (Mac). {RESAVE}")
     if western:
         return western[0]
     from charset_normalizer import from_bytes
