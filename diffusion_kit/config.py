@@ -278,8 +278,8 @@ class Config(_Settings):
     def save(self, path: str | Path) -> None:
         "Write a flat TOML file. Pictures given as PIL images cannot be written, and are left out."
         values = {name: value for name, value in self if value is not None}
-        pictures = [item[0] if isinstance(item, list) else item for item in self.data or []]
-        if not all(isinstance(picture, str) for picture in pictures):
+        listed = self.data if isinstance(self.data, list) else []
+        if not all(isinstance(item[0] if isinstance(item, list) else item, str) for item in listed):
             del values["data"]
         if self.captions is not None:
             values["captions"] = list(self.captions.items())  # a mapping would be a table, and the file is flat

@@ -153,7 +153,13 @@ class Models(_Residents):
         return self.family.join_text(self.config, parts)
 
     def sample(
-        self, prompt: str, seed: int, size: Size, steps: int, guidance: float, on_step: Callable[[], object] = tuple
+        self,
+        prompt: str,
+        seed: int,
+        size: Size,
+        steps: int,
+        guidance: float,
+        on_step: Callable[[], object] = lambda: None,
     ) -> Image.Image:
         "One picture from the live model. It leaves weights, dtypes, devices and modes as it found them."
         try:

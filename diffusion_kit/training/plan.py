@@ -116,7 +116,7 @@ def make_plan(given: Config, progress: bool = False) -> Plan:
         saved, before = _saved_run(folder)
         if before.get("revision", family.source.revision) != family.source.revision:
             family = open_family(filled(given.model), before["revision"])
-        config = fill(given, family, hardware, saved, note=len)  # its notes have been taken
+        config = fill(given, family, hardware, saved, note=lambda _: None)  # its notes have been taken
     if saved and config.precision == hardware.nearest(filled(saved.precision)):
         config.precision = saved.precision  # naming the fallback is no change
     config = _absolute(config, family, folder)

@@ -49,7 +49,7 @@ class Previews:
     def exist(self, step: int) -> bool:
         return step in by_step(self.plan.folder.previews)
 
-    def draw(self, step: int, stopping: Callable[[], bool] = bool) -> None:
+    def draw(self, step: int, stopping: Callable[[], bool] = lambda: False) -> None:
         def keep_going() -> None:
             if stopping():  # a preview can take minutes, and a machine that is being taken back will not wait
                 raise _Abandoned

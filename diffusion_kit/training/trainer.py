@@ -253,7 +253,8 @@ def train(
             checkpoint, status = _rewind(plan), Status(folder)
             status.memory = lambda: memory_use(plan.models.device)
             if progress and in_notebook():
-                status.watcher, status.on_note = Run(folder.path)._show(live=True), len  # it shows the notes itself
+                status.watcher = Run(folder.path)._show(live=True)
+                status.on_note = lambda _: None  # the dashboard shows the notes itself
             elif progress:
                 status.watcher = ProgressBar()
             for note in plan.notes:

@@ -62,7 +62,7 @@ class _Dataset:
         except UserError as error:
             self.notes.insert(0, str(error))
 
-    def check(self, items: list[Item], progress: Callable[[int, int], object] = max) -> None:
+    def check(self, items: list[Item], progress: Callable[[int, int], object] = lambda *_: None) -> None:
         report = Report(list(items))
         examine(report, progress, self.config.masked_loss)
         names = {item.path for item in items}
