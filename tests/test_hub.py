@@ -80,7 +80,7 @@ def test_gated_missing_and_open_models(hub, tmp_path):
     gated, missing, opened = done.stdout.split("\n", 2)
     assert "is gated. Accept its licence" in gated and "hf auth login" in gated
     assert "no model folder or hub model owner/missing" in missing
-    assert opened.startswith("finished (32, 32)") and "from_pretrained('owner/open'" in opened
+    assert opened.startswith("finished (32, 32)") and "from_pretrained(\n    'owner/open'," in opened
     assert "vae/diffusion_pytorch_model.safetensors" in fetched and not any("_3/" in name for name in fetched)
     assert json.loads(Path("open/run.json").read_text())["revision"] == COMMIT
     assert not any(b"made_up_secret" in path.read_bytes() for path in Path("open").rglob("*") if path.is_file())
