@@ -223,12 +223,18 @@ def test_in_colab_the_cell_follows_and_an_interrupt_stops_the_run(live_run, monk
     monkeypatch.setattr(dashboard, "display", shown.append)
 
     def interrupt():
-        until(lambda: "Training" in html(view) and view.chart.value)
-        shown.append(view.buttons.layout.display)
-        os.kill(os.getpid(), signal.SIGINT)
+        try:
+            until(lambda: "Training" in html(view) and view.chart.value)
+            shown.append(view.buttons.layout.display)
+        finally:
+            os.kill(os.getpid(), signal.SIGINT)
 
-    threading.Thread(target=interrupt).start()
-    view.show()
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    try:
+        threading.Thread(target=interrupt).start()
+        view.show()
+    finally:
+        signal.signal(signal.SIGINT, before)
     assert (
         live_run.state == "stopped" and shown[1] == "none" and shown[2].size[0] > 700
     )  # no dead button; a plain picture
