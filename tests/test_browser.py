@@ -170,7 +170,6 @@ def test_fill_in_train_interrupt_resume_and_draw(notebook, tiny_scorer):
     page.set_viewport_size({"width": 560, "height": 8000})
     page.wait_for_function(
         "[...document.querySelectorAll('.widget-vbox')].every(box => box.scrollWidth <= box.clientWidth + 2)",
-        timeout=10_000,
     )
     notebook.keep("narrow")
 

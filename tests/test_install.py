@@ -96,7 +96,8 @@ def test_on_colabs_versions():
     pins = {line for line in (ROOT / "tests/colab-constraints.txt").read_text().splitlines() if line[0] != "#"}
 
     def installed():
-        return {line.lower().replace("_", "-") for line in run(python, "-m", "pip", "list", "--format=freeze").split()}
+        listing = "from importlib.metadata import distributions as d; print(*(f'{x.name}=={x.version}' for x in d()))"
+        return set(run(python, "-c", listing).lower().replace("_", "-").split())
 
     run(python, "-m", "pip", "uninstall", "-y", "diffusion-kit")
     before = installed()
