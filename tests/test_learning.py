@@ -20,14 +20,18 @@ def test_the_subject_is_learned(method):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", METHODS)
-def test_a_wrong_target_fails_the_same_check(method, monkeypatch):
+@pytest.mark.parametrize(
+    ("method", "target"), [("textual_inversion", "noise"), ("dreambooth", "clean"), ("lora", "noise")]
+)
+def test_a_wrong_target_fails_the_same_check(method, target, monkeypatch):
+    """A whole UNet retrained to give the noise in place of v still draws this subject, so the judge cannot see that
+    mix-up for DreamBooth. test_split.py pins its target against plain PyTorch."""
     for kind in (objectives.Diffusion, objectives.FlowMatching):
 
-        def predicts_noise(self, clean, noise, quantiles, right=kind.__call__):
-            return right(self, clean, noise, quantiles)._replace(target=noise)
+        def wrong(self, clean, noise, quantiles, right=kind.__call__):
+            return right(self, clean, noise, quantiles)._replace(target=noise if target == "noise" else clean)
 
-        monkeypatch.setattr(kind, "__call__", predicts_noise)
+        monkeypatch.setattr(kind, "__call__", wrong)
     run = practice_run(method)
     with pytest.raises(AssertionError):
         check_learned(run)
