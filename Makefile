@@ -60,13 +60,8 @@ clean:
 	$(BIN)/pip install -e .
 	@touch $@
 
-.venv/.lab .venv/.dev: .venv/.%: .venv/.made settings.ini setup.py pyproject.toml
+.venv/.lab .venv/.dev .venv/.deepspeed: .venv/.%: .venv/.made settings.ini setup.py pyproject.toml
 	$(BIN)/pip install -e ".[$*]"
-	@touch $@
-
-# Only for the test that LoRA hooks see through DeepSpeed's wrapper.
-.venv/.deepspeed: .venv/.dev
-	$(BIN)/pip install "deepspeed>=0.20"
 	@touch $@
 
 .venv-colab/.made: tests/colab-constraints.txt

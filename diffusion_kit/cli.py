@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/cli.ipynb #8fbc8000
+# %% ../nbs/lib/cli.ipynb #b357a296
 import argparse
 import io
 import json
+import os
 import shutil
 import sys
 import warnings
@@ -27,7 +28,7 @@ from diffusion_kit.files import patiently
 
 STOPPED = 130
 
-# %% ../nbs/lib/cli.ipynb #b51ff504
+# %% ../nbs/lib/cli.ipynb #a93dad63
 def _train(arguments: argparse.Namespace) -> int:
     flags = {name: value for name, value in vars(arguments).items() if name in Config.model_fields}
     if "resolution" in flags:
@@ -40,6 +41,8 @@ def _train(arguments: argparse.Namespace) -> int:
         )
     config = (Config.load(arguments.config) if arguments.config else Config()).replace(**flags)
     run = diffusion_kit.train(config)
+    if int(os.environ.get("RANK", 0)):  # under torchrun, the first process speaks for all
+        return 0 if run.state == "finished" else STOPPED
     if run.state != "finished":
         print(f"Saved and stopped at step {run.step}. Run the same command to resume.")
         return STOPPED

@@ -120,7 +120,7 @@ class _Learning(_Inputs):
     dora: bool = setting(False, "Tuning", "Learn the magnitude of the denoiser's adapted layers too (DoRA).", only=LORA)
     max_norm: float | None = setting(None, "Tuning", "Keep each adapter's norm under this.", only=LORA, gt=0)
 
-# %% ../nbs/lib/config.ipynb #519ab776
+# %% ../nbs/lib/config.ipynb #8b0ca945
 class _Settings(_Learning):
     preview_every: int | None = setting(None, "Watching", "Updates between previews. 0: never.", free=True, ge=0)
     preview_prompts: list[str] | None = setting(None, "Watching", "What the previews show.", free=True)
@@ -138,6 +138,10 @@ class _Settings(_Learning):
     keep_checkpoints: int = setting(2, "Watching", "How many of the newest checkpoints to keep.", free=True, ge=1)
 
     device: str | None = setting(None, "Hardware", "cpu, cuda, cuda:1 or mps. Unset: the best one here.", free=True)
+    processes: int | None = setting(None, "Hardware", "How many GPUs share each update. Unset: 1.", free=True, ge=1)
+    deepspeed: Literal["zero1", "zero2", "zero2-offload", "zero3"] | None = setting(
+        None, "Hardware", "Spread the optimizer, then gradients, then weights over them, to save memory.", free=True
+    )
     micro_batch: int | None = setting(None, "Hardware", "Pictures in memory at once. Unset: all.", free=True, ge=1)
     gradient_checkpointing: bool | None = setting(None, "Hardware", "Save memory by recomputing.", free=True)
 
@@ -174,8 +178,10 @@ class _Settings(_Learning):
         if name == "preview_prompts":
             return [one_line(value)]
         value = one_line(value)
-        if about(name)["choices"]:
-            return value.lower().replace("-", "_")
+        if choices := about(name)["choices"]:
+            spelled = {choice.replace("-", "_"): choice for choice in choices}
+            spelled |= {"none": None, "off": None} if name == "deepspeed" else {}
+            return spelled.get(value.lower().replace("-", "_"), value)
         if name == "resolution" and (sides := re.fullmatch(r"\[?(\d+)\s*[x×, ]\s*(\d+)\]?", value)):
             return sides.groups()
         if name == "targets":

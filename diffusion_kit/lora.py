@@ -95,19 +95,19 @@ def apply_max_norm(model: nn.Module, limit: float) -> MaxNormResult:
     after = [min(norm, limit) for norm in norms]
     return MaxNormResult(sum(norm > limit for norm in norms), sum(after) / len(after), max(after))
 
-# %% ../nbs/lib/lora.ipynb #f584b649
+# %% ../nbs/lib/lora.ipynb #2ed0fb7e
 def file_key(name: str) -> str:
     "A parameter's name as diffusers stores it: without peft's adapter name or a compiled block's prefix."
     name = name.replace("._orig_mod.", ".").replace(".lora_magnitude_vector.default.weight", ".lora_magnitude_vector")
     return name.replace(".lora_A.default.", ".lora_A.").replace(".lora_B.default.", ".lora_B.")
 
 
-def _gathered(parameters: Iterable[nn.Parameter]) -> AbstractContextManager[Any]:
+def gathered(parameters: Iterable[nn.Parameter], edited: bool = True) -> AbstractContextManager[Any]:
     "Under ZeRO-3 each process holds only a slice of a parameter, except inside this context."
     if sliced := [p for p in parameters if hasattr(p, "ds_id")]:
         import deepspeed
 
-        return deepspeed.zero.GatheredParameters(sliced, modifier_rank=0)
+        return deepspeed.zero.GatheredParameters(sliced, modifier_rank=0 if edited else None)
     return nullcontext()
 
 
@@ -121,7 +121,7 @@ def _header(models: Mapping[str, Any]) -> dict[str, str]:
     }
     return {"format": "pt", "lora_adapter_metadata": json.dumps(settings, default=sorted)}
 
-# %% ../nbs/lib/lora.ipynb #e680263f
+# %% ../nbs/lib/lora.ipynb #4aa10e62
 def register_lora_hooks(
     accelerator: Any,
     models: Mapping[str, nn.Module],  # by name, such as {"transformer": ..., "text_encoder": ...}; wrapped or not
@@ -144,7 +144,7 @@ def register_lora_hooks(
         return [item for item, ids in zip(items, learning, strict=False) if not ids or ids - ours]
 
     def on_save(prepared: list[nn.Module], weights: list[Any], folder: str) -> None:
-        with _gathered(adapters.values()):
+        with gathered(adapters.values()):
             copies = {
                 k: p.detach().to("cpu", torch.float32 if upcast else p.dtype, copy=True) for k, p in adapters.items()
             }
@@ -154,7 +154,7 @@ def register_lora_hooks(
 
     def on_load(prepared: list[nn.Module], folder: str) -> None:
         saved = load_file(Path(folder, LORA_FILE))
-        with _gathered(adapters.values()), torch.no_grad():
+        with gathered(adapters.values()), torch.no_grad():
             keys = sorted(saved.keys() | adapters.keys())
             if odd := [k for k in keys if k not in saved or k not in adapters or saved[k].shape != adapters[k].shape]:
                 raise UserError(f"{folder} holds other adapters: {a_few(odd, 3)}. Use its names, targets and rank.")

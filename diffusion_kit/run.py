@@ -35,7 +35,7 @@ def short_path(path: Path) -> str:
         return path.relative_to(Path.cwd()).as_posix()
     return str(path)
 
-# %% ../nbs/lib/run.ipynb #203d3ca7
+# %% ../nbs/lib/run.ipynb #42c62d4a
 class _RunView:
     def __init__(self, path: str | Path) -> None:
         self._folder = RunFolder(path)
@@ -73,6 +73,11 @@ class _RunView:
         return "failed" if read_json(self._folder.status_file).get("phase") == "failed" else "stopped"
 
     @property
+    def error(self) -> str | None:
+        "Why it failed, if it has."
+        return read_json(self._folder.status_file).get("error") if self.state == "failed" else None
+
+    @property
     def previews(self) -> dict[int, list[Path]]:
         "The preview pictures by step. Step 0 is the untrained model."
         return {step: sorted(folder.glob("*.png")) for step, folder in by_step(self._folder.previews).items()}
@@ -104,7 +109,7 @@ class _RunView:
     def __repr__(self) -> str:
         return f"<Run {short_path(self.path)}: {self.state} at step {self.step} of {self.config.steps}>"
 
-# %% ../nbs/lib/run.ipynb #93085b87
+# %% ../nbs/lib/run.ipynb #25886021
 class Run(_RunView):
     "The run in a folder. In a notebook it shows itself as a dashboard."
 
@@ -113,12 +118,14 @@ class Run(_RunView):
         self._folder.request("stop")
 
     def wait(self, timeout: float | None = None) -> "Run":
-        "Wait until no trainer is at work here."
+        "Wait until no trainer is at work here. If the run has failed, warn with its error."
         began = time.monotonic()
         while self._folder.is_live:
             if timeout is not None and time.monotonic() - began > timeout:
                 raise TimeoutError(f"{self.path} is still running after {timeout} seconds.")
             time.sleep(0.2)
+        if error := self.error:
+            warn(f"The run in {short_path(self.path)} has failed. {error}")
         return self
 
     def export(self, step: int | None = None, *, ema: bool = True) -> Path:

@@ -1,5 +1,8 @@
 """Checks that the product must pass, and that test_faults.py shows can fail."""
 
+import uuid
+
+import pytest
 import torch
 from helpers import distance, go, remember_start, saved, stock
 from safetensors.torch import load_file
@@ -44,6 +47,27 @@ def check_split(config, micro_batch, tolerance=1e-3):
         a, b = (torch.tensor([line[name] for line in run.metrics]) for run in (whole, split))
         assert torch.allclose(a, b, rtol=10 * tolerance)
     return whole
+
+
+def reference(config):
+    "The run in one process and in one piece, and the weights that it started from."
+    start, alone = {}, {"processes": None, "deepspeed": None, "micro_batch": config.batch_size}
+    return go(config.replace(out=f"alone-{uuid.uuid4().hex[:8]}", **alone), remember_start(start)), start
+
+
+def check_same_run(run, alone, start, tolerance=1e-3):
+    assert run.state == "finished" and len(run.metrics) == len(alone.metrics), run
+    for group in ("weights", "ema")[: 1 + run.config.ema]:
+        gap = distance(saved(run, group), saved(alone, group)) / distance(saved(alone, group), start)
+        print(f"{run.path.name} {group}: {gap:.1e} of the update")
+        assert gap < tolerance, (run, group)
+    for ours, theirs in zip(run.metrics, alone.metrics, strict=True):
+        for name in theirs.keys() - {"seconds", "loss_scale", "overflows", "max_norm_scaled"}:
+            assert ours[name] == pytest.approx(theirs[name], rel=10 * tolerance), (run, name)
+    exported = [
+        {file.name: load_file(file).keys() for file in r.path.glob("export/*.safetensors")} for r in (run, alone)
+    ]
+    assert exported[0] == exported[1]
 
 
 def check_max_norm(config):

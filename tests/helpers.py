@@ -1,5 +1,6 @@
 """Small runs, and ways to compare them."""
 
+import os
 import subprocess
 import sys
 import uuid
@@ -103,6 +104,22 @@ def stock(run):
     exec(run.load_code(), names)
     names["pipe"].set_progress_bar_config(disable=True)
     return names["pipe"].to("cpu", torch.float32)
+
+
+def group_environment():
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # DeepSpeed looks for ninja there
+    return os.environ | {"PATH": path, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+
+
+def on_two_processes(script, *arguments):
+    "Runs a script of this folder as a user's torchrun would, on loopback. Returns what it printed."
+    start = (
+        "import sys, diffusion_kit.training.supervisor as s; s.torchrun(2, sys.argv[1:], codes := {}); exit(len(codes))"
+    )
+    command = [sys.executable, "-c", start, sys.executable, ROOT / "tests" / script, *arguments]
+    done = subprocess.run(command, env=group_environment(), capture_output=True, text=True, timeout=1200)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-9000:]
+    return done.stdout
 
 
 def cli(*arguments, **options):

@@ -1,15 +1,12 @@
 """Adapters, max-norm, and hooks for a user's own Accelerator."""
 
-import os
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 from accelerate import Accelerator
 from checks import base_pipeline
+from helpers import on_two_processes
 from safetensors.torch import load_file
 from torch import nn
 
@@ -120,17 +117,4 @@ def test_diffusers_loads_what_the_hooks_save_at_its_strength():
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3"])
 def test_on_two_processes(engine):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={port}"]
-    launch += [
-        "--master-addr=127.0.0.1",
-        "--local-addr=127.0.0.1",
-        Path(__file__).with_name("two_processes.py"),
-        engine,
-    ]
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # DeepSpeed looks for ninja there
-    settings = {"PATH": path, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
-    settings["TORCH_EXTENSIONS_DIR"] = str(Path(sys.prefix, "torch_extensions"))  # compiled once
-    done = subprocess.run(launch, env=os.environ | settings, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0 and done.stdout.count("all is well") == 2, done.stdout[-2000:] + done.stderr[-4000:]
+    assert on_two_processes("two_processes.py", engine).count("all is well") == 2

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/base.ipynb #9799c0ff
+# %% ../../nbs/lib/methods/base.ipynb #375be24c
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from diffusion_kit.config import Config
+from diffusion_kit.config import Config, filled
 from diffusion_kit.data.items import Item
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import Family
@@ -61,6 +61,16 @@ class Method(ABC):
     @abstractmethod
     def attach(self, models: Models) -> None:
         "Make models live, with `requires_grad` on just what learns."
+
+    def rate_of(self, name: str) -> float:
+        "The learning rate of the parameter that `trainable` calls `name`."
+        denoises = name.startswith(f"{self.family.denoiser}.")
+        return filled(self.config.lr if denoises else self.config.text_encoder_lr or self.config.lr)
+
+    @property
+    def adjusts(self) -> bool:
+        "Whether `after_update` looks at the weights."
+        return False
 
     def after_update(self, models: Models, lr_share: float) -> dict[str, float]:
         "Runs once an update, before EMA, and returns figures to log. `lr_share` is the update's rate over `lr`."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/lora.ipynb #d2b378ad
+# %% ../../nbs/lib/methods/lora.ipynb #3ca8ef0f
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -45,6 +45,10 @@ class Lora(Method):
             with seeded(config.seed, "adapters", name):
                 # Stock diffusers drops a text encoder's DoRA magnitudes when it loads them, so those get plain LoRA.
                 add_lora(model, targets, filled(config.rank), alpha or config.alpha, dora=config.dora and denoises)
+
+    @property
+    def adjusts(self) -> bool:
+        return bool(self.config.max_norm)
 
     def after_update(self, models: Models, lr_share: float) -> dict[str, float]:
         if not self.config.max_norm:

@@ -62,7 +62,7 @@ def decay_norms(rows: Tensor, target: float, share: float) -> None:
     norms = rows.norm(dim=-1, keepdim=True)
     rows.mul_((norms + share * (target - norms)) / norms.clamp(min=1e-12))
 
-# %% ../../nbs/lib/methods/textual_inversion.ipynb #e8548802
+# %% ../../nbs/lib/methods/textual_inversion.ipynb #038e51f0
 class TextualInversion(Method):
     defaults = {"steps": 3000, "batch_size": 4, "lr": 2e-3, "weight_decay": 0.0, "flip": True, "token": "<concept>"}
     artifact = "learned_embeds.safetensors"
@@ -132,6 +132,10 @@ class TextualInversion(Method):
         self.layer = NewRows(table, self.first, start)
         self.usual_norm = table.weight.float().norm(dim=-1).median().item()
         encoder.set_input_embeddings(self.layer)
+
+    @property
+    def adjusts(self) -> bool:
+        return True
 
     @torch.no_grad()
     def after_update(self, models: Models, lr_share: float) -> dict[str, float]:

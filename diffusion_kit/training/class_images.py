@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/class_images.ipynb #10a5d72a
+# %% ../../nbs/lib/training/class_images.ipynb #a3e56554
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -19,9 +20,10 @@ from diffusion_kit.errors import UserError
 from diffusion_kit.families.models import Models
 from diffusion_kit.files import digest, file_digest, patiently
 from diffusion_kit.training.folder import Record
+from diffusion_kit.training.group import Group
 from diffusion_kit.training.status import Status
 
-# %% ../../nbs/lib/training/class_images.ipynb #bf2c701e
+# %% ../../nbs/lib/training/class_images.ipynb #c1322274
 def is_generated(path: str) -> bool:
     return bool(re.fullmatch(r"class-[0-9a-f]{8}-\d{4,}\.png", path.rpartition("/")[2]))
 
@@ -32,14 +34,31 @@ def _is_whole(path: Path) -> bool:
     return False
 
 
-def generate_class_images(models: Models, count: int, size: Size, identity: Record, status: Status) -> list[Item]:
+def generate_class_images(
+    models: Models, count: int, size: Size, identity: Record, status: Status, group: Group
+) -> list[Item]:
+    "Each process draws a share, and all get the whole set."
+    with group.together():
+        own = _draw(models, group.share(range(count)), size, identity, status)
+    shares = group.gather(own)
+    items, recorded = [shares[index % group.size][index // group.size] for index in range(count)], identity["drawn"]
+    for item in items:
+        if recorded.get(item.path, item.digest) != item.digest:
+            status.note(
+                f"{item.path} was missing and has been drawn again. On this machine it came out a little different."
+            )
+        recorded[item.path] = item.digest
+    return items
+
+
+def _draw(models: Models, indices: Sequence[int], size: Size, identity: Record, status: Status) -> list[Item]:
     prompt, sampling = filled(models.config.class_prompt), identity["class_sampling"]
     own = status.folder.path / "class_images"
     given = Path(models.config.class_data or own)
     writable = not given.exists() or (given.is_dir() and os.access(given, os.W_OK))
     key = digest([identity["model"], prompt, size, sampling, models.lengths, models.config.precision])[:8]
     items, recorded = [], identity["drawn"]
-    for index in status.each("drawing class images", range(count)):
+    for index in status.each("drawing class images", indices):
         name = f"class-{key}-{index:04d}.png"
         found = next((folder / name for folder in (given, own) if _is_whole(folder / name)), None)
         path = found or (given if writable else own) / name
@@ -47,12 +66,8 @@ def generate_class_images(models: Models, count: int, size: Size, identity: Reco
             picture = models.sample(prompt, int(key, 16) + index, size, sampling["steps"], sampling["guidance"])
             patiently(partial(save_png, picture, path), f"write {path}")
         items.append(Item(name, str(path), width=size[0], height=size[1], digest=file_digest(path)))
-        if recorded.get(name, items[-1].digest) != items[-1].digest:
-            if found:
-                raise UserError(
-                    f"{path} has changed since this run began. Delete it, and it is drawn again; or choose "
-                    "another `out`."
-                )
-            status.note(f"{name} was missing and has been drawn again. On this machine it came out a little different.")
-        recorded[name] = items[-1].digest
+        if found and recorded.get(name, items[-1].digest) != items[-1].digest:
+            raise UserError(
+                f"{path} has changed since this run began. Delete it, and it is drawn again; or choose another `out`."
+            )
     return items

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/folder.ipynb #c25f7965
+# %% ../../nbs/lib/training/folder.ipynb #bab2a857
 import json
 import os
 import sys
@@ -22,6 +22,7 @@ from diffusion_kit.errors import UserError
 from diffusion_kit.files import RUN_MARKER, digest, json_bytes, patiently, require_format, sweep, write_file
 
 RUN_FORMAT = 1
+LAUNCH_LOG = "launch.log"
 Record = dict[str, Any]
 
 
@@ -53,7 +54,7 @@ def _lock_in(folder: Path) -> FileLock:
             path = Path(tempfile.gettempdir(), f"diffusion_kit-{digest(str(folder.resolve()))[:16]}.lock")
     return FileLock(path)
 
-# %% ../../nbs/lib/training/folder.ipynb #f6d88b8e
+# %% ../../nbs/lib/training/folder.ipynb #3c66ae14
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
@@ -80,7 +81,7 @@ class RunFolder:
 
     def require_ours(self) -> None:
         if self.path.exists() and not self.is_run:
-            visible = [entry.name for entry in self.path.glob("[!.]*")]
+            visible = [entry.name for entry in self.path.glob("[!.]*") if entry.name != LAUNCH_LOG]
             half_made = visible == [RUN_MARKER] and "data" in read_json(self.path / RUN_MARKER)
             if not self.path.is_dir() or (visible and not half_made):
                 raise UserError(f"{self.path} already exists and is not a run. Set `out` to a new or empty folder.")

@@ -5,113 +5,101 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/learner.ipynb #c83461f8
+# %% ../../nbs/lib/training/learner.ipynb #2630bd17
 import math
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from accelerate.utils.memory import clear_device_cache
-from diffusers.optimization import get_scheduler
-from torch import nn
 
-from diffusion_kit.config import Config, filled
+from diffusion_kit.config import filled
 from diffusion_kit.ema import EMA
 from diffusion_kit.errors import UserError, a_few
 from diffusion_kit.methods.base import trainable
-from diffusion_kit.step import Step, StepResult
+from diffusion_kit.step import StepResult
 from diffusion_kit.training.checkpoints import Checkpoint, Groups, save_checkpoint
+from diffusion_kit.training.engine import Ddp, Engine
 from diffusion_kit.training.examples import Examples, Slot, slot_losses, unpaired
 from diffusion_kit.training.folder import Record
 from diffusion_kit.training.hardware import is_out_of_memory
+from diffusion_kit.training.optimizer import make_scheduler
 from diffusion_kit.training.plan import Plan
+from diffusion_kit.training.zero import Zero
 
+T = TypeVar("T")
 REDRAWS = (0, 0, 1, 2)  # after a loss that is not finite: the same again, then twice with other noise
 
 
 class NotFinite(UserError):
     "The state that led here is not worth a checkpoint: it would push out a good one."
 
-# %% ../../nbs/lib/training/learner.ipynb #678413f6
-def make_optimizer(config: Config, parameters: dict[str, nn.Parameter], denoiser: str) -> torch.optim.AdamW:
-    inside = [p for name, p in parameters.items() if name.startswith(f"{denoiser}.")]
-    outside = [p for name, p in parameters.items() if not name.startswith(f"{denoiser}.")]
-    rates = [(inside, config.lr), (outside, config.text_encoder_lr or config.lr)]
-    groups = [{"params": params, "lr": lr, "initial_lr": lr} for params, lr in rates if params]
-    optimizer = torch.optim.AdamW(groups, weight_decay=filled(config.weight_decay), fused=True)
-    for p in parameters.values():
-        moments = {"exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
-        optimizer.state[p] = {"step": torch.zeros((), device=p.device)} | moments
-    return optimizer
 
+class OutOfMemory(UserError):
+    retry: Record | None = None  # settings with which a new start may fit
 
-def make_scheduler(config: Config, optimizer: torch.optim.Optimizer, done: int) -> Any:
-    name = {"constant": "constant_with_warmup"}.get(config.lr_schedule, config.lr_schedule)
-    return get_scheduler(
-        name, optimizer, num_warmup_steps=config.warmup_steps, num_training_steps=config.steps, last_epoch=done - 1
-    )
-
-# %% ../../nbs/lib/training/learner.ipynb #b600b946
+# %% ../../nbs/lib/training/learner.ipynb #f19565ae
 class _State:
     def __init__(self, plan: Plan, checkpoint: Checkpoint | None) -> None:
         config, models = self.config, self.models = plan.config, plan.models
-        self.plan, self.parameters = plan, trainable(models)
+        self.plan, self.group, self.parameters = plan, plan.group, trainable(models)
         self.metrics = checkpoint.metrics() if checkpoint else []
-        self.optimizer = make_optimizer(config, self.parameters, models.family.denoiser)
-        self.ema = EMA(self.parameters.values()) if config.ema else None
-        self.figures: Record = {}
-        self.lr_share = 1.0
-        self.step = Step(
-            models.live,
-            self.optimizer,
-            max_grad_norm=config.max_grad_norm,
-            scheduler=make_scheduler(config, self.optimizer, len(self.metrics)),
-            after_update=[self._adjust, *([self.ema.update] if self.ema else [])],
-            scaler=torch.amp.GradScaler(models.device.type, enabled=models.dtype == torch.float16),
-        )
-        self.saved_at = len(self.metrics)
+        self.saved_at, self.lr_share, self.figures = len(self.metrics), 1.0, dict[str, float]()
+        self.losses = partial(slot_losses, models, models.family.objective(config))
+        with self.group.together():
+            self.ema = EMA(self.parameters.values()) if config.ema and self.group.leads else None
+            if checkpoint:
+                checkpoint.load_into({"weights": self.parameters, **self._average()})
+                if self.ema:
+                    self.ema.load_state_dict(self.ema.state_dict() | {"updates": checkpoint.step})
+        self.engine = (Zero if config.deepspeed else Ddp if self.group.size > 1 else Engine)(plan, self.losses)
+        scheduler = make_scheduler(config, self.engine.optimizer, len(self.metrics))
+        self.step = self.engine.start(scheduler, [self._adjust, *([self.ema.update] if self.ema else [])])
         if checkpoint:
-            checkpoint.load_into(self._tensors())
             self.step.load_state_dict(checkpoint.state)
-            if self.ema:
-                self.ema.load_state_dict(self.ema.state_dict() | {"updates": checkpoint.step})
+            with self.group.together():
+                self.engine.restore(checkpoint)
 
     def _adjust(self) -> None:
         self.figures = self.plan.method.after_update(self.models, self.lr_share)
 
-    def _tensors(self) -> Groups:
-        groups: dict[str, Any] = {"weights": self.parameters}
-        for key in ("step", "exp_avg", "exp_avg_sq"):
-            groups[f"adam_{key}"] = {name: self.optimizer.state[p][key] for name, p in self.parameters.items()}
-        if self.ema:
-            groups["ema"] = dict(zip(self.parameters, self.ema.state_dict()["shadows"], strict=True))
-        return groups
+    def _average(self) -> Groups:
+        return {"ema": dict(zip(self.parameters, self.ema.state_dict()["shadows"], strict=True))} if self.ema else {}
 
     def save(self) -> None:
         "A checkpoint, unless this step has one."
-        if (done := len(self.metrics)) > self.saved_at:
+
+        def write(groups: Groups) -> None:
             folder, keep = self.plan.folder.checkpoints, self.config.keep_checkpoints
-            save_checkpoint(folder, done, self._tensors(), self.step.state_dict(), self.metrics, keep)
+            save_checkpoint(folder, done, {**groups, **self._average()}, self.step.state_dict(), self.metrics, keep)
+
+        if (done := len(self.metrics)) > self.saved_at:
+            self.engine.save(done, write)
             self.saved_at = done
+
+    def look(self, action: Callable[[], T]) -> T:
+        "The leader does `action` with the whole model, averaged if there is an average. All get the answer."
+        answer: Any = None
+        with self.engine.whole(), self.group.together(), self.ema.applied() if self.ema else nullcontext():
+            if self.group.leads:
+                answer = action()
+        return self.group.leaders(answer)
 
     def close(self) -> None:
         "Let go of the tensors now: a notebook keeps a failed cell's traceback, and with it this object."
-        vars(self).update(parameters={}, optimizer=None, ema=None, step=None)
+        self.engine.exits.close()
+        vars(self).update(parameters={}, engine=None, ema=None, step=None)
 
-    def averaged(self) -> AbstractContextManager[None]:
-        return self.ema.applied() if self.ema else nullcontext()
-
-# %% ../../nbs/lib/training/learner.ipynb #e1d1cac2
+# %% ../../nbs/lib/training/learner.ipynb #abbf2164
 class Learner(_State):
     def __init__(
         self, plan: Plan, examples: Examples, checkpoint: Checkpoint | None, note: Callable[[str], object]
     ) -> None:
         super().__init__(plan, checkpoint)
         self.examples, self.note = examples, note
-        self.losses = partial(slot_losses, plan.models, plan.models.family.objective(plan.config))
         self.micro_batch = min(filled(plan.config.micro_batch), filled(plan.config.batch_size))
         self.paired = bool(plan.config.class_prompt)  # whether a class picture goes through with its slot's own
         self.recomputes = bool(plan.config.gradient_checkpointing)
@@ -121,7 +109,7 @@ class Learner(_State):
     def update(self) -> Record:
         "Do the next update, and return its line of metrics."
         began, number = time.perf_counter(), len(self.metrics) + 1
-        self.lr_share = self.optimizer.param_groups[0]["lr"] / filled(self.config.lr)
+        self.lr_share = (rates := self.engine.optimizer.param_groups[0])["lr"] / rates["initial_lr"]
         for redraw in REDRAWS:
             slots = self.examples.slots(number - 1, redraw)
             if (result := self._within_memory(slots)).updated:
@@ -138,7 +126,25 @@ class Learner(_State):
         self.metrics.append(record | {"seconds": round(time.perf_counter() - began, 4)})
         return self.metrics[-1]
 
+    def _in_group(self, slots: list[Slot]) -> StepResult:
+        "Class pictures are shared out like the others, so that even a batch of one keeps two processes busy."
+        try:
+            per_pass = self.micro_batch * (2 if self.paired and self.micro_batch > 1 else 1)
+            return self.step(unpaired(slots), self.engine.losses, per_pass)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            held = min(self.micro_batch, math.ceil(len(slots) / self.group.size))
+            retry: Record = {"micro_batch": math.ceil(held / 2)} if self.micro_batch > 1 else {}
+            retry = retry or ({} if self.recomputes else {"gradient_checkpointing": True})
+            fix = ", ".join(f"`{name}` = {value}" for name, value in retry.items()) or "zero3 or a larger GPU"
+            failure = OutOfMemory(f"Process {self.group.rank} ran out of memory. Resume with {fix}.")
+            failure.retry = retry
+            raise failure from error
+
     def _within_memory(self, slots: list[Slot]) -> StepResult:
+        if self.engine.name != "single":
+            return self._in_group(slots)
         while True:
             try:
                 return self.step(slots if self.paired else unpaired(slots), self.losses, self.micro_batch)
@@ -186,5 +192,5 @@ class Learner(_State):
 
     def validation_loss(self) -> float:
         slots, size = self.examples.validation_slots(), self.micro_batch
-        with self.averaged(), self.models.evaluating():
+        with self.models.evaluating():
             return torch.cat([self.losses(slots[i : i + size]) for i in range(0, len(slots), size)]).mean().item()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/plan.ipynb #1b90bf34
+# %% ../../nbs/lib/training/plan.ipynb #e690e250
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,10 +15,12 @@ from diffusion_kit.data.check import advice
 from diffusion_kit.data.images import Size
 from diffusion_kit.data.items import Item, Problem, count
 from diffusion_kit.data.sampling import held_out
-from diffusion_kit.errors import UserError
+from diffusion_kit.errors import UserError, warn
+from diffusion_kit.export.writer import existing_export
 from diffusion_kit.families.base import Family
 from diffusion_kit.families.models import Models
 from diffusion_kit.families.registry import open_family
+from diffusion_kit.files import digest
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.registry import METHODS
 from diffusion_kit.practice.presets import (
@@ -37,8 +39,9 @@ from diffusion_kit.training.dataset import (
 )
 from diffusion_kit.training.defaults import base_defaults, fill, size_of
 from diffusion_kit.training.folder import Record, RunFolder
+from diffusion_kit.training.group import Group, uses_gpus
 from diffusion_kit.training.hardware import find_hardware
-from diffusion_kit.training.resume import default_name, listing, require_same_run
+from diffusion_kit.training.resume import default_name, learning_settings, listing, require_same_run
 
 MOST_NOTES = 12  # about single files; the rest are in the run's data-warnings.txt
 
@@ -58,6 +61,19 @@ class Plan:
     class_items: list[Item]  # the user's own
     notes: list[str]
     problems: list[Problem]
+    group: Group
+
+    @property
+    def is_finished(self) -> bool:
+        same_end = self.saved and self.saved.steps == self.config.steps
+        return bool(same_end and existing_export(self.folder.export, self.config.steps, self.config.ema))
+
+    def report_finished(self) -> None:
+        self.folder.record(self.config, self.identity)  # the model or the data may have moved
+        warn(
+            f"The run in {self.folder.path} has already finished its {self.config.steps} steps. To continue it, "
+            "raise `steps`."
+        )
 
 # %% ../../nbs/lib/training/plan.ipynb #2416dd96
 def _identity(config: Config, family: Family, items: list[Item], class_items: list[Item]) -> Record:
@@ -96,12 +112,16 @@ def _saved_run(folder: RunFolder) -> tuple[Config | None, Record]:
     folder.require_ours()
     return (Config.load(folder.config_file), folder.identity()) if folder.is_run and folder.has_work else (None, {})
 
-# %% ../../nbs/lib/training/plan.ipynb #07a54da8
-def make_plan(given: Config, progress: bool = False) -> Plan:
+# %% ../../nbs/lib/training/plan.ipynb #f72dc58a
+def make_plan(given: Config, progress: bool = False, group: Group | None = None) -> Plan:
     if not isinstance(given, Config):
         raise UserError(f"Give a Config, not a {type(given).__name__}. For a file, use Config.load(path).")
     given, notes = with_practice_defaults(given.replace()), list[str]()
-    hardware = find_hardware(given.device)
+    group = group or Group()
+    spread = group.local_size > 1 and uses_gpus(given.device)
+    hardware = find_hardware(f"cuda:{group.local_rank}" if spread else given.device)
+    if group.control and given.processes not in (None, group.size):
+        notes.append(f"`processes` is ignored: this group was started with {group.size}.")
     saved, before = _saved_run(RunFolder(given.out)) if given.out else (None, {})
     report = read_data(given, progress)
     family = open_family(filled(given.model), before.get("revision") if saved and saved.model == given.model else None)
@@ -168,6 +188,7 @@ def make_plan(given: Config, progress: bool = False) -> Plan:
         class_report.items,
         notes,
         problems,
+        group,
     )
 
 
@@ -175,3 +196,18 @@ def _preview_prompts(config: Config, method: Method, items: list[Item]) -> list[
     "The subject as it was captioned, and somewhere new."
     caption = method.captions(replace(items[0], caption=None) if config.prompt else items[0])[0]
     return subject_prompts(caption) if config.data == PRACTICE_SUBJECT else [caption, f"{caption}, on a beach"]
+
+
+def make_shared_plan(given: Config, progress: bool, group: Group) -> Plan:
+    "The leader goes first, so that it alone downloads and unpacks. Then all must have come to the same plan."
+    for turn in (True, False):
+        with group.together():
+            if group.leads == turn:
+                plan = make_plan(given, progress, group)
+    own = digest([learning_settings(plan.config), plan.identity, plan.config.steps, str(plan.models.dtype)])
+    if len(set(group.gather(own))) > 1:
+        raise UserError(
+            "The processes do not all see the same settings, data, model and run folder. Give every machine the "
+            "same command and files, and an `out` on a disk that they share."
+        )
+    return plan

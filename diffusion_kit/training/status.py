@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/status.ipynb #0ba4bfe7
+# %% ../../nbs/lib/training/status.ipynb #c8311fe7
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -25,10 +25,11 @@ ENDINGS = ("finished", "stopped", "failed")
 
 
 class Status:
-    def __init__(
-        self, folder: RunFolder, watcher: Watcher | None = None, on_note: Callable[[str], object] = warn
-    ) -> None:
-        self.folder, self.watcher, self.on_note = folder, watcher, on_note
+    def __init__(self, folder: RunFolder, silent: bool = False) -> None:
+        "In a group, all but the leader are `silent`."
+        self.folder, self.silent = folder, silent
+        self.watcher: Watcher | None = None
+        self.on_note: Callable[[str], object] = (lambda _: None) if silent else warn
         self.values: Record = {"format": RUN_FORMAT, "phase": "", "notes": []}
         self.written, self.start = 0.0, (0.0, 0)
         self.memory: Callable[[], Record] = dict
@@ -44,6 +45,8 @@ class Status:
             self.publish()
 
     def publish(self, **more: object) -> None:
+        if self.silent:
+            return
         self.written = time.monotonic()
         self.values |= {"heartbeat": time.time(), "pid": os.getpid(), "memory": self.memory(), **more}
         with suppress(OSError):
@@ -64,8 +67,9 @@ class Status:
     def requested(self, what: str) -> bool:
         "Whether a watcher has asked for `what`. Asking takes the request away."
         with suppress(OSError):
-            (self.folder.requests / what).unlink()
-            return True
+            if not self.silent:
+                (self.folder.requests / what).unlink()
+                return True
         return False
 
 # %% ../../nbs/lib/training/status.ipynb #7dcd6517

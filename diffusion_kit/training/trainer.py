@@ -5,100 +5,37 @@
 # %% auto #0
 __all__ = ['Trainer', 'train']
 
-# %% ../../nbs/lib/training/trainer.ipynb #d7c666a6
+# %% ../../nbs/lib/training/trainer.ipynb #ebb09aa1
 import json
 import math
+import os
 import signal
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from torch import nn
 
 from diffusion_kit.config import Config, filled
-from diffusion_kit.errors import UserError, warn
-from diffusion_kit.export.writer import existing_export, retire_export, write_export
-from diffusion_kit.families.models import Job
-from diffusion_kit.files import StorageError, remove_folder, write_file
+from diffusion_kit.errors import UserError
+from diffusion_kit.export.writer import retire_export, write_export
+from diffusion_kit.files import StorageError
 from diffusion_kit.run import Run, in_notebook
 from diffusion_kit.training.callbacks import Callback, as_callback
-from diffusion_kit.training.checkpoints import Checkpoint, newest_checkpoint
-from diffusion_kit.training.class_images import generate_class_images
-from diffusion_kit.training.examples import Examples, all_texts
-from diffusion_kit.training.folder import Record, by_step, step_name
+from diffusion_kit.training.checkpoints import Checkpoint
+from diffusion_kit.training.folder import Record, step_name
+from diffusion_kit.training.group import find_group, is_launched
 from diffusion_kit.training.hardware import is_out_of_memory, memory_use
 from diffusion_kit.training.interrupts import gentle_interrupts
+from diffusion_kit.training.launch import launch_and_watch
 from diffusion_kit.training.learner import Learner, NotFinite
-from diffusion_kit.training.plan import Plan, make_plan
+from diffusion_kit.training.plan import Plan, make_shared_plan
+from diffusion_kit.training.preparing import get_ready, rewind
 from diffusion_kit.training.previews import Previews
-from diffusion_kit.training.resume import require_steps, steps_change
 from diffusion_kit.training.status import ProgressBar, Status
 from diffusion_kit.training.tensorboard import TensorBoard
+from diffusion_kit.training.zero import require_deepspeed
 
-# %% ../../nbs/lib/training/trainer.ipynb #ce5cc718
-def _fill_cache(plan: Plan, jobs: Iterable[Job], total: int, phase: str, status: Status) -> None:
-    cache = plan.models.cache
-    for done, (key, compute, what) in enumerate(jobs):
-        status.report(phase, done, total)
-        if cache.read(key) is None:
-            cache.write(key, compute(), what)
-    plan.models.dismiss()
-
-
-def _get_ready(plan: Plan, checkpoint: Checkpoint | None, status: Status, previews: Previews) -> Learner:
-    config, models, texts = plan.config, plan.models, all_texts(plan)
-    frozen = [name for name in models.tokenizers if name not in plan.method.tuned]
-    jobs = (models.text_job(name, text) for name in frozen for text in texts)
-    _fill_cache(plan, jobs, len(frozen) * len(texts), "encoding captions", status)
-
-    status.report("loading the model")
-    plan.method.attach(models)
-    missing = filled(config.class_images) - len(plan.class_items) if config.class_prompt else 0
-    drawn = []
-    if missing:
-        drawn = generate_class_images(models, missing, plan.size, plan.identity, status)
-        plan.folder.record(config, plan.identity)
-    examples = Examples(plan, plan.class_items + drawn)
-    _fill_cache(plan, examples.latent_jobs(), sum(1 for _ in examples.latent_jobs()), "encoding pictures", status)
-
-    if config.preview_every and not previews.exist(0):
-        status.report("drawing the untrained preview")
-        previews.draw(0)
-    return Learner(plan, examples, checkpoint, status.note)
-
-# %% ../../nbs/lib/training/trainer.ipynb #4d56aa6b
-def _rewind(plan: Plan) -> Checkpoint | None:
-    folder, config, note = plan.folder, plan.config, plan.notes.append
-    checkpoint = newest_checkpoint(folder.checkpoints, note, set_aside=True)
-    done = checkpoint.step if checkpoint else 0
-    require_steps(config, max(done, folder.exported_step() or 0))
-    if plan.saved and (change := steps_change(plan.saved, config, done)):
-        plan.identity["schedule_changes"].append(change)
-        note(
-            f"`steps` went from {plan.saved.steps} to {config.steps}, which reshapes the {config.lr_schedule} "
-            f"schedule: the weights will differ from those of a run that had {config.steps} from the start. "
-            "This is recorded in run.json."
-        )
-    if folder.exported_step() and not checkpoint:
-        note("This run has no checkpoint left, so it trains again from the start. Its export is kept.")
-    if plan.saved and plan.saved.steps != config.steps and config.lr_schedule != "constant":
-        if (folder.exported_step() or 0) > done:
-            retire_export(folder)
-        for step, path in by_step(folder.exports).items():
-            if step > done:  # under the new schedule, that step will have other weights
-                path.rename(path.with_name(f"{path.name}-of-{plan.saved.steps}"))
-    folder.record(config, plan.identity)
-    folder.log(checkpoint.metrics() if checkpoint else [], rewrite=True)
-    for step, path in by_step(folder.previews).items():
-        if step > done or not plan.saved:
-            remove_folder(path)
-    remove_folder(folder.requests)
-    with suppress(OSError):
-        write_file(
-            folder.path / "data-warnings.txt", "".join(f"{line}\n" for line in plan.problems).encode(errors="replace")
-        )
-    return checkpoint
-
-# %% ../../nbs/lib/training/trainer.ipynb #618888ba
+# %% ../../nbs/lib/training/trainer.ipynb #2ad9ad70
 class Trainer:
     "What a callback is given. `train` makes it."
 
@@ -143,61 +80,69 @@ class Trainer:
         return self._stopping
 
     def _loop(self, previews: Previews) -> None:
-        config, learner, status = self.config, self._learner, self._status
+        config, learner, status, group = self.config, self._learner, self._status, self._plan.group
         steps = filled(config.steps)
-        for callback in self._callbacks:
-            callback.on_start(self)
+        self._tell("on_start")
         while True:  # a resume enters here too, and draws the preview that its stop cut short
             status.report("training", self.step, steps, step=self.step, loss=self.record.get("loss"))
-            if status.requested("save") or self._due(config.checkpoint_every):
-                learner.save()
             wanted = status.requested("preview") or self._due(config.preview_every)
-            if wanted and config.preview_every and not previews.exist(self.step):
-                with learner.averaged():
-                    previews.draw(self.step, self._is_stopping)
-            if self.step == steps or self._is_stopping():
+            wanted = wanted and bool(config.preview_every) and not previews.exist(self.step)
+            save, preview = group.leaders((status.requested("save") or self._due(config.checkpoint_every), wanted))
+            if save:
+                learner.save()
+            if preview:
+                learner.look(lambda: previews.draw(self.step, self._is_stopping))
+            if self.step == steps or any(group.gather(self._is_stopping())):
                 break
             self._after_update(learner.update())
         status.report("saving")
         learner.save()
-        for callback in self._callbacks:
-            callback.on_end(self)
+        self._tell("on_end")
+
+    def _tell(self, event: str) -> None:
+        with self._plan.group.together():
+            for callback in self._callbacks:
+                getattr(callback, event)(self)
 
     def _after_update(self, record: Record) -> None:
         if self._plan.validation and self._due(self.config.validate_every):
-            loss = self._learner.validation_loss()
+            loss = self._learner.look(self._learner.validation_loss)
             record["val_loss"] = loss if math.isfinite(loss) else None
-        try:
-            for callback in self._callbacks:
-                callback.on_update(self)
-        finally:
-            record.update(json.loads(json.dumps(record, default=_plain)))
-            self._plan.folder.log(self._learner.metrics)
+        with self._plan.group.together():
+            try:
+                for callback in self._callbacks:
+                    callback.on_update(self)
+            finally:
+                record.update(json.loads(json.dumps(record, default=_plain)))
+                if self._plan.group.leads:
+                    self._plan.folder.log(self._learner.metrics)
 
 # %% ../../nbs/lib/training/trainer.ipynb #6bfa8c50
 def _plain(value: object) -> object:
     "A callback may log a tensor or a numpy number."
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
-# %% ../../nbs/lib/training/trainer.ipynb #94575b59
+# %% ../../nbs/lib/training/trainer.ipynb #a4f08dd1
 def _train_to_checkpoint(
     plan: Plan, checkpoint: Checkpoint | None, status: Status, callbacks: list[Callback]
 ) -> tuple[int, list[int]]:
     "Returns the step reached, and the signals that came."
     previews = Previews(plan, status)
     try:
-        learner = _get_ready(plan, checkpoint, status, previews)
+        learner = get_ready(plan, checkpoint, status, previews)
     except Exception as error:
         if not is_out_of_memory(error):
             raise
         fix = "Restart the kernel if other models are loaded; or use lora, a lower `resolution` or a larger GPU."
         raise UserError(f"Out of memory while {status.values['phase']}. {fix}") from error
-    trainer = Trainer(plan, learner, status, callbacks)
+    trainer, group = Trainer(plan, learner, status, callbacks), plan.group
+    status.values |= {"engine": learner.engine.name, "processes": group.size}
     with gentle_interrupts(trainer.stop) as signals:
         try:
             trainer._loop(previews)
         except Exception as error:
-            if not isinstance(error, StorageError | NotFinite) and not learner.step._half_applied:
+            sound = not learner.step._half_applied and (group.size == 1 or group.agreed == id(error))
+            if sound and not isinstance(error, StorageError | NotFinite):
                 with suppress(UserError):
                     learner.save()
             raise
@@ -216,10 +161,12 @@ def _run(plan: Plan, checkpoint: Checkpoint | None, status: Status, callbacks: l
                 done, signals = _train_to_checkpoint(plan, checkpoint, status, callbacks)
         finally:
             plan.models.close()
-        if done == config.steps:
-            status.report("exporting")
-            retire_export(folder)
-            write_export(plan.method, Checkpoint(folder.checkpoints / step_name(done)), done, folder.export, config.ema)
+        with plan.group.together():
+            if done == config.steps and plan.group.leads:
+                status.report("exporting")
+                retire_export(folder)
+                last = Checkpoint(folder.checkpoints / step_name(done))
+                write_export(plan.method, last, done, folder.export, config.ema)
     except BaseException as error:
         stopped = not isinstance(error, Exception)
         status.report("stopped" if stopped else "failed", error=None if stopped else str(error) or type(error).__name__)
@@ -227,41 +174,81 @@ def _run(plan: Plan, checkpoint: Checkpoint | None, status: Status, callbacks: l
     status.report("finished" if done == config.steps else "stopped", done, filled(config.steps), step=done)
     return signals
 
-# %% ../../nbs/lib/training/trainer.ipynb #ab045253
+# %% ../../nbs/lib/training/trainer.ipynb #d8e614a0
+def _open_status(plan: Plan, progress: bool) -> Status:
+    status = Status(plan.folder, silent=not plan.group.leads)
+    status.memory = lambda: memory_use(plan.models.device)
+    if progress and in_notebook():
+        status.watcher = Run(plan.folder.path)._show(live=True)
+        status.on_note = lambda _: None  # the dashboard shows the notes itself
+    elif progress:
+        status.watcher = ProgressBar()
+    for note in filter(None, [*plan.notes, os.environ.get("DIFFUSION_KIT_NOTE")]):  # the supervisor's, on a restart
+        status.note(note)
+    status.report("starting")
+    return status
+
+
+def train_here(
+    config: Config,
+    callbacks: list[Callback],
+    progress: bool,
+    on_begin: Callable[[], object] = lambda: None,
+    claimed: bool = False,  # by a supervisor
+) -> tuple[Run, list[int]]:
+    "Train in this process, with any group that it belongs to. Returns the signals that came, too."
+    group = find_group(getattr(config, "device", None))
+    progress, signals, checkpoint = progress and group.leads, list[int](), None
+    plan = make_shared_plan(config, progress, group)
+    folder = plan.folder
+    with ExitStack() as exits:
+        with group.together():
+            if config.deepspeed:
+                require_deepspeed(plan.models.device)
+            callbacks = callbacks + ([TensorBoard()] if config.tensorboard and group.leads else [])
+            if group.leads:
+                if not claimed:
+                    exits.enter_context(folder.claimed())
+                if folder.is_run and folder.has_work and not plan.saved:
+                    raise UserError(
+                        f"Another trainer has just used {folder.path}. Run this again, or choose another `out`."
+                    )
+        if finished := group.leaders(plan.is_finished):
+            if group.leads:
+                plan.report_finished()
+        else:
+            with group.together():
+                checkpoint = rewind(plan) if group.leads else None
+            checkpoint = group.leaders(checkpoint)
+            with group.together():
+                if not folder.is_run:
+                    raise UserError(f"Not every machine sees {folder.path}. Put `out` on a disk that they share.")
+            status = _open_status(plan, progress)
+            if group.leads:
+                on_begin()
+            signals = _run(plan, checkpoint, status, callbacks)
+    group.gather(None)  # the leader has let go of the folder
+    if finished and progress and in_notebook():
+        Run(folder.path)._show()
+    return Run(folder.path), signals
+
+# %% ../../nbs/lib/training/trainer.ipynb #8dc7d5bc
 def train(
     config: Config,
     callbacks: Iterable[Callback | Callable[[Trainer], object]] = (),
     *,
     progress: bool = True,  # the dashboard in a notebook, and a bar elsewhere
 ) -> Run:
-    "Train in this process, or resume the run that `config.out` holds. An interrupt saves and returns the stopped run."
+    "Train, or resume the run that `config.out` holds, and wait for it. An interrupt saves and returns the stopped run."
     hooks = [as_callback(callback) for callback in callbacks]
-    plan = make_plan(config, progress)
-    hooks += [TensorBoard()] if config.tensorboard else []
-    config, folder, signals, finished = plan.config, plan.folder, list[int](), False
-    with folder.claimed():
-        if folder.is_run and folder.has_work and not plan.saved:
-            raise UserError(f"Another trainer has just used {folder.path}. Run this again, or choose another `out`.")
-        if plan.saved and plan.saved.steps == config.steps and existing_export(folder.export, config.steps, config.ema):
-            finished = True
-            folder.record(config, plan.identity)  # the model or the data may have moved
-            warn(
-                f"The run in {folder.path} has already finished its {config.steps} steps. To continue it, "
-                "raise `steps`."
+    if isinstance(config, Config) and ((config.processes or 1) > 1 or config.deepspeed) and not is_launched():
+        if hooks:
+            raise UserError(
+                "Callbacks cannot follow a run into other processes. Leave `processes` and `deepspeed` unset, "
+                "or put this call in a script and start that with torchrun."
             )
-        else:
-            checkpoint, status = _rewind(plan), Status(folder)
-            status.memory = lambda: memory_use(plan.models.device)
-            if progress and in_notebook():
-                status.watcher = Run(folder.path)._show(live=True)
-                status.on_note = lambda _: None  # the dashboard shows the notes itself
-            elif progress:
-                status.watcher = ProgressBar()
-            for note in plan.notes:
-                status.note(note)
-            signals = _run(plan, checkpoint, status, hooks)
-    if finished and progress and in_notebook():
-        Run(folder.path)._show()
+        return launch_and_watch(config, progress)
+    run, signals = train_here(config, hooks, progress)
     if signal.SIGTERM in signals:
         raise SystemExit(128 + signal.SIGTERM)  # the process was told to end: a script must not start its next run
-    return Run(folder.path)
+    return run

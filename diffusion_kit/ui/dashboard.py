@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/dashboard.ipynb #f8c8b2b8
+# %% ../../nbs/lib/ui/dashboard.ipynb #11712718
 import os
 import threading
 import time
@@ -20,6 +20,7 @@ from tqdm import tqdm
 
 from diffusion_kit.config import filled
 from diffusion_kit.data.images import load_image
+from diffusion_kit.data.items import count
 from diffusion_kit.errors import UserError
 from diffusion_kit.run import Run, short_path
 from diffusion_kit.training.folder import Record, RunFolder, by_step, read_json
@@ -51,7 +52,7 @@ def _headline(status: Record, remarks: list[str]) -> str:
         f'<div style="{MUTED}">{escape(" · ".join(remarks))}</div>'
     )
 
-# %% ../../nbs/lib/ui/dashboard.ipynb #fa0fd260
+# %% ../../nbs/lib/ui/dashboard.ipynb #3719a3f8
 class _View:
     def __init__(self, run: Run) -> None:
         self.run, self.folder, self.config = run, RunFolder(run.path), run.config
@@ -73,8 +74,10 @@ class _View:
         phase, saved = status["phase"], max(by_step(self.folder.checkpoints), default=0)
         advice = {"stopped": "train it again to resume", "finished": "raise steps to train further"}
         advice |= {"training": "interrupt the kernel to save and stop"} if self.in_cell else {}
+        spread = status.get("engine", "single") != "single"
         remarks = [
             short_path(self.run.path),
+            *[f"{status.get('engine')} on {count(status.get('processes', 1), 'device')}"] * spread,
             *[f"saved at step {saved}"] * bool(saved),
             *filter(None, [advice.get(phase)]),
         ]
