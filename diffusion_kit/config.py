@@ -82,6 +82,12 @@ class _Learning(_Inputs):
     seed: int = setting(0, "Updates", "Decides everything random in the run.", ge=0, lt=2**63)
     precision: Precision | None = setting(None, "Updates", "What the model computes in. What learns stays in fp32.")
     ema: bool = setting(False, "Updates", "Preview and export a moving average of the weights.")
+    optimizer: Literal["adamw", "adamw8bit"] | None = setting(
+        None, "Hardware", "8 bits need a quarter of the memory, and change the numbers a little."
+    )
+    quantize: bool | None = setting(
+        None, "Hardware", "Hold the frozen model in 4 bits. It changes the numbers.", only=INVERSION + LORA
+    )
 
     min_snr_gamma: float | None = setting(None, "Loss", "SD: min-SNR loss weighting. 5 is usual.", gt=0)
     noise_offset: float = setting(0.0, "Loss", "Add this much noise that is constant over each channel.", ge=0)
@@ -142,8 +148,12 @@ class _Settings(_Learning):
     deepspeed: Literal["zero1", "zero2", "zero2-offload", "zero3"] | None = setting(
         None, "Hardware", "Spread the optimizer, then gradients, then weights over them, to save memory.", free=True
     )
-    micro_batch: int | None = setting(None, "Hardware", "Pictures in memory at once. Unset: all.", free=True, ge=1)
+    micro_batch: int | None = setting(
+        None, "Hardware", "Pictures in memory at once. Unset: what fits.", free=True, ge=1
+    )
     gradient_checkpointing: bool | None = setting(None, "Hardware", "Save memory by recomputing.", free=True)
+    recompute_share: float | None = setting(None, "Hardware", "The share of blocks that do so.", free=True, gt=0, le=1)
+    offload_ema: bool | None = setting(None, "Hardware", "Keep the moving average in RAM.", free=True)
 
     model_config = ConfigDict(extra="forbid", validate_assignment=True, allow_inf_nan=False)
 

@@ -28,11 +28,12 @@ class EMA:
         gamma: float = 1.0,  # larger: a slower warm-up
         power: float = 2 / 3,
         delay: int = 0,  # updates before the warm-up starts
+        device: str | torch.device | None = None,  # where the average is kept; by default, with the weights
     ) -> None:
         self._parameters = [p for p in parameters if p.requires_grad]
         if not self._parameters:
             raise UserError("EMA was given no trainable parameters. Make it after adding adapters or unfreezing.")
-        self._shadows = [p.detach().to(torch.float32, copy=True) for p in self._parameters]
+        self._shadows = [p.detach().to(device or p.device, torch.float32, copy=True) for p in self._parameters]
         self._bounds, self._gamma, self._power, self._delay = (min_decay, max_decay), gamma, power, delay
         self._updates, self._applied = 0, False
 

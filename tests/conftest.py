@@ -66,6 +66,7 @@ def sd3_with_t5(tmp_path_factory):
 def loads(monkeypatch):
     "The components whose weights have been loaded, in order."
     from diffusion_kit.families.source import ModelSource
+    from diffusion_kit.families.weights import StreamedT5
 
     names, load = [], ModelSource.load_model
 
@@ -73,7 +74,12 @@ def loads(monkeypatch):
         names.append(component)
         return load(self, component, *args)
 
+    def streaming(self, ids, forward=StreamedT5.forward):
+        names.append("T5")
+        return forward(self, ids)
+
     monkeypatch.setattr(ModelSource, "load_model", recording)
+    monkeypatch.setattr(StreamedT5, "forward", streaming)
     return names
 
 

@@ -35,11 +35,12 @@ def sample_export(
         steps or filled(config.preview_steps),
         filled(config.preview_guidance if guidance is None else guidance),
     )
+    models.quantize = bool(config.quantize) and hardware.has_bitsandbytes
     try:
         method.prepare(models)
         for name in models.tokenizers.keys() - set(method.tuned):
-            for text in {"", *prompts}:
-                models.cache.get(*models.text_job(name, text))
+            for job in models.text_jobs(name, sorted({"", *prompts})):
+                models.cache.get(*job)
         models.dismiss()
         method.attach_export(models, path, strength)
         return [models.sample(prompt, seed + index, size, steps, guidance) for index, prompt in enumerate(prompts)]

@@ -24,6 +24,9 @@ from diffusion_kit.families.source import ModelSource, quiet
 from diffusion_kit.files import digest
 from diffusion_kit.objectives import Objective
 
+TILE = 512  # pixels a side, when a picture is too large to decode whole
+Block = tuple[int, float]  # how many numbers go into a block, and how many times that it keeps for the backward pass
+
 # %% ../../nbs/lib/families/base.ipynb #4e3b56ae
 class Family(ABC):
     title: ClassVar[str]
@@ -92,6 +95,15 @@ class Family(ABC):
 
     @abstractmethod
     def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, text: Tensors) -> Tensor: ...
+
+    @abstractmethod
+    def blocks(self, config: Config, size: Size) -> list[Block]:
+        "The frozen denoiser's blocks, for one picture. The memory estimate rests on these."
+
+    def vae_workspace(self, config: Config, size: Size, tiled: bool) -> tuple[float, float]:
+        "How many numbers the VAE holds at once, to encode and to decode."
+        channels, pixels = self.vae_config["block_out_channels"], size[0] * size[1]
+        return 5 * channels[0] * pixels, 4.5 * channels[:2][-1] * (min(pixels, TILE**2) if tiled else pixels)
 
     def latent_shift(self, vae: Any) -> float:
         return 0.0

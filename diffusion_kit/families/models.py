@@ -6,22 +6,27 @@
 __all__ = []
 
 # %% ../../nbs/lib/families/models.ipynb #25149cd0
+import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
+from itertools import islice
+from typing import Any, cast
 
 import torch
 from accelerate.utils.memory import clear_device_cache
 from PIL import Image
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from diffusion_kit.config import Config
 from diffusion_kit.data.cache import DTYPES, Cache, Tensors
 from diffusion_kit.data.images import Size, decode, fit, to_image, to_tensor
 from diffusion_kit.data.items import Item
 from diffusion_kit.errors import UserError
-from diffusion_kit.families.base import Family, tokenizer_of
+from diffusion_kit.families.base import TILE, Family, tokenizer_of
 from diffusion_kit.families.source import ModelSource
+from diffusion_kit.families.weights import T5_CAPTIONS, StreamedT5
 from diffusion_kit.files import cache_home, file_digest
 from diffusion_kit.randomness import generator
 
@@ -33,10 +38,12 @@ class _Residents:
         self.family, self.device, self.dtype = family, device, DTYPES[precision]
         self.live = nn.ModuleDict()
         self.visitors: dict[str, nn.Module] = {}
+        self.quantize = False
 
     def load(self, name: str, learns: bool = False, source: ModelSource | None = None) -> nn.Module:
         "Make a component live. If all of it `learns`, it is fp32."
-        model = (source or self.family.source).load_model(name, torch.float32 if learns else self.dtype, self.device)
+        dtype, packed = torch.float32 if learns else self.dtype, self.quantize and name == self.family.denoiser
+        model = (source or self.family.source).load_model(name, dtype, self.device, packed)
         for layer in model.modules():
             if isinstance(layer, nn.Dropout):
                 layer.p = 0.0
@@ -49,14 +56,17 @@ class _Residents:
         if set(self.visitors) - {name, "vae"} or name not in self.visitors:  # one at a time
             self.dismiss()
         if name not in self.visitors:
-            dtype = torch.float32 if name == "vae" else self.dtype
-            self.visitors[name] = self.family.source.load_model(name, dtype, self.device)
+            self.visitors[name] = self.family.source.load_encoder(name, self.visitor_dtype(name), self.device)
         return self.visitors[name].to(self.device)
 
+    def visitor_dtype(self, name: str) -> torch.dtype:
+        return torch.float32 if name == "vae" or self.family.source.is_t5(name) else self.dtype
+
     def dismiss(self) -> None:
-        "Text encoders are dropped. The VAE is small, and waits on the CPU for the next preview."
-        dropped = set(self.visitors) - {"vae"}
-        self.visitors = {name: model.cpu() for name, model in self.visitors.items() if name == "vae"}
+        "Text encoders are dropped. Beside a GPU, the VAE waits in RAM for the next preview."
+        parked = {"vae"} if self.device.type == "cuda" else set()
+        dropped = self.visitors.keys() - parked - {"vae"}
+        self.visitors = {name: self.visitors[name].cpu() for name in self.visitors.keys() & parked}
         clear_device_cache(garbage_collection=bool(dropped))
 
     def close(self) -> None:
@@ -64,7 +74,10 @@ class _Residents:
         clear_device_cache(garbage_collection=True)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, self.dtype)
+        if self.dtype == torch.float32:
+            return nullcontext()
+        # In training, its cache would hold a 16-bit copy of each weight that learns, to be used once.
+        return torch.autocast(self.device.type, self.dtype, cache_enabled=not torch.is_grad_enabled())
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -77,15 +90,25 @@ class _Residents:
             for layer, mode in modes:
                 layer.training = mode
 
-    def checkpoint_gradients(self) -> None:
-        for model in self.live.values():
-            # diffusers' name, then transformers' new and old ones. All are non-reentrant, which frozen inputs need.
-            names = (
-                "enable_gradient_checkpointing",
-                "activation_checkpointing_enable",
-                "gradient_checkpointing_enable",
+    def checkpoint_gradients(self, share: float = 1.0) -> None:
+        "An evenly spread `share` of the denoiser's blocks recompute. It is non-reentrant, which frozen inputs need."
+        places: dict[int, int] = {}
+
+        def run(block: nn.Module, *inputs: Any) -> Any:
+            place = places.setdefault(id(block), len(places))
+            chosen = math.ceil((place + 1) * share) > math.ceil(place * share)
+            return (
+                checkpoint(block, *inputs, use_reentrant=False, preserve_rng_state=False) if chosen else block(*inputs)
             )
-            next(getattr(model, name) for name in names if hasattr(model, name))()
+
+        for name, model in self.live.items():
+            if name == self.family.denoiser:
+                cast(Any, model).enable_gradient_checkpointing(run)
+            else:  # transformers' new name, then its old one
+                (
+                    getattr(model, "activation_checkpointing_enable", None)
+                    or cast(Any, model).gradient_checkpointing_enable
+                )()
 
 # %% ../../nbs/lib/families/models.ipynb #baa4818d
 class Models(_Residents):
@@ -110,8 +133,26 @@ class Models(_Residents):
 
     def text_job(self, name: str, prompt: str) -> Job:
         parts = [self.family.source.fingerprint(part) for part in (name, tokenizer_of(name))]
-        key = ("text", self.family.pipeline, *parts, str(self.dtype), self.lengths[name], prompt)
+        key = ("text", self.family.pipeline, *parts, str(self.visitor_dtype(name)), self.lengths[name], prompt)
         return key, torch.no_grad()(lambda: self._encode_text(name, self.visit(name), [prompt])), repr(prompt)
+
+    def text_jobs(self, name: str, prompts: Sequence[str]) -> Iterator[Job]:
+        "When T5 lacks one caption, it reads the next missing ones too, to save going through its files for each."
+        ready: dict[str, Tensors] = {}
+
+        @torch.no_grad()
+        def compute(index: int) -> Tensors:
+            if prompts[index] not in ready:
+                later = (text for text in prompts[index + 1 :] if self.cache.read(self.text_job(name, text)[0]) is None)
+                encoder = self.visit(name)
+                texts = [prompts[index], *islice(later, T5_CAPTIONS - 1 if isinstance(encoder, StreamedT5) else 0)]
+                parts = self._encode_text(name, encoder, texts)
+                ready.clear()
+                ready.update({text: {k: v[i : i + 1] for k, v in parts.items()} for i, text in enumerate(texts)})
+            return ready.pop(prompts[index])
+
+        for index, prompt in enumerate(prompts):
+            yield self.text_job(name, prompt)[0], partial(compute, index), repr(prompt)
 
     def latent_job(self, item: Item, size: Size, flip: bool) -> Job:
         "The mask is stored in the same entry as the latent, so the two cannot come apart."
@@ -152,6 +193,19 @@ class Models(_Residents):
             parts[name] = {key: value.to(self.device, self.dtype) for key, value in part.items()}
         return self.family.join_text(self.config, parts)
 
+    def _decode(self, latents: Tensor) -> Tensor:
+        "In tiles only if it must: they can leave faint seams."
+        vae: Any = self.visit("vae")
+        with suppress(torch.OutOfMemoryError):
+            return self.family.decode_image(vae, latents)
+        clear_device_cache(garbage_collection=True)
+        vae.tile_sample_min_size, vae.tile_latent_min_size = TILE, TILE // self.family.vae_factor
+        vae.enable_tiling()
+        try:
+            return self.family.decode_image(vae, latents)
+        finally:
+            del self.visitors["vae"]  # it must not encode in tiles
+
     def sample(
         self,
         prompt: str,
@@ -168,7 +222,7 @@ class Models(_Residents):
                 with self.autocast():
                     denoiser = self.live[self.family.denoiser]
                     latents = self.family.denoise(denoiser, text, empty, size, noise, steps, guidance, on_step)
-                pixels = self.family.decode_image(self.visit("vae"), latents)
+                pixels = self._decode(latents)
         finally:
             self.dismiss()
         if not pixels.isfinite().all():

@@ -10,12 +10,15 @@ import math
 from typing import Any
 
 from diffusers import DDPMScheduler
+from diffusers.models.attention import BasicTransformerBlock
+from diffusers.models.resnet import ResnetBlock2D
 from torch import Tensor, nn
 
 from diffusion_kit.config import Config
 from diffusion_kit.data.cache import Tensors
+from diffusion_kit.data.images import Size
 from diffusion_kit.errors import UserError
-from diffusion_kit.families.base import Family
+from diffusion_kit.families.base import Block, Family
 from diffusion_kit.families.source import quiet
 from diffusion_kit.objectives import Diffusion
 
@@ -48,6 +51,22 @@ class StableDiffusion(Family):
         if (kind := training.config.prediction_type) not in ("epsilon", "v_prediction"):
             raise UserError(f"{self.source.name} predicts {kind!r}. Choose a model that predicts epsilon or v.")
         return Diffusion(training.alphas_cumprod, kind == "v_prediction", config.min_snr_gamma)
+
+    def blocks(self, config: Config, size: Size) -> list[Block]:
+        unet, found = self.source.outline("unet"), list[Block]()
+        levels = [
+            *enumerate(unet.down_blocks),
+            *enumerate(unet.up_blocks[::-1]),
+            (len(unet.up_blocks) - 1, unet.mid_block),
+        ]
+        for level, stage in levels:
+            places = size[0] * size[1] // (self.vae_factor * 2**level) ** 2
+            for layer in stage.modules() if stage else ():
+                if isinstance(layer, ResnetBlock2D):
+                    found.append((places * layer.in_channels, 3 + 3 * layer.out_channels / layer.in_channels))
+                elif isinstance(layer, BasicTransformerBlock):
+                    found.append((places * layer.dim, 30))
+        return found
 
     def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, text: Tensors) -> Tensor:
         return denoiser(noisy, timesteps, encoder_hidden_states=text["prompt_embeds"]).sample

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 
 from diffusion_kit.config import Config, filled
 from diffusion_kit.data.cache import Tensors
+from diffusion_kit.data.images import Size
 from diffusion_kit.errors import UserError
-from diffusion_kit.families.base import Family
+from diffusion_kit.families.base import Block, Family
 from diffusion_kit.objectives import FlowMatching
 
 T5 = "text_encoder_3"
@@ -45,7 +46,6 @@ class StableDiffusion3(Family):
             "logit_mean": 0.0,
             "logit_std": 1.0,
             "loss_weighting": "none",
-            "gradient_checkpointing": True,
             "preview_steps": 28,
             "preview_guidance": 4.5,
         }
@@ -81,6 +81,16 @@ class StableDiffusion3(Family):
             "prompt_embeds": torch.cat([nn.functional.pad(states, (0, width - states.shape[-1])), t5], dim=1),
             "pooled_prompt_embeds": torch.cat([clip["pooled"] for clip in clips], dim=-1),
         }
+
+    def blocks(self, config: Config, size: Size) -> list[Block]:
+        model = self.source.outline("transformer")
+        picture = size[0] * size[1] // self.size_step**2
+        text = filled(config.max_sequence_length) + self.source.outline("text_encoder").config.max_position_embeddings
+        attention = 6 + 2 * bool(model.config.qk_norm)
+        return [
+            ((picture + text) * model.inner_dim, 6 + attention * (1 + bool(block.attn2) * picture / (picture + text)))
+            for block in model.transformer_blocks
+        ]
 
     def latent_shift(self, vae: Any) -> float:
         return vae.config.shift_factor or 0.0

@@ -10,19 +10,23 @@ import hashlib
 import importlib
 import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import diffusers
 import torch
-from huggingface_hub import errors, hf_hub_download
+from accelerate import init_empty_weights
+from huggingface_hub import HfApi, errors, hf_hub_download, try_to_load_from_cache
 from huggingface_hub import utils as hub_utils
+from safetensors import SafetensorError
 from torch import nn
 
 from diffusion_kit.errors import UserError, a_few
+from diffusion_kit.families.weights import Shards, StreamedT5, fill
 from diffusion_kit.files import digest
+from diffusion_kit.randomness import seeded
 
 INDEX = "model_index.json"
 # Older diffusers would ignore the newer keyword, and newer ones warn about the older.
@@ -81,7 +85,7 @@ def _sampled_digest(path: Path) -> str:
     return f"{size}:{hasher.hexdigest()}"
 
 # %% ../../nbs/lib/families/source.ipynb #94d499ce
-class ModelSource:
+class _Files:
     def __init__(self, name: str, revision: str | None = None) -> None:
         path = Path(name).expanduser()
         self.folder = path.resolve() if path.is_dir() else None
@@ -130,21 +134,90 @@ class ModelSource:
             self.fingerprints[component] = digest([(file.name, _sampled_digest(file)) for file in files])
         return self.fingerprints[component]
 
+    def shards(self, component: str) -> Shards | None:
+        "None if the component is not stored as safetensors, under the usual names."
+        stem = "model" if self.index[component][0] == "transformers" else "diffusion_pytorch_model"
+        for variant in ("", ".fp16"):
+            with suppress(UserError, OSError, SafetensorError):
+                return Shards([self._file(f"{component}/{stem}{variant}.safetensors")])
+            with suppress(UserError, OSError, SafetensorError, KeyError):
+                names = self.read(f"{component}/{stem}.safetensors.index{variant}.json")["weight_map"].values()
+                return Shards([self._file(f"{component}/{Path(name).name}") for name in sorted(set(names))])
+        return None
+
+    def download_bytes(self, components: Iterable[str]) -> int:
+        "What is still to be fetched, if the hub will say."
+        total = 0
+        with suppress(Exception):  # offline, there is nothing to fetch
+            for file in (
+                [] if self.folder else HfApi().list_repo_tree(self.name, revision=self.revision, recursive=True)
+            ):
+                match = re.fullmatch(r"(\w+)/(diffusion_pytorch_)?model(-\d+-of-\d+)?\.safetensors", file.path)
+                if (
+                    match
+                    and match[1] in components
+                    and not try_to_load_from_cache(self.name, file.path, revision=self.revision)
+                ):
+                    total += getattr(file, "size", 0)
+        return total
+
+# %% ../../nbs/lib/families/source.ipynb #ecfc6240
+class ModelSource(_Files):
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        super().__init__(name, revision)
+        self.outlines: dict[str, Any] = {}
+
+    def outline(self, component: str) -> Any:
+        "The model's layers and shapes, from its config alone."
+        if component not in self.outlines:
+            self.outlines[component] = self._build(component)
+        return self.outlines[component]
+
+    def _build(self, component: str, buffers: bool = False) -> Any:
+        kind, config = self.class_of(component), self.read(f"{component}/config.json")
+        with quiet(), init_empty_weights(include_buffers=not buffers), seeded("outline"):
+            return (
+                kind(kind.config_class.from_dict(config)) if hasattr(kind, "config_class") else kind.from_config(config)
+            )
+
     def load(self, component: str, **options: Any) -> Any:
         "A tokenizer or a scheduler; `load_model` is for weights."
         with quiet():
             kind = self.class_of(component)
             try:
                 return kind.from_pretrained(self.name, subfolder=component, revision=self.revision, **options)
-            except torch.OutOfMemoryError as error:
-                fix = "Restart the kernel to free it. For SD3, `t5 = false` needs far less."
-                raise UserError(f"The {component} of {self.name} does not fit in the device's memory. {fix}") from error
+            except torch.OutOfMemoryError:
+                raise
             except Exception as error:
                 fix = "Check that the folder is complete." if self.folder else "Check the connection and the free disk."
                 raise UserError(f"Could not load the {component} of {self.name}: {error} {fix}") from error
 
-    def load_model(self, component: str, dtype: torch.dtype, device: str | torch.device = "cpu") -> nn.Module:
-        "Frozen, and loaded straight into its dtype and device: a free Colab has less RAM than GPU memory."
+    def _matching_shards(self, component: str, ignored: tuple[str, ...] = ()) -> Shards | None:
+        shards, shapes = self.shards(component), self.outline(component).state_dict()
+        whole = shards and all(k in ignored or (k in shards and shards.shape(k) == v.shape) for k, v in shapes.items())
+        return shards if whole else None
+
+    def load_encoder(self, component: str, dtype: torch.dtype, device: torch.device) -> nn.Module:
+        "For reading only, which lets T5 stay on the disk."
+        if self.is_t5(component) and (
+            shards := self._matching_shards(component, ("shared.weight", "encoder.embed_tokens.weight"))
+        ):
+            return StreamedT5(self._build(component), shards)
+        return self.load_model(component, dtype, device)
+
+    def is_t5(self, component: str) -> bool:
+        return self.index[component][1] == "T5EncoderModel"
+
+    def load_model(
+        self, component: str, dtype: torch.dtype, device: str | torch.device = "cpu", quantize: bool = False
+    ) -> nn.Module:
+        "Frozen, and loaded straight into its dtype and device."
+        if self.index[component][0] == "diffusers" and (shards := self._matching_shards(component)):
+            outline = self.outline(component)
+            computed = bool(dict(outline.named_buffers()).keys() - shards.keys())
+            return fill(self._build(component, computed), shards, dtype, torch.device(device), quantize=quantize).eval()
+        if quantize:
+            raise UserError(f"`quantize` needs the {component} of {self.name} in safetensors. Turn it off.")
         options = {DTYPE_KEYWORD: dtype, "device_map": {"": str(device)}, "output_loading_info": True}
         try:
             model, info = self.load(component, **options)

@@ -24,7 +24,7 @@ from diffusion_kit.lora import file_key
 class Method(ABC):
     defaults: ClassVar[dict[str, Any]]  # what practitioners use on the real models
     artifact: ClassVar[str]  # the file or folder that it exports
-    is_small: ClassVar[bool] = True  # small enough to keep with each preview
+    learns_all: ClassVar[bool] = False  # otherwise, what learns is small enough to keep with each preview
 
     def __init__(self, config: Config, family: Family) -> None:
         self.config, self.family = config, family
@@ -57,6 +57,10 @@ class Method(ABC):
     def remark(self, item: Item) -> str | None:
         "A warning about `item`, if the method has one."
         return None
+
+    @abstractmethod
+    def learning(self, name: str) -> int:
+        "How many numbers learn in one of the `tuned` components."
 
     @abstractmethod
     def attach(self, models: Models) -> None:

@@ -27,11 +27,13 @@ class DreamBooth(Method):
         "batch_size": 1,
         "lr": 2e-6,
         "weight_decay": 1e-2,
-        "gradient_checkpointing": True,
         "checkpoint_every": 200,  # each is about 10 GB for SD 1.5
     }
     artifact = "pipeline"
-    is_small = False
+    learns_all = True
+
+    def learning(self, name: str) -> int:
+        return sum(p.numel() for p in self.family.source.outline(name).parameters())
 
     def attach(self, models: Models) -> None:
         for name in self.tuned:

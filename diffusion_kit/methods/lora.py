@@ -11,13 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
 from safetensors.torch import load_file, save
 from torch import Tensor
 
 from diffusion_kit.config import filled
 from diffusion_kit.families.models import Models
-from diffusion_kit.families.source import quiet
 from diffusion_kit.lora import LORA_FILE, add_lora, apply_max_norm, require_targets
 from diffusion_kit.methods.base import Method, trainable
 from diffusion_kit.randomness import seeded
@@ -33,15 +31,24 @@ class Lora(Method):
         return {"alpha": self.config.rank}
 
     def prepare(self, models: Models) -> None:
-        with quiet(), init_empty_weights(), seeded("outline"):  # layers' names, without their weights
-            outline = self.family.source.class_of(self.family.denoiser).from_config(self.family.denoiser_config)
-        require_targets(outline, filled(self.config.targets))
+        require_targets(self.family.source.outline(self.family.denoiser), filled(self.config.targets))
+
+    def targets(self, name: str) -> list[str]:
+        return filled(self.config.targets) if name == self.family.denoiser else CLIP_TARGETS
+
+    def learning(self, name: str) -> int:
+        ends, parameters = (
+            tuple(f".{end}.weight" for end in self.targets(name)),
+            self.family.source.outline(name).named_parameters(),
+        )
+        return filled(self.config.rank) * sum(
+            len(p) + p.numel() // len(p) for key, p in parameters if f".{key}".endswith(ends)
+        )
 
     def attach(self, models: Models, alpha: float | None = None) -> None:
         config = self.config
         for name in self.tuned:
-            model, denoises = models.load(name), name == self.family.denoiser
-            targets = filled(config.targets) if denoises else CLIP_TARGETS
+            model, targets, denoises = models.load(name), self.targets(name), name == self.family.denoiser
             with seeded(config.seed, "adapters", name):
                 # Stock diffusers drops a text encoder's DoRA magnitudes when it loads them, so those get plain LoRA.
                 add_lora(model, targets, filled(config.rank), alpha or config.alpha, dora=config.dora and denoises)

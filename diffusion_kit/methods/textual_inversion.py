@@ -122,6 +122,9 @@ class TextualInversion(Method):
             f"Its caption lacks {self.token}, so the token is put in front. `trigger` can name words for it to replace."
         )
 
+    def learning(self, name: str) -> int:
+        return self.config.vectors * self.family.source.outline(name).config.hidden_size
+
     def attach(self, models: Models) -> None:
         models.load(self.family.denoiser)
         encoder: Any = models.load("text_encoder")

@@ -27,7 +27,6 @@ def practice_path(name: str) -> Path:
 SHARED: dict[str, Any] = {
     "batch_size": 5,
     "buckets": False,
-    "gradient_checkpointing": False,
     "max_sequence_length": 1,
     "preview_steps": 20,
     "preview_guidance": 2.0,

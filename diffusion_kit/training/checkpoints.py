@@ -14,11 +14,11 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 
 from diffusion_kit.errors import UserError, a_few
+from diffusion_kit.families.weights import Shards
 from diffusion_kit.files import digest, file_digest, json_bytes, patiently, remove_folder, require_format, write_folder
 from diffusion_kit.training.folder import Record, by_step, step_name
 
@@ -77,26 +77,6 @@ class Damaged(UserError):
     pass
 
 
-class _Shards(Mapping[str, Tensor]):
-    "Reads a tensor when it is asked for."
-
-    def __init__(self, files: list[Path]) -> None:
-        self.places: dict[str, Path] = {}
-        for path in files:
-            with safe_open(path, "pt") as file:
-                self.places |= dict.fromkeys(file.keys(), path)
-
-    def __getitem__(self, name: str) -> Tensor:
-        with safe_open(self.places[name], "pt") as file:
-            return file.get_tensor(name).clone()  # a view would keep the whole shard mapped
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.places)
-
-    def __len__(self) -> int:
-        return len(self.places)
-
-
 class Checkpoint:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -125,7 +105,7 @@ class Checkpoint:
         return json.loads((self.path / "metrics.json").read_bytes())
 
     def group(self, name: str) -> Mapping[str, Tensor]:
-        return _Shards([self.path / file for file in self.files if file.startswith(f"{name}-")])
+        return Shards([self.path / file for file in self.files if file.startswith(f"{name}-")])
 
     @torch.no_grad()
     def load_into(self, groups: Groups) -> None:

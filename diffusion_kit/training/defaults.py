@@ -23,7 +23,8 @@ from diffusion_kit.training.hardware import Hardware
 GENERAL = {
     "flip": False,
     "train_text_encoder": False,
-    "gradient_checkpointing": False,
+    "optimizer": None,  # these two are chosen with the memory plan, and then inherited
+    "quantize": None,
     "checkpoint_every": 50,
     "class_images": 100,
 }
@@ -65,7 +66,7 @@ def fill(
 
     config = with_defaults(base_defaults(config.method, family) | {"precision": hardware.precisions[0]})
     every = max(1, filled(config.steps) // 5)
-    derived = {"micro_batch": config.batch_size, "buckets": isinstance(config.resolution, int), "preview_every": every}
+    derived = {"buckets": isinstance(config.resolution, int), "preview_every": every}
     derived |= {"validate_every": max(1, every // 4)} | METHODS[config.method](config, family).derived_defaults()
     return with_defaults(derived)
 

@@ -45,12 +45,16 @@ class Engine:
         groups: dict[str, dict[str, Tensor]] = {}
         for name, p in self.parameters.items():
             for key, value in self.optimizer.state[p].items():
-                groups.setdefault(f"adam_{key}", {})[name] = value
+                if not key.startswith("qmap"):  # 8-bit AdamW's fixed tables
+                    groups.setdefault(f"adam_{key}", {})[name] = torch.as_tensor(value)
         return groups
 
     def restore(self, checkpoint: Checkpoint) -> None:
         "The optimizer's state. The weights were restored before `start`."
-        checkpoint.load_into(self._moments())
+        checkpoint.load_into(groups := self._moments())
+        for name, p in self.parameters.items():
+            if isinstance(self.optimizer.state[p]["step"], int):  # 8-bit AdamW's
+                self.optimizer.state[p]["step"] = int(groups["adam_step"][name])
 
     def save(self, done: int, write: Callable[[Groups], None]) -> None:
         "The leader calls `write` with the weights and the optimizer's state."

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/lib/training/hardware.ipynb #dae0bc70
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 import psutil
 import torch
@@ -19,15 +20,19 @@ from diffusion_kit.errors import UserError
 class Hardware:
     device: torch.device
     precisions: tuple[str, ...]  # the best first
+    name: str
+    memory: float  # bytes
+    has_bitsandbytes: bool
 
     def nearest(self, precision: str) -> str:
         return precision if precision in self.precisions else self.precisions[0]
 
 
-def describe(device: torch.device, capability: int = 0) -> Hardware:
-    if device.type == "cuda":
-        return Hardware(device, ("bf16", "fp16", "fp32") if capability >= 8 else ("fp16", "fp32"))
-    return Hardware(device, ("fp32", "fp16", "bf16") if device.type == "cpu" else ("fp32",))
+def describe(kind: str, name: str, memory: float, capability: int = 0, bitsandbytes: bool = True) -> Hardware:
+    device = torch.device(kind)
+    on_gpu = ("bf16", "fp16", "fp32") if capability >= 8 else ("fp16", "fp32")
+    precisions = {"cuda": on_gpu, "cpu": ("fp32", "fp16", "bf16")}.get(device.type, ("fp32",))
+    return Hardware(device, precisions, name, memory, bitsandbytes and device.type != "mps")
 
 
 def find_hardware(name: str | None) -> Hardware:
@@ -36,8 +41,13 @@ def find_hardware(name: str | None) -> Hardware:
     chosen = {None: present[0], "cuda": "cuda:0"}.get(name, name)
     if chosen not in present:
         raise UserError(f"There is no device {name} here. Leave `device` unset, or choose from: {', '.join(present)}.")
-    device = torch.device(chosen)
-    return describe(device, torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0)
+    quant = find_spec("bitsandbytes") is not None
+    if chosen in gpus:
+        gpu = torch.cuda.get_device_properties(chosen)
+        return describe(chosen, gpu.name, gpu.total_memory, gpu.major, quant)
+    if chosen == "mps":
+        return describe(chosen, "Apple's GPU", torch.mps.recommended_max_memory())
+    return describe("cpu", "the CPU", psutil.virtual_memory().total, bitsandbytes=quant)
 
 
 def memory_use(device: torch.device) -> dict[str, list[int]]:

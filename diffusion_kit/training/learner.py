@@ -50,7 +50,11 @@ class _State:
         self.saved_at, self.lr_share, self.figures = len(self.metrics), 1.0, dict[str, float]()
         self.losses = partial(slot_losses, models, models.family.objective(config))
         with self.group.together():
-            self.ema = EMA(self.parameters.values()) if config.ema and self.group.leads else None
+            self.ema = (
+                EMA(self.parameters.values(), device="cpu" if config.offload_ema else None)
+                if config.ema and self.group.leads
+                else None
+            )
             if checkpoint:
                 checkpoint.load_into({"weights": self.parameters, **self._average()})
                 if self.ema:
@@ -102,9 +106,9 @@ class Learner(_State):
         self.examples, self.note = examples, note
         self.micro_batch = min(filled(plan.config.micro_batch), filled(plan.config.batch_size))
         self.paired = bool(plan.config.class_prompt)  # whether a class picture goes through with its slot's own
-        self.recomputes = bool(plan.config.gradient_checkpointing)
-        if self.recomputes:
-            self.models.checkpoint_gradients()
+        self.recomputes = plan.config.recompute_share == 1  # whether all the blocks do
+        if plan.config.recompute_share:
+            self.models.checkpoint_gradients(plan.config.recompute_share)
 
     def update(self) -> Record:
         "Do the next update, and return its line of metrics."
@@ -136,7 +140,7 @@ class Learner(_State):
                 raise
             held = min(self.micro_batch, math.ceil(len(slots) / self.group.size))
             retry: Record = {"micro_batch": math.ceil(held / 2)} if self.micro_batch > 1 else {}
-            retry = retry or ({} if self.recomputes else {"gradient_checkpointing": True})
+            retry = retry or ({} if self.recomputes else {"gradient_checkpointing": True, "recompute_share": 1.0})
             fix = ", ".join(f"`{name}` = {value}" for name, value in retry.items()) or "zero3 or a larger GPU"
             failure = OutOfMemory(f"Process {self.group.rank} ran out of memory. Resume with {fix}.")
             failure.retry = retry

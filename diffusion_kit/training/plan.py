@@ -9,7 +9,7 @@ __all__ = []
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from diffusion_kit.config import Config, filled
+from diffusion_kit.config import Config, filled, used_by
 from diffusion_kit.data.captions import Variants
 from diffusion_kit.data.check import advice
 from diffusion_kit.data.images import Size
@@ -28,6 +28,7 @@ from diffusion_kit.practice.presets import (
     PRACTICE_SUBJECT,
     subject_prompts,
 )
+from diffusion_kit.training.budget import CHOSEN, check_disk, describe_plan, disk_needs, require_fit
 from diffusion_kit.training.dataset import (
     caption_problems,
     class_problems,
@@ -40,7 +41,9 @@ from diffusion_kit.training.dataset import (
 from diffusion_kit.training.defaults import base_defaults, fill, size_of
 from diffusion_kit.training.folder import Record, RunFolder
 from diffusion_kit.training.group import Group, uses_gpus
-from diffusion_kit.training.hardware import find_hardware
+from diffusion_kit.training.hardware import Hardware, find_hardware
+from diffusion_kit.training.memory import Job, choose
+from diffusion_kit.training.optimizer import require_packing
 from diffusion_kit.training.resume import default_name, learning_settings, listing, require_same_run
 
 MOST_NOTES = 12  # about single files; the rest are in the run's data-warnings.txt
@@ -62,6 +65,8 @@ class Plan:
     notes: list[str]
     problems: list[Problem]
     group: Group
+    hardware: Hardware
+    summary: dict[str, str]  # how it will run, and what it will need
 
     @property
     def is_finished(self) -> bool:
@@ -113,13 +118,29 @@ def _saved_run(folder: RunFolder) -> tuple[Config | None, Record]:
     return (Config.load(folder.config_file), folder.identity()) if folder.is_run and folder.has_work else (None, {})
 
 # %% ../../nbs/lib/training/plan.ipynb #f72dc58a
-def make_plan(given: Config, progress: bool = False, group: Group | None = None) -> Plan:
+def _budget(job: Job, hardware: Hardware, saved: Config | None, out: Path, notes: list[str]) -> dict[str, str]:
+    "Completes the job's config, and describes the result."
+    require_packing(job.config, hardware)
+    choice = choose(job, hardware, saved)
+    needs = disk_needs(job, choice)
+    if not (saved and existing_export(RunFolder(out).export, job.config.steps, job.config.ema)):
+        require_fit(job, choice, hardware, notes.append)
+    if not saved:
+        check_disk(needs, out, notes.append)
+    for name, value in choice.settings().items():
+        setattr(job.config, name, value if used_by(name, job.config.method) else None)
+    return describe_plan(job, choice, hardware, needs)
+
+
+def make_plan(
+    given: Config, progress: bool = False, group: Group | None = None, hardware: Hardware | None = None
+) -> Plan:
     if not isinstance(given, Config):
         raise UserError(f"Give a Config, not a {type(given).__name__}. For a file, use Config.load(path).")
     given, notes = with_practice_defaults(given.replace()), list[str]()
     group = group or Group()
     spread = group.local_size > 1 and uses_gpus(given.device)
-    hardware = find_hardware(f"cuda:{group.local_rank}" if spread else given.device)
+    hardware = hardware or find_hardware(f"cuda:{group.local_rank}" if spread else given.device)
     if group.control and given.processes not in (None, group.size):
         notes.append(f"`processes` is ignored: this group was started with {group.size}.")
     saved, before = _saved_run(RunFolder(given.out)) if given.out else (None, {})
@@ -129,8 +150,9 @@ def make_plan(given: Config, progress: bool = False, group: Group | None = None)
     class_report = read_class_data(config, progress)
     identity = _identity(config, family, report.items, class_report.items)
 
-    # The device chooses an unset precision, and the folder's name must not depend on the device.
-    name = default_name(config.replace(precision=given.precision), identity)
+    # The device chooses these when they are unset, and the folder's name must not depend on the device.
+    unchosen = config.replace(precision=given.precision, optimizer=given.optimizer, quantize=given.quantize or None)
+    name = default_name(unchosen, identity)
     folder = RunFolder(given.out or Path(given.runs_dir or "runs", name))
     if not given.out:
         saved, before = _saved_run(folder)
@@ -152,6 +174,9 @@ def make_plan(given: Config, progress: bool = False, group: Group | None = None)
     family.check(config)
     method, models = METHODS[config.method](config, family), Models(config, family, hardware.device, precision)
     method.prepare(models)
+    job = Job(method, size, precision, group.size if group.control else config.processes or 1)
+    summary = _budget(job, hardware, saved, folder.path, notes)
+    models.quantize = bool(config.quantize)
 
     trigger = trigger_of(method, report.items)
     if config.preview_prompts is None:
@@ -189,6 +214,8 @@ def make_plan(given: Config, progress: bool = False, group: Group | None = None)
         notes,
         problems,
         group,
+        hardware,
+        summary,
     )
 
 
@@ -204,6 +231,9 @@ def make_shared_plan(given: Config, progress: bool, group: Group) -> Plan:
         with group.together():
             if group.leads == turn:
                 plan = make_plan(given, progress, group)
+    for name, value in group.leaders({name: getattr(plan.config, name) for name in CHOSEN}).items():
+        setattr(plan.config, name, value)  # the devices may differ
+    plan.models.quantize = bool(plan.config.quantize)
     own = digest([learning_settings(plan.config), plan.identity, plan.config.steps, str(plan.models.dtype)])
     if len(set(group.gather(own))) > 1:
         raise UserError(

@@ -39,7 +39,8 @@ def _fill_cache(plan: Plan, jobs: Callable[[], Iterable[Job]], phase: str, statu
 def get_ready(plan: Plan, checkpoint: Checkpoint | None, status: Status, previews: Previews) -> Learner:
     config, models, group, texts = plan.config, plan.models, plan.group, all_texts(plan)
     frozen = [name for name in models.tokenizers if name not in plan.method.tuned]
-    _fill_cache(plan, lambda: (models.text_job(n, text) for n in frozen for text in texts), "encoding captions", status)
+    _fill_cache(plan, lambda: (job for n in frozen for job in models.text_jobs(n, texts)), "encoding captions", status)
+    _fill_cache(plan, Examples(plan, plan.class_items).latent_jobs, "encoding pictures", status)
 
     status.report("loading the model")
     with group.together():
@@ -50,7 +51,8 @@ def get_ready(plan: Plan, checkpoint: Checkpoint | None, status: Status, preview
     with group.together():
         if drawn and group.leads:
             plan.folder.record(config, plan.identity)
-    _fill_cache(plan, examples.latent_jobs, "encoding pictures", status)
+    if drawn:
+        _fill_cache(plan, examples.latent_jobs, "encoding class images", status)
 
     with group.together():
         if group.leads and config.preview_every and not previews.exist(0):

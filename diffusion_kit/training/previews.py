@@ -76,7 +76,7 @@ class Previews:
         (folder / "prompts.json").write_bytes(json_bytes(prompts))
         if self.scorer:
             (folder / "scores.json").write_bytes(json_bytes(self.scorer(pictures)))
-        if step and method.is_small:
+        if step and not method.learns_all:
             method.write(
                 {name: p.detach().cpu() for name, p in trainable(self.plan.models).items()}, folder / method.artifact
             )

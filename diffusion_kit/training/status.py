@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/lib/training/status.ipynb #c8311fe7
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -79,6 +80,8 @@ class ProgressBar:
         self.phase = ""
 
     def __call__(self, status: Record) -> None:
+        for name, text in status.get("plan", {}).items() if not self.phase else ():
+            tqdm.write(f"{name}: {text}", file=sys.stderr)
         if status["phase"] != self.phase:
             if self.bar is not None:
                 self.bar.close()

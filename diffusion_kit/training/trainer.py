@@ -185,7 +185,7 @@ def _open_status(plan: Plan, progress: bool) -> Status:
         status.watcher = ProgressBar()
     for note in filter(None, [*plan.notes, os.environ.get("DIFFUSION_KIT_NOTE")]):  # the supervisor's, on a restart
         status.note(note)
-    status.report("starting")
+    status.report("starting", plan=plan.summary)
     return status
 
 

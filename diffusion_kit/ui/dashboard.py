@@ -58,7 +58,7 @@ class _View:
         self.run, self.folder, self.config = run, RunFolder(run.path), run.config
         self.steps, self.next_chart, self.previewed, self.in_cell = filled(self.config.steps), 0.0, [-1], False
         self.head, self.notes, self.pictures = widgets.HTML(), widgets.HTML(), widgets.HTML()
-        self.chart, self.scores = chart_widget(), chart_widget()
+        self.chart, self.scores, self.opened = chart_widget(), chart_widget(), time.monotonic()
         self.slider = widgets.SelectionSlider(
             options=[0], description="Step", style={"description_width": "36px"}, layout={"display": "none"}
         )
@@ -81,7 +81,8 @@ class _View:
             *[f"saved at step {saved}"] * bool(saved),
             *filter(None, [advice.get(phase)]),
         ]
-        self.head.value = _headline(status, remarks)
+        plan = (f'<div style="{MUTED}">{name}: {escape(text)}</div>' for name, text in status.get("plan", {}).items())
+        self.head.value = _headline(status, remarks) + "".join(plan)
         self.buttons.layout.display = (
             None if phase == "training" and (not self.in_cell or clicks_reach_a_running_cell()) else "none"
         )
@@ -90,7 +91,7 @@ class _View:
         began = time.monotonic()
         if (began > self.next_chart or phase in ENDINGS) and (metrics := self.run.metrics):
             self.chart.value, self.chart.layout.display = training_chart({"": metrics}, self.steps), None
-            self.next_chart = began + max(1.0, 20 * (time.monotonic() - began))
+            self.next_chart = began + max(1.0, min((began - self.opened) / 5, 200 * (time.monotonic() - began)))
         if (steps := list(by_step(self.folder.previews))) and steps != self.previewed:
             self._add_previews(steps)
 

@@ -21,7 +21,10 @@ class Field:
         self.choices = [False, True] if is_switch(name) else about(name)["choices"]
         if self.choices:
             options = [({True: "on", False: "off"}.get(choice, choice), choice) for choice in self.choices]
-            self.input = widgets.Dropdown(options=[("automatic", "")] * (self.default is None) + options, layout=layout)
+            self.input = widgets.Dropdown(
+                options=[("off" if name == "deepspeed" else "automatic", "")] * (self.default is None) + options,
+                layout=layout,
+            )
         else:
             kind = widgets.Textarea if name == "preview_prompts" else widgets.Combobox if suggestions else widgets.Text
             more = {"options": suggestions} if suggestions else {}
