@@ -7,7 +7,7 @@ COLAB_PYTHON ?= $(shell for p in python3.13 $$HOME/.pyenv/versions/3.13*/bin/pyt
 COLAB_TORCH ?= torch==2.11.0
 BIN := .venv/bin
 
-.PHONY: lab demo test test-full test-colab lint export dist practice-models clean
+.PHONY: lab demo test test-full test-colab lint export bench dist practice-models clean
 
 lab: .venv/.lab
 	@$(BIN)/python scripts/lab.py $(PORT)
@@ -36,6 +36,9 @@ export: .venv/.dev
 	$(BIN)/ruff format -q
 	$(BIN)/nbdev-export
 	$(BIN)/python scripts/settings_page.py > docs/settings.md
+
+bench: .venv/.dev
+	$(BIN)/python benchmarks/bench.py $(ARGS)
 
 dist: .venv/.dev
 	rm -rf build dist

@@ -1,48 +1,133 @@
-"""A few updates of each method on a full-size SD 1.5 with random weights.
-
-    python benchmarks/full_size.py PICTURES WORK_FOLDER
-
-It shows that nothing assumes the practice models' dimensions. It needs about 16 GB of memory and 25 GB of disk.
-"""
+"""The real architectures with random weights, written a shard at a time. Run: python benchmarks/full_size.py FOLDER"""
 
 import json
-import os
-import shutil
-import subprocess
 import sys
-import time
 from pathlib import Path
+from typing import Any
 
-BUILD = """
-import sys, torch
-from diffusers import AutoencoderKL, PNDMScheduler, StableDiffusionPipeline, UNet2DConditionModel
-from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
+import diffusers
+import torch
+import transformers
+from accelerate import init_empty_weights
+from safetensors.torch import save_file
+
 from diffusion_kit import practice_path
 
-torch.manual_seed(0)
-unet = UNet2DConditionModel(sample_size=64, cross_attention_dim=768)
-blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
-vae = AutoencoderKL(**blocks, block_out_channels=(128, 256, 512, 512), layers_per_block=2, sample_size=512)
-clip = CLIPTextModel(CLIPTextConfig(hidden_size=768, intermediate_size=3072, num_attention_heads=12, eos_token_id=2))
-tokenizer = CLIPTokenizer.from_pretrained(practice_path("practice-sd") / "tokenizer", model_max_length=77)
-scheduler = PNDMScheduler(1000, 0.00085, 0.012, "scaled_linear", skip_prk_steps=True, steps_offset=1)
-pipeline = StableDiffusionPipeline(vae, clip, tokenizer, unet, scheduler, None, None, None, False)
-pipeline.to(torch.float16).save_pretrained(sys.argv[1])
-"""
-FLAGS = "--steps 3 --batch-size 1 --resolution 256 --preview-every 3 --preview-steps 2 --preview-prompts sks"
+SD3_BLOCKS = 6  # of 24, in the model that is timed
+CLIP_L = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12, "projection_dim": 768}
+CLIP_G = {"hidden_size": 1280, "intermediate_size": 5120, "num_attention_heads": 20, "projection_dim": 1280}
 
-pictures, work = Path(sys.argv[1]), Path(sys.argv[2])
-if not (work / "model").exists():
-    subprocess.run([sys.executable, "-c", BUILD, work / "model"], check=True)
-for method in ("textual_inversion", "lora", "dreambooth"):
-    command = [str(Path(sys.executable).with_name("diffusion-kit")), "train", "--method", method, *FLAGS.split()]
-    command += ["--model", f"{work}/model", "--data", str(pictures), "--out", f"{work}/{method}"]
-    began = time.monotonic()
-    child = subprocess.Popen(command + ["--prompt", "a photo of sks toy"] * (method != "textual_inversion"))
-    _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        sys.exit(f"{method} failed")
-    updates = [json.loads(line)["seconds"] for line in (work / method / "metrics.jsonl").read_text().splitlines()]
-    seconds, peak = time.monotonic() - began, usage.ru_maxrss / 2**20
-    print(f"== {method}: {seconds:.0f} s in all, updates {updates}, peak {peak:.1f} GiB", flush=True)
-    shutil.rmtree(work / method / "checkpoints")
+
+def vae(**more: Any) -> Any:
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+    return diffusers.AutoencoderKL(**blocks, block_out_channels=(128, 256, 512, 512), layers_per_block=2, **more)
+
+
+def sd15() -> dict[str, Any]:
+    return {
+        "unet": diffusers.UNet2DConditionModel(sample_size=64, cross_attention_dim=768),
+        "vae": vae(sample_size=512),
+        "text_encoder": transformers.CLIPTextModel(transformers.CLIPTextConfig(**CLIP_L, eos_token_id=2)),
+    }
+
+
+def sd3(whole: bool) -> dict[str, Any]:
+    "SD3.5-medium; or SD3-medium cut down to a few blocks, and one of T5."
+    shape = {"num_attention_heads": 24, "caption_projection_dim": 1536}
+    shape |= (
+        {"num_layers": 24, "pos_embed_max_size": 384}
+        if whole
+        else {"num_layers": SD3_BLOCKS, "pos_embed_max_size": 192}
+    )
+    newer = {"dual_attention_layers": tuple(range(13)), "qk_norm": "rms_norm"} if whole else {}
+    t5 = {"d_model": 4096, "d_ff": 10240, "num_heads": 64, "feed_forward_proj": "gated-gelu"}
+    clips = [
+        transformers.CLIPTextConfig(**size, eos_token_id=2) for size in (CLIP_L, CLIP_G | {"num_hidden_layers": 32})
+    ]
+    return {
+        "transformer": diffusers.SD3Transformer2DModel(**shape, **newer),
+        "vae": vae(
+            latent_channels=16,
+            shift_factor=0.0609,
+            scaling_factor=1.5305,
+            use_quant_conv=False,
+            use_post_quant_conv=False,
+        ),
+        "text_encoder": transformers.CLIPTextModelWithProjection(clips[0]),
+        "text_encoder_2": transformers.CLIPTextModelWithProjection(clips[1]),
+        "text_encoder_3": transformers.T5EncoderModel(transformers.T5Config(**t5, num_layers=24 if whole else 1)),
+    }
+
+
+def write_weights(model: Any, folder: Path) -> None:
+    "In fp16. Stretches of one pool of noise are as good for timing as fresh noise, and far quicker."
+    ours, pool = hasattr(model, "save_config"), torch.randn(2**22, generator=torch.manual_seed(0))
+    stem, shards, size = "diffusion_pytorch_model" if ours else "model", [dict[str, torch.Size]()], 0
+    for name, tensor in model.state_dict().items():
+        if type(model).__name__ == "CLIPTextModel":  # as the published files have it
+            name = f"text_model.{name.removeprefix('text_model.')}"
+        if (size := size + tensor.numel()) > 2**30:
+            shards, size = [*shards, {}], tensor.numel()
+        shards[-1][name] = tensor.shape
+
+    def values(name: str, shape: torch.Size) -> torch.Tensor:
+        if len(shape) == 1:
+            return torch.full(shape, float(name.endswith("weight")), dtype=torch.float16)
+        noise = (pool.roll(int(torch.randint(2**22, ()))) * 0.5 / shape[1:].numel() ** 0.5).half()
+        return noise.repeat(shape.numel() // len(pool) + 1)[: shape.numel()].view(shape).clone()
+
+    if ours:
+        model.save_config(folder)
+    else:
+        model.config.architectures = [type(model).__name__]
+        model.config.save_pretrained(folder)
+    places = {}
+    for number, shard in enumerate(shards, 1):
+        file = stem + f"-{number:05d}-of-{len(shards):05d}" * (len(shards) > 1) + ".safetensors"
+        save_file({name: values(name, shape) for name, shape in shard.items()}, folder / file, {"format": "pt"})
+        places |= dict.fromkeys(shard, file)
+    if len(shards) > 1:
+        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+
+
+def write_tokenizer(folder: Path, t5: bool) -> str:
+    if t5:
+        pieces = ["<pad>", "</s>", "<unk>", "▁", *"abcdefghijklmnopqrstuvwxyz"]
+        transformers.T5Tokenizer(vocab=[(piece, 0.0) for piece in pieces], extra_ids=0).save_pretrained(folder)
+        return "T5TokenizerFast"
+    toy = json.loads((practice_path("practice-sd") / "tokenizer/tokenizer.json").read_text())["model"]
+    marks = ["<|startoftext|>", "<|endoftext|>"]
+    words = [word for word in toy["vocab"] if word not in marks]
+    words += [f"spare{i}" for i in range(49406 - len(words))] + marks  # the peers train the whole table
+    folder.mkdir(exist_ok=True)
+    (folder / "vocab.json").write_text(json.dumps({word: i for i, word in enumerate(words)}))
+    (folder / "merges.txt").write_text("#version: 0.2\n" + "".join(f"{a} {b}\n" for a, b in toy["merges"]), "utf-8")
+    (folder / "tokenizer_config.json").write_text('{"model_max_length": 77, "tokenizer_class": "CLIPTokenizer"}')
+    return "CLIPTokenizer"
+
+
+def build(folder: Path) -> None:
+    "The folder's name says which: sd15, sd3-cut or sd35."
+    is_sd = folder.name == "sd15"
+    with init_empty_weights(include_buffers=True):
+        models = sd15() if is_sd else sd3(whole=folder.name == "sd35")
+    scheduler = (
+        diffusers.PNDMScheduler(1000, 0.00085, 0.012, "scaled_linear", skip_prk_steps=True, steps_offset=1)
+        if is_sd
+        else diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
+    )
+    scheduler.save_pretrained(folder / "scheduler")
+    index: dict[str, Any] = {"_class_name": "StableDiffusionPipeline" if is_sd else "StableDiffusion3Pipeline"}
+    index |= {"_diffusers_version": "0.30.0", "scheduler": ["diffusers", type(scheduler).__name__]}
+    index |= dict.fromkeys(["safety_checker", "feature_extractor"] * is_sd, [None, None])
+    for name, model in models.items():
+        write_weights(model, folder / name)
+        index[name] = [type(model).__module__.split(".")[0], type(model).__name__]
+        if name.startswith("text"):
+            tokenizer = name.replace("text_encoder", "tokenizer")
+            index[tokenizer] = ["transformers", write_tokenizer(folder / tokenizer, t5=name.endswith("3"))]
+    (folder / "model_index.json").write_text(json.dumps(index))
+
+
+if __name__ == "__main__":
+    build(Path(sys.argv[1]))

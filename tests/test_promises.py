@@ -48,7 +48,8 @@ def surface():
     yield from (f"Config.{name} = {field.default!r}" for name, field in Config.model_fields.items())
     for command, parser in make_parser()._subparsers._group_actions[0].choices.items():
         flags = [action.option_strings[-1] if action.option_strings else action.dest for action in parser._actions]
-        yield f"diffusion-kit {command} {' '.join(flag for flag in flags if command not in ('train', 'plan') or flag == 'config')}"
+        own = [flag for flag in flags if command not in ("train", "plan") or flag == "config"]
+        yield f"diffusion-kit {command} {' '.join(own)}"
 
 
 def test_the_public_surface_is_the_snapshot():

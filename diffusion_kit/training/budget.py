@@ -26,13 +26,13 @@ FREE_DRIVE = 15 * 2**30
 def amount(size: float) -> str:
     return f"{size / 2**30:.1f} GB" if size >= 2**30 / 10 else f"{math.ceil(size / 2**20)} MB"
 
-# %% ../../nbs/lib/training/budget.ipynb #c24ff456
+# %% ../../nbs/lib/training/budget.ipynb #cf2655d8
 def _ways_out(job: Job, hardware: Hardware) -> Iterator[str]:
     def would_fit(
-        device: Hardware = hardware, size: tuple[int, int] = job.size, kind: type = type(job.method), **changes: object
+        device: Hardware = hardware, size: tuple[int, int] = job.size, kind: type | None = None, **changes: object
     ) -> bool:
         config = job.config.replace(**dict.fromkeys(CHOSEN) | changes)
-        method = kind(config, job.family) if kind is Lora else copy(job.method)
+        method = kind(config, job.family) if kind else copy(job.method)
         method.config = config
         other = Job(method, size, job.precision, config.processes or job.processes)
         return fits(other, choose(other, device), device)
