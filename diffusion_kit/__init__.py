@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Callback', 'Config', 'Run', 'UserError', 'check', 'launch', 'practice_path', 'train']
 
-# %% ../nbs/lib/package.ipynb #fc24226c
+# %% ../nbs/lib/package.ipynb #2f087e3c
+import logging
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from diffusion_kit.training.trainer import train as train
 
 __version__ = "0.1.0"
+# On some CPUs, importing bitsandbytes (as peft does) complains about an inference kernel that training never uses.
+logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "gemm_4bit" not in str(record.msg))
 _HOMES = {
     "Callback": "training.callbacks",
     "Config": "config",

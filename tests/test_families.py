@@ -188,13 +188,13 @@ def test_gradient_checkpointing_recomputes_and_changes_nothing(method):
     assert losses[True] == pytest.approx(losses[False], rel=1e-5)
 
 
-def test_frozen_encoders_have_left_and_previews_load_none(sd3_with_t5, loads):
+def test_frozen_encoders_have_left_and_previews_load_only_the_vae(sd3_with_t5, loads):
     def look(trainer):
         assert list(trainer.models) == ["transformer"]
         loads.clear()
 
     run = go(quick(model=sd3_with_t5, data="practice-subject", max_sequence_length=4, preview_every=2), OnStart(look))
-    assert loads == [] and list(run.previews) == [0, 2, 4]
+    assert set(loads) == {"vae"} and list(run.previews) == [0, 2, 4]
 
 
 def test_dropout_in_a_models_config_is_off():

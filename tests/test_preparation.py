@@ -71,7 +71,7 @@ def test_variants_need_no_encoder_once_training_has_begun(loads):
     used = {example.caption for update in range(8) for [example] in Examples(plan, []).slots(update)}
     assert "sks heart" in used and len(used) > 6
     go(config)
-    assert loads == ["text_encoder", "text_encoder_2", "transformer", "vae"]
+    assert loads == ["text_encoder", "text_encoder_2", "vae", "transformer"]
 
 
 def test_long_captions_are_warned_of_per_file_and_the_trigger_above_all():

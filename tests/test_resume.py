@@ -183,7 +183,9 @@ def test_a_resume_inherits_what_was_resolved():
 def test_a_precision_that_the_device_lacks_falls_back(monkeypatch):
     config = quick(precision="bf16")
     go(config, stop_at(2))
-    monkeypatch.setattr(plan, "find_hardware", lambda name: Hardware(torch.device("cpu"), ("fp16", "fp32")))  # a T4's
+    monkeypatch.setattr(
+        plan, "find_hardware", lambda name: Hardware(torch.device("cpu"), ("fp16", "fp32"), "T4", 2**34, True)
+    )
     with pytest.warns(UserWarning, match="no bf16, so the run goes on in fp16"):
         run = go(config)
     assert ["loss_scale" in line for line in run.metrics] == [

@@ -37,7 +37,7 @@ class Shards(Mapping[str, Tensor]):
     def __len__(self) -> int:
         return len(self.places)
 
-# %% ../../nbs/lib/families/weights.ipynb #8d8dd1a0
+# %% ../../nbs/lib/families/weights.ipynb #4aac41cb
 def packable(model: nn.Module) -> dict[str, nn.Linear]:
     layers = model.named_modules()
     return {name: layer for name, layer in layers if isinstance(layer, nn.Linear) and "transformer_blocks." in name}
@@ -48,6 +48,7 @@ def _packed(layer: nn.Linear, weight: Tensor, dtype: torch.dtype, device: torch.
 
     options: dict[str, Any] = {"quant_type": "nf4", "compress_statistics": False}
     new = Linear4bit(layer.in_features, layer.out_features, layer.bias is not None, dtype, device="meta", **options)
+    new.support_avx512bf16_for_cpu = False  # or a preview would repack the weights for good, for inference only
     new.weight = Params4bit(weight.to(dtype), requires_grad=False, module=new, **options).to(device)
     return new
 
