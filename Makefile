@@ -45,7 +45,7 @@ dist: .venv/.dev
 	$(BIN)/python -m build
 
 practice-models: .venv/.dev
-	$(BIN)/jupyter execute --timeout=-1 nbs/rebuild/practice_models.ipynb
+	$(BIN)/jupyter execute --timeout=-1 nbs/rebuild/practice_models.ipynb nbs/rebuild/untrained_models.ipynb
 
 clean:
 	rm -rf .venv .venv-colab build dist *.egg-info

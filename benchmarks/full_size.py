@@ -59,6 +59,40 @@ def sd3(whole: bool) -> dict[str, Any]:
     }
 
 
+def sdxl() -> dict[str, Any]:
+    unet = diffusers.UNet2DConditionModel(
+        sample_size=128,
+        block_out_channels=(320, 640, 1280),
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
+        up_block_types=("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
+        transformer_layers_per_block=(1, 2, 10),
+        attention_head_dim=(5, 10, 20),
+        use_linear_projection=True,
+        cross_attention_dim=2048,
+        addition_embed_type="text_time",
+        addition_time_embed_dim=256,
+        projection_class_embeddings_input_dim=2816,
+    )
+    return sd15() | {"unet": unet, "text_encoder_2": sd3(whole=False)["text_encoder_2"]}
+
+
+def cogvideox() -> dict[str, Any]:
+    "2B."
+    parts = {"transformer": diffusers.CogVideoXTransformer3DModel(), "vae": diffusers.AutoencoderKLCogVideoX()}
+    return parts | {"text_encoder": sd3(whole=True)["text_encoder_3"]}
+
+
+PNDM = diffusers.PNDMScheduler(1000, 0.00085, 0.012, "scaled_linear", skip_prk_steps=True, steps_offset=1)
+FLOW = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
+MODELS = {
+    "sd15": ("StableDiffusionPipeline", sd15, PNDM),
+    "sdxl": ("StableDiffusionXLPipeline", sdxl, PNDM),
+    "sd3-cut": ("StableDiffusion3Pipeline", lambda: sd3(whole=False), FLOW),
+    "sd35": ("StableDiffusion3Pipeline", lambda: sd3(whole=True), FLOW),
+    "cogvideox": ("CogVideoXPipeline", cogvideox, diffusers.CogVideoXDDIMScheduler(prediction_type="v_prediction")),
+}
+
+
 def write_weights(model: Any, folder: Path) -> None:
     "In fp16. Stretches of one pool of noise are as good for timing as fresh noise, and far quicker."
     ours, pool = hasattr(model, "save_config"), torch.randn(2**22, generator=torch.manual_seed(0))
@@ -76,11 +110,6 @@ def write_weights(model: Any, folder: Path) -> None:
         noise = (pool.roll(int(torch.randint(2**22, ()))) * 0.5 / shape[1:].numel() ** 0.5).half()
         return noise.repeat(shape.numel() // len(pool) + 1)[: shape.numel()].view(shape).clone()
 
-    if ours:
-        model.save_config(folder)
-    else:
-        model.config.architectures = [type(model).__name__]
-        model.config.save_pretrained(folder)
     places = {}
     for number, shard in enumerate(shards, 1):
         file = stem + f"-{number:05d}-of-{len(shards):05d}" * (len(shards) > 1) + ".safetensors"
@@ -106,26 +135,27 @@ def write_tokenizer(folder: Path, t5: bool) -> str:
     return "CLIPTokenizer"
 
 
-def build(folder: Path) -> None:
-    "The folder's name says which: sd15, sd3-cut or sd35."
-    is_sd = folder.name == "sd15"
+def build(folder: Path, weights: bool = True) -> None:
+    "The folder's name says which of MODELS."
+    (pipeline, make, scheduler), is_sd = MODELS[folder.name], folder.name == "sd15"
     with init_empty_weights(include_buffers=True):
-        models = sd15() if is_sd else sd3(whole=folder.name == "sd35")
-    scheduler = (
-        diffusers.PNDMScheduler(1000, 0.00085, 0.012, "scaled_linear", skip_prk_steps=True, steps_offset=1)
-        if is_sd
-        else diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
-    )
+        models = make()
     scheduler.save_pretrained(folder / "scheduler")
-    index: dict[str, Any] = {"_class_name": "StableDiffusionPipeline" if is_sd else "StableDiffusion3Pipeline"}
+    index: dict[str, Any] = {"_class_name": pipeline}
     index |= {"_diffusers_version": "0.30.0", "scheduler": ["diffusers", type(scheduler).__name__]}
     index |= dict.fromkeys(["safety_checker", "feature_extractor"] * is_sd, [None, None])
     for name, model in models.items():
-        write_weights(model, folder / name)
+        if hasattr(model, "save_config"):
+            model.save_config(folder / name)
+        else:
+            model.config.architectures = [type(model).__name__]
+            model.config.save_pretrained(folder / name)
+        if weights:
+            write_weights(model, folder / name)
         index[name] = [type(model).__module__.split(".")[0], type(model).__name__]
         if name.startswith("text"):
             tokenizer = name.replace("text_encoder", "tokenizer")
-            index[tokenizer] = ["transformers", write_tokenizer(folder / tokenizer, t5=name.endswith("3"))]
+            index[tokenizer] = ["transformers", write_tokenizer(folder / tokenizer, t5=model.config.model_type == "t5")]
     (folder / "model_index.json").write_text(json.dumps(index))
 
 

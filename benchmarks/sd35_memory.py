@@ -2,8 +2,8 @@
 
     python benchmarks/sd35_memory.py WORK_FOLDER
 
-Most CPUs have no fp16 arithmetic, and torch then needs an hour for an update. So each fp16 matrix product is done through
-fp32 here. All that is stored stays fp16, and the passing copies count against the peak.
+Most CPUs have no fp16 arithmetic, and torch is then a hundred times slower. So each fp16 matrix product is done
+through fp32 here. All that is stored stays fp16, and the passing copies count against the peak.
 """
 
 import resource

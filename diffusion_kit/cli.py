@@ -28,13 +28,12 @@ from diffusion_kit.files import patiently
 
 STOPPED = 130
 
-# %% ../nbs/lib/cli.ipynb #a93dad63
+# %% ../nbs/lib/cli.ipynb #ec7caa8a
 def _config(arguments: argparse.Namespace) -> Config:
     flags = {name: value for name, value in vars(arguments).items() if name in Config.model_fields}
     if "resolution" in flags:
         flags["resolution"] = "x".join(flags["resolution"])
-    if "targets" in flags:
-        flags["targets"] = ",".join(flags["targets"])
+    flags |= {name: ",".join(value) for name, value in flags.items() if name.endswith("targets")}
     if not (flags or arguments.config):
         raise UserError(
             "Give a config file, or flags such as --model, --data and --prompt. To try things out: diffusion-kit demo"
@@ -64,7 +63,7 @@ def _train(arguments: argparse.Namespace) -> int:
 def _check(arguments: argparse.Namespace) -> int:
     from diffusion_kit.data.items import Problem, Report
 
-    options = {"resolution": arguments.resolution, "prompt": arguments.prompt, "masked_loss": arguments.masked_loss}
+    options = {name: getattr(arguments, name) for name in ("resolution", "prompt", "masked_loss", "frames", "fps")}
     try:
         report = diffusion_kit.check(arguments.data, progress=sys.stderr.isatty() or not arguments.json, **options)
     except UserError as error:
@@ -76,7 +75,7 @@ def _check(arguments: argparse.Namespace) -> int:
     else:
         for item in report.items:
             print(
-                f"{item.path}  {item.width}x{item.height}  "
+                f"{item.path}  {item.width}x{item.height}  {f'{item.frames} frames  ' * (item.frames > 1)}"
                 f"{f'x{item.repeats}  ' * (item.repeats > 1)}{item.caption or '(no caption)'}"
             )
         print(report)
@@ -84,15 +83,14 @@ def _check(arguments: argparse.Namespace) -> int:
 
 
 def _sample(arguments: argparse.Namespace) -> int:
-    from diffusion_kit.data.images import save_png
+    from diffusion_kit.data.clips import save_sample
 
     run = diffusion_kit.Run(arguments.run)
     options = {name: getattr(arguments, name) for name in ("count", "seed", "steps", "guidance", "device")}
     folder = arguments.out or run.path / "samples"
     for picture in run.sample(arguments.prompt, **options):
         path = next(path for number in count() if not (path := folder / f"{number:04d}.png").exists())
-        patiently(partial(save_png, picture, path), f"write {path}")
-        print(path)
+        print(patiently(partial(save_sample, picture, path), f"write {path}"))
     return 0
 
 
@@ -116,7 +114,7 @@ def _notebooks(arguments: argparse.Namespace) -> int:
             print(patiently(partial(shutil.copyfile, notebook, target), f"write {target}"))
     return 0
 
-# %% ../nbs/lib/cli.ipynb #1a85d9dd
+# %% ../nbs/lib/cli.ipynb #4869e4f7
 def _add_settings(parser: argparse.ArgumentParser) -> None:
     groups: dict[str, Any] = {}
     for name in Config.model_fields:
@@ -128,7 +126,7 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
         if is_switch(name):
             options = {"nargs": "?", "const": True, "metavar": "true|false"}
             add(f"--no-{flag[2:]}", action="store_false", help=argparse.SUPPRESS)
-        elif name in ("resolution", "preview_prompts", "targets", "captions", "exclude"):
+        elif name in ("resolution", "preview_prompts", "targets", "text_encoder_targets", "captions", "exclude"):
             options |= {"nargs": "+", "action": "store" if name == "resolution" else "extend"}
         add(flag, help=facts["help"].replace("%", "%%"), **options)
         if "_" in name:
@@ -160,6 +158,8 @@ def make_parser() -> argparse.ArgumentParser:
     check.add_argument("--resolution", type=int, default=512, help="warn of pictures far smaller (default: 512)")
     check.add_argument("--prompt", help="the caption for pictures that have none")
     check.add_argument("--masked-loss", action="store_true", help="check the masks too")
+    check.add_argument("--frames", type=int, help="check clips for a video model that takes this many (default: 49)")
+    check.add_argument("--fps", type=float, default=8.0, help="that model's rate (default: 8)")
 
     sample = command(_sample, "Draw pictures with a trained run.")
     sample.add_argument("run", metavar="RUN", help="the run's folder")

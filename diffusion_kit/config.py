@@ -38,16 +38,20 @@ INVERSION, LORA, TUNING = ("textual_inversion",), ("lora",), ("dreambooth", "lor
 Precision = Literal["fp32", "fp16", "bf16"]
 Side = Annotated[int, Field(gt=0)]
 
-# %% ../nbs/lib/config.ipynb #1a7dc8f2
+# %% ../nbs/lib/config.ipynb #e977f223
 class _Inputs(BaseModel):
     method: Literal["textual_inversion", "dreambooth", "lora"] = setting("lora", "What", "What learns.")
     model: str | None = setting(
-        None, "What", "A Hugging Face name, a diffusers folder, practice-sd or practice-sd3.", free=True
+        None, "What", "A Hugging Face name, a diffusers folder, a .safetensors file, or a practice model.", free=True
     )
-    data: str | list[Any] | None = setting(None, "What", "A folder or a zip of your pictures.", free=True)
+    data: str | list[Any] | None = setting(None, "What", "A folder or a zip of your pictures, or clips.", free=True)
     out: str | None = setting(None, "What", "The run's folder. Unset: one under runs/ for these settings.", free=True)
 
     runs_dir: str | None = setting(None, "What", "Where runs go when `out` is unset. Unset: runs.", free=True)
+
+    base_model: str | None = setting(
+        None, "What", "For a single file: the pipeline with its configs and tokenizers. Unset: recognised.", free=True
+    )
 
     prompt: str | None = setting(None, "Data", "The caption for pictures that have none, such as: a photo of sks dog")
     captions: dict[str, str] | None = setting(
@@ -65,12 +69,17 @@ class _Inputs(BaseModel):
     masked_loss: bool = setting(False, "Data", "Learn only where the alpha channel or the -masklabel file is white.")
     validation_split: float = setting(0.0, "Data", "The share of pictures held out for a validation loss.", ge=0, lt=1)
     skip_bad: bool = setting(False, "Data", "Leave out unreadable files instead of stopping.", free=True)
+    save_prepared: bool = setting(
+        False, "Data", "Save each picture or clip as the model sees it, in the run's folder.", free=True
+    )
+    frames: int | None = setting(None, "Data", "Video: frames from the start of each clip, such as 17 or 49.", ge=1)
+    fps: float | None = setting(None, "Data", "Video: the rate that clips are resampled to.", ge=1, le=120)
     t5: bool | None = setting(None, "Data", "SD3: use the T5 encoder. Without it, much less to download and hold.")
-    max_sequence_length: int | None = setting(None, "Data", "SD3: how many tokens T5 reads.", ge=1, le=512)
+    max_sequence_length: int | None = setting(None, "Data", "How many tokens T5 reads.", ge=1, le=512)
     cache_precision: Precision = setting("fp32", "Data", "How latents and text embeddings are stored.")
     cache_dir: str | None = setting(None, "Data", "Where they are stored. Unset: ~/.cache/diffusion_kit.", free=True)
 
-# %% ../nbs/lib/config.ipynb #2ae2e69b
+# %% ../nbs/lib/config.ipynb #1b1edd19
 class _Learning(_Inputs):
     steps: int | None = setting(None, "Updates", "How many updates. Raise it to continue a run.", free=True, ge=1)
     batch_size: int | None = setting(None, "Updates", "Pictures in one update.", ge=1)
@@ -89,7 +98,7 @@ class _Learning(_Inputs):
         None, "Hardware", "Hold the frozen model in 4 bits. It changes the numbers.", only=INVERSION + LORA
     )
 
-    min_snr_gamma: float | None = setting(None, "Loss", "SD: min-SNR loss weighting. 5 is usual.", gt=0)
+    min_snr_gamma: float | None = setting(None, "Loss", "Min-SNR loss weighting; not for SD3. 5 is usual.", gt=0)
     noise_offset: float = setting(0.0, "Loss", "Add this much noise that is constant over each channel.", ge=0)
     timestep_sampling: Literal["logit_normal", "uniform", "mode"] | None = setting(
         None, "Loss", "SD3: how noise levels are drawn."
@@ -100,13 +109,21 @@ class _Learning(_Inputs):
         None, "Loss", "SD3: how noise levels are weighted."
     )
 
-    token: str | None = setting(None, "Token", "The new word, such as <my-dog>.", only=INVERSION)
-    init_word: str | None = setting(None, "Token", "A known word to start from, such as dog.", only=INVERSION)
-    vectors: int = setting(1, "Token", "How many embedding vectors the new word has.", only=INVERSION, ge=1)
+    token_lr: float | None = setting(
+        None, "Token", "Learn a new word beside the LoRA, at this rate (pivotal tuning).", only=LORA, gt=0
+    )
+    token: str | None = setting(None, "Token", "The new word, such as <my-dog>.", only=INVERSION + LORA)
+    init_word: str | None = setting(None, "Token", "A known word to start from, such as dog.", only=INVERSION + LORA)
+    init_embedding: str | None = setting(
+        None, "Token", "A .safetensors embedding to start from instead.", free=True, only=INVERSION + LORA
+    )
+    vectors: int = setting(1, "Token", "How many embedding vectors the new word has.", only=INVERSION + LORA, ge=1)
     template: Literal["object", "style"] = setting(
         "object", "Token", "The captions to use when there are none and no prompt.", only=INVERSION
     )
-    norm_decay: float = setting(0.0, "Token", "Pull the vectors' length to a usual word's.", only=INVERSION, ge=0)
+    norm_decay: float = setting(
+        0.0, "Token", "Pull the vectors' length to a usual word's.", only=INVERSION + LORA, ge=0
+    )
 
     class_prompt: str | None = setting(
         None, "Tuning", "Turns on prior preservation, such as: a photo of a dog", only=TUNING
@@ -123,10 +140,14 @@ class _Learning(_Inputs):
     targets: list[str] | None = setting(
         None, "Tuning", "The ends of the names of the layers to adapt.", only=LORA, min_length=1
     )
+    text_encoder_targets: list[str] | None = setting(
+        None, "Tuning", "The same for the text encoders. Unset: their attention.", only=LORA, min_length=1
+    )
+    init_lora: str | None = setting(None, "Tuning", "A .safetensors LoRA to start from.", free=True, only=LORA)
     dora: bool = setting(False, "Tuning", "Learn the magnitude of the denoiser's adapted layers too (DoRA).", only=LORA)
     max_norm: float | None = setting(None, "Tuning", "Keep each adapter's norm under this.", only=LORA, gt=0)
 
-# %% ../nbs/lib/config.ipynb #8b0ca945
+# %% ../nbs/lib/config.ipynb #b467ecd5
 class _Settings(_Learning):
     preview_every: int | None = setting(None, "Watching", "Updates between previews. 0: never.", free=True, ge=0)
     preview_prompts: list[str] | None = setting(None, "Watching", "What the previews show.", free=True)
@@ -194,7 +215,7 @@ class _Settings(_Learning):
             return spelled.get(value.lower().replace("-", "_"), value)
         if name == "resolution" and (sides := re.fullmatch(r"\[?(\d+)\s*[x×, ]\s*(\d+)\]?", value)):
             return sides.groups()
-        if name == "targets":
+        if name.endswith("targets"):
             return value.replace(",", " ").split()
         return value
 
@@ -205,7 +226,18 @@ def _plain_paths(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-PATHS = ("model", "data", "out", "runs_dir", "class_data", "cache_dir", "score_model")
+PATHS = (
+    "model",
+    "data",
+    "out",
+    "runs_dir",
+    "class_data",
+    "cache_dir",
+    "score_model",
+    "base_model",
+    "init_lora",
+    "init_embedding",
+)
 SECRET = re.compile(r"hf_[A-Za-z0-9]{30,}")  # a Hugging Face access token
 
 # %% ../nbs/lib/config.ipynb #c0633f75

@@ -109,7 +109,7 @@ class _RunView:
     def __repr__(self) -> str:
         return f"<Run {short_path(self.path)}: {self.state} at step {self.step} of {self.config.steps}>"
 
-# %% ../nbs/lib/run.ipynb #25886021
+# %% ../nbs/lib/run.ipynb #6f5290d6
 class Run(_RunView):
     "The run in a folder. In a notebook it shows itself as a dashboard."
 
@@ -134,17 +134,18 @@ class Run(_RunView):
 
     def load_code(self, step: int | None = None) -> str:
         "The Python that loads this run's export with stock diffusers."
-        from diffusion_kit.export.writer import load_code
+        from diffusion_kit.export.describing import load_code
 
         return load_code(self._method(), short_path(self.export(step)))
 
     def archive(self, step: int | None = None) -> Path:
         "The export as one zip, with a script that loads it."
-        from diffusion_kit.export.writer import load_code, write_archive
+        from diffusion_kit.export.describing import script
+        from diffusion_kit.export.writer import write_archive
 
         method, export = self._method(), self._export(step)
         path = self.path / f"{self.path.name}-{step_name(read_json(export.with_name('export.json'))['step'])}.zip"
-        patiently(lambda: write_archive(export, load_code(method, export.name), path), f"write {path}")
+        patiently(lambda: write_archive(export.parent, script(method), path), f"write {path}")
         return path
 
     def sample(
@@ -159,7 +160,7 @@ class Run(_RunView):
         step: int | None = None,  # one of `kept_steps`; unset: the newest
         device: str | None = None,
     ) -> list[Image.Image]:
-        "Pictures from the export."
+        "Pictures from the export. A video model's are animated."
         from diffusion_kit.export.sampler import sample_export
 
         if count < 1 or (steps is not None and steps < 1):
@@ -170,15 +171,15 @@ class Run(_RunView):
 
     def _method(self) -> "Method":
         from diffusion_kit.families.registry import open_family
-        from diffusion_kit.methods.registry import METHODS
+        from diffusion_kit.methods.registry import method_for
 
         config, identity = self.config, self._folder.identity()
-        family = open_family(filled(config.model), identity["revision"])
+        family = open_family(filled(config.model), identity["revision"], config.base_model)
         if family.identity(config) != identity["model"]:
             raise UserError(
                 f"The files of {config.model} have changed since this run. Put the model that it trained on back."
             )
-        return METHODS[config.method](config, family)
+        return method_for(config, family)
 
     def _export(self, step: int | None = None, ema: bool = True, lasting: bool = False) -> Path:
         "`export/` is replaced when the run goes on. A `lasting` export is under `exports/`, and stays."
@@ -194,13 +195,15 @@ class Run(_RunView):
         place = folder.exports / f"{step_name(wanted)}{'-raw' * raw}"
         if (step is not None or raw) and (found := existing_export(place, wanted, averaged)):
             return found
-        previewed = None if raw else next((folder.previews / step_name(wanted)).glob("*.safetensors"), None)
+        previewed = (
+            None if raw else next((f.parent for f in (folder.previews / step_name(wanted)).glob("*.safetensors")), None)
+        )
         source: Checkpoint | Path | None
         if step is None:
             if not (source := newest_checkpoint(folder.checkpoints, warn)):
                 raise UserError(f"{self.path} has no checkpoint to export. Let it train first.")
             wanted, place = source.step, folder.exports / f"{step_name(source.step)}{'-raw' * raw}"
-        elif not (source := main or (Checkpoint(kept[step]) if step in kept else previewed)):
+        elif not (source := (main and main.parent) or (Checkpoint(kept[step]) if step in kept else previewed)):
             choices = a_few(map(str, kept if raw else self.kept_steps), 20) or "none"
             raise UserError(f"Step {step} was not kept. Choose from those kept: {choices}.")
         method = self._method()
@@ -208,7 +211,7 @@ class Run(_RunView):
             retire_export(folder)
             place = folder.export
         patiently(lambda: place.parent.mkdir(exist_ok=True), f"write to {self.path}")
-        return write_export(method, source, wanted, place, averaged)
+        return write_export(method, folder, source, wanted, place, averaged)
 
     def _show(self, live: bool = False) -> Any:
         from diffusion_kit.ui.dashboard import Dashboard

@@ -1,6 +1,10 @@
 """Checks that the product must pass, and that test_faults.py shows can fail."""
 
+import logging
+import re
 import uuid
+from contextlib import contextmanager
+from logging.handlers import BufferingHandler
 
 import pytest
 import torch
@@ -25,7 +29,7 @@ def share_matched(pipe, run):
 def base_pipeline(model):
     from diffusers import DiffusionPipeline
 
-    folder = practice_path(model) if model.startswith("practice-") else model
+    folder = practice_path(model) if model.startswith(("practice-", "untrained-")) else model
     absent = {"text_encoder_3": None, "tokenizer_3": None} if model == "practice-sd3" else {}
     pipe = DiffusionPipeline.from_pretrained(folder, **absent)
     pipe.set_progress_bar_config(disable=True)
@@ -81,33 +85,62 @@ def check_max_norm(config):
     assert abs(last["max_norm_mean"] - sum(norms) / len(norms)) < 1e-6
 
 
-def _outputs(models, ids):
+def outputs(models):
     "What each model answers to a fixed input."
     draw, answers = torch.Generator().manual_seed(0), {}
     latents, text = torch.randn(1, 4, 8, 8, generator=draw), torch.randn(1, 25, 160, generator=draw)
     with torch.no_grad():
         for name, model in models.items():
             if name == "unet":
-                answers[name] = model(latents, 500, text[..., :64]).sample
+                added = {"text_embeds": text[:, 0, :24], "time_ids": torch.ones(1, 6)}
+                answers[name] = model(
+                    latents, 500, text[..., : model.config.cross_attention_dim], added_cond_kwargs=added
+                ).sample
+            elif name == "transformer" and "sample_frames" in model.config:
+                answers[name] = model(torch.stack([latents, -latents], 1), text[..., :16], torch.tensor([500])).sample
             elif name == "transformer":
                 answers[name] = model(latents, text, text[:, 0, :128], torch.tensor([500.0])).sample
-            else:
-                answers[name] = model(ids)[0]
+            else:  # the last two rows are a new token's, if there is one
+                table = model.get_input_embeddings()
+                rows = table.first + len(table.rows) if hasattr(table, "rows") else table.num_embeddings
+                answers[name] = model(torch.cat([torch.arange(22) * 7 + 400, rows - 1 - torch.arange(2)])[None])[0]
     return answers
 
 
-def check_export_is_the_trained_model(config):
-    ids, live = torch.arange(24)[None] * 7 + 400, {}
+def check_export_is_the_trained_model(config, load=stock):
+    live = {}
 
     class Record(Callback):
         def on_start(self, trainer):
-            live["before"] = _outputs(trainer.models, ids)
+            live["before"] = outputs(trainer.models)
 
         def on_end(self, trainer):
-            live["after"] = _outputs(trainer.models, ids)
+            live["after"] = outputs(trainer.models)
 
-    pipe = stock(go(config, Record()))
-    loaded = _outputs({name: getattr(pipe, name) for name in live["after"]}, ids)
+    run = go(config, Record())
+    with no_complaints():
+        pipe = load(run)
+    loaded = outputs({name: getattr(pipe, name) for name in live["after"]})
     for name, answer in loaded.items():
         moved = (live["after"][name] - live["before"][name]).norm()
-        assert (answer - live["after"][name]).norm() < 1e-3 * moved, name
+        assert (answer - live["after"][name]).norm() <= 1e-3 * moved, name
+    assert any(not torch.equal(live["after"][name], live["before"][name]) for name in loaded)
+    return run
+
+
+@contextmanager
+def no_complaints():
+    "diffusers and transformers only log a key that they could not use."
+    handler, logs = BufferingHandler(1000), [logging.getLogger(name) for name in ("diffusers", "transformers", "peft")]
+    for log in logs:
+        log.addHandler(handler)
+    try:
+        yield
+    finally:
+        for log in logs:
+            log.removeHandler(handler)
+    assert not [
+        said
+        for said in map(logging.LogRecord.getMessage, handler.buffer)
+        if re.search("unexpected|not used", said, re.I)
+    ]

@@ -1,4 +1,4 @@
-"""Run by test_install.py under Colab's versions, beside a wheel: the three notebooks, and then their exports."""
+"""Run by test_install.py under Colab's versions, beside a wheel: the notebooks, and then their exports."""
 
 import importlib
 import json
@@ -7,21 +7,24 @@ from pathlib import Path
 import nbformat
 from nbclient import NotebookClient
 
-for name in ("textual_inversion", "dreambooth", "sd3_lora"):
+for name in ("textual_inversion", "dreambooth", "sd3_lora", "sdxl_lora", "cogvideox_lora"):
     notebook = nbformat.read(Path(__file__).parent.parent / f"nbs/train/{name}.ipynb", 4)
     NotebookClient(notebook, timeout=900, kernel_name="python3").execute()
     shown = json.dumps(notebook)
-    assert all(text in shown for text in ("<b>Colab</b>", "Finished", "seed 0", "black.png", "image/png")), name
+    assert all(text in shown for text in ("<b>Colab</b>", "Finished", "seed 0", "black.", "image/png")), name
     assert "#ef4444" not in shown, f"{name} shows an error"
 
 importlib.invalidate_caches()  # the first notebook has only just installed the package
 checks, helpers, kit = map(importlib.import_module, ("checks", "helpers", "diffusion_kit"))
 assert "site-packages" in kit.__file__
 runs = [kit.Run(path) for path in Path("runs").glob("[!.]*")]
-assert len(runs) == 3
+assert len(runs) == 5
 for run in runs:
-    checks.check_learned(run)
-for model in ("practice-sd", "practice-sd3"):
-    config = helpers.quick(model=model, train_text_encoder=True, rank=4, alpha=8, gradient_checkpointing=True)
+    if run.config.model.startswith("practice"):
+        checks.check_learned(run)
+for model in ("practice-sd", "practice-sd3", "untrained-sdxl", "untrained-cogvideox"):
+    config = helpers.quick(
+        model=model, train_text_encoder="video" not in model, lr=0.01, rank=4, alpha=8, gradient_checkpointing=True
+    )
     checks.check_export_is_the_trained_model(config)
     assert helpers.go(config.replace(precision="fp16", preview_every=4, out=f"half-{model}")).previews[4]

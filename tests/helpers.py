@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import uuid
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,21 @@ FULL = {  # each method with all that has state or runs after an update
     "dreambooth": {"train_text_encoder": True},
     "lora": {"train_text_encoder": True, "rank": 4, "alpha": 8, "max_norm": 0.01},
 }
+
+
+CASES = {  # the later families and methods, for the tests that every one must pass
+    "sdxl-lora": ("lora", {"model": "untrained-sdxl"}),
+    "sdxl-dreambooth": ("dreambooth", {"model": "untrained-sdxl", "lr": 1e-4}),
+    "sdxl-inversion": ("textual_inversion", {"model": "untrained-sdxl"}),
+    "sdxl-pivotal": ("lora", {"model": "untrained-sdxl", "token_lr": 0.01, "token": "<toy>", "vectors": 2}),
+    "sd-pivotal": ("lora", {"model": "practice-sd", "token_lr": 0.01, "train_text_encoder": False}),
+    "cogvideox": ("lora", {"model": "untrained-cogvideox", "train_text_encoder": False}),
+}
+
+
+def of_case(name, **changes):
+    method, settings = CASES[name]
+    return full(method, **settings | changes)
 
 
 def quick(method="lora", **changes):
@@ -78,7 +94,9 @@ def assert_identical(a, b):
         return {path.relative_to(run.path): path.read_bytes() for path in run.path.glob("export/**/*.safetensors")}
 
     assert files(a) and files(a) == files(b)
-    for group in ("weights", "adam_exp_avg", "adam_exp_avg_sq"):
+    groups = {file.name.split("-")[0] for file in a.path.glob("checkpoints/*/*.safetensors")}
+    assert len(groups) >= 4
+    for group in groups:
         assert distance(saved(a, group), saved(b, group)) == 0
     assert without_time(a.metrics) == without_time(b.metrics)
 
@@ -96,6 +114,35 @@ def dataset(count, folder="photos", sizes=((32, 32),), caption="sks heart, numbe
         if caption:
             (folder / f"{i}.txt").write_text(caption.format(i))
     return folder
+
+
+def clip(path, greys, times=None, rate=24, size=(48, 32), codec=None, rotation=0, options=None):
+    "Frames of one grey each, with a red mark at the top left. `times` are in milliseconds."
+    import av
+
+    path, tick = Path(path), Fraction(1, 1000) if times else Fraction(1, rate)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(path, "w", options=options) as container:
+        stream = container.add_stream(codec or {".webm": "libvpx-vp9"}.get(path.suffix, "h264"), rate, {"crf": "4"})
+        (stream.width, stream.height), stream.codec_context.time_base = size, tick
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for number, grey in enumerate(greys):
+            image = Image.new("RGB", size, (grey,) * 3)
+            image.paste((255, 0, 0), (0, 0, 8, 8))
+            frame = av.VideoFrame.from_image(image)
+            frame.pts, frame.time_base = times[number] if times else number, tick
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    return path
+
+
+def clips(folder="clips"):
+    "In two shapes and two lengths, at 16 frames a second."
+    for i, (count, size) in enumerate([(17, (48, 32)), (12, (48, 32)), (20, (32, 32)), (9, (32, 32)), (17, (48, 32))]):
+        clip(f"{folder}/{i}.mp4", [30 * i + 5 * n for n in range(count)], rate=16, size=size)
+        Path(f"{folder}/{i}.txt").write_text(f"sks heart, {'abcde'[i]}")
+    return {"data": folder, "frames": 17}
 
 
 def stock(run):

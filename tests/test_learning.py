@@ -21,6 +21,19 @@ def test_the_subject_is_learned(method):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
+    ("method", "option"),
+    [
+        ("dreambooth", {"optimizer": "adamw8bit", "gradient_checkpointing": True}),
+        ("textual_inversion", {"quantize": True}),
+        ("lora", {"quantize": True}),
+    ],
+)
+def test_the_subject_is_learned_with_less_memory(method, option):
+    check_learned(practice_run(method, **option))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
     ("method", "target"), [("textual_inversion", "noise"), ("dreambooth", "clean"), ("lora", "noise")]
 )
 def test_a_wrong_target_fails_the_same_check(method, target, monkeypatch):

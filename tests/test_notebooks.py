@@ -21,7 +21,10 @@ def read(name):
     return nbformat.read(ROOT / "nbs" / f"{name}.ipynb", 4)
 
 
-@pytest.mark.parametrize("name", ["textual_inversion", "dreambooth", "sd3_lora"])
+TRAINING = ["textual_inversion", "dreambooth", "sd3_lora", "sdxl_lora", "cogvideox_lora"]
+
+
+@pytest.mark.parametrize("name", TRAINING)
 def test_run_all_does_a_practice_run(name):
     notebook = read(f"train/{name}")
     outputs = execute(notebook)
@@ -31,6 +34,8 @@ def test_run_all_does_a_practice_run(name):
     assert any("image/png" in output.get("data", {}) for output in outputs) and "from_pretrained" in outputs[-1].text
     widgets = json.dumps(notebook.metadata.widgets)
     assert all(text in widgets for text in ("untrained", f"step {run.step}", "Finished", "seed 0"))
+    assert ("tiny untrained model" in widgets) == run.config.model.startswith("untrained")
+    assert ("data:image/webp" in widgets) == (name == "cogvideox_lora") and "#ef4444" not in widgets
 
 
 def test_the_tour():
@@ -54,7 +59,7 @@ def test_saved_notebooks_are_small_and_clean():
 
 
 def test_the_training_notebooks_share_one_set_up_cell():
-    assert len({read(f"train/{name}").cells[1].source for name in ("textual_inversion", "dreambooth", "sd3_lora")}) == 1
+    assert len({read(f"train/{name}").cells[1].source for name in TRAINING}) == 1
 
 
 def test_running_the_training_cell_again_keeps_no_model():

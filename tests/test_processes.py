@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from checks import check_same_run, reference
-from helpers import CLI, dataset, full, go, group_environment, on_two_processes, saved, stock, stop_at
+from helpers import CLI, clips, dataset, full, go, group_environment, of_case, on_two_processes, saved, stock, stop_at
 from PIL import Image
 
 from diffusion_kit import Run
@@ -68,6 +68,18 @@ def test_every_engine_gives_the_one_process_run(engine):
         assert first and second and not first & second, "the cache was not shared out"
     drawn = [{call for call in own if not call.endswith(", 0)")} for own in calls("dreambooth", "sample")]
     assert [len(own) for own in drawn] == [2, 1], "the class images were not shared out"
+
+
+@pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3"])
+def test_the_later_families_give_the_one_process_run(engine):
+    shared = {"batch_size": 5, "micro_batch": 2, "preview_every": 4, "preview_prompts": ["a heart"]}
+    names = ["sdxl-pivotal", "sdxl-dreambooth", "cogvideox"]
+    configs = {name: of_case(name, **shared | (clips() if name == "cogvideox" else {})) for name in names}
+    if engine == "ddp":
+        configs["packed"] = of_case("sd-pivotal", quantize=True, **shared)
+    for name, run in on_two(engine, configs).items():
+        check_same_run(run, *reference(configs[name]))
+        assert list(run.previews) == [0, 4]
 
 
 @pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3"])

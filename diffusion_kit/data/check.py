@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check']
 
-# %% ../../nbs/lib/data/check.ipynb #f47c0601
+# %% ../../nbs/lib/data/check.ipynb #9da4afb4
 import hashlib
 import os
 import re
@@ -18,6 +18,7 @@ import numpy as np
 from PIL import Image
 from tqdm.auto import tqdm
 
+from diffusion_kit.data.clips import Timing, is_clip, survey
 from diffusion_kit.data.images import FORMAT_NAMES, Size, decode
 from diffusion_kit.data.items import Item, Problem, Report
 from diffusion_kit.data.sources import Source, find_items
@@ -27,10 +28,15 @@ from diffusion_kit.files import file_digest
 Progress = Callable[[int, int], object]  # done, total
 CLIP_TOKENS = 75  # of 77, between the start and end marks
 
-# %% ../../nbs/lib/data/check.ipynb #30b5de1e
-def _look_at(item: Item, masks: bool) -> bytes | Problem:
+# %% ../../nbs/lib/data/check.ipynb #401fa16d
+def _look_at(item: Item, masks: bool, timing: Timing | None) -> bytes | Problem:
     try:
-        picture, alpha, (item.width, item.height) = decode(item.picture, at_least=96)
+        if timing and is_clip(item.picture):
+            (picture, item.frames), alpha = survey(str(item.picture), timing), None
+            item.width, item.height = picture.size
+        else:
+            picture, alpha, (item.width, item.height) = decode(item.picture, at_least=96)
+            item.frames = 1 if timing else 0
         if isinstance(item.picture, Image.Image):
             item.digest = hashlib.sha256(f"{picture.size}".encode() + picture.tobytes()).hexdigest()
         else:
@@ -80,8 +86,8 @@ class _Duplicates:
         stored += thumbnail
         return None
 
-# %% ../../nbs/lib/data/check.ipynb #cabf6138
-def examine(report: Report, progress: Progress, masks: bool = False) -> None:
+# %% ../../nbs/lib/data/check.ipynb #06546606
+def examine(report: Report, progress: Progress, masks: bool = False, timing: Timing | None = None) -> None:
     "Decode the items that `find_items` found. The bad ones move to the problems."
     items, report.items = report.items, []
     duplicates, by_digest = _Duplicates(), dict[str, Item]()
@@ -91,18 +97,22 @@ def examine(report: Report, progress: Progress, masks: bool = False) -> None:
             batch = items[start : start + 32]
             # One PIL image may be listed twice, and loading it is not safe across threads.
             each = map if any(isinstance(item.picture, Image.Image) for item in batch) else pool.map
-            for item, result in zip(batch, each(lambda item: _look_at(item, masks), batch), strict=True):
+            for item, result in zip(batch, each(lambda item: _look_at(item, masks, timing), batch), strict=True):
                 if isinstance(result, Problem):
                     report.problems.append(result)
                     continue
                 report.items.append(item)
+                if timing and 1 < item.frames < timing.frames:
+                    message = f"It is short, and trains as {item.frames} frames, not {timing.frames}."
+                    report.problems.append(Problem(item.path, "warning", message))
                 first = by_digest.setdefault(item.digest, item)
                 if original := (first if first is not item else duplicates.original_of(item, result)):
                     message = f"It looks like a duplicate of {original.path}, so that picture counts twice."
                     report.problems.append(Problem(item.path, "warning", message))
     progress(len(items), len(items))
     if not items and not report.errors:
-        report.problems.append(Problem(".", "error", f"There are no pictures here. Add some, as {FORMAT_NAMES}."))
+        kind, formats = ("clips", "MP4, MOV, WebM or GIF") if timing else ("pictures", FORMAT_NAMES)
+        report.problems.append(Problem(".", "error", f"There are no {kind} here. Add some, as {formats}."))
 
 
 def advice(items: list[Item], resolution: Size, captions_needed: bool) -> Iterator[Problem]:
@@ -117,22 +127,29 @@ def advice(items: list[Item], resolution: Size, captions_needed: bool) -> Iterat
         if not item.caption and (captions_needed or some_captioned):
             yield Problem(item.path, "warning", "It has no caption, so the run's `prompt` will be used.")
 
-# %% ../../nbs/lib/data/check.ipynb #381dff6f
+# %% ../../nbs/lib/data/check.ipynb #00b92e47
 def check(
     data: Source,  # a folder, a zip, or a list of paths or PIL images
     *,
     resolution: int | Size = 512,  # pictures far smaller get a warning
     prompt: str | None = None,  # the caption for pictures that have none
     masked_loss: bool = False,  # check the masks too
+    frames: int | None = None,  # check for a video model; unset: only if the data is mostly clips
+    fps: float = 8.0,  # that model's rate
     progress: bool = True,
 ) -> Report:
     "What would be trained on, and what is wrong. It needs neither torch nor a model."
-    report = find_items(data)
+    if not fps >= 1 or (frames is not None and frames < 1):
+        raise UserError("`frames` and `fps` must be at least 1.")
+    report = find_items(data, clips=True if frames else None)
+    timing = Timing(frames or 49, fps) if frames or any(is_clip(item.picture) for item in report.items) else None
     with tqdm(total=len(report.items), desc="Checking", unit="picture", disable=not progress, leave=False) as bar:
-        examine(report, lambda done, _: bar.update(done - bar.n), masked_loss)
+        examine(report, lambda done, _: bar.update(done - bar.n), masked_loss, timing)
     size = (resolution, resolution) if isinstance(resolution, int) else resolution
     report.problems += advice(report.items, size, captions_needed=not prompt)
-    for item in report.items:  # each word is at least one token; `train` counts exactly, with the model's tokenizers
+    for item in (
+        () if timing else report.items
+    ):  # each word is at least one token; `train` counts exactly, with the model's tokenizers
         if len(re.findall(r"[^\W\d_]+|\d|[^\w\s]+", item.caption or "")) > CLIP_TOKENS:
             message = (
                 f"Its caption is longer than the {CLIP_TOKENS} tokens that CLIP reads. Put the trigger word first."

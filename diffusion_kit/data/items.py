@@ -17,7 +17,7 @@ from diffusion_kit.text import one_line
 MAX_CAPTION_BYTES = 64 * 1024
 TOO_LONG = "The caption is longer than 64 KB. Text encoders read a few hundred words at most: shorten it."
 
-# %% ../../nbs/lib/data/items.ipynb #8998fa59
+# %% ../../nbs/lib/data/items.ipynb #abb72d8d
 @dataclass(slots=True)
 class Item:
     "One training picture. Its caption and mask always travel with it."
@@ -31,6 +31,7 @@ class Item:
     mask: str | None = None  # a -masklabel file
     digest: str = ""  # of the picture's content
     mask_digest: str = ""  # empty if there is neither a mask file nor an alpha channel
+    frames: int = 0  # that a video model will train on; 0 for other models
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +65,8 @@ class Report:
 
     def __repr__(self) -> str:
         counts = Counter(problem.level for problem in self.problems)
-        totals = [count(len(self.items), "usable picture"), count(counts["error"], "error")]
+        noun = "clip" if any(item.frames > 1 for item in self.items) else "picture"
+        totals = [count(len(self.items), f"usable {noun}"), count(counts["error"], "error")]
         lines = [f"{problem.level}: {problem}" for problem in self.problems]
         return "\n".join([*lines, ", ".join([*totals, count(counts["warning"], "warning")])])
 

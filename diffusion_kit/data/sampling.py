@@ -44,11 +44,11 @@ def held_out(items: Sequence[Item], share: float, seed: int) -> set[str]:
         raise UserError("`validation_split` needs at least two different pictures. Add some, or set it to 0.")
     return set(digests[: min(max(1, round(share * len(digests))), len(digests) - 1)])
 
-# %% ../../nbs/lib/data/sampling.ipynb #0c44c086
+# %% ../../nbs/lib/data/sampling.ipynb #45697f90
 class Order:
     "`order[position]` is the index of an item."
 
-    def __init__(self, repeats: Sequence[int], sizes: Sequence[Size], run: int, *address: int | str) -> None:
+    def __init__(self, repeats: Sequence[int], sizes: Sequence[tuple[int, ...]], run: int, *address: int | str) -> None:
         self.pool = [index for index, times in enumerate(repeats) for _ in range(times)]
         self.sizes, self.run, self.address = sizes, run, address
         self.epoch, self.indices = -1, self.pool

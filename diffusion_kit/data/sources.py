@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/sources.ipynb #b9690b63
+# %% ../../nbs/lib/data/sources.ipynb #e05619cb
 import os
 import posixpath
 import re
@@ -19,9 +19,10 @@ from urllib.parse import unquote
 
 from PIL import Image
 
+from diffusion_kit.data.clips import CLIP_SUFFIXES, is_clip
 from diffusion_kit.data.images import FORMAT_NAMES, looks_like_picture
 from diffusion_kit.data.items import MAX_CAPTION_BYTES, TOO_LONG, Item, Problem, Report, clean_caption
-from diffusion_kit.data.metadata import METADATA_FILES, PICTURE_SUFFIXES, read_metadata
+from diffusion_kit.data.metadata import METADATA_FILES, PICTURE_SUFFIXES, prompt_list, read_metadata
 from diffusion_kit.data.tree import LITTER, MAX_FILES, TOO_MANY, leads_outside, unpack, walk
 from diffusion_kit.errors import UserError
 from diffusion_kit.files import cache_home
@@ -41,7 +42,7 @@ UNSUPPORTED = (
     ".raf",
     ".rw2",
     ".pef",
-    ".gif",
+    ".avi",
     ".psd",
     ".jxl",
     ".jp2",
@@ -49,12 +50,9 @@ UNSUPPORTED = (
     ".tga",
     ".exr",
     ".pdf",
-    ".mov",
-    ".mp4",
-    ".webm",
 )
 
-# %% ../../nbs/lib/data/sources.ipynb #448f320f
+# %% ../../nbs/lib/data/sources.ipynb #1fb70ae7
 def _loose(name: str) -> str:
     loose = unicodedata.normalize("NFC", name).lower()
     return name if loose == name else loose  # the same object, to hold a million names once
@@ -62,7 +60,7 @@ def _loose(name: str) -> str:
 
 def _stem(name: str) -> str:
     stem, suffix = posixpath.splitext(name)
-    return stem if suffix.lower() in PICTURE_SUFFIXES + CAPTION_SUFFIXES else name
+    return stem if suffix.lower() in PICTURE_SUFFIXES + CLIP_SUFFIXES + CAPTION_SUFFIXES else name
 
 
 class _Names:
@@ -141,17 +139,30 @@ def _metadata_captions(
             broken.append(file[: file.rfind("/") + 1])
     return {name: None for name in pictures if name.startswith(tuple(broken))} | captions
 
-# %% ../../nbs/lib/data/sources.ipynb #664392b8
-def _sort_files(root: Path, files: list[str], problems: list[Problem]) -> dict[str, list[str]]:
+# %% ../../nbs/lib/data/sources.ipynb #0caa1c91
+def _sort_files(root: Path, files: list[str], problems: list[Problem], clips: bool | None) -> dict[str, list[str]]:
     kinds: dict[str, list[str]] = {"picture": [], "mask": [], "caption": [], "metadata": []}
+    if clips is None:  # a phone puts a short clip beside each live photo
+        clips = sum(map(is_clip, files)) > sum(name.lower().endswith(PICTURE_SUFFIXES) for name in files)
+    lists = {
+        name: found for name in files if name.lower().endswith("videos.txt") and (found := prompt_list(root / name))
+    }
     for name in files:
         lower = name.lower()
-        if posixpath.basename(lower) in METADATA_FILES:
+        if posixpath.basename(lower) in METADATA_FILES or name in lists:
             kinds["metadata"].append(name)
+        elif lists and root / name in lists.values():
+            continue
+        elif is_clip(name) and clips:
+            kinds["picture"].append(name)
+        elif is_clip(name):
+            advice = f"Only video models train on clips. To train on it as a picture, export it as {FORMAT_NAMES}."
+            problems.append(Problem(name, "warning", f"It is left out. {advice}"))
         elif lower.endswith(CAPTION_SUFFIXES):
             kinds["caption"].append(name)
         elif lower.endswith(UNSUPPORTED):
-            problems.append(Problem(name, "warning", f"It is left out. To train on it, export it as {FORMAT_NAMES}."))
+            formats = "MP4" if clips else FORMAT_NAMES
+            problems.append(Problem(name, "warning", f"It is left out. To train on it, export it as {formats}."))
         elif lower.endswith(PICTURE_SUFFIXES) or looks_like_picture(root / name):
             kinds["mask" if _stem(lower).endswith(MASK_ENDING) else "picture"].append(name)
         elif lower.endswith((".csv", ".jsonl", ".xlsx", ".rtf", ".zip")) or re.search(r"(cap|meta)[^/]*\.json$", lower):
@@ -162,9 +173,9 @@ def _sort_files(root: Path, files: list[str], problems: list[Problem]) -> dict[s
     return kinds
 
 
-def _gather(root: Path, files: list[str], report: Report, folder_name: str = "") -> None:
+def _gather(root: Path, files: list[str], report: Report, clips: bool | None, folder_name: str = "") -> None:
     problems = report.problems
-    kinds = _sort_files(root, files, problems)
+    kinds = _sort_files(root, files, problems, clips)
     listed = _metadata_captions(root, kinds["metadata"], kinds["picture"], problems)
     sidecars, masks, unclaimed = _Names(kinds["caption"]), _Names(kinds["mask"]), set(kinds["caption"])
     for name in kinds["picture"]:
@@ -195,7 +206,7 @@ def _gather(root: Path, files: list[str], report: Report, folder_name: str = "")
         Problem(file, "warning", "This caption has no picture of the same name.") for file in sorted(unclaimed)
     ]
 
-# %% ../../nbs/lib/data/sources.ipynb #d731b3ba
+# %% ../../nbs/lib/data/sources.ipynb #d467f9a8
 def _gather_list(entries: Sequence[Any], report: Report) -> None:
     if len(entries) > MAX_FILES:
         raise UserError(TOO_MANY.format("The list", MAX_FILES))
@@ -230,7 +241,12 @@ def _gather_list(entries: Sequence[Any], report: Report) -> None:
         report.items.append(item)
 
 
-def find_items(data: Source, cache_dir: str | Path | None = None, without: Collection[Path] = ()) -> Report:
+def find_items(
+    data: Source,
+    cache_dir: str | Path | None = None,
+    without: Collection[Path] = (),
+    clips: bool | None = False,  # whether they count; None: if the data is mostly clips
+) -> Report:
     "The items of `data`, not yet decoded. Folders in `without` are passed over."
     report = Report()
     if not isinstance(data, str | Path):
@@ -238,13 +254,13 @@ def find_items(data: Source, cache_dir: str | Path | None = None, without: Colle
         return report
     path = Path(data).expanduser().absolute()
     if path.is_dir():
-        _gather(path, walk(path, report.problems, without), report, path.name)
+        _gather(path, walk(path, report.problems, without), report, clips, path.name)
     elif not path.exists():
         raise UserError(f"There is no folder or zip {data} (looked for {path}). Check the path.")
     elif path.suffix.lower() == ".zip" or zipfile.is_zipfile(path):
         root = unpack(path, cache_home(cache_dir), report.problems)
-        _gather(root, walk(root, report.problems), report)
-    elif looks_like_picture(path):
+        _gather(root, walk(root, report.problems), report, clips)
+    elif looks_like_picture(path) or is_clip(path):
         _gather_list([path], report)
     else:
         raise UserError(f"{data} is not a folder, a zip or a picture. Give the folder that holds your pictures.")

@@ -5,31 +5,36 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/writer.ipynb #92f6bcd2
+# %% ../../nbs/lib/export/writer.ipynb #16d810ac
 import shutil
 import zipfile
 from contextlib import suppress
 from pathlib import Path
 
-from diffusion_kit.config import filled
-from diffusion_kit.families.source import DTYPE_KEYWORD
+from diffusion_kit.export.describing import header, stamp, write_card
 from diffusion_kit.files import json_bytes, patiently, remove_folder, require_format, write_folder
 from diffusion_kit.methods.base import Method
-from diffusion_kit.practice.presets import PRACTICE_MODELS
 from diffusion_kit.training.checkpoints import Checkpoint
-from diffusion_kit.training.folder import RunFolder, read_json, step_name
+from diffusion_kit.training.folder import RunFolder, by_step, read_json, step_name
 
 EXPORT_FORMAT = 1
 
 
-def write_export(method: Method, source: Checkpoint | Path, step: int, folder: Path, averaged: bool) -> Path:
-    "`source` is a checkpoint, or weights that are already in the exported form."
+def write_export(
+    method: Method, run: RunFolder, source: Checkpoint | Path, step: int, folder: Path, averaged: bool
+) -> Path:
+    "`source` is a checkpoint, or a folder with weights that are already in the exported form."
+    identity, previews = run.identity(), by_step(run.previews).get(step) if averaged == method.config.ema else None
 
     def fill(new: Path) -> None:
         if isinstance(source, Path):
-            (shutil.copytree if source.is_dir() else shutil.copyfile)(source, new / method.artifact)
+            for name in method.files:
+                (shutil.copytree if (source / name).is_dir() else shutil.copyfile)(source / name, new / name)
         else:
             method.write(source.group("ema" if averaged else "weights"), new / method.artifact)
+        write_card(method, identity, step, previews, method.write_others(new), new)
+        for file in new.glob("*.safetensors"):
+            stamp(file, header(method, identity, step))
         sizes = {file.relative_to(new).as_posix(): file.stat().st_size for file in sorted(new.rglob("*.safetensors"))}
         facts = {"format": EXPORT_FORMAT, "step": step, "ema": averaged, "artifact": method.artifact, "sizes": sizes}
         (new / "export.json").write_bytes(json_bytes(facts))
@@ -54,12 +59,13 @@ def retire_export(run: RunFolder) -> None:
     patiently(move, f"move {run.export}")
 
 
-def write_archive(export: Path, code: str, path: Path) -> None:
-    "One file to download: the export, and a script that loads it."
+def write_archive(folder: Path, script: str, path: Path) -> None:
+    "One file to download: an export, and a script that loads it."
     with zipfile.ZipFile(path, "w") as archive:  # weights hardly compress
-        archive.writestr("load.py", f"{code}\nimage.save('sample.png')\n")
-        for file in [export] if export.is_file() else sorted(export.rglob("*")):
-            archive.write(file, file.relative_to(export.parent))
+        archive.writestr("load.py", script)
+        for file in sorted(folder.rglob("*")):
+            if file.name not in ("export.json", "load.py"):
+                archive.write(file, file.relative_to(folder))
 
 
 def existing_export(folder: Path, step: int | None, averaged: bool) -> Path | None:
@@ -71,39 +77,3 @@ def existing_export(folder: Path, step: int | None, averaged: bool) -> Path | No
         if whole and (facts["step"], facts["ema"]) == (step, averaged):
             return folder / facts["artifact"]
     return None
-
-# %% ../../nbs/lib/export/writer.ipynb #7cdc3a09
-def load_code(method: Method, path: str) -> str:
-    config, family = method.config, method.family
-    base, lines = method.load_lines(path)
-    practice = base is None and config.model in PRACTICE_MODELS
-    arguments = [
-        base or (f"practice_path({config.model!r})" if practice else repr(config.model)),
-        f"{DTYPE_KEYWORD}=dtype",
-    ]
-    arguments += [f"{name}=None" for name in family.absent(config)]
-    resolution = filled(config.resolution)
-    width, height = (resolution, resolution) if isinstance(resolution, int) else resolution
-    options = {
-        "width": width,
-        "height": height,
-        "num_inference_steps": config.preview_steps,
-        "guidance_scale": config.preview_guidance,
-        "max_sequence_length": config.max_sequence_length,
-    }
-    keywords = ", ".join(f"{name}={value}" for name, value in options.items() if value is not None)
-    return "\n".join(
-        [
-            "import torch",
-            "from diffusers import DiffusionPipeline",
-            *["from diffusion_kit import practice_path"] * practice,
-            "",
-            'device, dtype = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)',
-            "pipe = DiffusionPipeline.from_pretrained(",
-            *(f"    {argument}," for argument in arguments),
-            ")",
-            *lines,
-            f"prompt = {(config.preview_prompts or [config.prompt or ''])[0]!r}",
-            f"image = pipe.to(device)(prompt, {keywords}).images[0]",
-        ]
-    )

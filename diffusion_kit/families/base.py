@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/base.ipynb #0c7bceef
+# %% ../../nbs/lib/families/base.ipynb #ddc82d7c
 import inspect
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
@@ -15,11 +16,16 @@ from typing import Any, ClassVar
 
 import diffusers
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from diffusion_kit.config import Config
 from diffusion_kit.data.cache import Tensors
-from diffusion_kit.data.images import Size
+from diffusion_kit.data.clips import Timing
+from diffusion_kit.data.images import Size, to_image
+from diffusion_kit.data.items import Item
+from diffusion_kit.data.prepared import Shape
+from diffusion_kit.errors import UserError
 from diffusion_kit.families.source import ModelSource, quiet
 from diffusion_kit.files import digest
 from diffusion_kit.objectives import Objective
@@ -27,14 +33,18 @@ from diffusion_kit.objectives import Objective
 TILE = 512  # pixels a side, when a picture is too large to decode whole
 Block = tuple[int, float]  # how many numbers go into a block, and how many times that it keeps for the backward pass
 
-# %% ../../nbs/lib/families/base.ipynb #4e3b56ae
+# %% ../../nbs/lib/families/base.ipynb #1189b035
 class Family(ABC):
     title: ClassVar[str]
     pipeline: ClassVar[str]  # the diffusers class; a model's index names it
     denoiser: ClassVar[str]  # the component that denoises
     tunable_encoders: ClassVar[tuple[str, ...]]
     takes_new_tokens: ClassVar[bool]  # whether the stock pipeline loads textual inversion embeddings
-    own_settings: ClassVar[tuple[str, ...]]  # settings that mean nothing to other families
+    own_settings: ClassVar[tuple[str, ...]]  # settings that mean nothing to some other families
+    embedding_keys: ClassVar[dict[str, str]] = {}  # by encoder, if an embedding file has several tensors
+    kohya_prefixes: ClassVar[dict[str, str]] = {}  # by component, if other tools expect kohya's names
+    task: ClassVar[str] = "text-to-image"
+    result: ClassVar[str] = "images"  # the field of the pipeline's answer
 
     def __init__(self, source: ModelSource) -> None:
         self.source = source
@@ -59,8 +69,35 @@ class Family(ABC):
         return self.vae_factor * self.denoiser_config.get("patch_size", 1)
 
     @property
-    def longest_side(self) -> float:
-        return math.inf
+    def largest(self) -> tuple[float, float]:
+        return math.inf, math.inf
+
+    @property
+    @abstractmethod
+    def architecture(self) -> tuple[str, str]:
+        "Its name in a file's header: modelspec's, and kohya's."
+
+    @property
+    def empty_is_zeros(self) -> bool:
+        "Whether the empty prompt is given as zeros, rather than encoded."
+        return False
+
+    def timing(self, config: Config) -> Timing | None:
+        "How a video model takes clips."
+        return None
+
+    def unread(self, name: str) -> tuple[str, ...]:
+        "Parts of the names of a component's parameters that never reach the loss, and so must not learn."
+        return ()
+
+    def kohya_name(self, name: str, layer: str) -> str | None:
+        "transformers has dropped `text_model` from some encoders, and kohya's names keep it."
+        path = layer if name == self.denoiser else re.sub(r"^(?=encoder\.)", "text_model.", layer)
+        return f"{self.kohya_prefixes[name]}.{path}".replace(".", "_") if self.kohya_prefixes else None
+
+    def placement(self, item: Item, shape: Shape) -> Tensors:
+        "What the denoiser is told about how a picture was cropped."
+        return {}
 
     @abstractmethod
     def defaults(self) -> dict[str, Any]:
@@ -77,7 +114,7 @@ class Family(ABC):
         "A hub model is known by its name, and a folder by the content of the parts that the run uses."
         encoders = self.encoders(config)
         parts = [self.denoiser, "vae", "scheduler", *encoders, *map(tokenizer_of, encoders)]
-        return digest([self.source.fingerprint(part) for part in parts]) if self.source.folder else self.source.name
+        return digest([self.source.fingerprint(part) for part in parts]) if self.source.by_content else self.source.name
 
     def text_length(self, config: Config, encoder: str, tokenizer: Any) -> int:
         return tokenizer.model_max_length
@@ -94,7 +131,8 @@ class Family(ABC):
     def objective(self, config: Config) -> Objective: ...
 
     @abstractmethod
-    def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, text: Tensors) -> Tensor: ...
+    def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, given: Tensors) -> Tensor:
+        "`given` is the text and the placement."
 
     @abstractmethod
     def blocks(self, config: Config, size: Size) -> list[Block]:
@@ -105,6 +143,10 @@ class Family(ABC):
         channels, pixels = self.vae_config["block_out_channels"], size[0] * size[1]
         return 5 * channels[0] * pixels, 4.5 * channels[:2][-1] * (min(pixels, TILE**2) if tiled else pixels)
 
+    def latent_variant(self, config: Config) -> tuple[object, ...]:
+        "Whatever shapes the latents besides the VAE and the item."
+        return ()
+
     def latent_shift(self, vae: Any) -> float:
         return 0.0
 
@@ -113,11 +155,30 @@ class Family(ABC):
         posterior, scale = vae.encode(pixels).latent_dist, vae.config.scaling_factor
         return {"mean": (posterior.mean - self.latent_shift(vae)) * scale, "std": posterior.std * scale}
 
-    def decode_image(self, vae: Any, latents: Tensor) -> Tensor:
-        return vae.decode(latents.float() / vae.config.scaling_factor + self.latent_shift(vae)).sample
+    def pixels(self, vae: Any, latents: Tensor) -> Tensor:
+        pixels = vae.decode(latents.float() / vae.config.scaling_factor + self.latent_shift(vae)).sample
+        if not pixels.isfinite().all():
+            raise UserError("The model drew values that are not finite. If `precision` is fp16, try bf16 or fp32.")
+        return pixels
+
+    def decode_image(self, config: Config, vae: Any, latents: Tensor, tiled: bool = False) -> Image.Image:
+        vae.use_tiling, vae.tile_sample_min_size, vae.tile_latent_min_size = tiled, TILE, TILE // self.vae_factor
+        try:
+            return to_image(self.pixels(vae, latents))
+        finally:
+            vae.use_tiling = False  # it must not encode in tiles
+
+    def latent_shape(self, config: Config, size: Size) -> tuple[int, ...]:
+        "As the pipeline takes it."
+        return 1, self.denoiser_config["in_channels"], size[1] // self.vae_factor, size[0] // self.vae_factor
+
+    def call_options(self, config: Config) -> dict[str, Any]:
+        "What the stock pipeline must be told, to sample as the run was trained."
+        return {}
 
     def denoise(
         self,
+        config: Config,
         denoiser: nn.Module,
         text: Tensors,
         empty: Tensors,
@@ -128,7 +189,6 @@ class Family(ABC):
         on_step: Callable[[], object],
     ) -> Tensor:
         "Latents from the stock pipeline's own loop, around the live denoiser."
-        shape = (1, self.denoiser_config["in_channels"], size[1] // self.vae_factor, size[0] // self.vae_factor)
 
         def each_step(pipeline: Any, index: int, timestep: Tensor, values: Tensors) -> Tensors:
             on_step()
@@ -139,20 +199,21 @@ class Family(ABC):
             needed = [name for name, p in inspect.signature(kind).parameters.items() if p.default is p.empty]
             scheduler = type(self.scheduler).from_config(self.scheduler.config)  # sampling changes a scheduler
             pipeline = kind(**dict.fromkeys(needed) | {self.denoiser: denoiser, "scheduler": scheduler})
-            pipeline.vae_scale_factor = self.vae_factor
+            pipeline.vae_scale_factor = pipeline.vae_scale_factor_spatial = self.vae_factor
             pipeline.set_progress_bar_config(disable=True)
             return pipeline(
                 **text,
+                **self.call_options(config),
                 **{f"negative_{name}": value for name, value in empty.items()},
                 width=size[0],
                 height=size[1],
-                latents=torch.randn(shape, generator=generator),
+                latents=torch.randn(self.latent_shape(config, size), generator=generator),
                 generator=generator,
                 num_inference_steps=steps,
                 guidance_scale=guidance,
                 output_type="latent",
                 callback_on_step_end=each_step,
-            ).images
+            )[0]
 
     def absent(self, config: Config) -> tuple[str, ...]:
         "Components that `from_pretrained` must be told to do without."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/models.ipynb #25149cd0
+# %% ../../nbs/lib/families/models.ipynb #88d504c8
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -21,10 +21,11 @@ from torch.utils.checkpoint import checkpoint
 
 from diffusion_kit.config import Config
 from diffusion_kit.data.cache import DTYPES, Cache, Tensors
-from diffusion_kit.data.images import Size, decode, fit, to_image, to_tensor
+from diffusion_kit.data.images import Size, to_tensor
 from diffusion_kit.data.items import Item
+from diffusion_kit.data.prepared import Shape, prepare
 from diffusion_kit.errors import UserError
-from diffusion_kit.families.base import TILE, Family, tokenizer_of
+from diffusion_kit.families.base import Family, tokenizer_of
 from diffusion_kit.families.source import ModelSource
 from diffusion_kit.families.weights import T5_CAPTIONS, StreamedT5
 from diffusion_kit.files import cache_home, file_digest
@@ -32,7 +33,7 @@ from diffusion_kit.randomness import generator
 
 Job = tuple[Any, Callable[[], Tensors], str]  # a cache entry's key, how to compute it, and what to call it
 
-# %% ../../nbs/lib/families/models.ipynb #a1dd688d
+# %% ../../nbs/lib/families/models.ipynb #4554be7f
 class _Residents:
     def __init__(self, family: Family, device: torch.device, precision: str) -> None:
         self.family, self.device, self.dtype = family, device, DTYPES[precision]
@@ -41,7 +42,9 @@ class _Residents:
         self.quantize = False
 
     def load(self, name: str, learns: bool = False, source: ModelSource | None = None) -> nn.Module:
-        "Make a component live. If all of it `learns`, it is fp32."
+        "Make a component live, unless it is. If all of it `learns`, it is fp32."
+        if name in self.live:
+            return self.live[name]
         dtype, packed = torch.float32 if learns else self.dtype, self.quantize and name == self.family.denoiser
         model = (source or self.family.source).load_model(name, dtype, self.device, packed)
         for layer in model.modules():
@@ -110,7 +113,7 @@ class _Residents:
                     or cast(Any, model).gradient_checkpointing_enable
                 )()
 
-# %% ../../nbs/lib/families/models.ipynb #baa4818d
+# %% ../../nbs/lib/families/models.ipynb #1fa55c9b
 class Models(_Residents):
     def __init__(self, config: Config, family: Family, device: torch.device, precision: str) -> None:
         super().__init__(family, device, precision)
@@ -154,31 +157,30 @@ class Models(_Residents):
         for index, prompt in enumerate(prompts):
             yield self.text_job(name, prompt)[0], partial(compute, index), repr(prompt)
 
-    def latent_job(self, item: Item, size: Size, flip: bool) -> Job:
+    def latent_job(self, item: Item, shape: Shape, flip: bool) -> Job:
         "The mask is stored in the same entry as the latent, so the two cannot come apart."
 
-        def prepared(image: Image.Image) -> Tensor:
-            pixels = to_tensor(fit(image.convert("RGB"), size))[None].to(self.device)
-            return pixels.flip(-1) if flip else pixels
+        def pixels(frames: list[Image.Image]) -> Tensor:
+            stacked = torch.stack([*map(to_tensor, frames)], dim=1)[None].to(self.device)
+            stacked = stacked if item.frames else stacked[:, :, 0]
+            return stacked.flip(-1) if flip else stacked
 
         @torch.no_grad()
         def compute() -> Tensors:
             try:
-                picture, mask, _ = decode(item.picture, at_least=2 * max(size))
-                if item.mask and item.mask_digest:
-                    mask = decode(item.mask, at_least=2 * max(size), behind="black")[0]
+                frames, mask = prepare(item, shape, self.config.fps)
                 if isinstance(item.picture, str) and file_digest(item.picture) != item.digest:
                     raise UserError("It was changed while the run was going. Run this again.")
             except UserError as error:
                 raise UserError(f"{item.path}: {error}") from error
-            entry = self.family.encode_image(self.visit("vae"), prepared(picture))
-            if mask and item.mask_digest:
-                shares = prepared(mask).mean(1, keepdim=True) / 2 + 0.5
+            entry = self.family.encode_image(self.visit("vae"), pixels(frames))
+            if mask:
+                shares = pixels([mask]).mean(1, keepdim=True) / 2 + 0.5
                 entry["mask"] = nn.functional.avg_pool2d(shares, self.family.vae_factor)
             return entry
 
-        vae = self.family.source.fingerprint("vae")
-        return ("latent", self.family.pipeline, vae, item.digest, item.mask_digest, size, flip), compute, item.path
+        encoder = self.family.pipeline, self.family.source.fingerprint("vae"), *self.family.latent_variant(self.config)
+        return ("latent", *encoder, item.digest, item.mask_digest, shape, flip), compute, item.path
 
     def conditioning(self, prompts: Sequence[str]) -> Tensors:
         "From the live encoders, with gradients, and from the cache for the rest."
@@ -191,20 +193,18 @@ class Models(_Residents):
                 entries = [self.cache.get(*self.text_job(name, prompt)) for prompt in prompts]
                 part = {key: torch.cat([entry[key] for entry in entries]) for key in entries[0]}
             parts[name] = {key: value.to(self.device, self.dtype) for key, value in part.items()}
-        return self.family.join_text(self.config, parts)
+        text = self.family.join_text(self.config, parts)
+        if self.family.empty_is_zeros and not all(prompts):
+            kept = torch.tensor([bool(prompt) for prompt in prompts], device=self.device)
+            text = {key: value * kept.view(-1, *[1] * (value.ndim - 1)) for key, value in text.items()}
+        return text
 
-    def _decode(self, latents: Tensor) -> Tensor:
+    def _decode(self, latents: Tensor) -> Image.Image:
         "In tiles only if it must: they can leave faint seams."
-        vae: Any = self.visit("vae")
         with suppress(torch.OutOfMemoryError):
-            return self.family.decode_image(vae, latents)
+            return self.family.decode_image(self.config, self.visit("vae"), latents)
         clear_device_cache(garbage_collection=True)
-        vae.tile_sample_min_size, vae.tile_latent_min_size = TILE, TILE // self.family.vae_factor
-        vae.enable_tiling()
-        try:
-            return self.family.decode_image(vae, latents)
-        finally:
-            del self.visitors["vae"]  # it must not encode in tiles
+        return self.family.decode_image(self.config, self.visit("vae"), latents, tiled=True)
 
     def sample(
         self,
@@ -221,10 +221,9 @@ class Models(_Residents):
                 text, empty, noise = self.conditioning([prompt]), self.conditioning([""]), generator(seed, "sample")
                 with self.autocast():
                     denoiser = self.live[self.family.denoiser]
-                    latents = self.family.denoise(denoiser, text, empty, size, noise, steps, guidance, on_step)
-                pixels = self._decode(latents)
+                    latents = self.family.denoise(
+                        self.config, denoiser, text, empty, size, noise, steps, guidance, on_step
+                    )
+                return self._decode(latents)
         finally:
             self.dismiss()
-        if not pixels.isfinite().all():
-            raise UserError("The model drew values that are not finite. If `precision` is fp16, try bf16 or fp32.")
-        return to_image(pixels)

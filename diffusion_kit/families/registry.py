@@ -5,22 +5,33 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/registry.ipynb #1a970741
+# %% ../../nbs/lib/families/registry.ipynb #3a3fe119
+from pathlib import Path
+
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import Family
+from diffusion_kit.families.cogvideox import CogVideoX
 from diffusion_kit.families.sd import StableDiffusion
 from diffusion_kit.families.sd3 import StableDiffusion3
+from diffusion_kit.families.sdxl import StableDiffusionXL
+from diffusion_kit.families.single_file import SingleFile
 from diffusion_kit.families.source import ModelSource
 from diffusion_kit.practice.presets import PRACTICE_MODELS, practice_path
 
-FAMILIES: tuple[type[Family], ...] = (StableDiffusion, StableDiffusion3)
+FAMILIES: tuple[type[Family], ...] = (StableDiffusion, StableDiffusionXL, StableDiffusion3, CogVideoX)
 
 
-def open_family(model: str, revision: str | None = None) -> Family:
-    source = ModelSource(str(practice_path(model)) if model in PRACTICE_MODELS else model, revision)
+def open_family(model: str, revision: str | None = None, base: str | None = None) -> Family:
+    def place(name: str) -> str:
+        return str(practice_path(name)) if name in PRACTICE_MODELS else name
+
+    path = Path(place(model)).expanduser()
+    source = SingleFile(path, base and place(base), revision) if path.is_file() else ModelSource(place(model), revision)
     pipeline = source.index.get("_class_name")
     for family in FAMILIES:
         if family.pipeline == pipeline:
             return family(source)
     known = "; ".join(family.title for family in FAMILIES)
-    raise UserError(f"{model} is a {pipeline}, which cannot be trained here. Choose a text-to-image model of: {known}.")
+    raise UserError(
+        f"{model} is a {pipeline}, which cannot be trained here. Choose one that starts from text, of: {known}."
+    )

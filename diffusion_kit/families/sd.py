@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/sd.ipynb #9223a038
+# %% ../../nbs/lib/families/sd.ipynb #30698cc9
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 from diffusers import DDPMScheduler
 from diffusers.models.attention import BasicTransformerBlock
@@ -27,9 +27,17 @@ class StableDiffusion(Family):
     title = "Stable Diffusion 1.x and 2.x"
     pipeline = "StableDiffusionPipeline"
     denoiser = "unet"
-    tunable_encoders = ("text_encoder",)
+    tunable_encoders: ClassVar[tuple[str, ...]] = ("text_encoder",)
     takes_new_tokens = True
     own_settings = ("min_snr_gamma",)
+    kohya_prefixes = {"unet": "lora_unet", "text_encoder": "lora_te"}
+
+    @property
+    def architecture(self) -> tuple[str, str]:
+        if self.denoiser_config["cross_attention_dim"] != 1024:
+            return "stable-diffusion-v1", "sd_v1"
+        predicts_v = self.scheduler.config.prediction_type == "v_prediction"
+        return ("stable-diffusion-v2-768-v", "sd_v2_v") if predicts_v else ("stable-diffusion-v2-512", "sd_v2")
 
     @property
     def size_step(self) -> int:
@@ -68,5 +76,5 @@ class StableDiffusion(Family):
                     found.append((places * layer.dim, 30))
         return found
 
-    def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, text: Tensors) -> Tensor:
-        return denoiser(noisy, timesteps, encoder_hidden_states=text["prompt_embeds"]).sample
+    def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, given: Tensors) -> Tensor:
+        return denoiser(noisy, timesteps, encoder_hidden_states=given["prompt_embeds"]).sample

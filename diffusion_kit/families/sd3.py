@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/sd3.ipynb #ea987620
+# %% ../../nbs/lib/families/sd3.ipynb #9e179eff
 import math
 from typing import Any
 
@@ -32,8 +32,22 @@ class StableDiffusion3(Family):
     own_settings = ("t5", "max_sequence_length", "timestep_sampling", "logit_mean", "logit_std", "loss_weighting")
 
     @property
-    def longest_side(self) -> float:
-        return (self.denoiser_config.get("pos_embed_max_size") or math.inf) * self.size_step
+    def largest(self) -> tuple[float, float]:
+        side = (self.denoiser_config.get("pos_embed_max_size") or math.inf) * self.size_step
+        return side, side
+
+    @property
+    def architecture(self) -> tuple[str, str]:
+        size = "large" if self.denoiser_config["num_layers"] > 24 else "medium"
+        newer = bool(self.denoiser_config.get("qk_norm"))
+        return (
+            (f"stable-diffusion-v3.5-{size}", f"sd3_5-{size}")
+            if newer
+            else ("stable-diffusion-v3-medium", "sd3_3-medium")
+        )
+
+    def call_options(self, config: Config) -> dict[str, Any]:
+        return {"max_sequence_length": config.max_sequence_length}
 
     def defaults(self) -> dict[str, Any]:
         # The last block has no `to_add_out`, so a model of one block has none at all.
@@ -106,6 +120,6 @@ class StableDiffusion3(Family):
             filled(config.logit_std),
         )
 
-    def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, text: Tensors) -> Tensor:
-        states, pooled = text["prompt_embeds"], text["pooled_prompt_embeds"]
+    def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, given: Tensors) -> Tensor:
+        states, pooled = given["prompt_embeds"], given["pooled_prompt_embeds"]
         return denoiser(noisy, encoder_hidden_states=states, pooled_projections=pooled, timestep=timesteps).sample

@@ -73,8 +73,8 @@ def _hub_error(name: str, error: BaseException) -> UserError:
         "(on Kaggle, turn Internet on), or give a folder that holds the model."
     )
 
-# %% ../../nbs/lib/families/source.ipynb #4bd7b0c1
-def _sampled_digest(path: Path) -> str:
+# %% ../../nbs/lib/families/source.ipynb #d369555f
+def sampled_digest(path: Path) -> str:
     size, hasher = path.stat().st_size, hashlib.sha256()
     with path.open("rb") as file:
         if size <= 64 * 2**20:
@@ -84,18 +84,18 @@ def _sampled_digest(path: Path) -> str:
             hasher.update(file.read(4096))
     return f"{size}:{hasher.hexdigest()}"
 
-# %% ../../nbs/lib/families/source.ipynb #94d499ce
+# %% ../../nbs/lib/families/source.ipynb #7534d915
 class _Files:
     def __init__(self, name: str, revision: str | None = None) -> None:
         path = Path(name).expanduser()
         self.folder = path.resolve() if path.is_dir() else None
         self.name, self.revision = str(self.folder or name), revision
         self.fingerprints: dict[str, str] = {}
-        if path.is_file():
-            raise UserError(f"{name} is a single file. Give a diffusers folder (one with {INDEX}) or a hub name.")
-        if not self.folder and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
+        self.location, self.by_content = self.name, bool(self.folder)  # what a saved config names; how a run knows it
+        if not self.folder and (name.endswith(".safetensors") or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)):
             raise UserError(
-                f"There is no model folder {name}. Give a folder, owner/name on the hub, practice-sd or practice-sd3."
+                f"There is no model folder or file {name}. Give a diffusers folder, a .safetensors file, "
+                "owner/name on the hub, or practice-sd."
             )
         self.index = self.read(INDEX)
         self.revision = None if self.folder else self._file(INDEX).parent.name  # the commit: all parts come from one
@@ -131,7 +131,7 @@ class _Files:
             return f"{self.name}@{self.revision}/{component}"
         if component not in self.fingerprints:
             files = sorted(file for file in (self.folder / component).glob("[!.]*") if file.is_file())
-            self.fingerprints[component] = digest([(file.name, _sampled_digest(file)) for file in files])
+            self.fingerprints[component] = digest([(file.name, sampled_digest(file)) for file in files])
         return self.fingerprints[component]
 
     def shards(self, component: str) -> Shards | None:
@@ -161,7 +161,7 @@ class _Files:
                     total += getattr(file, "size", 0)
         return total
 
-# %% ../../nbs/lib/families/source.ipynb #ecfc6240
+# %% ../../nbs/lib/families/source.ipynb #88bf446d
 class ModelSource(_Files):
     def __init__(self, name: str, revision: str | None = None) -> None:
         super().__init__(name, revision)
@@ -231,3 +231,12 @@ class ModelSource(_Files):
         if missing := sorted(info["missing_keys"]):
             raise UserError(f"The {component} of {self.name} lacks weights: {a_few(missing, 3)}. Download it again.")
         return model.requires_grad_(False).eval()
+
+    def load_lines(self, model: str, base: str, used: Iterable[str], more: list[str]) -> list[str]:
+        "An import, and the Python that makes the stock `pipe`. The arguments are Python too."
+        return pretrained_lines(model, more)
+
+
+def pretrained_lines(model: str, more: list[str]) -> list[str]:
+    arguments = [f"    {argument}," for argument in (model, *more)]
+    return ["from diffusers import DiffusionPipeline", "pipe = DiffusionPipeline.from_pretrained(", *arguments, ")"]

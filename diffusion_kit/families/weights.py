@@ -5,28 +5,32 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/weights.ipynb #dfe5deaa
+# %% ../../nbs/lib/families/weights.ipynb #107ab15e
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
+
+from diffusion_kit.errors import UserError
 
 
 class Shards(Mapping[str, Tensor]):
     "Reads a tensor when it is asked for. A mapped file would stay in the process's memory as it is read."
 
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[Path], prefix: str = "") -> None:
         files = [safe_open(path, "pt", backend="pread") for path in paths]  # type: ignore[call-arg]
-        self.places = {name: file for file in files for name in file.keys()}  # noqa: SIM118
+        self.prefix, self.header = prefix, (files and files[0].metadata()) or {}
+        keys = ((key, file) for file in files for key in file.offset_keys())
+        self.places = {key.removeprefix(prefix): file for key, file in keys if key.startswith(prefix)}
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self.places[name].get_slice(name).get_shape())
+        return tuple(self.places[name].get_slice(self.prefix + name).get_shape())
 
     def __getitem__(self, name: str) -> Tensor:
-        return self.places[name].get_tensor(name)
+        return self.places[name].get_tensor(self.prefix + name)
 
     def __contains__(self, name: object) -> bool:
         return name in self.places
@@ -36,6 +40,19 @@ class Shards(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self.places)
+
+
+def open_safetensors(path: Path) -> Shards:
+    "For a file that a user has named."
+    if not path.is_file():
+        raise UserError(f"There is no file {path}. Give the path of a .safetensors file.")
+    try:
+        return Shards([path])
+    except (SafetensorError, OSError):
+        raise UserError(
+            f"{path} is not a whole .safetensors file. If its download broke off, fetch it again. A pickle "
+            "(.ckpt, .pt, .bin) can run code, and is never opened: get the .safetensors version."
+        ) from None
 
 # %% ../../nbs/lib/families/weights.ipynb #4aac41cb
 def packable(model: nn.Module) -> dict[str, nn.Linear]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/base.ipynb #375be24c
+# %% ../../nbs/lib/methods/base.ipynb #3309fb6b
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
@@ -24,6 +24,8 @@ from diffusion_kit.lora import file_key
 class Method(ABC):
     defaults: ClassVar[dict[str, Any]]  # what practitioners use on the real models
     artifact: ClassVar[str]  # the file or folder that it exports
+    files: ClassVar[tuple[str, ...]]  # all that `write` makes
+    kind: ClassVar[str]  # the hub's tag for it
     learns_all: ClassVar[bool] = False  # otherwise, what learns is small enough to keep with each preview
 
     def __init__(self, config: Config, family: Family) -> None:
@@ -37,6 +39,27 @@ class Method(ABC):
     @property
     def trigger(self) -> str | None:
         return self.config.trigger
+
+    def start_defaults(self) -> dict[str, Any]:
+        "Defaults that follow from a file to start from. They come before all others."
+        return {}
+
+    def check(self) -> list[str]:
+        "Refuse what cannot be trained, and return any warnings."
+        return []
+
+    def start(self, models: Models) -> None:  # noqa: B027
+        "Take the values of a file to start from, if there is one."
+
+    def freeze_unread(self, models: Models) -> None:
+        for name in self.tuned:
+            for key, p in models.live[name].named_parameters(name):
+                if any(part in key for part in self.family.unread(name)):
+                    p.requires_grad_(False)
+
+    def write_others(self, folder: Path) -> list[str]:
+        "Add the files for other tools to an export. Returns what its model card should say about them."
+        return []
 
     def derived_defaults(self) -> dict[str, Any]:
         "Defaults that follow from other settings."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/dreambooth.ipynb #8ef19f57
+# %% ../../nbs/lib/methods/dreambooth.ipynb #d6edf48f
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,7 @@ class DreamBooth(Method):
         "weight_decay": 1e-2,
         "checkpoint_every": 200,  # each is about 10 GB for SD 1.5
     }
-    artifact = "pipeline"
+    artifact, files, kind = "pipeline", ("pipeline",), "dreambooth"
     learns_all = True
 
     def learning(self, name: str) -> int:
@@ -38,6 +38,7 @@ class DreamBooth(Method):
     def attach(self, models: Models) -> None:
         for name in self.tuned:
             models.load(name, learns=True)
+        self.freeze_unread(models)
 
     def write(self, weights: Mapping[str, Tensor], path: Path) -> None:
         source, encoders = self.family.source, self.family.encoders(self.config)
@@ -59,7 +60,8 @@ class DreamBooth(Method):
         model: Any = self.family.source.load_model(name, torch.float32)
         if name in self.tuned:
             for key, p in model.named_parameters(name):
-                p.data = weights[key]
+                if not any(part in key for part in self.family.unread(name)):
+                    p.data = weights[key]
         if hasattr(model, "register_to_config"):
             model.register_to_config(_name_or_path="")  # or diffusers would record where the base model lies
         try:

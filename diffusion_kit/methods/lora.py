@@ -5,8 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/lora.ipynb #3ca8ef0f
-from collections.abc import Mapping
+# %% ../../nbs/lib/methods/lora.ipynb #d3866f28
+import re
+from collections.abc import Iterable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,26 +17,82 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from diffusion_kit.config import filled
+from diffusion_kit.errors import UserError, a_few
 from diffusion_kit.families.models import Models
 from diffusion_kit.lora import LORA_FILE, add_lora, apply_max_norm, require_targets
 from diffusion_kit.methods.base import Method, trainable
+from diffusion_kit.methods.lora_files import COMFY_FILE, Adapters, comfy_tensors, read_lora
 from diffusion_kit.randomness import seeded
 
 CLIP_TARGETS = ["q_proj", "k_proj", "v_proj", "out_proj"]
+NO_DORA = (
+    f"There is no {COMFY_FILE}: other tools define DoRA's magnitudes differently, so it would mean something else."
+)
 
 
+def _ends(layers: Iterable[str]) -> list[str]:
+    "Targets that cover `layers`: their names within a block."
+    return sorted({re.sub(r"^.*(blocks|layers|attentions|resnets|samplers)\.\d+\.", "", layer) for layer in layers})
+
+# %% ../../nbs/lib/methods/lora.ipynb #ee5329f5
 class Lora(Method):
     defaults = {"steps": 1000, "batch_size": 1, "lr": 1e-4, "weight_decay": 1e-4, "rank": 16}
-    artifact = LORA_FILE
+    artifact, files, kind = LORA_FILE, (LORA_FILE,), "lora"
+
+    @cached_property
+    def first(self) -> Adapters:
+        return read_lora(Path(self.config.init_lora).expanduser(), self.family) if self.config.init_lora else {}
+
+    def start_defaults(self) -> dict[str, Any]:
+        if not self.first:
+            return {}
+        text = [layer for name in self.family.tunable_encoders for layer in self.first.get(name, {})]
+        return {
+            "rank": max(len(down) for layers in self.first.values() for down, _ in layers.values()),
+            "targets": _ends(self.first.get(self.family.denoiser, {})) or None,
+            "text_encoder_targets": _ends(text) or None,
+            "train_text_encoder": bool(text),
+        }
+
+    def check(self) -> list[str]:
+        config = self.config
+        if self.first and config.dora:
+            raise UserError("`init_lora` cannot start a DoRA. Turn `dora` off.")
+        for name, layers in self.first.items():
+            ends = tuple(f".{end}" for end in self.targets(name) if name in self.tuned)
+            if left := [
+                layer
+                for layer, (down, _) in layers.items()
+                if not f".{layer}".endswith(ends) or len(down) > filled(config.rank)
+            ]:
+                raise UserError(
+                    f"These settings would drop part of `init_lora`, in {name}: {a_few(left, 3)}. Leave `rank`, "
+                    "`targets`, `text_encoder_targets` and `train_text_encoder` unset, to follow the file."
+                )
+        return [NO_DORA] * config.dora
+
+    @torch.no_grad()
+    def start(self, models: Models) -> None:
+        ours, scale = trainable(models), filled(self.config.alpha) / filled(self.config.rank)
+        for name, layers in self.first.items():
+            for layer, (down, up) in layers.items():
+                if not any(part in f".{layer}." for part in self.family.unread(name)):
+                    ours[f"{name}.{layer}.lora_A.weight"].flatten(1)[: len(down)].copy_(down)
+                    ours[f"{name}.{layer}.lora_B.weight"].flatten(1)[:, : len(down)].copy_(up / scale)
 
     def derived_defaults(self) -> dict[str, Any]:
         return {"alpha": self.config.rank}
 
     def prepare(self, models: Models) -> None:
-        require_targets(self.family.source.outline(self.family.denoiser), filled(self.config.targets))
+        for name in self.tuned:
+            require_targets(self.family.source.outline(name), self.targets(name))
 
     def targets(self, name: str) -> list[str]:
-        return filled(self.config.targets) if name == self.family.denoiser else CLIP_TARGETS
+        return (
+            filled(self.config.targets)
+            if name == self.family.denoiser
+            else self.config.text_encoder_targets or CLIP_TARGETS
+        )
 
     def learning(self, name: str) -> int:
         ends, parameters = (
@@ -52,6 +110,7 @@ class Lora(Method):
             with seeded(config.seed, "adapters", name):
                 # Stock diffusers drops a text encoder's DoRA magnitudes when it loads them, so those get plain LoRA.
                 add_lora(model, targets, filled(config.rank), alpha or config.alpha, dora=config.dora and denoises)
+        self.freeze_unread(models)
 
     @property
     def adjusts(self) -> bool:
@@ -67,6 +126,12 @@ class Lora(Method):
         scale = filled(self.config.alpha) / filled(self.config.rank)
         folded = {key: value * scale if ".lora_B." in key else value for key, value in weights.items()}
         path.write_bytes(save(folded, {"format": "pt"}))
+
+    def write_others(self, folder: Path) -> list[str]:
+        if self.config.dora:
+            return [NO_DORA]
+        (folder / COMFY_FILE).write_bytes(save(comfy_tensors(self.family, load_file(folder / LORA_FILE))))
+        return [f"For ComfyUI and kohya-style loaders, use {COMFY_FILE}. It has the same strength."]
 
     @torch.no_grad()
     def attach_export(self, models: Models, path: Path, strength: float) -> None:

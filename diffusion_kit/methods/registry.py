@@ -5,10 +5,30 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/registry.ipynb #d7806565
+# %% ../../nbs/lib/methods/registry.ipynb #2fea01c5
+from diffusion_kit.config import Config
+from diffusion_kit.families.base import Family
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.dreambooth import DreamBooth
 from diffusion_kit.methods.lora import Lora
+from diffusion_kit.methods.pivotal import Pivotal
 from diffusion_kit.methods.textual_inversion import TextualInversion
 
 METHODS: dict[str, type[Method]] = {"textual_inversion": TextualInversion, "dreambooth": DreamBooth, "lora": Lora}
+TOKEN_SETTINGS = ("token", "init_word", "init_embedding", "vectors", "norm_decay")
+
+
+def method_for(config: Config, family: Family) -> Method:
+    return (Pivotal if config.method == "lora" and config.token_lr else METHODS[config.method])(config, family)
+
+
+def idle_settings(config: Config) -> dict[str, str]:
+    "The method's own settings that this config does not switch on, with the reason."
+    idle = (
+        dict.fromkeys(TOKEN_SETTINGS, "there is no `token_lr`")
+        if config.method == "lora" and not config.token_lr
+        else {}
+    )
+    return idle | (
+        {} if config.class_prompt else dict.fromkeys(("class_images", "prior_weight"), "there is no `class_prompt`")
+    )

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/textual_inversion.ipynb #4ad8a57c
+# %% ../../nbs/lib/methods/textual_inversion.ipynb #54d45c7b
 import re
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,9 @@ from torch import Tensor, nn
 from diffusion_kit.config import filled
 from diffusion_kit.data.items import Item
 from diffusion_kit.errors import UserError
+from diffusion_kit.families.base import tokenizer_of
 from diffusion_kit.families.models import Models
+from diffusion_kit.families.weights import open_safetensors
 from diffusion_kit.methods.base import Method
 
 TEMPLATES = {
@@ -62,10 +65,11 @@ def decay_norms(rows: Tensor, target: float, share: float) -> None:
     norms = rows.norm(dim=-1, keepdim=True)
     rows.mul_((norms + share * (target - norms)) / norms.clamp(min=1e-12))
 
-# %% ../../nbs/lib/methods/textual_inversion.ipynb #038e51f0
+# %% ../../nbs/lib/methods/textual_inversion.ipynb #ecc091c3
 class TextualInversion(Method):
-    defaults = {"steps": 3000, "batch_size": 4, "lr": 2e-3, "weight_decay": 0.0, "flip": True, "token": "<concept>"}
-    artifact = "learned_embeds.safetensors"
+    defaults = {"steps": 3000, "batch_size": 4, "lr": 2e-3, "weight_decay": 0.0, "flip": True}
+    artifact, kind = "learned_embeds.safetensors", "textual_inversion"
+    files = (artifact,)
 
     @property
     def token(self) -> str:
@@ -73,34 +77,74 @@ class TextualInversion(Method):
 
     @property
     def tuned(self) -> tuple[str, ...]:
-        return ("text_encoder",)
+        return self.family.tunable_encoders
 
     @property
     def trigger(self) -> str:
         return self.token
 
     def derived_defaults(self) -> dict[str, Any]:
-        return {"init_word": self.config.template}
+        return {"token": "<concept>", "init_word": self.config.template}
+
+    @cached_property
+    def first(self) -> dict[str, Tensor]:
+        "The vectors to start from, by encoder."
+        if not self.config.init_embedding:
+            return {}
+        file = open_safetensors(Path(self.config.init_embedding).expanduser())
+        keys = self.family.embedding_keys or dict.fromkeys(self.tuned, next(iter(file), ""))
+        found = {name: torch.atleast_2d(file[key]).float() for name, key in keys.items() if key in file}
+        widths = {name: self.family.source.outline(name).config.hidden_size for name in self.tuned}
+        count = min(map(len, found.values()), default=0)
+        if len(file) != len(widths) or {k: v.shape for k, v in found.items()} != {
+            k: (count, v) for k, v in widths.items()
+        }:
+            raise UserError(
+                f"{self.config.init_embedding} matches no text encoder of this {self.family.title} model, which needs "
+                f"vectors of {' and '.join(map(str, widths.values()))} numbers. Give an embedding that was made for it."
+            )
+        return found
+
+    def start_defaults(self) -> dict[str, Any]:
+        return {"vectors": len(self.first["text_encoder"])} if self.first else {}
+
+    def check(self) -> list[str]:
+        if (count := self.start_defaults().get("vectors", self.config.vectors)) != self.config.vectors:
+            raise UserError(
+                f"`vectors` is {self.config.vectors}, and `init_embedding` has {count}. Leave `vectors` unset."
+            )
+        return []
+
+    def start(self, models: Models) -> None:
+        for name, rows in self.first.items():
+            self.layers[name].rows.data.copy_(rows)
 
     def prepare(self, models: Models) -> None:
         if not self.family.takes_new_tokens:
             raise UserError(
-                f"Textual inversion does not work on {self.family.title}. Use the method lora, or an SD "
-                "1.x or 2.x model."
+                f"Textual inversion does not work on {self.family.title}. Use the method lora with no `token_lr`, "
+                "or an SD 1.x, 2.x or XL model."
             )
-        tokenizer, token = models.tokenizers["text_encoder"], self.token
+        self.tokenizers = {name: models.tokenizers[name] for name in self.tuned}
+        self.init_ids = {
+            name: tokenizer.encode(self.config.init_word, add_special_tokens=False)
+            for name, tokenizer in self.tokenizers.items()
+        }
+        for name, tokenizer in self.tokenizers.items():
+            self._add_token(tokenizer, room=models.lengths[name] - 2)
+        models.rewrite = lambda prompt: TextualInversionLoaderMixin().maybe_convert_prompt(prompt, tokenizer)
+
+    def _add_token(self, tokenizer: Any, room: int) -> None:
+        token, first, vectors = self.token, len(tokenizer), self.config.vectors
         if token in tokenizer.get_vocab() or len(tokenizer.tokenize(token)) == 1:
             raise UserError(
                 f"The token {token} is already in the vocabulary. Choose a new word, such as <my-{token.strip('<>|')}>."
             )
-        self.init_ids = tokenizer.encode(self.config.init_word, add_special_tokens=False)
-        self.first, vectors = len(tokenizer), self.config.vectors
-        if vectors > (room := models.lengths["text_encoder"] - 2):
+        if vectors > room:
             raise UserError(f"`vectors` is {vectors}, and the text encoder reads only {room} tokens. 1 to 8 is usual.")
         tokenizer.add_tokens([token, *(f"{token}_{i}" for i in range(1, vectors))])
-        models.rewrite = lambda prompt: TextualInversionLoaderMixin().maybe_convert_prompt(prompt, tokenizer)
-        ids = tokenizer.encode(models.rewrite(token), add_special_tokens=False)
-        if ids != list(range(self.first, self.first + vectors)):
+        spelled = TextualInversionLoaderMixin().maybe_convert_prompt(token, tokenizer)
+        if tokenizer.encode(spelled, add_special_tokens=False) != list(range(first, first + vectors)):
             raise UserError(f"diffusers would not read the token {token} back. Write it in lower case, with no spaces.")
 
     def _own_caption(self, item: Item) -> str:
@@ -127,14 +171,16 @@ class TextualInversion(Method):
 
     def attach(self, models: Models) -> None:
         models.load(self.family.denoiser)
-        encoder: Any = models.load("text_encoder")
-        table = encoder.get_input_embeddings()
-        start = table.weight[self.init_ids].float()
-        if len(start) != self.config.vectors:  # a word of several tokens fills as many vectors, or else is averaged
-            start = start.mean(0).expand(self.config.vectors, -1)
-        self.layer = NewRows(table, self.first, start)
-        self.usual_norm = table.weight.float().norm(dim=-1).median().item()
-        encoder.set_input_embeddings(self.layer)
+        self.layers, self.usual_norms = dict[str, NewRows](), dict[str, float]()
+        for name in self.tuned:
+            encoder: Any = models.load(name)
+            table, vectors = encoder.get_input_embeddings(), self.config.vectors
+            start = table.weight[self.init_ids[name]].float()
+            if len(start) != vectors:  # a word of several tokens fills as many vectors, or else is averaged
+                start = start.mean(0).expand(vectors, -1)
+            self.layers[name] = NewRows(table, len(self.tokenizers[name]) - vectors, start)
+            self.usual_norms[name] = table.weight.float().norm(dim=-1).median().item()
+            encoder.set_input_embeddings(self.layers[name])
 
     @property
     def adjusts(self) -> bool:
@@ -142,17 +188,28 @@ class TextualInversion(Method):
 
     @torch.no_grad()
     def after_update(self, models: Models, lr_share: float) -> dict[str, float]:
-        if self.config.norm_decay:
-            decay_norms(self.layer.rows, self.usual_norm, min(1.0, self.config.norm_decay * lr_share))
-        return {"embedding_norm": self.layer.rows.norm(dim=-1).mean().item()}
+        for name, layer in self.layers.items() if self.config.norm_decay else ():
+            decay_norms(layer.rows, self.usual_norms[name], min(1.0, self.config.norm_decay * lr_share))
+        return {"embedding_norm": torch.cat([layer.rows.norm(dim=-1) for layer in self.layers.values()]).mean().item()}
+
+    def _key(self, name: str) -> str:
+        return self.family.embedding_keys.get(name, self.token)
 
     def write(self, weights: Mapping[str, Tensor], path: Path) -> None:
-        [rows] = weights.values()
-        path.write_bytes(save({self.token: rows}, {"format": "pt"}))
+        path.write_bytes(save({self._key(key.split(".")[0]): rows for key, rows in weights.items()}, {"format": "pt"}))
+
+    def write_others(self, folder: Path) -> list[str]:
+        return [f"In ComfyUI, write embedding:learned_embeds for {self.token}, or whatever you rename the file to."]
 
     def attach_export(self, models: Models, path: Path, strength: float) -> None:
         self.attach(models)
-        self.layer.rows.data.lerp_(load_file(path)[self.token].to(models.device), strength)
+        for name, layer in self.layers.items():
+            layer.rows.data.lerp_(load_file(path)[self._key(name)].to(models.device), strength)
 
     def load_lines(self, path: str) -> tuple[str | None, list[str]]:
-        return None, [f"pipe.load_textual_inversion({path!r})"]
+        if not self.family.embedding_keys:
+            return None, [f"pipe.load_textual_inversion({path!r})"]
+        return None, ["from safetensors.torch import load_file", f"vectors = load_file({path!r})"] + [
+            f"pipe.load_textual_inversion(vectors[{key!r}], {self.token!r}, pipe.{tokenizer_of(name)}, pipe.{name})"
+            for name, key in self.family.embedding_keys.items()
+        ]

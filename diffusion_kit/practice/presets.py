@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['practice_path']
 
-# %% ../../nbs/lib/practice/presets.ipynb #adc0b97d
+# %% ../../nbs/lib/practice/presets.ipynb #9bc43319
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +13,18 @@ import diffusion_kit
 from diffusion_kit.errors import UserError
 
 ASSETS = Path(diffusion_kit.__file__).resolve().parent / "assets"
-PRACTICE_MODELS = ("practice-sd", "practice-sd3")
-PRACTICE_SUBJECT = "practice-subject"
+UNTRAINED = ("untrained-sdxl", "untrained-cogvideox")
+PRACTICE_MODELS = ("practice-sd", "practice-sd3", *UNTRAINED)
+PRACTICE_DATA = PRACTICE_SUBJECT, PRACTICE_CLIPS = "practice-subject", "practice-clips"
 
-# %% ../../nbs/lib/practice/presets.ipynb #d9fd7de0
+# %% ../../nbs/lib/practice/presets.ipynb #811598f1
 def practice_path(name: str) -> Path:
-    "The folder of `practice-sd`, `practice-sd3` or `practice-subject`, for use with stock diffusers."
-    if name not in (*PRACTICE_MODELS, PRACTICE_SUBJECT):
-        raise UserError(f"There is no {name}. Choose from {', '.join(PRACTICE_MODELS)} and {PRACTICE_SUBJECT}.")
+    "The folder of a practice model or dataset, for use with stock diffusers."
+    if name not in (*PRACTICE_MODELS, *PRACTICE_DATA):
+        raise UserError(f"There is no {name}. Choose from {', '.join(PRACTICE_MODELS + PRACTICE_DATA)}.")
     return ASSETS / name
 
-# %% ../../nbs/lib/practice/presets.ipynb #2120023f
+# %% ../../nbs/lib/practice/presets.ipynb #f86b79d0
 SHARED: dict[str, Any] = {
     "batch_size": 5,
     "buckets": False,
@@ -40,17 +41,20 @@ BY_METHOD: dict[str, dict[str, Any]] = {
 }
 
 
-def preset(method: str) -> dict[str, Any]:
+def preset(method: str, model: str) -> dict[str, Any]:
+    if model in UNTRAINED:
+        return {"batch_size": 2, "steps": 20, "lr": 1e-3, "preview_steps": 4, "class_images": 2}
     return SHARED | BY_METHOD[method]
 
 
-def subject_settings(method: str) -> dict[str, Any]:
+def subject_settings(method: str, model: str | None = None) -> dict[str, Any]:
     words = {
         "textual_inversion": {"token": "<my-heart>", "init_word": "heart"},
         "dreambooth": {"class_prompt": "a photo of a heart"},
         "lora": {},
     }
-    return {"data": PRACTICE_SUBJECT, "prompt": "a photo of sks heart", "trigger": "sks heart"} | words[method]
+    data = PRACTICE_CLIPS if model == "untrained-cogvideox" else PRACTICE_SUBJECT
+    return {"data": data, "prompt": "a photo of sks heart", "trigger": "sks heart"} | words[method]
 
 
 def subject_prompts(caption: str) -> list[str]:

@@ -5,17 +5,16 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/budget.ipynb #94ea35e4
+# %% ../../nbs/lib/training/budget.ipynb #e8d913c7
 import math
 import shutil
 from collections.abc import Callable, Iterator
-from copy import copy
 from dataclasses import replace
 from pathlib import Path
 
 from diffusion_kit.config import filled
 from diffusion_kit.errors import UserError
-from diffusion_kit.methods.lora import Lora
+from diffusion_kit.methods.registry import method_for
 from diffusion_kit.training.hardware import Hardware
 from diffusion_kit.training.memory import USABLE, Choice, Job, choices, choose, fits, numbers_in
 
@@ -26,15 +25,11 @@ FREE_DRIVE = 15 * 2**30
 def amount(size: float) -> str:
     return f"{size / 2**30:.1f} GB" if size >= 2**30 / 10 else f"{math.ceil(size / 2**20)} MB"
 
-# %% ../../nbs/lib/training/budget.ipynb #cf2655d8
+# %% ../../nbs/lib/training/budget.ipynb #7eb2f189
 def _ways_out(job: Job, hardware: Hardware) -> Iterator[str]:
-    def would_fit(
-        device: Hardware = hardware, size: tuple[int, int] = job.size, kind: type | None = None, **changes: object
-    ) -> bool:
+    def would_fit(device: Hardware = hardware, size: tuple[int, int] = job.size, **changes: object) -> bool:
         config = job.config.replace(**dict.fromkeys(CHOSEN) | changes)
-        method = kind(config, job.family) if kind else copy(job.method)
-        method.config = config
-        other = Job(method, size, job.precision, config.processes or job.processes)
+        other = Job(method_for(config, job.family), size, job.precision, config.processes or job.processes)
         return fits(other, choose(other, device), device)
 
     if would_fit():
@@ -43,7 +38,7 @@ def _ways_out(job: Job, hardware: Hardware) -> Iterator[str]:
         return
     if hardware.device.type != "mps" and would_fit(replace(hardware, has_bitsandbytes=True)):
         yield "`pip install bitsandbytes`"
-    if job.method.learns_all and would_fit(kind=Lora, method="lora", rank=16, targets=job.family.defaults()["targets"]):
+    if job.method.learns_all and would_fit(method="lora", rank=16, targets=job.family.defaults()["targets"]):
         yield "the method lora"
     if job.config.train_text_encoder and would_fit(train_text_encoder=False):
         yield "`train_text_encoder` off"

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/dataset.ipynb #90e2345d
+# %% ../../nbs/lib/training/dataset.ipynb #f1933a07
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,19 +14,20 @@ from tqdm.auto import tqdm
 from diffusion_kit.config import Config, filled, used_by
 from diffusion_kit.data.captions import find_trigger, overlong
 from diffusion_kit.data.check import advice, examine
+from diffusion_kit.data.clips import Timing
 from diffusion_kit.data.images import Size
 from diffusion_kit.data.items import Item, Problem, Report, clean_caption
 from diffusion_kit.data.sources import Source, find_items, kohya_folder
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.models import Models
 from diffusion_kit.methods.base import Method
-from diffusion_kit.practice.presets import PRACTICE_MODELS, PRACTICE_SUBJECT, practice_path, subject_settings
+from diffusion_kit.practice.presets import PRACTICE_DATA, PRACTICE_MODELS, practice_path, subject_settings
 from diffusion_kit.training.class_images import is_generated
 
-# %% ../../nbs/lib/training/dataset.ipynb #3f78801e
+# %% ../../nbs/lib/training/dataset.ipynb #9bcfe116
 def with_practice_defaults(config: Config) -> Config:
     "With no data, a practice model trains on the practice subject."
-    if config.data not in (None, PRACTICE_SUBJECT):
+    if config.data not in (None, *PRACTICE_DATA):
         if config.model is None:
             raise UserError(
                 "Set `model`: for example stable-diffusion-v1-5/stable-diffusion-v1-5, a diffusers folder, "
@@ -35,14 +36,14 @@ def with_practice_defaults(config: Config) -> Config:
         return config
     if config.data is None and config.model not in (None, *PRACTICE_MODELS):
         raise UserError("Set `data` to a folder or a zip of your pictures.")
-    given = {"model": "practice-sd"} | subject_settings(config.method)
+    given = {"model": "practice-sd"} | subject_settings(config.method, config.model)
     return config.replace(**{name: value for name, value in given.items() if getattr(config, name) is None})
 
 
-def find_data(config: Config) -> Report:
-    data: Source = practice_path(PRACTICE_SUBJECT) if config.data == PRACTICE_SUBJECT else filled(config.data)
+def find_data(config: Config, clips: bool | None = False) -> Report:
+    data: Source = practice_path(str(config.data)) if config.data in PRACTICE_DATA else filled(config.data)
     return find_items(
-        data, config.cache_dir, without=[Path(config.class_data).expanduser()] if config.class_data else []
+        data, config.cache_dir, clips=clips, without=[Path(config.class_data).expanduser()] if config.class_data else []
     )
 
 
@@ -58,10 +59,12 @@ def with_edits(config: Config, found: Report) -> Report:
         problems,
     )
 
-# %% ../../nbs/lib/training/dataset.ipynb #0600721c
-def _examined(config: Config, report: Report, what: str, progress: bool, masks: bool = False) -> Report:
+# %% ../../nbs/lib/training/dataset.ipynb #a4c49e4a
+def _examined(
+    config: Config, report: Report, what: str, progress: bool, masks: bool = False, timing: Timing | None = None
+) -> Report:
     with tqdm(total=len(report.items), desc="Checking pictures", disable=not progress, leave=False, delay=0.5) as bar:
-        examine(report, lambda done, _: bar.update(done - bar.n), masks)
+        examine(report, lambda done, _: bar.update(done - bar.n), masks, timing)
     if report.errors and not (config.skip_bad and report.items):
         way_out = "\nMend or remove these files, or set `skip_bad` to train without them." if report.items else ""
         listed = "\n".join(f"  {problem.message if problem.path == '.' else problem}" for problem in report.errors)
@@ -70,9 +73,11 @@ def _examined(config: Config, report: Report, what: str, progress: bool, masks: 
     return report
 
 
-def read_data(config: Config, progress: bool) -> Report:
+def read_data(config: Config, progress: bool, timing: Timing | None = None) -> Report:
     what = config.data if isinstance(config.data, str) else "this list"
-    report = _examined(config, with_edits(config, find_data(config)), what, progress, config.masked_loss)
+    report = _examined(
+        config, with_edits(config, find_data(config, bool(timing))), what, progress, config.masked_loss, timing
+    )
     if config.masked_loss and not any(item.mask_digest for item in report.items):
         raise UserError(
             "`masked_loss` is on, and no picture has a mask. Add transparency, or NAME-masklabel.png files."

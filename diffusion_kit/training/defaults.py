@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/defaults.ipynb #d1112707
+# %% ../../nbs/lib/training/defaults.ipynb #94af2a16
 import math
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,7 @@ from diffusion_kit.data.sampling import bucket_sizes
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import Family
 from diffusion_kit.families.registry import FAMILIES
-from diffusion_kit.methods.registry import METHODS
+from diffusion_kit.methods.registry import METHODS, idle_settings, method_for
 from diffusion_kit.practice.presets import ASSETS, preset
 from diffusion_kit.training.hardware import Hardware
 
@@ -36,18 +36,20 @@ def is_practice(family: Family) -> bool:
 
 def base_defaults(method: str, family: Family) -> dict[str, Any]:
     usual = GENERAL | {"resolution": family.native_resolution} | METHODS[method].defaults | family.defaults()
-    return usual | (preset(method) if is_practice(family) else {})
+    return usual | (preset(method, filled(family.source.folder).name) if is_practice(family) else {})
 
 
 def unused_settings(config: Config, family: Family) -> dict[str, str]:
     "Each setting that means nothing to this run, with the reason."
     others = {name for other in FAMILIES for name in other.own_settings} - set(family.own_settings)
     unused = dict.fromkeys(sorted(others), f"{family.title} has no use for it")
-    if not config.class_prompt:
-        unused |= dict.fromkeys(("class_images", "prior_weight"), "there is no `class_prompt`")
-    return unused | {
-        name: f"{config.method} has no use for it" for name, _ in config if not used_by(name, config.method)
-    }
+    if family.source.location == family.source.name:
+        unused["base_model"] = "`model` is not a single file"
+    return (
+        unused
+        | idle_settings(config)
+        | {name: f"{config.method} has no use for it" for name, _ in config if not used_by(name, config.method)}
+    )
 
 
 def fill(
@@ -58,6 +60,10 @@ def fill(
         if getattr(config, name) not in (about(name)["default"], False):
             note(f"`{name}` is ignored: {reason}.")
     config = config.replace(**{name: about(name)["default"] for name in unused})
+    from_file = method_for(config, family).start_defaults().items()
+    config = config.replace(
+        **{name: value for name, value in from_file if getattr(config, name) == about(name)["default"]}
+    )
     inherited = {name: value for name, value in saved or () if value is not None}
 
     def with_defaults(defaults: dict[str, Any]) -> Config:
@@ -67,19 +73,19 @@ def fill(
     config = with_defaults(base_defaults(config.method, family) | {"precision": hardware.precisions[0]})
     every = max(1, filled(config.steps) // 5)
     derived = {"buckets": isinstance(config.resolution, int), "preview_every": every}
-    derived |= {"validate_every": max(1, every // 4)} | METHODS[config.method](config, family).derived_defaults()
+    derived |= {"validate_every": max(1, every // 4)} | method_for(config, family).derived_defaults()
     return with_defaults(derived)
+
+
+def _within(size: Size, family: Family) -> bool:
+    return size[0] <= family.largest[0] and size[1] <= family.largest[1]
 
 
 def sizes_of(config: Config, family: Family) -> list[Size]:
     "The buckets, or the one size."
     size = size_of(config, family)
     step = family.size_step * math.ceil(min(64, min(size) / 8) / family.size_step)  # 64 for the real models
-    return (
-        [bucket for bucket in bucket_sizes(size, step) if max(bucket) <= family.longest_side]
-        if config.buckets
-        else [size]
-    )
+    return [bucket for bucket in bucket_sizes(size, step) if _within(bucket, family)] if config.buckets else [size]
 
 
 def size_of(config: Config, family: Family) -> Size:
@@ -88,8 +94,7 @@ def size_of(config: Config, family: Family) -> Size:
     if any(side % step for side in size):
         near = "x".join(str(max(step, round(side / step) * step)) for side in size)
         raise UserError(f"`resolution` is {size[0]}x{size[1]}, and this model needs multiples of {step}. Try {near}.")
-    if max(size) > family.longest_side:
-        raise UserError(
-            f"`resolution` is {size[0]}x{size[1]}. Lower it: this model's longest side is {family.longest_side}."
-        )
+    if not _within(size, family):
+        most = "x".join(map(str, family.largest))
+        raise UserError(f"`resolution` is {size[0]}x{size[1]}. Lower it: this model's longest sides are {most}.")
     return size

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/examples.ipynb #00452e43
+# %% ../../nbs/lib/training/examples.ipynb #d8c74d3a
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -15,9 +15,9 @@ from torch import Tensor
 
 from diffusion_kit.config import filled
 from diffusion_kit.data.captions import Variants
-from diffusion_kit.data.images import Size
 from diffusion_kit.data.items import Item
-from diffusion_kit.data.sampling import Order, nearest_bucket
+from diffusion_kit.data.prepared import Shape, shape_of
+from diffusion_kit.data.sampling import Order
 from diffusion_kit.families.models import Job, Models
 from diffusion_kit.objectives import Objective
 from diffusion_kit.randomness import chooser, generator
@@ -29,7 +29,7 @@ VALIDATION_LEVELS = 4  # noise levels for each held-out picture
 
 class Example(NamedTuple):
     item: Item
-    size: Size
+    size: Shape
     flip: bool
     caption: str
     quantile: float  # of the noise level
@@ -39,7 +39,7 @@ class Example(NamedTuple):
 
 Slot = list[Example]
 
-# %% ../../nbs/lib/training/examples.ipynb #3ae784d5
+# %% ../../nbs/lib/training/examples.ipynb #2b9ad2c3
 class Examples:
     def __init__(self, plan: Plan, class_items: list[Item]) -> None:
         self.plan, self.config, self.sizes = plan, plan.config, sizes_of(plan.config, plan.models.family)
@@ -52,8 +52,8 @@ class Examples:
             for kind, items in self.items.items()
         }
 
-    def size_of(self, item: Item) -> Size:
-        return nearest_bucket(item, self.sizes)
+    def size_of(self, item: Item) -> Shape:
+        return shape_of(item, self.sizes)
 
     def _captions(self, kind: str, item: Item) -> tuple[list[str], Variants]:
         if kind == "class":
@@ -108,7 +108,7 @@ def all_texts(plan: Plan) -> list[str]:
     texts |= {"", *filled(config.preview_prompts)} if config.preview_every else set()  # else no preview is ever drawn
     return sorted(texts)
 
-# %% ../../nbs/lib/training/examples.ipynb #fd7e7db5
+# %% ../../nbs/lib/training/examples.ipynb #9b50c7d6
 def _example_losses(models: Models, objective: Objective, examples: Sequence[Example]) -> Tensor:
     rows = []
     for example in examples:
@@ -117,13 +117,15 @@ def _example_losses(models: Models, objective: Objective, examples: Sequence[Exa
         clean = mean + entry["std"].float() * torch.randn(mean.shape, generator=draw)
         noise = torch.randn(mean.shape, generator=draw)
         if offset := models.config.noise_offset:
-            noise += offset * torch.randn((*mean.shape[:2], 1, 1), generator=draw)
+            noise += offset * torch.randn((*mean.shape[:2], *[1] * (mean.ndim - 2)), generator=draw)
         mask = entry.get("mask", torch.ones_like(mean[:, :1])).float()
         rows.append((clean, noise, mask, torch.tensor([example.quantile]), torch.tensor([example.weight])))
     clean, noise, mask, quantiles, weights = (torch.cat(column).to(models.device) for column in zip(*rows, strict=True))
     lesson, text = objective(clean, noise, quantiles), models.conditioning([example.caption for example in examples])
+    placed = [models.family.placement(example.item, example.size) for example in examples]
+    given = text | {key: torch.cat([one[key] for one in placed]).to(models.device) for key in placed[0]}
     with models.autocast():
-        prediction = models.family.predict(models.live[models.family.denoiser], lesson.noisy, lesson.timesteps, text)
+        prediction = models.family.predict(models.live[models.family.denoiser], lesson.noisy, lesson.timesteps, given)
     return lesson.losses(prediction, mask) * weights
 
 

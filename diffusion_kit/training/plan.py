@@ -5,13 +5,15 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/plan.ipynb #e690e250
+# %% ../../nbs/lib/training/plan.ipynb #f853876e
+from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from diffusion_kit.config import Config, filled, used_by
 from diffusion_kit.data.captions import Variants
 from diffusion_kit.data.check import advice
+from diffusion_kit.data.clips import is_clip
 from diffusion_kit.data.images import Size
 from diffusion_kit.data.items import Item, Problem, count
 from diffusion_kit.data.sampling import held_out
@@ -20,18 +22,21 @@ from diffusion_kit.export.writer import existing_export
 from diffusion_kit.families.base import Family
 from diffusion_kit.families.models import Models
 from diffusion_kit.families.registry import open_family
-from diffusion_kit.files import digest
+from diffusion_kit.files import digest, file_digest
 from diffusion_kit.methods.base import Method
-from diffusion_kit.methods.registry import METHODS
+from diffusion_kit.methods.registry import method_for
 from diffusion_kit.practice.presets import (
+    PRACTICE_DATA,
     PRACTICE_MODELS,
     PRACTICE_SUBJECT,
+    UNTRAINED,
     subject_prompts,
 )
 from diffusion_kit.training.budget import CHOSEN, check_disk, describe_plan, disk_needs, require_fit
 from diffusion_kit.training.dataset import (
     caption_problems,
     class_problems,
+    find_data,
     folder_captions,
     read_class_data,
     read_data,
@@ -80,12 +85,13 @@ class Plan:
             "raise `steps`."
         )
 
-# %% ../../nbs/lib/training/plan.ipynb #2416dd96
+# %% ../../nbs/lib/training/plan.ipynb #bcb0ed22
 def _identity(config: Config, family: Family, items: list[Item], class_items: list[Item]) -> Record:
     source, usual = family.source, base_defaults(config.method, family)
     return {
         "model": family.identity(config),
         "revision": source.revision,
+        "start": [file_digest(Path(path).expanduser()) for path in (config.init_lora, config.init_embedding) if path],
         "data": listing(items),
         "class_data": listing(class_items),
         # Not the preview settings, which may change from one start to the next.
@@ -101,12 +107,15 @@ def _absolute(config: Config, family: Family, folder: RunFolder) -> Config:
     def whole(path: object) -> object:
         if isinstance(path, list):  # a picture and its caption
             return [whole(path[0]), *path[1:]]
-        return str(Path(path).expanduser().absolute()) if isinstance(path, str) and path != PRACTICE_SUBJECT else path
+        return str(Path(path).expanduser().absolute()) if isinstance(path, str) and path not in PRACTICE_DATA else path
 
     return config.replace(
         out=folder.path,
         runs_dir=None,
-        model=config.model if config.model in PRACTICE_MODELS else family.source.name,
+        model=config.model if config.model in PRACTICE_MODELS else family.source.location,
+        base_model=config.base_model if config.base_model in (None, *PRACTICE_MODELS) else family.source.name,
+        init_lora=whole(config.init_lora),
+        init_embedding=whole(config.init_embedding),
         data=[whole(entry) for entry in config.data] if isinstance(config.data, list) else whole(config.data),
         class_data=whole(config.class_data),
         cache_dir=whole(config.cache_dir),
@@ -117,7 +126,7 @@ def _saved_run(folder: RunFolder) -> tuple[Config | None, Record]:
     folder.require_ours()
     return (Config.load(folder.config_file), folder.identity()) if folder.is_run and folder.has_work else (None, {})
 
-# %% ../../nbs/lib/training/plan.ipynb #f72dc58a
+# %% ../../nbs/lib/training/plan.ipynb #5951c92f
 def _budget(job: Job, hardware: Hardware, saved: Config | None, out: Path, notes: list[str]) -> dict[str, str]:
     "Completes the job's config, and describes the result."
     require_packing(job.config, hardware)
@@ -132,6 +141,22 @@ def _budget(job: Job, hardware: Hardware, saved: Config | None, out: Path, notes
     return describe_plan(job, choice, hardware, needs)
 
 
+def _open_family(config: Config, revision: str | None, progress: bool) -> Family:
+    "The family says whether clips count. If the model cannot be opened, bad pictures are still named first."
+    try:
+        return open_family(filled(config.model), revision, config.base_model)
+    except UserError:
+        if not any(is_clip(item.picture) for item in find_data(config, clips=None).items):
+            read_data(config, progress)
+        raise
+
+
+def _words(method: Method, items: list[Item], trigger: str) -> Record:
+    "For the exports' headers."
+    tags = Counter(tag.strip() for item in items for tag in method.captions(item)[0].split(",") if tag.strip())
+    return {"trigger": trigger, "tags": dict(tags.most_common(100))}
+
+
 def make_plan(
     given: Config, progress: bool = False, group: Group | None = None, hardware: Hardware | None = None
 ) -> Plan:
@@ -144,9 +169,10 @@ def make_plan(
     if group.control and given.processes not in (None, group.size):
         notes.append(f"`processes` is ignored: this group was started with {group.size}.")
     saved, before = _saved_run(RunFolder(given.out)) if given.out else (None, {})
-    report = read_data(given, progress)
-    family = open_family(filled(given.model), before.get("revision") if saved and saved.model == given.model else None)
+    family = _open_family(given, before.get("revision") if saved and saved.model == given.model else None, progress)
     config = fill(given, family, hardware, saved, notes.append)
+    family.check(config)
+    report = read_data(config, progress, family.timing(config))
     class_report = read_class_data(config, progress)
     identity = _identity(config, family, report.items, class_report.items)
 
@@ -157,7 +183,7 @@ def make_plan(
     if not given.out:
         saved, before = _saved_run(folder)
         if before.get("revision", family.source.revision) != family.source.revision:
-            family = open_family(filled(given.model), before["revision"])
+            family = _open_family(given, before["revision"], progress)
         config = fill(given, family, hardware, saved, note=lambda _: None)  # its notes have been taken
     if saved and config.precision == hardware.nearest(filled(saved.precision)):
         config.precision = saved.precision  # naming the fallback is no change
@@ -171,14 +197,15 @@ def make_plan(
         notes.append(
             f"This device has no {config.precision}, so the run goes on in {precision}. Its rounding will differ."
         )
-    family.check(config)
-    method, models = METHODS[config.method](config, family), Models(config, family, hardware.device, precision)
+    method, models = method_for(config, family), Models(config, family, hardware.device, precision)
     method.prepare(models)
+    notes += method.check()
     job = Job(method, size, precision, group.size if group.control else config.processes or 1)
     summary = _budget(job, hardware, saved, folder.path, notes)
     models.quantize = bool(config.quantize)
 
     trigger = trigger_of(method, report.items)
+    identity |= _words(method, report.items, trigger)
     if config.preview_prompts is None:
         config.preview_prompts = (saved and saved.preview_prompts) or _preview_prompts(config, method, report.items)
     problems = [
@@ -222,7 +249,8 @@ def make_plan(
 def _preview_prompts(config: Config, method: Method, items: list[Item]) -> list[str]:
     "The subject as it was captioned, and somewhere new."
     caption = method.captions(replace(items[0], caption=None) if config.prompt else items[0])[0]
-    return subject_prompts(caption) if config.data == PRACTICE_SUBJECT else [caption, f"{caption}, on a beach"]
+    practised = config.data == PRACTICE_SUBJECT and config.model not in UNTRAINED
+    return subject_prompts(caption) if practised else [caption, f"{caption}, on a beach"]
 
 
 def make_shared_plan(given: Config, progress: bool, group: Group) -> Plan:

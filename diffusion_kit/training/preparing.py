@@ -5,15 +5,18 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/preparing.ipynb #5b098ac6
+# %% ../../nbs/lib/training/preparing.ipynb #6fb920a7
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import islice
+from pathlib import Path
 
 from diffusion_kit.config import filled
+from diffusion_kit.data.clips import save_sample
+from diffusion_kit.data.prepared import view
 from diffusion_kit.export.writer import retire_export
 from diffusion_kit.families.models import Job
-from diffusion_kit.files import remove_folder, write_file
+from diffusion_kit.files import patiently, remove_folder, write_file, write_folder
 from diffusion_kit.training.checkpoints import Checkpoint, newest_checkpoint
 from diffusion_kit.training.class_images import generate_class_images
 from diffusion_kit.training.examples import Examples, all_texts
@@ -24,7 +27,7 @@ from diffusion_kit.training.previews import Previews
 from diffusion_kit.training.resume import require_steps, steps_change
 from diffusion_kit.training.status import Status
 
-# %% ../../nbs/lib/training/preparing.ipynb #844b4d19
+# %% ../../nbs/lib/training/preparing.ipynb #b1727df9
 def _fill_cache(plan: Plan, jobs: Callable[[], Iterable[Job]], phase: str, status: Status) -> None:
     cache, group, total = plan.models.cache, plan.group, sum(1 for _ in jobs())
     for first, stride in dict.fromkeys([(group.rank, group.size), (group.local_rank, group.local_size)]):
@@ -34,6 +37,15 @@ def _fill_cache(plan: Plan, jobs: Callable[[], Iterable[Job]], phase: str, statu
                 if cache.read(key) is None:
                     cache.write(key, compute(), what)
     plan.models.dismiss()
+
+
+def _save_prepared(plan: Plan, examples: Examples, status: Status) -> None:
+    def fill(new: Path) -> None:
+        for index, item in enumerate(status.each("saving the prepared data", plan.items + plan.validation)):
+            path = new / f"{index:04d}-{Path(item.path).stem[:40]}.png"
+            save_sample(view(item, examples.size_of(item), plan.config.fps), path)
+
+    patiently(lambda: write_folder(plan.folder.path / "prepared", fill), "save the prepared data")
 
 
 def get_ready(plan: Plan, checkpoint: Checkpoint | None, status: Status, previews: Previews) -> Learner:
@@ -55,6 +67,9 @@ def get_ready(plan: Plan, checkpoint: Checkpoint | None, status: Status, preview
         _fill_cache(plan, examples.latent_jobs, "encoding class images", status)
 
     with group.together():
+        plan.method.start(models)
+        if group.leads and config.save_prepared:
+            _save_prepared(plan, examples, status)
         if group.leads and config.preview_every and not previews.exist(0):
             status.report("drawing the untrained preview")
             previews.draw(0)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/previews.ipynb #9949efd9
+# %% ../../nbs/lib/training/previews.ipynb #43efc113
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,8 @@ from pathlib import Path
 from PIL import Image
 
 from diffusion_kit.config import filled
-from diffusion_kit.data.images import decode, fit, png_bytes
+from diffusion_kit.data.clips import save_sample
+from diffusion_kit.data.prepared import view
 from diffusion_kit.files import json_bytes, write_folder
 from diffusion_kit.methods.base import trainable
 from diffusion_kit.training.folder import by_step, step_name
@@ -39,7 +40,7 @@ class Previews:
             return None
         items = self.plan.items[:MOST_REFERENCES]  # they are in the order of their digests, which is a shuffle
         try:
-            return Scorer(config.score_model, ((i.path, fit(decode(i.picture, at_least=256)[0], size)) for i in items))
+            return Scorer(config.score_model, ((i.path, view(i, (*size, 1), config.fps)) for i in items))
         except Exception as error:
             self.status.note(
                 f"The scorer {config.score_model} could not be loaded, so training goes on without scores: {error}"
@@ -72,7 +73,7 @@ class Previews:
         pictures: list[Image.Image] = []
         for index, prompt in enumerate(prompts):
             pictures.append(self.plan.models.sample(prompt, config.seed + index, *options, on_step=on_step))
-            (folder / f"{index:02d}.png").write_bytes(png_bytes(pictures[-1]))
+            save_sample(pictures[-1], folder / f"{index:02d}.png")
         (folder / "prompts.json").write_bytes(json_bytes(prompts))
         if self.scorer:
             (folder / "scores.json").write_bytes(json_bytes(self.scorer(pictures)))

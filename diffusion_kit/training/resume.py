@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/resume.ipynb #c636ca4a
+# %% ../../nbs/lib/training/resume.ipynb #64f4cd07
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -31,9 +31,9 @@ def default_name(config: Config, identity: Record) -> str:
     "The same for the same settings and data. Settings that are off are left out, so that new ones rename no run."
     settings = {name: value for name, value in learning_settings(config).items() if value != about(name)["default"]}
     content = [[row[:2] for row in identity[name]] for name in ("data", "class_data")]
-    return f"{config.method}-{digest([settings, identity['model'], content])[:8]}"
+    return f"{config.method}-{digest([settings, identity['model'], content, *identity.get('start', [])])[:8]}"
 
-# %% ../../nbs/lib/training/resume.ipynb #ecac2f76
+# %% ../../nbs/lib/training/resume.ipynb #f36133b7
 def _data_changes(before: list[list[str]], now: list[list[str]]) -> Iterator[str]:
     old, new = (Counter((picture, rest) for picture, rest, _ in rows) for rows in (before, now))
     only_old, only_new = old - new, new - old
@@ -66,6 +66,8 @@ def require_same_run(folder: RunFolder, saved: Config, before: Record, config: C
             if saved.model == config.model
             else f"model: was {saved.model}, now {config.model}"
         )
+    if before.get("start", []) != now.get("start", []):
+        changes.append("init_lora or init_embedding: not the file that the run started from")
     changes += [
         f"{name}, {change}" for name in ("data", "class_data") for change in _data_changes(before[name], now[name])
     ]

@@ -122,7 +122,7 @@ def _plain(value: object) -> object:
     "A callback may log a tensor or a numpy number."
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
-# %% ../../nbs/lib/training/trainer.ipynb #a4f08dd1
+# %% ../../nbs/lib/training/trainer.ipynb #ed162871
 def _train_to_checkpoint(
     plan: Plan, checkpoint: Checkpoint | None, status: Status, callbacks: list[Callback]
 ) -> tuple[int, list[int]]:
@@ -166,7 +166,7 @@ def _run(plan: Plan, checkpoint: Checkpoint | None, status: Status, callbacks: l
                 status.report("exporting")
                 retire_export(folder)
                 last = Checkpoint(folder.checkpoints / step_name(done))
-                write_export(plan.method, last, done, folder.export, config.ema)
+                write_export(plan.method, folder, last, done, folder.export, config.ema)
     except BaseException as error:
         stopped = not isinstance(error, Exception)
         status.report("stopped" if stopped else "failed", error=None if stopped else str(error) or type(error).__name__)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/dashboard.ipynb #11712718
+# %% ../../nbs/lib/ui/dashboard.ipynb #ca44bd3e
 import os
 import threading
 import time
@@ -19,7 +19,7 @@ from IPython.display import display
 from tqdm import tqdm
 
 from diffusion_kit.config import filled
-from diffusion_kit.data.images import load_image
+from diffusion_kit.data.clips import load_sample
 from diffusion_kit.data.items import count
 from diffusion_kit.errors import UserError
 from diffusion_kit.run import Run, short_path
@@ -52,7 +52,7 @@ def _headline(status: Record, remarks: list[str]) -> str:
         f'<div style="{MUTED}">{escape(" · ".join(remarks))}</div>'
     )
 
-# %% ../../nbs/lib/ui/dashboard.ipynb #3719a3f8
+# %% ../../nbs/lib/ui/dashboard.ipynb #3d181cbf
 class _View:
     def __init__(self, run: Run) -> None:
         self.run, self.folder, self.config = run, RunFolder(run.path), run.config
@@ -115,11 +115,11 @@ class _View:
         prompts = {at: read_json(previews[at][0].with_name("prompts.json")) for at in (0, step) if previews.get(at)}
         copies = self.run.scores.get(step, {}).get("copies", [])
         for index, (path, prompt) in enumerate(zip(previews.get(step, []), prompts.get(step, []), strict=False)):
-            sides = {f"step {step}" if step else "untrained": load_image(path)}
+            sides = {f"step {step}" if step else "untrained": load_sample(path, 190)}
             if (
                 step and prompt in list(prompts.get(0, []))[index : index + 1]
             ):  # the prompts may have changed on a resume
-                sides = {"untrained": load_image(previews[0][index])} | sides
+                sides = {"untrained": load_sample(previews[0][index], 190)} | sides
             pairs.append(pair(sides, prompt, *(f"A near copy of {name}" for name in copies[index : index + 1] if name)))
         self.pictures.value = row(pairs)
 

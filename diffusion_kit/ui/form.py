@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Form']
 
-# %% ../../nbs/lib/ui/form.ipynb #0d56e7cc
+# %% ../../nbs/lib/ui/form.ipynb #7799cbc7
 import shlex
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,7 +19,7 @@ from IPython.display import display
 from diffusion_kit.config import SECRET, Config, ConfigError, about, chosen, used_by
 from diffusion_kit.errors import UserError
 from diffusion_kit.files import RUN_MARKER, json_bytes, write_file
-from diffusion_kit.practice.presets import PRACTICE_MODELS, PRACTICE_SUBJECT, subject_settings
+from diffusion_kit.practice.presets import PRACTICE_DATA, PRACTICE_MODELS, UNTRAINED, subject_settings
 from diffusion_kit.training.folder import read_json
 from diffusion_kit.ui.fields import Field
 from diffusion_kit.ui.html import MUTED, button, code, escape, line, notice, panel
@@ -136,7 +136,7 @@ def as_python(config: Config) -> str:
     arguments = "".join(f"    {name}={value!r},\n" for name, value in chosen(config).items())
     return f"from diffusion_kit import Config, train\n\nconfig = Config(\n{arguments})\nrun = train(config)"
 
-# %% ../../nbs/lib/ui/form.ipynb #87e6dff7
+# %% ../../nbs/lib/ui/form.ipynb #40833e61
 class Form(_Actions):
     "Widgets for the settings of one method. Read `config` when it is filled in."
 
@@ -147,7 +147,10 @@ class Form(_Actions):
     ) -> None:
         super().__init__(start, real_model)
         fields = self._fields
-        first = [name for name in FIRST if name in fields and not (name == "prompt" and "token" in fields)]
+        later = (
+            ("prompt",) if "template" in fields else ("token", "init_word")
+        )  # the token is either the point, or an extra
+        first = [name for name in FIRST if name in fields and name not in later]
         groups: dict[str, list[Any]] = {}
         for name in (name for name in fields if name not in first):
             groups.setdefault(about(name)["group"], []).append(fields[name].widget)
@@ -187,12 +190,14 @@ class Form(_Actions):
             problems, self._python.value = error.problems, ""
         for name, field in self._fields.items():
             field.say(problems.get(name))
-        own = self._fields["data"].value not in ("", PRACTICE_SUBJECT)
-        hints = OWN_HINTS if own else subject_settings(self._start.method)
+        own = self._fields["data"].value not in ("", *PRACTICE_DATA)
+        hints = OWN_HINTS if own else subject_settings(self._start.method, self._start.model)
         for name in OWN_HINTS.keys() & self._fields.keys():
             self._fields[name].input.placeholder = hints.get(name, "")
         if self._fields["model"].value not in PRACTICE_MODELS:
             text = "A real model: it may download several GB, and needs a GPU."
+        elif self._fields["model"].value in UNTRAINED:
+            text = "A tiny untrained model: it shows how a run goes, and draws noise. For a real one, fill in data."
         elif own:
             text = "A practice model is a 32-pixel toy. It can try your folder out, but will not learn a photo."
         else:

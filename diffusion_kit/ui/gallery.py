@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Gallery']
 
-# %% ../../nbs/lib/ui/gallery.ipynb #2eb67c1f
+# %% ../../nbs/lib/ui/gallery.ipynb #8f49ff4b
 import math
 from collections import defaultdict
 from collections.abc import Callable
@@ -20,14 +20,15 @@ from PIL import Image
 
 from diffusion_kit.config import Config
 from diffusion_kit.data.check import advice, examine
-from diffusion_kit.data.images import Size, decode, fit
+from diffusion_kit.data.clips import Timing, is_clip
+from diffusion_kit.data.images import Size
 from diffusion_kit.data.items import Item, Report, count
-from diffusion_kit.data.sampling import nearest_bucket
+from diffusion_kit.data.prepared import shape_of, view
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.models import Models
 from diffusion_kit.families.registry import open_family
 from diffusion_kit.methods.base import Method
-from diffusion_kit.methods.registry import METHODS
+from diffusion_kit.methods.registry import method_for
 from diffusion_kit.run import short_path
 from diffusion_kit.training.dataset import caption_problems, find_data, trigger_of, with_practice_defaults
 from diffusion_kit.training.defaults import fill, size_of, sizes_of
@@ -39,12 +40,12 @@ from diffusion_kit.ui.uploads import LIMITS, store, uploaded_files
 
 PAGE, SIDE = 10, 148
 
-# %% ../../nbs/lib/ui/gallery.ipynb #fa884fb3
+# %% ../../nbs/lib/ui/gallery.ipynb #fd7c8169
 class _Dataset:
     def __init__(self, config: Config) -> None:
         self.config = config = with_practice_defaults(config)
-        found = find_data(config)
-        self.items, self.notes = found.items, [str(problem) for problem in found.problems]
+        self.notes: list[str] = []
+        self.timing: Timing | None = None
         self.problems: dict[str, list[str]] = defaultdict(list)
         self.checked: set[str] = set()
         self.bad: set[str] = set()
@@ -52,19 +53,28 @@ class _Dataset:
         self.sizes = [self.size]
         self.method: Method | None = None
         try:
-            family = open_family(config.model or "")
+            family = open_family(config.model or "", base=config.base_model)
             config = fill(config, family, find_hardware("cpu"), None, self.notes.append)
-            self.size, self.sizes = size_of(config, family), sizes_of(config, family)
-            method = METHODS[config.method](config, family)
-            self.models = Models(config, family, torch.device("cpu"), "fp32")
+            self.size, self.sizes, self.timing = (
+                size_of(config, family),
+                sizes_of(config, family),
+                family.timing(config),
+            )
+            method, self.models = method_for(config, family), Models(config, family, torch.device("cpu"), "fp32")
             method.prepare(self.models)
-            self.method, self.trigger = method, trigger_of(method, self.items)
+            self.method = method
         except UserError as error:
             self.notes.insert(0, str(error))
+        found = find_data(config, bool(self.timing) if self.method else None)
+        self.items, self.notes = found.items, self.notes + [str(problem) for problem in found.problems]
+        if self.method:
+            self.trigger = trigger_of(self.method, self.items)
+        elif any(is_clip(item.picture) for item in self.items):
+            self.timing = Timing()
 
     def check(self, items: list[Item], progress: Callable[[int, int], object] = lambda *_: None) -> None:
         report = Report(list(items))
-        examine(report, progress, self.config.masked_loss)
+        examine(report, progress, self.config.masked_loss, self.timing)
         names = {item.path for item in items}
         for name in names:
             self.problems[name] = []
@@ -87,7 +97,7 @@ class _Dataset:
             return "", ["It has no caption, and there is no prompt. Type one here, or fill in prompt."]
         return self.method.captions(item)[0], [problem.message for problem in found]
 
-# %% ../../nbs/lib/ui/gallery.ipynb #f82ab76e
+# %% ../../nbs/lib/ui/gallery.ipynb #09720eb7
 def _tile(
     dataset: _Dataset, item: Item, current_edits: Callable[[], dict[str, Any]], changed: Callable[[], None]
 ) -> widgets.Widget:
@@ -95,10 +105,11 @@ def _tile(
     picture, facts = Image.new("RGB", (1, 1), "#888"), "unreadable"
     with suppress(UserError):
         if item.width:
-            size = nearest_bucket(item, dataset.sizes)
-            shrink = max(1, max(size) // (2 * SIDE))
-            picture = fit(decode(item.picture, at_least=2 * SIDE)[0], (size[0] // shrink, size[1] // shrink))
-            facts = f"{size[0]}×{size[1]}" + f" · {item.repeats} repeats" * (item.repeats > 1)
+            width, height, *frames = shape_of(item, dataset.sizes)
+            shrink, rate = max(1, max(width, height) // (2 * SIDE)), dataset.timing.rate if dataset.timing else None
+            picture = view(item, (width // shrink, height // shrink, *frames), rate)
+            facts = f"{width}×{height}" + f" · {item.frames} frames" * (item.frames > 1)
+            facts += f" · {item.repeats} repeats" * (item.repeats > 1)
     thumbnail, layout = card(picture, item.path, facts, side=SIDE, square=True), {"width": f"{SIDE}px", "margin": "0"}
     shown, said = widgets.HTML(layout=layout), widgets.HTML(layout=layout)
     text = widgets.Textarea(
@@ -126,7 +137,7 @@ def _tile(
     refresh()
     return widgets.VBox([shown, text, use, said], layout={"margin": "0 10px 10px 0", "flex": "0 0 auto"})
 
-# %% ../../nbs/lib/ui/gallery.ipynb #8274c856
+# %% ../../nbs/lib/ui/gallery.ipynb #698a6936
 class Gallery:
     "The pictures that `form` names. Edit a caption, leave a picture out, or upload more."
 
@@ -183,7 +194,8 @@ class Gallery:
             if any(item.path not in dataset.checked for item in shown):
                 dataset.check(shown)
             where = f" · page {self._page + 1} of {pages}" * (pages > 1)
-            self._title.value = f"<b>{count(len(items), 'picture')}{' with problems' * self._only_problems}</b>{where}"
+            noun = "clip" if dataset.timing else "picture"
+            self._title.value = f"<b>{count(len(items), noun)}{' with problems' * self._only_problems}</b>{where}"
             more = [f"And {len(dataset.notes) - 8} more."] * (len(dataset.notes) > 8)
             self._notes.value = "".join(map(notice, dataset.notes[:8] + more))
         self._tiles.children = [

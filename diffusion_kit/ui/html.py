@@ -5,14 +5,17 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/html.ipynb #41741d7b
+# %% ../../nbs/lib/ui/html.ipynb #e9339324
 import base64
 import html
 import io
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import ipywidgets as widgets
 from PIL import Image
+
+from diffusion_kit.data.clips import unrolled
 
 ACCENT, MUTED = "#3b82f6", "opacity:.7;font-size:12px;line-height:1.4"
 
@@ -30,9 +33,12 @@ def scaled(picture: Image.Image, side: int) -> Image.Image:
 
 
 def card(picture: Image.Image, *lines: str, side: int = 160, square: bool = False) -> str:
-    "With `square`, any shape takes the same room, so that a row of cards lines up."
-    buffer, kind = io.BytesIO(), "png" if max(picture.size) <= 64 else "jpeg"
-    scaled(picture, side).save(buffer, kind, quality=90)
+    "A clip plays. With `square`, any shape takes the same room, so that a row of cards lines up."
+    buffer, (frames, rate) = io.BytesIO(), unrolled(picture)
+    first, *rest = (scaled(frame, side) for frame in frames)
+    kind = "webp" if rest else "png" if max(picture.size) <= 64 else "jpeg"
+    playing: dict[str, Any] = {"save_all": True, "append_images": rest, "duration": round(1000 / rate)} if rest else {}
+    first.save(buffer, kind, quality=90, **playing)
     source = f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
     frame = f"width:{side}px;height:{side}px;object-fit:contain;background:#8882" if square else "max-width:100%"
     image = f'<img src="{source}" alt="" style="border-radius:6px;display:block;margin:0 0 4px;{frame}">'
