@@ -59,9 +59,8 @@ def table(job: str, results: dict[str, list[dict[str, Any]]]) -> None:
         ratios = [theirs / own for theirs, own in zip(times, ours, strict=False)]
         time, ratio = (f"{median(v):.2f}" + f" ({min(v):.2f}–{max(v):.2f})" * (len(v) > 1) for v in (times, ratios))
         first = name == "diffusion_kit"
-        print(
-            f"| {job * first} | {name} | {time} | {ratio * (not first)} | {runs[0]['peak']:.2f} | {runs[0]['estimate']} |"
-        )
+        cells = [job * first, name, time, ratio * (not first), f"{runs[0]['peak']:.2f}", runs[0]["estimate"]]
+        print("|", " | ".join(cells), "|")
 
 
 def arguments() -> argparse.Namespace:

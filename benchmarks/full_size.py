@@ -148,7 +148,8 @@ def build(folder: Path, weights: bool = True) -> None:
         if hasattr(model, "save_config"):
             model.save_config(folder / name)
         else:
-            model.config.architectures = [type(model).__name__]
+            # Without a dtype here, the peers would load it in its file's fp16, which is very slow on a CPU.
+            model.config.architectures, model.config.dtype = [type(model).__name__], torch.float32
             model.config.save_pretrained(folder / name)
         if weights:
             write_weights(model, folder / name)

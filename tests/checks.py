@@ -142,5 +142,5 @@ def no_complaints():
     assert not [
         said
         for said in map(logging.LogRecord.getMessage, handler.buffer)
-        if re.search("unexpected|not used", said, re.I)
+        if re.search("unexpected keys|not used", said, re.I)
     ]

@@ -139,10 +139,10 @@ def clip(path, greys, times=None, rate=24, size=(48, 32), codec=None, rotation=0
 
 def clips(folder="clips"):
     "In two shapes and two lengths, at 16 frames a second."
-    for i, (count, size) in enumerate([(17, (48, 32)), (12, (48, 32)), (20, (32, 32)), (9, (32, 32)), (17, (48, 32))]):
+    for i, (count, size) in enumerate([(17, (64, 32)), (12, (64, 32)), (20, (32, 32)), (9, (32, 32)), (17, (64, 32))]):
         clip(f"{folder}/{i}.mp4", [30 * i + 5 * n for n in range(count)], rate=16, size=size)
         Path(f"{folder}/{i}.txt").write_text(f"sks heart, {'abcde'[i]}")
-    return {"data": folder, "frames": 17}
+    return {"data": folder, "frames": 17, "resolution": 48}
 
 
 def stock(run):

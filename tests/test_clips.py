@@ -134,7 +134,7 @@ def test_bf16_precomputing_prepared_clips_and_previews(loads):
             return len(frames), frames[0].width, container.streams.video[0].average_rate
 
     found = sorted(map(facts, run.path.glob("prepared/*.mp4")))
-    assert found == [(9, 32, 16), (9, 48, 16), (17, 32, 16), (17, 48, 16), (17, 48, 16)]
+    assert found == [(9, 48, 16), (9, 64, 16), (17, 48, 16), (17, 64, 16), (17, 64, 16)]
     assert facts(run.previews[2][0].with_suffix(".mp4")) == (17, 48, 16)
     assert run.sample("a heart", steps=1)[0].n_frames == 17
     assert cli("sample", run.path, "--prompt", "a heart").stdout.strip().endswith("0000.mp4")

@@ -38,9 +38,10 @@ def from_the_comfy_file(run):
 def test_the_comfy_file_is_the_trained_model(model):
     run = check_export_is_the_trained_model(lora(model), from_the_comfy_file)
     keys = list(load_file(run.export().with_name(COMFY)))
+    ending = r"\w+\.(alpha|lora_(down|up)\.weight)"
     expected = {
-        "practice-sd": r"lora_(unet_(down|mid|up)_block|te_text_model_encoder_layers_)\w+\.(alpha|lora_(down|up)\.weight)",
-        "untrained-sdxl": r"lora_(unet_(input|middle|output)_block|te[12]_text_model_)\w+\.(alpha|lora_(down|up)\.weight)",
+        "practice-sd": r"lora_(unet_(down|mid|up)_block|te_text_model_encoder_layers_)" + ending,
+        "untrained-sdxl": r"lora_(unet_(input|middle|output)_block|te[12]_text_model_)" + ending,
     }.get(model, r"(transformer|text_encoder(_2)?\.text_model)\.[\w.]+\.lora_[AB]\.weight")
     assert keys and all(re.fullmatch(expected, key) for key in keys)
 
@@ -62,7 +63,7 @@ def test_sdxl_embeddings_have_comfys_keys():
 
 
 def test_the_header_and_the_card_tell_all_but_paths(tmp_path):
-    os.symlink(practice_path("untrained-sdxl"), "model")
+    Path("model").symlink_to(practice_path("untrained-sdxl"))
     prompt = "<b>sks</b> heart | ``` *[x](y)"
     config = lora(
         "model", data=dataset(2), trigger="sks heart", resolution=32, preview_every=4, preview_prompts=[prompt]
@@ -84,7 +85,7 @@ def test_the_header_and_the_card_tell_all_but_paths(tmp_path):
     for private in (tmp_path, practice_path("untrained-sdxl").parent):
         assert str(private) not in card.content + json.dumps(headers)
     zipfile.ZipFile(run.archive()).extractall("shared")
-    os.symlink(practice_path("untrained-sdxl"), "shared/untrained-sdxl")
+    Path("shared/untrained-sdxl").symlink_to(practice_path("untrained-sdxl"))
     os.chdir("shared")
     exec(code.removeprefix("python"), names := {})
     assert names["image"].size == (32, 32) and names["prompt"] == prompt

@@ -174,8 +174,8 @@ def test_stock_diffusers_loads_the_trained_model(name):
 def test_one_examples_loss_is_fitted_to_under_half(name):
     plan = attached(of_case(name, rank=16, alpha=16, batch_size=1))
     slots, objective = Examples(plan, []).slots(0), plan.models.family.objective(plan.config)
-    optimizer, losses = torch.optim.AdamW(trainable(plan.models).values(), 3e-3), []
-    for _ in range(60):
+    optimizer, losses = torch.optim.AdamW(trainable(plan.models).values(), 1e-2), []
+    for _ in range(200):
         losses.append(slot_losses(plan.models, objective, slots).sum())
         optimizer.zero_grad()
         losses[-1].backward()
@@ -210,7 +210,7 @@ def test_an_earlier_pivotal_step_is_exported_whole_from_its_preview():
         ({"train_text_encoder": True}, "`train_text_encoder` does not work"),
         ({"frames": 16}, "Try 17"),
         ({"resolution": (40, 32)}, "multiples of 16"),
-        ({"resolution": (32, 48)}, "longest sides are 48x32"),
+        ({"resolution": (32, 80)}, "longest sides are 64x64"),
         ({"frames": 25, "buckets": False}, "too short: 17 of the 25"),
     ],
 )

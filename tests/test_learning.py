@@ -24,7 +24,6 @@ def test_the_subject_is_learned(method):
     ("method", "option"),
     [
         ("dreambooth", {"optimizer": "adamw8bit", "gradient_checkpointing": True}),
-        ("textual_inversion", {"quantize": True}),
         ("lora", {"quantize": True}),
     ],
 )

@@ -1,5 +1,6 @@
 """The plan on described devices, its estimate against real peaks, and the options that save memory."""
 
+import copy
 import json
 import shutil
 import subprocess
@@ -7,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from checks import check_split
 from diffusers import UNet2DConditionModel
 from full_size import build
@@ -26,9 +28,13 @@ from helpers import (
     saved,
     stop_at,
 )
+from torch._subclasses import FakeTensorMode
+from torch.autograd.graph import saved_tensors_hooks
 
 from diffusion_kit import Config, UserError, practice_path
+from diffusion_kit.lora import add_lora
 from diffusion_kit.training.hardware import describe
+from diffusion_kit.training.memory import Choice, Job
 from diffusion_kit.training.plan import make_plan
 
 GB = 2**30
@@ -39,6 +45,7 @@ DEVICES = {
     "A100": describe("cuda", "NVIDIA A100", 39.5 * GB, 8),
     "MPS": describe("mps", "Apple's GPU", 10.7 * GB),
     "CPU": describe("cpu", "the CPU", 24 * GB),
+    "large CPU": describe("cpu", "the CPU", 500 * GB),
     "bare T4": describe("cuda", "Tesla T4", 14.7 * GB, 7, bitsandbytes=False),
 }
 
@@ -67,10 +74,10 @@ def planned(tmp_path_factory):
         ("T4", "sdxl", "lora", "fp16", True, "adamw"),
         ("T4", "sd35", "lora", "fp16", True, "adamw"),
         ("T4", "cogvideox", "lora", "fp16", True, "adamw"),
-        ("P100", "sd35", "lora", "fp16", True, "adamw"),
+        ("P100", "sdxl", "lora", "fp16", True, "adamw"),
         ("L4", "sd15", "dreambooth", "bf16", False, "adamw"),
         ("A100", "sd35", "lora", "bf16", False, "adamw"),
-        ("A100", "sdxl", "dreambooth", "bf16", False, "adamw8bit"),
+        ("A100", "sdxl", "dreambooth", "bf16", True, "adamw8bit"),
         ("MPS", "sd15", "lora", "fp32", False, "adamw"),
         ("CPU", "sd15", "dreambooth", "fp32", False, "adamw"),
     ],
@@ -104,7 +111,7 @@ def test_a_job_that_cannot_fit_says_what_would(planned):
 
 
 def test_a_run_too_large_for_a_free_drive_is_warned_of(planned):
-    assert any("estimated 2" in note for note in planned("T4", "sd15", "dreambooth", out="MyDrive/run").notes)
+    assert any("estimated 18" in note for note in planned("T4", "sd15", "dreambooth", out="MyDrive/run").notes)
 
 
 def test_the_disk_estimate_is_what_a_run_writes():
@@ -113,6 +120,43 @@ def test_the_disk_estimate_is_what_a_run_writes():
     for name, folder in (("checkpoints", "checkpoints"), ("exports", "export")):
         written = sum(file.stat().st_size for file in (run.path / folder).rglob("*.safetensors")) / 2**20
         assert float(said.split(f"{name} ")[1].split()[0]) == pytest.approx(written, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("model", "method"),
+    [
+        ("sd15", "lora"),
+        ("sd15", "dreambooth"),
+        ("sdxl", "lora"),
+        ("sd35", "lora"),
+        ("sd35", "dreambooth"),
+        ("cogvideox", "lora"),
+    ],
+)
+def test_the_estimated_activations_are_what_autograd_keeps_at_full_size(planned, model, method):
+    "On tensors that have shapes and no numbers."
+    plan = planned("large CPU", model, method)
+    config, family, kept = plan.config, plan.method.family, {}
+    network, shape = copy.deepcopy(family.source.outline(family.denoiser)), family.latent_shape(config, plan.size)
+    if method == "lora":
+        add_lora(network, config.targets)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        for layer in network.modules():
+            for held in (layer._parameters, layer._buffers):
+                held |= {
+                    k: torch.empty(v.shape, requires_grad=v.requires_grad) for k, v in held.items() if v is not None
+                }
+        text = {"sd15": (77, 768), "sdxl": (77, 2048), "sd35": (333, 4096), "cogvideox": (226, 4096)}[model]
+        given = {"prompt_embeds": torch.ones(1, *text), "time_ids": torch.ones(1, 6)}
+        given["pooled_prompt_embeds"] = torch.ones(1, 2048 if model == "sd35" else 1280)
+        noisy = torch.ones(shape).transpose(1, 2) if config.frames else torch.ones(shape)
+        with saved_tensors_hooks(lambda t: kept.setdefault(t.untyped_storage()._cdata, t), lambda t: t):
+            family.predict(network, noisy, torch.ones(1), given)
+    weights = {p.untyped_storage()._cdata for p in network.parameters()}
+    measured = sum(t.untyped_storage().nbytes() for key, t in kept.items() if key not in weights)
+    estimate = Job(plan.method, plan.size, "fp32").activations(Choice(1))
+    print(f"estimate {estimate / measured:.2f} of what is kept: {model} {method}")
+    assert estimate == pytest.approx(measured, rel=0.2)
 
 
 def middling_sd():
@@ -139,8 +183,10 @@ def middling_sd():
 )
 def test_the_estimate_is_within_a_fifth_of_the_peak(flags):
     middling_sd()
-    flags = f"train --data practice-subject --steps 2 --preview-every 0 --device cpu --out run {flags}".split()
-    subprocess.run([sys.executable, ROOT / "benchmarks/watch.py", "peak.json", "0", *CLI, *flags], check=True)
+    flags = f"train --data {dataset(2, sizes=[(128, 128)])} --steps 2 --preview-every 0 --device cpu --out run {flags}".split()
+    subprocess.run(
+        [sys.executable, ROOT / "benchmarks/watch.py", "peak.json", "0", *CLI, *flags], check=True, timeout=600
+    )
     estimate = float(json.loads(Path("run/status.json").read_text())["plan"]["Estimated memory"].split()[0])
     peak = json.loads(Path("peak.json").read_text())["peak"] / GB
     print(f"estimate {estimate} of peak {peak:.2f}: {flags[11:]}")
@@ -150,7 +196,7 @@ def test_the_estimate_is_within_a_fifth_of_the_peak(flags):
 OPTIONS = {
     "8-bit": ("dreambooth", {"optimizer": "adamw8bit"}),
     "4-bit": ("lora", {"quantize": True}),
-    "4-bit inversion": ("textual_inversion", {"quantize": True}),
+    "4-bit UNet": ("lora", {"quantize": True, "model": "practice-sd"}),
     "partly recomputed": ("lora", {"recompute_share": 0.5, "offload_ema": True}),
 }
 
@@ -161,7 +207,7 @@ def test_an_option_keeps_exact_resume_through_previews(name):
     straight, watched = go(config), config.replace(out="stopped", preview_every=1, preview_prompts=["a heart"])
     go(watched, stop_at(2))
     assert_identical(straight, go(watched.replace(optimizer=None, quantize=None)))
-    plain = go(full(config.method))
+    plain = go(full(config.method, model=config.model))
     assert (distance(saved(plain), saved(straight)) > 0) == ("bit" in name)
 
 

@@ -33,7 +33,7 @@ from diffusion_kit.objectives import Objective
 TILE = 512  # pixels a side, when a picture is too large to decode whole
 Block = tuple[int, float]  # how many numbers go into a block, and how many times that it keeps for the backward pass
 
-# %% ../../nbs/lib/families/base.ipynb #1189b035
+# %% ../../nbs/lib/families/base.ipynb #5596b142
 class Family(ABC):
     title: ClassVar[str]
     pipeline: ClassVar[str]  # the diffusers class; a model's index names it
@@ -43,6 +43,7 @@ class Family(ABC):
     own_settings: ClassVar[tuple[str, ...]]  # settings that mean nothing to some other families
     embedding_keys: ClassVar[dict[str, str]] = {}  # by encoder, if an embedding file has several tensors
     kohya_prefixes: ClassVar[dict[str, str]] = {}  # by component, if other tools expect kohya's names
+    keeps_to_learn: ClassVar[float] = 1.7  # how much more a block keeps when its own weights learn
     task: ClassVar[str] = "text-to-image"
     result: ClassVar[str] = "images"  # the field of the pipeline's answer
 

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/sd.ipynb #30698cc9
+# %% ../../nbs/lib/families/sd.ipynb #e5bcfaf8
 import math
 from typing import Any, ClassVar
 
-from diffusers import DDPMScheduler
+from diffusers import DDPMScheduler, Transformer2DModel
 from diffusers.models.attention import BasicTransformerBlock
 from diffusers.models.resnet import ResnetBlock2D
+from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
 
 from diffusion_kit.config import Config
@@ -30,6 +31,7 @@ class StableDiffusion(Family):
     tunable_encoders: ClassVar[tuple[str, ...]] = ("text_encoder",)
     takes_new_tokens = True
     own_settings = ("min_snr_gamma",)
+    keeps_to_learn = 1.15
     kohya_prefixes = {"unet": "lora_unet", "text_encoder": "lora_te"}
 
     @property
@@ -73,7 +75,11 @@ class StableDiffusion(Family):
                 if isinstance(layer, ResnetBlock2D):
                     found.append((places * layer.in_channels, 3 + 3 * layer.out_channels / layer.in_channels))
                 elif isinstance(layer, BasicTransformerBlock):
-                    found.append((places * layer.dim, 30))
+                    found.append((places * layer.dim, 26))
+                elif isinstance(layer, Transformer2DModel):  # these two are never recomputed
+                    found.append((2 * places * layer.in_channels, 1))
+                elif isinstance(layer, Upsample2D):
+                    found.append((4 * places * layer.channels, 1))
         return found
 
     def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, given: Tensors) -> Tensor:

@@ -24,7 +24,7 @@ def practice_path(name: str) -> Path:
         raise UserError(f"There is no {name}. Choose from {', '.join(PRACTICE_MODELS + PRACTICE_DATA)}.")
     return ASSETS / name
 
-# %% ../../nbs/lib/practice/presets.ipynb #f86b79d0
+# %% ../../nbs/lib/practice/presets.ipynb #32d3d118
 SHARED: dict[str, Any] = {
     "batch_size": 5,
     "buckets": False,
@@ -43,7 +43,8 @@ BY_METHOD: dict[str, dict[str, Any]] = {
 
 def preset(method: str, model: str) -> dict[str, Any]:
     if model in UNTRAINED:
-        return {"batch_size": 2, "steps": 20, "lr": 1e-3, "preview_steps": 4, "class_images": 2}
+        size = {"resolution": (48, 32)} if model == "untrained-cogvideox" else {}
+        return {"batch_size": 2, "steps": 20, "lr": 1e-3, "preview_steps": 4, "class_images": 2} | size
     return SHARED | BY_METHOD[method]
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/memory.ipynb #efe35b46
+# %% ../../nbs/lib/training/memory.ipynb #d623601f
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import nn
 
-from diffusion_kit.config import Config, filled
+from diffusion_kit.config import Config, filled, used_by
 from diffusion_kit.data.images import Size
 from diffusion_kit.families.weights import packable
 from diffusion_kit.methods.base import Method
@@ -43,7 +43,7 @@ class Choice:
         share = self.recompute_share
         return vars(self) | {"gradient_checkpointing": bool(share), "recompute_share": share or None}
 
-# %% ../../nbs/lib/training/memory.ipynb #7cac539f
+# %% ../../nbs/lib/training/memory.ipynb #e23572d5
 class Job:
     def __init__(self, method: Method, size: Size, precision: str, processes: int = 1) -> None:
         self.method, self.config, self.family, self.size = method, method.config, method.family, size
@@ -81,7 +81,9 @@ class Job:
         pictures = min(choice.micro_batch, math.ceil(filled(self.config.batch_size) / self.processes))
         pictures *= 2 if self.config.class_prompt else 1
         blocks, share = self.family.blocks(self.config, self.size) + self.text_blocks, choice.recompute_share
-        kept = [inputs * times * (1.45 if self.method.learns_all else 1) for inputs, times in blocks]
+        kept = [
+            inputs * times * (self.family.keeps_to_learn if self.method.learns_all else 1) for inputs, times in blocks
+        ]
         numbers = (1 - share) * sum(kept) + share * sum(inputs for inputs, _ in blocks) + (1 + bool(share)) * max(kept)
         # Under autocast, norms still keep fp32, and each layer that learns keeps a 16-bit copy of its weights.
         copies = (1 - share) * self.learning * 2 * (self.width == 2)
@@ -98,7 +100,7 @@ class Job:
         previews = held + self.vae + 4 * decoding if self.config.preview_every or self.config.class_prompt else 0
         return RUNTIME + max(self.visitor, self.vae + 4 * encoding, training, previews)
 
-# %% ../../nbs/lib/training/memory.ipynb #0ab073d0
+# %% ../../nbs/lib/training/memory.ipynb #146bffd3
 def choices(job: Job, hardware: Hardware) -> Iterator[Choice]:
     "What the config has set stays as it is."
     config = job.config
@@ -111,7 +113,7 @@ def choices(job: Job, hardware: Hardware) -> Iterator[Choice]:
     shares = {True: (1.0,), False: (0.0,), None: (0.0, 0.25, 0.5, 0.75, 1.0)}[config.gradient_checkpointing]
     for optimizer, quantize, offload, share, micro_batch in product(
         options("optimizer", "adamw", *["adamw8bit"] * (can_pack and job.method.learns_all)),
-        options("quantize", False, *[True] * (can_pack and not job.method.learns_all)),
+        options("quantize", False, *[True] * (can_pack and used_by("quantize", config.method))),
         options("offload_ema", False, *[True] * (config.ema and hardware.device.type == "cuda")),
         shares if config.gradient_checkpointing is False else options("recompute_share", *shares),
         micro_batches,
