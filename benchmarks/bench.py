@@ -76,7 +76,7 @@ def arguments() -> argparse.Namespace:
     for name, value in {
         "resolution": 512 if gpu else 256,
         "batch": 1,
-        "updates": 40 if gpu else 4,
+        "updates": 40 if gpu else 5,
         "rounds": 3,
     }.items():
         parser.add_argument(f"--{name}", type=int, default=value)

@@ -74,10 +74,10 @@ def planned(tmp_path_factory):
         ("T4", "sdxl", "lora", "fp16", True, "adamw"),
         ("T4", "sd35", "lora", "fp16", True, "adamw"),
         ("T4", "cogvideox", "lora", "fp16", True, "adamw"),
-        ("P100", "sdxl", "lora", "fp16", True, "adamw"),
+        ("P100", "cogvideox", "lora", "fp16", True, "adamw"),
         ("L4", "sd15", "dreambooth", "bf16", False, "adamw"),
         ("A100", "sd35", "lora", "bf16", False, "adamw"),
-        ("A100", "sdxl", "dreambooth", "bf16", True, "adamw8bit"),
+        ("A100", "sdxl", "lora", "bf16", False, "adamw"),
         ("MPS", "sd15", "lora", "fp32", False, "adamw"),
         ("CPU", "sd15", "dreambooth", "fp32", False, "adamw"),
     ],
@@ -143,9 +143,8 @@ def test_the_estimated_activations_are_what_autograd_keeps_at_full_size(planned,
     with FakeTensorMode(allow_non_fake_inputs=True):
         for layer in network.modules():
             for held in (layer._parameters, layer._buffers):
-                held |= {
-                    k: torch.empty(v.shape, requires_grad=v.requires_grad) for k, v in held.items() if v is not None
-                }
+                for key in [key for key in held if held[key] is not None]:
+                    held[key] = torch.empty(held[key].shape, requires_grad=held[key].requires_grad)
         text = {"sd15": (77, 768), "sdxl": (77, 2048), "sd35": (333, 4096), "cogvideox": (226, 4096)}[model]
         given = {"prompt_embeds": torch.ones(1, *text), "time_ids": torch.ones(1, 6)}
         given["pooled_prompt_embeds"] = torch.ones(1, 2048 if model == "sd35" else 1280)

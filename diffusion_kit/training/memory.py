@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/memory.ipynb #d623601f
+# %% ../../nbs/lib/training/memory.ipynb #2f26d69c
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ from diffusion_kit.families.weights import packable
 from diffusion_kit.methods.base import Method
 from diffusion_kit.training.hardware import Hardware
 
-RUNTIME = 0.75 * 2**30  # the libraries in a process, or the CUDA context and kernels on a GPU
+RUNTIME = 0.68 * 2**30  # the libraries in a process, or the CUDA context and kernels on a GPU
 USABLE = 0.9  # of the device: the rest is for fragmentation, and for what the estimate misses
 NF4_BYTES = 0.5 + 4 / 64  # four bits, and a scale for each 64 weights
 
@@ -43,7 +43,7 @@ class Choice:
         share = self.recompute_share
         return vars(self) | {"gradient_checkpointing": bool(share), "recompute_share": share or None}
 
-# %% ../../nbs/lib/training/memory.ipynb #e23572d5
+# %% ../../nbs/lib/training/memory.ipynb #6155b44e
 class Job:
     def __init__(self, method: Method, size: Size, precision: str, processes: int = 1) -> None:
         self.method, self.config, self.family, self.size = method, method.config, method.family, size
@@ -96,6 +96,8 @@ class Job:
             training = held + gradients + activations
         else:  # in a single pass, activations leave as gradients arrive
             training = held + max(gradients, activations) + min(gradients, activations) / 4
+        if hardware.device.type == "cpu":  # there the heap keeps some of what recomputing frees
+            training += min((self.activations(replace(choice, recompute_share=0)) - activations) / 2, 2**29)
         encoding, decoding = self.family.vae_workspace(self.config, self.size, tiled=hardware.device.type == "cuda")
         previews = held + self.vae + 4 * decoding if self.config.preview_every or self.config.class_prompt else 0
         return RUNTIME + max(self.visitor, self.vae + 4 * encoding, training, previews)
