@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Callback', 'Config', 'Run', 'UserError', 'check', 'launch', 'practice_path', 'train']
 
-# %% ../nbs/lib/package.ipynb #2f087e3c
+# %% ../nbs/lib/package.ipynb #97f3ae9b
 import logging
+import re
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +23,8 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 # On some CPUs, importing bitsandbytes (as peft does) complains about an inference kernel that training never uses.
-logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "gemm_4bit" not in str(record.msg))
+for _name in ("bitsandbytes.backends.cpu.ops", "kernels._internals.hf_hub"):
+    logging.getLogger(_name).addFilter(lambda said: not re.search("gemm_4bit|quantization-bitsandbytes", str(said.msg)))
 _HOMES = {
     "Callback": "training.callbacks",
     "Config": "config",

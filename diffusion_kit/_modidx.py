@@ -395,6 +395,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                   'diffusion_kit/families/models.py'),
                                                'diffusion_kit.families.models.Models.text_jobs': ( 'lib/families/models.html#models.text_jobs',
                                                                                                    'diffusion_kit/families/models.py'),
+                                               'diffusion_kit.families.models.Models.warm_up': ( 'lib/families/models.html#models.warm_up',
+                                                                                                 'diffusion_kit/families/models.py'),
                                                'diffusion_kit.families.models._Residents': ( 'lib/families/models.html#_residents',
                                                                                              'diffusion_kit/families/models.py'),
                                                'diffusion_kit.families.models._Residents.__init__': ( 'lib/families/models.html#_residents.__init__',

@@ -79,7 +79,7 @@ class _Inputs(BaseModel):
     cache_precision: Precision = setting("fp32", "Data", "How latents and text embeddings are stored.")
     cache_dir: str | None = setting(None, "Data", "Where they are stored. Unset: ~/.cache/diffusion_kit.", free=True)
 
-# %% ../nbs/lib/config.ipynb #ec1849c7
+# %% ../nbs/lib/config.ipynb #ae733110
 class _Learning(_Inputs):
     steps: int | None = setting(None, "Updates", "How many updates. Raise it to continue a run.", free=True, ge=1)
     batch_size: int | None = setting(None, "Updates", "Pictures in one update.", ge=1)
@@ -92,10 +92,10 @@ class _Learning(_Inputs):
     precision: Precision | None = setting(None, "Updates", "What the model computes in. What learns stays in fp32.")
     ema: bool = setting(False, "Updates", "Preview and export a moving average of the weights.")
     optimizer: Literal["adamw", "adamw8bit"] | None = setting(
-        None, "Hardware", "8 bits need a quarter of the memory, and change the numbers a little."
+        None, "Updates", "8 bits need a quarter of the memory, and change the numbers a little."
     )
     quantize: bool | None = setting(
-        None, "Hardware", "Hold the frozen model in 4 bits. It changes the numbers.", only=LORA
+        None, "Updates", "Hold the frozen model in 4 bits. It changes the numbers.", only=LORA
     )
 
     min_snr_gamma: float | None = setting(None, "Loss", "Min-SNR loss weighting; not for SD3. 5 is usual.", gt=0)

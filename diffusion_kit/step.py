@@ -32,7 +32,7 @@ class StepResult:
     overflows: int  # how often it was done again at a lower loss scale
     updated: bool  # False if the loss or gradient was not finite: then nothing has moved
 
-# %% ../nbs/lib/step.ipynb #baad0ed9
+# %% ../nbs/lib/step.ipynb #f14d6854
 class Step:
     "Call it with one update's samples and a function that gives one loss a sample."
 
@@ -110,7 +110,7 @@ class Step:
         "Clip, step, schedule, hooks. Returns the gradient's norm after clipping."
         if self._max_grad_norm and norm > self._max_grad_norm:
             nn.utils.clip_grads_with_norm_(learning, self._max_grad_norm, norm)
-            norm = nn.utils.get_total_norm([p.grad for p in learning if p.grad is not None])
+            norm = norm * self._max_grad_norm / (norm + 1e-6)  # torch's factor: no need to read every gradient again
         self._half_applied = True
         self._optimizer.step()
         if self._scheduler is not None:

@@ -113,7 +113,7 @@ class _Residents:
                     or cast(Any, model).gradient_checkpointing_enable
                 )()
 
-# %% ../../nbs/lib/families/models.ipynb #1fa55c9b
+# %% ../../nbs/lib/families/models.ipynb #3b3c6fc0
 class Models(_Residents):
     def __init__(self, config: Config, family: Family, device: torch.device, precision: str) -> None:
         super().__init__(family, device, precision)
@@ -133,6 +133,12 @@ class Models(_Residents):
         }
         tokens = self.tokenizers[name]([self.rewrite(prompt) for prompt in prompts], **options)
         return self.family.encode_text(name, encoder, {key: value.to(self.device) for key, value in tokens.items()})
+
+    def warm_up(self) -> None:
+        "transformers adds hooks to an encoder the first time that it runs."
+        with self.evaluating(), self.autocast():
+            for name in self.tokenizers.keys() & self.live.keys():
+                self._encode_text(name, self.live[name], [""])
 
     def text_job(self, name: str, prompt: str) -> Job:
         parts = [self.family.source.fingerprint(part) for part in (name, tokenizer_of(name))]

@@ -120,7 +120,7 @@ class ZeroStep:
         if self.scaler:
             self.scaler |= state["scaler"]
 
-# %% ../../nbs/lib/training/zero.ipynb #b0f19cf5
+# %% ../../nbs/lib/training/zero.ipynb #e4f7a8fc
 class _Asked(Mapping[str, Tensor]):
     def __init__(self, names: list[str], ask: Callable[[str], Tensor]) -> None:
         self.names, self.ask = names, ask
@@ -144,6 +144,7 @@ class Zero(Engine):
     def __init__(self, plan: Plan, losses: LossFn) -> None:
         super().__init__(plan, losses)
         self.adjusts, self.shapes = plan.method.adjusts, {name: p.shape for name, p in self.parameters.items()}
+        plan.models.warm_up()  # stage 3 needs the same hooks in the same order everywhere, and the leader has previewed
         os.environ["PATH"] = build_path()
         os.environ.setdefault("DS_ACCELERATOR", plan.models.device.type)
         plugin = DeepSpeedPlugin(hf_ds_config=zero_settings(plan.config), zero3_init_flag=False)

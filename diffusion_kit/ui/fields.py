@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/fields.ipynb #d32f07eb
+# %% ../../nbs/lib/ui/fields.ipynb #d6976ca7
 from typing import Any
 
 import ipywidgets as widgets
@@ -32,7 +32,7 @@ class Field:
                 placeholder="automatic" if self.default is None else str(self.default), layout=layout, **more
             )
         self.message = widgets.HTML(layout={"margin": "0"})
-        label = widgets.HTML(f"<b>{name}</b>", layout={"flex": "0 0 160px"})
+        label = widgets.HTML(f"<b>{name}</b>", layout={"flex": "0 0 180px"})
         right = widgets.VBox([self.input, self.message], layout={"flex": "1 1 260px"})
         self.widget = widgets.HBox(
             [label, right], layout={"flex_flow": "row wrap", "margin": "0 0 6px 0", "flex": "0 0 auto"}

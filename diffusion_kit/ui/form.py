@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Form']
 
-# %% ../../nbs/lib/ui/form.ipynb #7799cbc7
+# %% ../../nbs/lib/ui/form.ipynb #6352824a
 import shlex
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,13 +19,13 @@ from IPython.display import display
 from diffusion_kit.config import SECRET, Config, ConfigError, about, chosen, used_by
 from diffusion_kit.errors import UserError
 from diffusion_kit.files import RUN_MARKER, json_bytes, write_file
-from diffusion_kit.practice.presets import PRACTICE_DATA, PRACTICE_MODELS, UNTRAINED, subject_settings
+from diffusion_kit.practice.presets import PRACTICE_CLIPS, PRACTICE_DATA, PRACTICE_MODELS, UNTRAINED, subject_settings
 from diffusion_kit.training.folder import read_json
 from diffusion_kit.ui.fields import Field
 from diffusion_kit.ui.html import MUTED, button, code, escape, line, notice, panel
 
 FORM_FORMAT = 1
-FIRST = ("data", "model", "token", "init_word", "prompt", "class_prompt", "steps", "score")
+FIRST = ("data", "model", "token", "init_word", "prompt", "class_prompt", "frames", "steps", "score")
 EDITS = ("captions", "exclude")  # made in the gallery
 OWN_HINTS = {
     "data": "",
@@ -136,7 +136,7 @@ def as_python(config: Config) -> str:
     arguments = "".join(f"    {name}={value!r},\n" for name, value in chosen(config).items())
     return f"from diffusion_kit import Config, train\n\nconfig = Config(\n{arguments})\nrun = train(config)"
 
-# %% ../../nbs/lib/ui/form.ipynb #40833e61
+# %% ../../nbs/lib/ui/form.ipynb #478160f2
 class Form(_Actions):
     "Widgets for the settings of one method. Read `config` when it is filled in."
 
@@ -147,9 +147,12 @@ class Form(_Actions):
     ) -> None:
         super().__init__(start, real_model)
         fields = self._fields
-        later = (
+        later: tuple[str, ...] = (
             ("prompt",) if "template" in fields else ("token", "init_word")
-        )  # the token is either the point, or an extra
+        )  # the token is the point, or an extra
+        later += (
+            ("class_prompt",) if subject_settings(start.method, start.model)["data"] == PRACTICE_CLIPS else ("frames",)
+        )
         first = [name for name in FIRST if name in fields and name not in later]
         groups: dict[str, list[Any]] = {}
         for name in (name for name in fields if name not in first):
@@ -165,7 +168,7 @@ class Form(_Actions):
         more.set_title(0, "More settings")
         more.set_title(1, "Save, load, or show as Python")
         presets = [button(name, self._reporting(partial(self._apply, name))) for name in PRESETS]
-        top = line(widgets.HTML("<b>Presets</b>", layout={"flex": "0 0 158px"}), *presets)
+        top = line(widgets.HTML("<b>Presets</b>", layout={"flex": "0 0 178px"}), *presets)
         self._widget = panel(self._banner, top, *(fields[name].widget for name in first), more, self._said)
         fields["data"].input.observe(self._offer_model, "value")
         for field in fields.values():
