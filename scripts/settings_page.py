@@ -24,15 +24,10 @@ resolution = [768, 1024]
 """
 TAIL = """
 Also: `resolution` is the model's own, and `buckets` is on unless it names both sides. `precision` is bf16 from CUDA
-capability 8, fp16 on older GPUs such as the T4, and fp32 elsewhere. `flip`, `train_text_encoder` and
-`gradient_checkpointing` are off and `checkpoint_every` is 50 where the table is blank. `class_images` is 100,
-`preview_every` a fifth of the steps, and `validate_every` a twentieth.
-
-| Family | `targets` | Other defaults |
-|---|---|---|
-| SD 1.x, 2.x | `to_q`, `to_k`, `to_v`, `to_out.0` | previews in 25 steps at guidance 7.5 |
-| SD3, 3.5 | the eight joint-attention projections | previews in 28 steps at guidance 4.5; gradient checkpointing; \
-T5 if the model has it, at 256 tokens; `logit_normal` with mean 0 and width 1; no loss weighting |
+capability 8, fp16 on older GPUs such as the T4, and fp32 elsewhere. `flip` and `train_text_encoder` are off and
+`checkpoint_every` is 50 where the table is blank. `token` is `<concept>`, `class_images` 100, `preview_every` a fifth
+of the steps, and `validate_every` a twentieth. `targets` and the previews' settings [follow the family](models.md),
+and the ways to save memory [follow the device](performance.md#the-plan).
 
 These are customary values, and have not been tuned on the real models. The [practice models](practice.md) have presets
 of their own."""

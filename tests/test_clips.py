@@ -57,6 +57,20 @@ def test_rotation_is_applied(rotation, size, mark):
     assert (item.width, item.height) == size and red > 200 > green
 
 
+def test_hdr_is_warned_of_and_an_odd_tag_does_no_harm():
+    with av.open("a.mov", "w") as container:
+        container.metadata["title"] = "TITLE"
+        stream = container.add_stream("h264", 8)
+        stream.width, stream.height, stream.codec_context.color_trc = 48, 32, 18
+        for number in range(9):
+            frame = av.VideoFrame.from_image(picture(number, (48, 32)))
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    Path("a.mov").write_bytes(Path("a.mov").read_bytes().replace(b"TITLE", b"T\xff\xfeLE"))
+    [problem] = check(["a.mov"], frames=9, resolution=32, prompt="a", progress=False).problems
+    assert problem.level == "warning" and "HDR" in problem.message
+
+
 def test_only_the_frames_needed_are_decoded():
     content = clip("clips/a.mp4", RAMP * 10, codec="mpeg4", options={"movflags": "faststart"}).read_bytes()
     Path("clips/a.mp4").write_bytes(content[: len(content) * 2 // 3])

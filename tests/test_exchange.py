@@ -101,7 +101,11 @@ def starts_as(pipe, config):
 @pytest.mark.parametrize("file", ["pytorch_lora_weights.safetensors", COMFY])
 @pytest.mark.parametrize("model", MODELS)
 def test_a_run_starts_from_a_lora(model, file):
-    more = {"targets": EVERY_KIND, "text_encoder_targets": ["q_proj", "fc1"]} if model in MODELS[:2] else {}
+    more = (
+        {"targets": EVERY_KIND, "text_encoder_targets": ["q_proj", "fc1", "text_projection"]}
+        if model in MODELS[:2]
+        else {}
+    )
     first = go(lora(model, lr=0.01, **more))
     config = quick(model=model, init_lora=first.export().with_name(file))
     run = starts_as(stock(first), config.replace(rank=6, alpha=2) if file == COMFY else config)

@@ -25,6 +25,7 @@ from helpers import (
     stop_at,
 )
 from PIL import Image
+from sentencepiece import SentencePieceTrainer
 
 from diffusion_kit import UserError, practice_path
 from diffusion_kit.data.clips import unrolled
@@ -141,6 +142,15 @@ def test_cogvideox_latents_noise_and_previews_are_its_pipelines(cogvideox):
     ]
     frames, rate = unrolled(plan.models.sample(PROMPT, 3, (48, 32), 3, 4))
     assert rate == plan.config.fps and abs(np.asarray(frames, int) - np.asarray(theirs)).max() <= 1
+
+
+def test_a_tokenizer_stored_as_cogvideoxs_is():
+    folder = Path(shutil.copytree(practice_path("untrained-cogvideox"), "model"), "tokenizer")
+    (folder / "tokenizer.json").unlink()
+    ids = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
+    SentencePieceTrainer.train(sentence_iterator=iter([PROMPT]), model_prefix=folder / "spiece", vocab_size=14, **ids)
+    tokenizer = make_plan(quick(model="model", data="practice-clips")).models.tokenizers["text_encoder"]
+    assert tokenizer.decode(tokenizer.encode(PROMPT), skip_special_tokens=True) == PROMPT
 
 
 def with_data(name, **changes):

@@ -103,8 +103,9 @@ def test_explicit_settings_win(planned):
 
 
 def test_a_job_that_cannot_fit_says_what_would(planned):
-    with pytest.raises(UserError, match="What would fit: the method lora; or .* zero3; or a device with about"):
+    with pytest.raises(UserError, match="What would fit: the method lora; or a device with about"):
         planned("T4", "sd35", "dreambooth")
+    assert any("such GPUs with `deepspeed` zero3" in note for note in planned("L4", "sd35", "dreambooth").notes)
     assert any("pip install bitsandbytes" in note for note in planned("bare T4", "sd15", "dreambooth").notes)
     with pytest.raises(UserError, match="Apple"):
         planned("MPS", "sd15", quantize=True)

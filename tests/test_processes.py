@@ -54,10 +54,10 @@ def test_every_engine_gives_the_one_process_run(engine):
         alone, start = reference(configs[name])
         check_same_run(run, alone, start)
         status = json.loads((run.path / "status.json").read_text())
-        assert (status["engine"], status["processes"], status["notes"]) == (
-            engine,
-            2,
-            json.loads((alone.path / "status.json").read_text())["notes"],
+        notes = json.loads((alone.path / "status.json").read_text())["notes"]
+        assert (status["engine"], status["processes"]) == (engine, 2)
+        assert ["no picture to work on" in note for note in status["notes"] if note not in notes] == [True] * (
+            name == "dora"
         )
         assert os.listdir(run.path / "checkpoints") == ["step-000004"] and list(run.previews) == [0, 2, 4]
         assert any(line["clipped_grad_norm"] < 0.9 * line["grad_norm"] for line in run.metrics)

@@ -11,7 +11,9 @@ from helpers import distance, go, quick, saved, stock, stop_at
 from safetensors.torch import load_file, save_file
 
 from diffusion_kit import UserError, practice_path
+from diffusion_kit.families.registry import open_family
 from diffusion_kit.families.sdxl import original_name
+from diffusion_kit.training.plan import make_plan
 
 UNET = [(r"(_block\S*\.\d+)\.norm1$", r"\1.in_layers.0"), (r"(_block\S*\.\d+)\.norm2$", r"\1.out_layers.0")]
 VAE = [
@@ -131,6 +133,33 @@ def test_dreambooth_from_a_file_marked_as_v_prediction():
         run = go(job(file, base_model="untrained-sdxl", steps=1).replace(method=method))
         assert stock(run).scheduler.config.prediction_type == "v_prediction"
     assert run.metrics[0]["loss"] != go(job("untrained-sdxl", steps=1)).metrics[0]["loss"]
+
+
+def test_zero_terminal_snr_is_taken_from_the_file(epsilon_sd):
+    config = job(
+        single_file("practice-sd", v_pred=torch.zeros(0), ztsnr=torch.zeros(0)), base_model=epsilon_sd, steps=1
+    )
+    for levels in (make_plan(config).method.family.objective(config), stock(go(config)).scheduler):
+        assert levels.alphas_cumprod[-1] == 0
+
+
+def test_sdxls_projection_under_its_other_name():
+    tensors, key = load_file(single_file("untrained-sdxl")), "conditioner.embedders.1.model.text_projection"
+    projection = tensors.pop(key).T.contiguous()
+    save_file(tensors, "without.safetensors")
+    save_file(tensors | {f"{key}.weight": projection}, "with.safetensors")
+    source = open_family("with.safetensors", base="untrained-sdxl").source
+    assert torch.equal(source.load_model("text_encoder_2", torch.float32).text_projection.weight, projection)
+    with pytest.raises(UserError, match="text_projection"):
+        go(job("without.safetensors", base_model="untrained-sdxl"))
+
+
+@pytest.mark.parametrize(
+    ("key", "message"), [("model.diffusion_model.scaled_fp8", "fp8"), ("cond_stage_model.model.x", "512 or the 768")]
+)
+def test_a_file_that_would_be_misread_is_refused(key, message):
+    with pytest.raises(UserError, match=message):
+        go(job(single_file("practice-sd", **{key: torch.zeros(1)})))
 
 
 def test_a_run_knows_its_file_by_content():

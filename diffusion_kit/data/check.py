@@ -28,11 +28,15 @@ from diffusion_kit.files import file_digest
 Progress = Callable[[int, int], object]  # done, total
 CLIP_TOKENS = 75  # of 77, between the start and end marks
 
-# %% ../../nbs/lib/data/check.ipynb #401fa16d
-def _look_at(item: Item, masks: bool, timing: Timing | None) -> bytes | Problem:
+# %% ../../nbs/lib/data/check.ipynb #80f85b96
+def _look_at(item: Item, masks: bool, timing: Timing | None, remarks: dict[str, str]) -> bytes | Problem:
     try:
         if timing and is_clip(item.picture):
-            (picture, item.frames), alpha = survey(str(item.picture), timing), None
+            (picture, item.frames, hdr), alpha = survey(str(item.picture), timing), None
+            said = [f"It is short, and trains as {item.frames} frames, not {timing.frames}."] * (
+                item.frames < timing.frames
+            )
+            remarks[item.path] = " ".join(said + ["It is HDR, so its colours will be dull. Export it as SDR."] * hdr)
             item.width, item.height = picture.size
         else:
             picture, alpha, (item.width, item.height) = decode(item.picture, at_least=96)
@@ -86,24 +90,25 @@ class _Duplicates:
         stored += thumbnail
         return None
 
-# %% ../../nbs/lib/data/check.ipynb #06546606
+# %% ../../nbs/lib/data/check.ipynb #89ea1bef
 def examine(report: Report, progress: Progress, masks: bool = False, timing: Timing | None = None) -> None:
     "Decode the items that `find_items` found. The bad ones move to the problems."
     items, report.items = report.items, []
-    duplicates, by_digest = _Duplicates(), dict[str, Item]()
+    duplicates, by_digest, remarks = _Duplicates(), dict[str, Item](), dict[str, str]()
     with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
         for start in range(0, len(items), 32):  # in batches, so that an interrupt need not wait for them all
             progress(start, len(items))
             batch = items[start : start + 32]
             # One PIL image may be listed twice, and loading it is not safe across threads.
             each = map if any(isinstance(item.picture, Image.Image) for item in batch) else pool.map
-            for item, result in zip(batch, each(lambda item: _look_at(item, masks, timing), batch), strict=True):
+            for item, result in zip(
+                batch, each(lambda item: _look_at(item, masks, timing, remarks), batch), strict=True
+            ):
                 if isinstance(result, Problem):
                     report.problems.append(result)
                     continue
                 report.items.append(item)
-                if timing and 1 < item.frames < timing.frames:
-                    message = f"It is short, and trains as {item.frames} frames, not {timing.frames}."
+                if message := remarks.pop(item.path, ""):
                     report.problems.append(Problem(item.path, "warning", message))
                 first = by_digest.setdefault(item.digest, item)
                 if original := (first if first is not item else duplicates.original_of(item, result)):

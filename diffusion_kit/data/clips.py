@@ -51,13 +51,16 @@ class Timing(NamedTuple):
             )
         return self.frames if available >= self.frames else (available - 1) // 8 * 8 + 1
 
-# %% ../../nbs/lib/data/clips.ipynb #354e73c7
+# %% ../../nbs/lib/data/clips.ipynb #c35107fb
 @contextmanager
 def _video_stream(path: str | Path) -> Iterator[Any]:
     "Whatever goes wrong in the block becomes a `UserError` that does not name the file."
     av = pyav()
     try:
-        with Path(path).open("rb") as file, av.open(file, options={"format_whitelist": CONTAINERS}) as container:
+        with (
+            Path(path).open("rb") as file,
+            av.open(file, options={"format_whitelist": CONTAINERS}, metadata_errors="ignore") as container,
+        ):
             if not container.streams.video:
                 raise ValueError("it has no video")
             yield container.streams.video[0]
@@ -110,13 +113,13 @@ def read_clip(path: str | Path, count: int, rate: float) -> Iterator[Image.Image
             yield _upright(frame, stream)
 
 
-def survey(path: str | Path, timing: Timing) -> tuple[Image.Image, int]:
-    "Decodes all that training will. Returns the last such frame, and how many frames are usable."
+def survey(path: str | Path, timing: Timing) -> tuple[Image.Image, int, bool]:
+    "Decodes all that training will. Returns the last such frame, how many are usable, and whether they are HDR."
     with _video_stream(path) as stream:
         for available, frame in enumerate(_on_show(stream, timing.frames, timing.rate), 1):
             last = frame, available
         picture = _upright(last[0], stream)
-    return picture, timing.usable(last[1])
+    return picture, timing.usable(last[1]), last[0].color_trc in (16, 18)  # PQ and HLG
 
 # %% ../../nbs/lib/data/clips.ipynb #23918966
 def save_clip(frames: Sequence[Image.Image], rate: float, path: Path) -> None:

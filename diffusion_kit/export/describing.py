@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/describing.ipynb #65123ce1
+# %% ../../nbs/lib/export/describing.ipynb #3c850f39
 import html
 import json
 import re
@@ -26,11 +26,15 @@ def shared_name(model: str) -> str:
     return Path(model).name if Path(model).is_absolute() else model
 
 
-def _settings(method: Method) -> Record:
-    chosen = learning_settings(method.config).items()
-    return {"steps": method.config.steps} | {name: value for name, value in chosen if value != about(name)["default"]}
+def _settings(method: Method, step: int) -> Record:
+    "Those that make this export again. Under a constant rate, it does not matter how long the run went on."
+    chosen, steps = (
+        learning_settings(method.config).items(),
+        step if method.config.lr_schedule == "constant" else method.config.steps,
+    )
+    return {"steps": steps} | {name: value for name, value in chosen if value != about(name)["default"]}
 
-# %% ../../nbs/lib/export/describing.ipynb #c8a772d9
+# %% ../../nbs/lib/export/describing.ipynb #79bd3353
 def header(method: Method, identity: Record, step: int) -> dict[str, str]:
     config, (architecture, version) = method.config, method.family.architecture
     trigger, model = identity.get("trigger", ""), shared_name(filled(config.model))
@@ -46,7 +50,7 @@ def header(method: Method, identity: Record, step: int) -> dict[str, str]:
         "ss_sd_model_name": model,
         "ss_steps": step,
         "ss_tag_frequency": json.dumps({"data": identity.get("tags", {})}, sort_keys=True),
-        "diffusion_kit.settings": json.dumps({"method": config.method} | _settings(method), sort_keys=True),
+        "diffusion_kit.settings": json.dumps({"method": config.method} | _settings(method, step), sort_keys=True),
     }
     if config.rank:
         facts |= {"ss_network_module": "networks.lora", "ss_network_dim": config.rank, "ss_network_alpha": config.rank}
@@ -65,7 +69,7 @@ def stamp(path: Path, facts: dict[str, str]) -> None:
     ordered += b" " * (-len(ordered) % 8)
     path.write_bytes(len(ordered).to_bytes(8, "little") + ordered + content[end:])
 
-# %% ../../nbs/lib/export/describing.ipynb #de15b5e6
+# %% ../../nbs/lib/export/describing.ipynb #4885d467
 def _size(method: Method) -> tuple[int, int]:
     resolution = filled(method.config.resolution)
     return (resolution, resolution) if isinstance(resolution, int) else resolution
@@ -99,8 +103,9 @@ def load_code(method: Method, path: str, shared: bool = False) -> str:
             f'device, dtype = ("cuda", torch.{half}) if torch.cuda.is_available() else ("cpu", torch.float32)',
             *opening[1:],
             *lines,
+            *family.moving_lines(config),
             f"prompt = {(config.preview_prompts or [config.prompt or ''])[0]!r}",
-            f"{'frames' if config.fps else 'image'} = pipe.to(device)(prompt, {keywords}).{family.result}[0]",
+            f"{'frames' if config.fps else 'image'} = pipe(prompt, {keywords}).{family.result}[0]",
         ]
     )
 
@@ -112,7 +117,7 @@ def script(method: Method) -> str:
         save = f"frames[0].save('sample.webp', save_all=True, append_images=frames[1:], duration={1000 / fps:.0f})"
     return f"{load_code(method, method.artifact)}\n{save}\n"
 
-# %% ../../nbs/lib/export/describing.ipynb #b462316e
+# %% ../../nbs/lib/export/describing.ipynb #68cb535f
 def _text(value: object) -> str:
     "As itself, whatever Markdown or HTML it looks like."
     return re.sub(r"[\\`*_\[\]|$~!]", lambda mark: f"&#{ord(mark[0])};", html.escape(" ".join(str(value).split())))
@@ -142,5 +147,5 @@ def write_card(
     lines += ["## Using it", "", "With diffusers, in this folder:", "", f"{fence}python", code, fence, ""]
     lines += [line for note in notes for line in (_text(note), "")]
     lines += ["## Settings", "", "| Setting | Value |", "|---|---|"]
-    lines += [f"| `{name}` | {_text(value)} |" for name, value in _settings(method).items()]
+    lines += [f"| `{name}` | {_text(value)} |" for name, value in _settings(method, step).items()]
     (folder / "README.md").write_text("\n".join(lines) + "\n", "utf-8")

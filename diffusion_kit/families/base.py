@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/base.ipynb #ddc82d7c
+# %% ../../nbs/lib/families/base.ipynb #321462bb
 import inspect
 import math
 import re
@@ -27,13 +27,12 @@ from diffusion_kit.data.items import Item
 from diffusion_kit.data.prepared import Shape
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.source import ModelSource, quiet
-from diffusion_kit.files import digest
 from diffusion_kit.objectives import Objective
 
 TILE = 512  # pixels a side, when a picture is too large to decode whole
 Block = tuple[int, float]  # how many numbers go into a block, and how many times that it keeps for the backward pass
 
-# %% ../../nbs/lib/families/base.ipynb #5596b142
+# %% ../../nbs/lib/families/base.ipynb #4ffd4188
 class Family(ABC):
     title: ClassVar[str]
     pipeline: ClassVar[str]  # the diffusers class; a model's index names it
@@ -112,10 +111,10 @@ class Family(ABC):
         return self.tunable_encoders
 
     def identity(self, config: Config) -> str:
-        "A hub model is known by its name, and a folder by the content of the parts that the run uses."
+
         encoders = self.encoders(config)
         parts = [self.denoiser, "vae", "scheduler", *encoders, *map(tokenizer_of, encoders)]
-        return digest([self.source.fingerprint(part) for part in parts]) if self.source.by_content else self.source.name
+        return self.source.identity(parts)
 
     def text_length(self, config: Config, encoder: str, tokenizer: Any) -> int:
         return tokenizer.model_max_length
@@ -215,6 +214,12 @@ class Family(ABC):
                 output_type="latent",
                 callback_on_step_end=each_step,
             )[0]
+
+    def moving_lines(self, config: Config) -> list[str]:
+        "Python that puts the stock `pipe` on its `device`. T5 and a denoiser do not fit a small GPU together."
+        if any(map(self.source.is_t5, self.encoders(config))):
+            return ['if device == "cuda":', "    pipe.enable_model_cpu_offload()"]
+        return ["pipe.to(device)"]
 
     def absent(self, config: Config) -> tuple[str, ...]:
         "Components that `from_pretrained` must be told to do without."

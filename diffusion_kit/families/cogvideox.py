@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/cogvideox.ipynb #45e8e84f
+# %% ../../nbs/lib/families/cogvideox.ipynb #f6bd860f
 import math
 from typing import Any
 
@@ -22,7 +22,7 @@ from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import Block, Family
 from diffusion_kit.objectives import Diffusion
 
-WHOLE = 720 * 480  # pixels a frame; larger clips are encoded in tiles
+TILE = 360 * 240  # pixels: the VAE's own. Clips of over twice that are encoded in tiles, or a T4 could not.
 
 # %% ../../nbs/lib/families/cogvideox.ipynb #dc0dcef2
 def rotary(model: Any, frames: int, height: int, width: int, device: torch.device) -> tuple[Tensor, Tensor] | None:
@@ -41,7 +41,7 @@ def rotary(model: Any, frames: int, height: int, width: int, device: torch.devic
         options = {"crops_coords": (start, (start[0] + fitted[0], start[1] + fitted[1])), "temporal_size": frames}
     return get_3d_rotary_pos_embed(model.attention_head_dim, grid_size=grid, device=device, **options)
 
-# %% ../../nbs/lib/families/cogvideox.ipynb #367fa36a
+# %% ../../nbs/lib/families/cogvideox.ipynb #1603a8be
 class CogVideoX(Family):
     title = "CogVideoX"
     pipeline = "CogVideoXPipeline"
@@ -131,7 +131,7 @@ class CogVideoX(Family):
 
     def encode_image(self, vae: Any, pixels: Tensor) -> Tensors:
         "1.5's pipeline drops an extra frame from the front, so there the first one is repeated."
-        vae.use_tiling = pixels.shape[-2:].numel() > WHOLE
+        vae.use_tiling = pixels.shape[-2:].numel() > 2 * TILE
         entry = super().encode_image(vae, pixels)
         return {k: torch.cat([v[:, :, :1]] * self._padding(v.shape[2]) + [v], dim=2) for k, v in entry.items()}
 
@@ -156,8 +156,10 @@ class CogVideoX(Family):
         return [((patches + filled(config.max_sequence_length)) * width, 16)] * self.model.num_layers
 
     def vae_workspace(self, config: Config, size: Size, tiled: bool) -> tuple[float, float]:
-        pixels, frames = math.prod(size), min(filled(config.frames), 9)
-        whole, tile = (
-            super(CogVideoX, self).vae_workspace(config, (n, 1), False) for n in (pixels, min(pixels, WHOLE // 4))
-        )
-        return frames * (tile if pixels > WHOLE else whole)[0], frames * tile[1]
+        "It takes nine frames at once, and keeps as much again of the earlier ones."
+        pixels, frames = math.prod(size), min(filled(config.frames), 17)
+        encoding = super().vae_workspace(config, (TILE if pixels > 2 * TILE else pixels, 1), False)[0]
+        return frames * encoding, frames * super().vae_workspace(config, (min(pixels, TILE), 1), False)[1]
+
+    def moving_lines(self, config: Config) -> list[str]:
+        return ["pipe.vae.enable_tiling()", *super().moving_lines(config)]

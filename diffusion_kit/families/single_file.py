@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/single_file.ipynb #b7467088
+# %% ../../nbs/lib/families/single_file.ipynb #66322577
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from diffusion_kit.errors import UserError, a_few
 from diffusion_kit.families.source import DTYPE_KEYWORD, ModelSource, quiet, sampled_digest
-from diffusion_kit.families.weights import Shards, StreamedT5, fill, open_safetensors
+from diffusion_kit.families.weights import Shards, StreamedT5, open_safetensors
 from diffusion_kit.files import digest
 
 DENOISER = "model.diffusion_model."
@@ -44,13 +44,15 @@ def _renamed(component: str, outline: Any, tensors: dict[str, Tensor], prefix: s
     if component == "transformer":
         return converters.convert_sd3_transformer_checkpoint_to_diffusers(tensors)
     if prefix.endswith(".model."):
+        if f"{prefix}text_projection.weight" in tensors:  # some files hold it as a linear layer
+            tensors[f"{prefix}text_projection"] = tensors[f"{prefix}text_projection.weight"].T
         tensors = converters.convert_open_clip_checkpoint(outline, tensors, prefix)
     found = {name.removeprefix(prefix).removeprefix("text_model."): value for name, value in tensors.items()}
-    if hasattr(outline, "text_projection"):  # SD3's files leave the first encoder's out
+    if "clip_l" in prefix:  # SD3's files leave this out
         found.setdefault("text_projection.weight", torch.eye(outline.config.hidden_size))
     return {name: found[short] for name in outline.state_dict() if (short := name.removeprefix("text_model.")) in found}
 
-# %% ../../nbs/lib/families/single_file.ipynb #307e5462
+# %% ../../nbs/lib/families/single_file.ipynb #9c590a75
 class SingleFile(ModelSource):
     def __init__(self, path: Path, base: str | None, revision: str | None = None) -> None:
         self.file, self.weights = path.resolve(), open_safetensors(path)
@@ -59,7 +61,15 @@ class SingleFile(ModelSource):
                 f"{path} holds no SD, SDXL or SD3 denoiser. If it is a LoRA or an embedding, give it as `init_lora` or "
                 "`init_embedding`, and the model that it was made for as `model`."
             )
+        if any(name.endswith(("scaled_fp8", ".scale_weight", ".weight_scale")) for name in self.weights):
+            raise UserError(f"{path} holds scaled fp8 weights, which diffusers cannot read. Use the fp16 file.")
         shapes = {name: torch.empty(self.weights.shape(name), device="meta") for name in self.weights}
+        marked = "v_pred" in self.weights or self.weights.header.get("modelspec.prediction_type") == "v"
+        if not (base or marked) and any(name.startswith("cond_stage_model.model.") for name in self.weights):
+            raise UserError(
+                f"{path.name} is an SD 2 model, and does not say whether it is the 512 or the 768 kind, which train "
+                "differently. Set `base_model` to a pipeline of its kind."
+            )
         try:
             super().__init__(
                 base or converters.fetch_diffusers_config(shapes)["pretrained_model_name_or_path"], revision
@@ -69,10 +79,14 @@ class SingleFile(ModelSource):
                 f"{path.name} needs the config files and tokenizers of a pipeline of its kind. "
                 f"Name one in `base_model`. {error}"
             ) from error
-        self.location, self.by_content, self.file_digest = str(self.file), True, sampled_digest(self.file)
-        marked = "v_pred" in self.weights or self.weights.header.get("modelspec.prediction_type") == "v"
+        self.location, self.file_digest = str(self.file), sampled_digest(self.file)
         self.schedule: dict[str, Any] = {"prediction_type": "v_prediction"} if marked else {}
-        self.schedule |= {"rescale_betas_zero_snr": True} if "ztsnr" in self.weights else {}
+        if "ztsnr" in self.weights:  # which not every base's sampler can do
+            self.index["scheduler"] = ["diffusers", "DDIMScheduler"]
+            self.schedule |= {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing", "clip_sample": False}
+
+    def identity(self, components: Iterable[str]) -> str:
+        return digest([self.file_digest, super().identity(components)])
 
     def _prefix(self, component: str) -> str | None:
         held = (p for p in PREFIXES.get(component, []) if any(name.startswith(p) for name in self.weights))
@@ -99,20 +113,15 @@ class SingleFile(ModelSource):
         if not (prefix := self._prefix(component)):
             return super().load_model(component, dtype, device, quantize)
         outline, found = self.outline(component), dict[str, Tensor]()
-        with (
-            quiet(),
-            suppress(KeyError, IndexError, ValueError, AttributeError, TypeError),
-        ):  # at a file of another kind
-            found = _renamed(
-                component, outline, {k: self.weights[k] for k in self.weights if k.startswith(prefix)}, prefix
-            )
+        mapped = Shards([self.file], backend="mmap")  # the converters want it all at once, and RAM may be short
+        with quiet(), suppress(KeyError, IndexError, ValueError, AttributeError, TypeError):  # a file of another kind
+            found = _renamed(component, outline, {k: mapped[k] for k in mapped if k.startswith(prefix)}, prefix)
         if odd := [k for k, v in outline.state_dict().items() if found.get(k) is None or found[k].shape != v.shape]:
             raise UserError(
                 f"The {component} in {self.file.name} does not match {self.name}'s: {a_few(odd, 3)}. "
                 "Set `base_model` to a pipeline of the file's kind."
             )
-        computed = bool(dict(outline.named_buffers()).keys() - found.keys())
-        return fill(self._build(component, computed), found, dtype, torch.device(device), quantize=quantize).eval()
+        return self._filled(component, found, dtype, device, quantize)
 
     def load_lines(self, model: str, base: str, used: Iterable[str], more: list[str]) -> list[str]:
         lacking = [name for name in used if not self._prefix(name)]
@@ -127,5 +136,5 @@ class SingleFile(ModelSource):
             *(f"    {argument}," for argument in [model, f"config=str({base})", *given, *more]),
             ")",
         ]
-        again = f"pipe.scheduler = pipe.scheduler.from_config(pipe.scheduler.config, **{self.schedule})"
-        return lines + [again] * bool(self.schedule)
+        again = f"pipe.scheduler = {'.'.join(self.index['scheduler'])}.from_config(pipe.scheduler.config,"
+        return lines + [again, f"    **{self.schedule})"] * bool(self.schedule)

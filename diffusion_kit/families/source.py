@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/source.ipynb #bfb80625
+# %% ../../nbs/lib/families/source.ipynb #941ffab5
 import hashlib
 import importlib
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from accelerate import init_empty_weights
 from huggingface_hub import HfApi, errors, hf_hub_download, try_to_load_from_cache
 from huggingface_hub import utils as hub_utils
 from safetensors import SafetensorError
-from torch import nn
+from torch import Tensor, nn
 
 from diffusion_kit.errors import UserError, a_few
 from diffusion_kit.families.weights import Shards, StreamedT5, fill
@@ -84,14 +85,14 @@ def sampled_digest(path: Path) -> str:
             hasher.update(file.read(4096))
     return f"{size}:{hasher.hexdigest()}"
 
-# %% ../../nbs/lib/families/source.ipynb #7534d915
+# %% ../../nbs/lib/families/source.ipynb #982f1e6a
 class _Files:
     def __init__(self, name: str, revision: str | None = None) -> None:
         path = Path(name).expanduser()
         self.folder = path.resolve() if path.is_dir() else None
         self.name, self.revision = str(self.folder or name), revision
         self.fingerprints: dict[str, str] = {}
-        self.location, self.by_content = self.name, bool(self.folder)  # what a saved config names; how a run knows it
+        self.location = self.name  # what a saved config names
         if not self.folder and (name.endswith(".safetensors") or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)):
             raise UserError(
                 f"There is no model folder or file {name}. Give a diffusers folder, a .safetensors file, "
@@ -134,16 +135,35 @@ class _Files:
             self.fingerprints[component] = digest([(file.name, sampled_digest(file)) for file in files])
         return self.fingerprints[component]
 
+    def identity(self, components: Iterable[str]) -> str:
+        "A hub model is known by its name, and a folder by the content of the parts that the run uses."
+        return digest([self.fingerprint(part) for part in components]) if self.folder else self.name
+
     def shards(self, component: str) -> Shards | None:
         "None if the component is not stored as safetensors, under the usual names."
         stem = "model" if self.index[component][0] == "transformers" else "diffusion_pytorch_model"
         for variant in ("", ".fp16"):
-            with suppress(UserError, OSError, SafetensorError):
-                return Shards([self._file(f"{component}/{stem}{variant}.safetensors")])
-            with suppress(UserError, OSError, SafetensorError, KeyError):
-                names = self.read(f"{component}/{stem}.safetensors.index{variant}.json")["weight_map"].values()
-                return Shards([self._file(f"{component}/{Path(name).name}") for name in sorted(set(names))])
+            with suppress(FileNotFoundError, SafetensorError):
+                return Shards([self._stored(f"{component}/{stem}{variant}.safetensors")])
+            with suppress(FileNotFoundError, SafetensorError, KeyError, json.JSONDecodeError):
+                index = self._stored(f"{component}/{stem}.safetensors.index{variant}.json")
+                names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+                return Shards([self._stored(f"{component}/{Path(name).name}") for name in names])
         return None
+
+    def _stored(self, name: str) -> Path:
+        "A download that breaks is not a file that is absent: another variant must not stand in for it."
+        try:
+            return self._file(name)
+        except UserError as error:
+            cause = error.__cause__
+            if isinstance(cause, errors.EntryNotFoundError) or (
+                isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404
+            ):
+                raise FileNotFoundError(name) from error
+            raise UserError(
+                f"Could not download {name} of {self.name}: {cause} Check the connection and the free disk."
+            ) from error
 
     def download_bytes(self, components: Iterable[str]) -> int:
         "What is still to be fetched, if the hub will say."
@@ -161,7 +181,7 @@ class _Files:
                     total += getattr(file, "size", 0)
         return total
 
-# %% ../../nbs/lib/families/source.ipynb #88bf446d
+# %% ../../nbs/lib/families/source.ipynb #4331c605
 class ModelSource(_Files):
     def __init__(self, name: str, revision: str | None = None) -> None:
         super().__init__(name, revision)
@@ -190,10 +210,14 @@ class ModelSource(_Files):
                 raise
             except Exception as error:
                 fix = "Check that the folder is complete." if self.folder else "Check the connection and the free disk."
+                if component.startswith("tokenizer") and not find_spec("sentencepiece"):
+                    fix += " If it is T5's, run: pip install sentencepiece protobuf"
                 raise UserError(f"Could not load the {component} of {self.name}: {error} {fix}") from error
 
     def _matching_shards(self, component: str, ignored: tuple[str, ...] = ()) -> Shards | None:
         shards, shapes = self.shards(component), self.outline(component).state_dict()
+        if shards and f"text_model.{next(iter(shapes))}" in shards:  # as CLIP was stored before transformers 5.6
+            shards = Shards(shards.paths, "text_model.")
         whole = shards and all(k in ignored or (k in shards and shards.shape(k) == v.shape) for k, v in shapes.items())
         return shards if whole else None
 
@@ -205,6 +229,18 @@ class ModelSource(_Files):
             return StreamedT5(self._build(component), shards)
         return self.load_model(component, dtype, device)
 
+    def _filled(
+        self,
+        component: str,
+        weights: Mapping[str, Tensor],
+        dtype: torch.dtype,
+        device: str | torch.device,
+        quantize: bool,
+    ) -> nn.Module:
+        outline = self.outline(component)
+        computed = bool(dict(outline.named_buffers()).keys() - outline.state_dict().keys())
+        return fill(self._build(component, computed), weights, dtype, torch.device(device), quantize=quantize).eval()
+
     def is_t5(self, component: str) -> bool:
         return self.index[component][1] == "T5EncoderModel"
 
@@ -212,10 +248,8 @@ class ModelSource(_Files):
         self, component: str, dtype: torch.dtype, device: str | torch.device = "cpu", quantize: bool = False
     ) -> nn.Module:
         "Frozen, and loaded straight into its dtype and device."
-        if self.index[component][0] == "diffusers" and (shards := self._matching_shards(component)):
-            outline = self.outline(component)
-            computed = bool(dict(outline.named_buffers()).keys() - shards.keys())
-            return fill(self._build(component, computed), shards, dtype, torch.device(device), quantize=quantize).eval()
+        if not self.is_t5(component) and (shards := self._matching_shards(component)):
+            return self._filled(component, shards, dtype, device, quantize)
         if quantize:
             raise UserError(f"`quantize` needs the {component} of {self.name} in safetensors. Turn it off.")
         options = {DTYPE_KEYWORD: dtype, "device_map": {"": str(device)}, "output_loading_info": True}

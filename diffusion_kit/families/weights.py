@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/weights.ipynb #107ab15e
+# %% ../../nbs/lib/families/weights.ipynb #eb520317
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,9 +20,9 @@ from diffusion_kit.errors import UserError
 class Shards(Mapping[str, Tensor]):
     "Reads a tensor when it is asked for. A mapped file would stay in the process's memory as it is read."
 
-    def __init__(self, paths: Sequence[Path], prefix: str = "") -> None:
-        files = [safe_open(path, "pt", backend="pread") for path in paths]  # type: ignore[call-arg]
-        self.prefix, self.header = prefix, (files and files[0].metadata()) or {}
+    def __init__(self, paths: Sequence[Path], prefix: str = "", backend: str = "pread") -> None:
+        files = [safe_open(path, "pt", backend=backend) for path in paths]  # type: ignore[call-arg]
+        self.paths, self.prefix, self.header = paths, prefix, (files and files[0].metadata()) or {}
         keys = ((key, file) for file in files for key in file.offset_keys())
         self.places = {key.removeprefix(prefix): file for key, file in keys if key.startswith(prefix)}
 

@@ -34,7 +34,7 @@ def _ends(layers: Iterable[str]) -> list[str]:
     "Targets that cover `layers`: their names within a block."
     return sorted({re.sub(r"^.*(blocks|layers|attentions|resnets|samplers)\.\d+\.", "", layer) for layer in layers})
 
-# %% ../../nbs/lib/methods/lora.ipynb #ee5329f5
+# %% ../../nbs/lib/methods/lora.ipynb #683840f1
 class Lora(Method):
     defaults = {"steps": 1000, "batch_size": 1, "lr": 1e-4, "weight_decay": 1e-4, "rank": 16}
     artifact, files, kind = LORA_FILE, (LORA_FILE,), "lora"
@@ -88,11 +88,11 @@ class Lora(Method):
             require_targets(self.family.source.outline(name), self.targets(name))
 
     def targets(self, name: str) -> list[str]:
-        return (
-            filled(self.config.targets)
-            if name == self.family.denoiser
-            else self.config.text_encoder_targets or CLIP_TARGETS
-        )
+        if name == self.family.denoiser:
+            return filled(self.config.targets)
+        wanted = self.config.text_encoder_targets or CLIP_TARGETS
+        projects = hasattr(self.family.source.outline(name), "text_projection")  # of SDXL's two, only the second
+        return [target for target in wanted if projects or target != "text_projection"] or wanted
 
     def learning(self, name: str) -> int:
         ends, parameters = (

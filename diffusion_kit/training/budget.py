@@ -5,12 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/budget.ipynb #e8d913c7
+# %% ../../nbs/lib/training/budget.ipynb #0f0e24c4
 import math
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+
+import psutil
 
 from diffusion_kit.config import filled
 from diffusion_kit.errors import UserError
@@ -25,7 +27,7 @@ FREE_DRIVE = 15 * 2**30
 def amount(size: float) -> str:
     return f"{size / 2**30:.1f} GB" if size >= 2**30 / 10 else f"{math.ceil(size / 2**20)} MB"
 
-# %% ../../nbs/lib/training/budget.ipynb #7eb2f189
+# %% ../../nbs/lib/training/budget.ipynb #7da7484f
 def _ways_out(job: Job, hardware: Hardware) -> Iterator[str]:
     def would_fit(device: Hardware = hardware, size: tuple[int, int] = job.size, **changes: object) -> bool:
         config = job.config.replace(**dict.fromkeys(CHOSEN) | changes)
@@ -57,6 +59,11 @@ def _ways_out(job: Job, hardware: Hardware) -> Iterator[str]:
 
 
 def require_fit(job: Job, choice: Choice, hardware: Hardware, note: Callable[[str], object]) -> None:
+    offloaded, ram = 20 * job.learning * (job.config.deepspeed == "zero2-offload"), psutil.virtual_memory().total
+    if offloaded > USABLE * ram:
+        note(f"zero2-offload needs an estimated {amount(offloaded)} of RAM, and there is {amount(ram)}. Try zero2.")
+    if filled(job.config.batch_size) * (2 if job.config.class_prompt else 1) < job.processes:
+        note(f"Some of the {job.processes} processes have no picture to work on. Raise `batch_size` to gain from them.")
     if not fits(job, choice, hardware):
         facts = (
             f"This job needs an estimated {amount(job.memory(choice, hardware))} and some room to spare, and "

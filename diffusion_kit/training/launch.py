@@ -32,9 +32,10 @@ from diffusion_kit.training.status import ENDINGS, ProgressBar, Watcher
 from diffusion_kit.training.supervisor import LOOPBACK, command
 from diffusion_kit.training.zero import require_deepspeed
 
-# %% ../../nbs/lib/training/launch.ipynb #f2c66f5c
+# %% ../../nbs/lib/training/launch.ipynb #ede1995d
 def _environment(plan: Plan) -> dict[str, str]:
     import torch
+    from huggingface_hub import get_token
 
     threads = max(1, torch.get_num_threads() // (plan.config.processes or 1))
     usual = {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
@@ -42,6 +43,7 @@ def _environment(plan: Plan) -> dict[str, str]:
         usual |= {"NCCL_P2P_DISABLE": "1", "NCCL_IB_DISABLE": "1"}  # as `accelerate launch` does for these cards
     home = str(Path(diffusion_kit.__file__).parent.parent)  # a kernel may have found the package by its own path
     paths = [os.environ.get("PYTHONPATH"), None if Path(home).name.endswith("-packages") else home]
+    usual |= {"HF_TOKEN": token} if (token := get_token()) else {}  # only the kernel can read a Colab secret
     own = {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
     return usual | dict(os.environ) | own
 

@@ -43,7 +43,7 @@ class Choice:
         share = self.recompute_share
         return vars(self) | {"gradient_checkpointing": bool(share), "recompute_share": share or None}
 
-# %% ../../nbs/lib/training/memory.ipynb #6155b44e
+# %% ../../nbs/lib/training/memory.ipynb #694c3965
 class Job:
     def __init__(self, method: Method, size: Size, precision: str, processes: int = 1) -> None:
         self.method, self.config, self.family, self.size = method, method.config, method.family, size
@@ -69,7 +69,8 @@ class Job:
         "Bytes that stay on one device between updates, and bytes of gradients."
         mode = self.config.deepspeed or "zero0"
         state, gradients, weights = (1 / self.processes if int(mode[4]) >= stage else 1 for stage in (1, 2, 3))
-        each = 0 if mode.endswith("offload") else (2.03 if choice.optimizer == "adamw8bit" else 8) * state
+        moments = 2.03 if choice.optimizer == "adamw8bit" else 8
+        each = 0 if mode.endswith("offload") else (moments + 4 * (mode != "zero0")) * state  # DeepSpeed steps a copy
         each += 4 * (self.config.ema and not choice.offload_ema) + 4 * weights
         packing = choice.quantize * self.packable * (self.width - NF4_BYTES)
         buckets = 2 if mode == "zero0" and self.processes > 1 else 1  # DDP keeps a second copy
@@ -99,7 +100,10 @@ class Job:
         if hardware.device.type == "cpu":  # there the heap keeps some of what recomputing frees
             training += min((self.activations(replace(choice, recompute_share=0)) - activations) / 2, 2**29)
         encoding, decoding = self.family.vae_workspace(self.config, self.size, tiled=hardware.device.type == "cuda")
-        previews = held + self.vae + 4 * decoding if self.config.preview_every or self.config.class_prompt else 0
+        whole = self.frozen * self.width + 4 * self.learning if self.config.deepspeed == "zero3" else 0
+        copies = self.learning * (2 * (self.width == 2) + 4 * choice.offload_ema)  # autocast's, and the average
+        drawn = self.config.preview_every or self.config.class_prompt
+        previews = held + whole + copies + self.vae + 4 * decoding if drawn else whole
         return RUNTIME + max(self.visitor, self.vae + 4 * encoding, training, previews)
 
 # %% ../../nbs/lib/training/memory.ipynb #146bffd3

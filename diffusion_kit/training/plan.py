@@ -126,7 +126,7 @@ def _saved_run(folder: RunFolder) -> tuple[Config | None, Record]:
     folder.require_ours()
     return (Config.load(folder.config_file), folder.identity()) if folder.is_run and folder.has_work else (None, {})
 
-# %% ../../nbs/lib/training/plan.ipynb #5951c92f
+# %% ../../nbs/lib/training/plan.ipynb #15b65256
 def _budget(job: Job, hardware: Hardware, saved: Config | None, out: Path, notes: list[str]) -> dict[str, str]:
     "Completes the job's config, and describes the result."
     require_packing(job.config, hardware)
@@ -169,7 +169,8 @@ def make_plan(
     if group.control and given.processes not in (None, group.size):
         notes.append(f"`processes` is ignored: this group was started with {group.size}.")
     saved, before = _saved_run(RunFolder(given.out)) if given.out else (None, {})
-    family = _open_family(given, before.get("revision") if saved and saved.model == given.model else None, progress)
+    same = saved and saved.model in (given.model, str(Path(filled(given.model)).expanduser().resolve()))
+    family = _open_family(given, before.get("revision") if same else None, progress)
     config = fill(given, family, hardware, saved, notes.append)
     family.check(config)
     report = read_data(config, progress, family.timing(config))
@@ -185,14 +186,19 @@ def make_plan(
         if before.get("revision", family.source.revision) != family.source.revision:
             family = _open_family(given, before["revision"], progress)
         config = fill(given, family, hardware, saved, note=lambda _: None)  # its notes have been taken
-    if saved and config.precision == hardware.nearest(filled(saved.precision)):
-        config.precision = saved.precision  # naming the fallback is no change
+    precision = hardware.nearest(filled(config.precision))
+    if saved and saved.precision not in hardware.precisions:
+        config.precision = saved.precision  # any fallback may be named
+    elif saved and not given.precision and precision == "fp32" != hardware.precisions[0]:
+        notes.append(
+            f"This run began in fp32, and stays so. A new `out` would use {hardware.precisions[0]}: far quicker."
+        )
     config = _absolute(config, family, folder)
     if saved:
         require_same_run(folder, saved, before, config, identity)
         identity |= {name: before[name] for name in ("revision", "class_sampling", "drawn", "schedule_changes")}
 
-    size, precision = size_of(config, family), hardware.nearest(filled(config.precision))
+    size = size_of(config, family)
     if precision != config.precision:
         notes.append(
             f"This device has no {config.precision}, so the run goes on in {precision}. Its rounding will differ."

@@ -32,7 +32,7 @@ from diffusion_kit.training.examples import Slot
 from diffusion_kit.training.optimizer import MOMENTS, make_state
 from diffusion_kit.training.plan import Plan
 
-# %% ../../nbs/lib/training/zero.ipynb #b6387f31
+# %% ../../nbs/lib/training/zero.ipynb #d0ce26da
 def build_path() -> str:
     return os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)])
 
@@ -41,6 +41,8 @@ def require_deepspeed(device: torch.device) -> None:
     instead = "Or leave `deepspeed` unset: several processes work without it."
     if device.type == "mps":
         raise UserError("DeepSpeed does not run on Apple's GPU here. Leave `deepspeed` unset.")
+    if device.index and "LOCAL_RANK" not in os.environ:
+        raise UserError("DeepSpeed takes the first GPUs. Leave `device` unset, and choose with CUDA_VISIBLE_DEVICES.")
     if not find_spec("deepspeed"):
         raise UserError(f"`deepspeed` is set, and DeepSpeed is not installed. Run: pip install deepspeed. {instead}")
     if not shutil.which(os.environ.get("CXX", "c++"), path=build_path()):
