@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save
 
 from diffusion_kit import Callback, Config, train
 
@@ -87,11 +87,12 @@ def without_time(metrics):
     return [{key: value for key, value in line.items() if key != "seconds"} for line in metrics]
 
 
-def assert_identical(a, b):
+def assert_identical(a, b, headers=True):
     "The same exports, optimizer state and metrics, bit for bit."
 
     def files(run):
-        return {path.relative_to(run.path): path.read_bytes() for path in run.path.glob("export/**/*.safetensors")}
+        read = Path.read_bytes if headers else lambda path: save(load_file(path))
+        return {path.relative_to(run.path): read(path) for path in run.path.glob("export/**/*.safetensors")}
 
     assert files(a) and files(a) == files(b)
     groups = {file.name.split("-")[0] for file in a.path.glob("checkpoints/*/*.safetensors")}

@@ -220,7 +220,7 @@ def test_an_earlier_pivotal_step_is_exported_whole_from_its_preview():
         ({"train_text_encoder": True}, "`train_text_encoder` does not work"),
         ({"frames": 16}, "Try 17"),
         ({"resolution": (40, 32)}, "multiples of 16"),
-        ({"resolution": (32, 80)}, "longest sides are 64x64"),
+        ({"resolution": (32, 80)}, "at most 64x64"),
         ({"frames": 25, "buckets": False}, "too short: 17 of the 25"),
     ],
 )

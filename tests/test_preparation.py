@@ -97,7 +97,7 @@ def test_a_mask_is_cropped_and_flipped_with_its_picture(kind):
     plan = make_plan(quick(data="photos", prompt="a heart", masked_loss=True))
     for flip in (False, True):
         entry = plan.models.cache.get(*plan.models.latent_job(plan.items[0], (32, 32), flip))
-        drawn = plan.models.family.decode_image(plan.models.visit("vae"), entry["mean"])[0, :, 16, 2::4]
+        drawn = plan.models.family.pixels(plan.models.visit("vae"), entry["mean"])[0, :, 16, 2::4]
         expected = [True] * 2 + [False] * 6
         assert (
             (entry["mask"][0, 0, 4] > 0.5).tolist()

@@ -146,7 +146,8 @@ def test_everything_may_move_and_be_renamed():
     shutil.move("first", "second")
     moved = {"model": "elsewhere", "data": shutil.make_archive("zipped", "zip", "photos"), "cache_dir": "new-cache"}
     free = {"checkpoint_every": 1, "keep_checkpoints": 1, "gradient_checkpointing": True}
-    assert_identical(straight, go(Config.load("second/config.toml").replace(**moved, **free)))
+    resumed = go(Config.load("second/config.toml").replace(**moved, **free))
+    assert_identical(straight, resumed, headers=False)  # a header has the model's name
 
 
 @pytest.mark.parametrize(

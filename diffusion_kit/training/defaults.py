@@ -96,5 +96,5 @@ def size_of(config: Config, family: Family) -> Size:
         raise UserError(f"`resolution` is {size[0]}x{size[1]}, and this model needs multiples of {step}. Try {near}.")
     if not _within(size, family):
         most = "x".join(map(str, family.largest))
-        raise UserError(f"`resolution` is {size[0]}x{size[1]}. Lower it: this model's longest sides are {most}.")
+        raise UserError(f"`resolution` is {size[0]}x{size[1]}. Lower it: this model takes at most {most}.")
     return size
