@@ -159,7 +159,8 @@ def test_fill_in_train_interrupt_resume_and_draw(notebook, tiny_scorer):
     notebook.button("Export").click()
     with page.expect_download() as download:
         notebook.shown.get_by_text("Download lora-").click()
-    assert zipfile.ZipFile(download.value.path()).namelist() == ["load.py", "pytorch_lora_weights.safetensors"]
+    packed = {name.split("/")[0] for name in zipfile.ZipFile(download.value.path()).namelist()}
+    assert packed == {"load.py", "README.md", "previews", "pytorch_lora_weights.safetensors", "lora_comfy.safetensors"}
     assert not notebook.shown.locator("b", has_text=re.compile("^photo$")).count()
 
     notebook.keep("light")
