@@ -56,10 +56,12 @@ class Timing(NamedTuple):
 def _video_stream(path: str | Path) -> Iterator[Any]:
     "Whatever goes wrong in the block becomes a `UserError` that does not name the file."
     av = pyav()
+    # Before PyAV 19, which has no such option, a tag that is not UTF-8 would be an error.
+    lenient = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
         with (
             Path(path).open("rb") as file,
-            av.open(file, options={"format_whitelist": CONTAINERS}, metadata_errors="ignore") as container,
+            av.open(file, options={"format_whitelist": CONTAINERS}, **lenient) as container,
         ):
             if not container.streams.video:
                 raise ValueError("it has no video")
