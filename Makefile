@@ -70,5 +70,5 @@ clean:
 .venv-colab/.made: tests/colab-constraints.txt
 	$(COLAB_PYTHON) -m venv .venv-colab
 	.venv-colab/bin/pip install "$(COLAB_TORCH)" || .venv-colab/bin/pip install "$(or $(TORCH),torch)"
-	.venv-colab/bin/pip install -r $< nbclient
+	.venv-colab/bin/pip install -r $< nbclient pytest
 	@touch $@
