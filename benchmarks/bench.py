@@ -22,6 +22,9 @@ import numpy as np
 from contenders import HERE, JOBS, PROMPT, Contender, contenders
 from data import photo
 
+# We do this ourselves on a CPU. It gains nothing on a GPU, so the others get it too.
+KEPT_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+
 
 def prepare(work: Path, model: str) -> None:
     if not (work / model / "model_index.json").exists():
@@ -38,7 +41,8 @@ def prepare(work: Path, model: str) -> None:
 def measure(contender: Contender, work: Path, stop_after: int = 0) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(dir=work) as folder:
         command = [contender.python, HERE / "watch.py", "result.json", str(stop_after), contender.script]
-        options = {"cwd": folder, "env": os.environ | {"HF_HUB_OFFLINE": "1"}, "capture_output": True, "text": True}
+        env = os.environ | {"HF_HUB_OFFLINE": "1"} | ({} if contender.name.startswith("diffusion_kit") else KEPT_HEAP)
+        options = {"cwd": folder, "env": env, "capture_output": True, "text": True}
         done = subprocess.run(command + shlex.split(contender.flags), **options)
         if done.returncode:
             sys.exit(f"{contender.name} failed:\n{done.stderr[-3000:]}")

@@ -22,7 +22,7 @@ from diffusion_kit.step import Step
 from diffusion_kit.training.status import Status
 from diffusion_kit.ui.dashboard import Dashboard
 
-UPDATES = 5
+UPDATES = 100  # the charts are redrawn most often at the start
 spent: Counter[str] = Counter()
 profile = torch.profiler.profile()
 

@@ -1133,6 +1133,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                        'diffusion_kit/training/hardware.py'),
                                                  'diffusion_kit.training.hardware.memory_use': ( 'lib/training/hardware.html#memory_use',
                                                                                                  'diffusion_kit/training/hardware.py')},
+            'diffusion_kit.training.heap': { 'diffusion_kit.training.heap.kept_heap': ( 'lib/training/heap.html#kept_heap',
+                                                                                        'diffusion_kit/training/heap.py')},
             'diffusion_kit.training.interrupts': { 'diffusion_kit.training.interrupts.gentle_interrupts': ( 'lib/training/interrupts.html#gentle_interrupts',
                                                                                                             'diffusion_kit/training/interrupts.py')},
             'diffusion_kit.training.launch': { 'diffusion_kit.training.launch._environment': ( 'lib/training/launch.html#_environment',

@@ -2,6 +2,8 @@
 
 import copy
 import json
+import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -241,3 +243,26 @@ def test_a_second_run_loads_no_encoder(sd3_with_t5, loads):
     loads.clear()
     go(config.replace(out="second", lr=0.01))
     assert loads == ["transformer"]
+
+
+HEAP = """
+import psutil, torch
+from diffusion_kit.training.heap import kept_heap
+
+def held_after_freeing():
+    before = psutil.Process().memory_info().rss
+    torch.ones(2**26)
+    return psutil.Process().memory_info().rss - before > 2**27
+
+start = psutil.Process().memory_info().rss
+with kept_heap(torch.device("cpu")):
+    inside = held_after_freeing()
+print(inside, psutil.Process().memory_info().rss - start > 2**27, held_after_freeing())
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators are left alone")
+@pytest.mark.parametrize("tuned", [{}, {"MALLOC_TRIM_THRESHOLD_": "4096"}])
+def test_freed_memory_is_kept_only_while_training(tuned):
+    said = subprocess.check_output([sys.executable, "-c", HEAP], env=os.environ | tuned, text=True)
+    assert said.split() == [str(not tuned), "False", "False"]

@@ -85,7 +85,8 @@ def fill(
         owner, _, leaf = name.rpartition(".")
         if owner not in packed or leaf != "weight":
             part, value = model.get_submodule(owner), weights[prefix + name]
-            value = value.to(device, dtype if value.is_floating_point() else value.dtype)
+            # Always a copy, which torch aligns: a CPU's matrix products may round differently at another alignment.
+            value = value.to(device, dtype if value.is_floating_point() else value.dtype, copy=True)
             setattr(part, leaf, nn.Parameter(value, False) if leaf in part._parameters else value)
     if packed:
         model.is_loaded_in_4bit = True  # type: ignore[assignment]  # what peft looks for

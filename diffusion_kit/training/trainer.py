@@ -25,6 +25,7 @@ from diffusion_kit.training.checkpoints import Checkpoint
 from diffusion_kit.training.folder import Record, step_name
 from diffusion_kit.training.group import find_group, is_launched
 from diffusion_kit.training.hardware import is_out_of_memory, memory_use
+from diffusion_kit.training.heap import kept_heap
 from diffusion_kit.training.interrupts import gentle_interrupts
 from diffusion_kit.training.launch import launch_and_watch
 from diffusion_kit.training.learner import Learner, NotFinite
@@ -137,7 +138,7 @@ def _train_to_checkpoint(
         raise UserError(f"Out of memory while {status.values['phase']}. {fix}") from error
     trainer, group = Trainer(plan, learner, status, callbacks), plan.group
     status.values |= {"engine": learner.engine.name, "processes": group.size}
-    with gentle_interrupts(trainer.stop) as signals:
+    with gentle_interrupts(trainer.stop) as signals, kept_heap(plan.models.device):
         try:
             trainer._loop(previews)
         except Exception as error:

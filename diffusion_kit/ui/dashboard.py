@@ -91,7 +91,7 @@ class _View:
         began = time.monotonic()
         if (began > self.next_chart or phase in ENDINGS) and (metrics := self.run.metrics):
             self.chart.value, self.chart.layout.display = training_chart({"": metrics}, self.steps), None
-            self.next_chart = began + max(1.0, min((began - self.opened) / 5, 200 * (time.monotonic() - began)))
+            self.next_chart = began + max(1.0, min((began - self.opened) / 2, 200 * (time.monotonic() - began)))
         if (steps := list(by_step(self.folder.previews))) and steps != self.previewed:
             self._add_previews(steps)
 
