@@ -3,7 +3,9 @@
 import os
 import sys
 import tempfile
+from pathlib import Path
 
+from fastcore.nbio import read_nb, write_nb
 from nbdev.test import nbdev_test
 
 with tempfile.TemporaryDirectory() as folder:
@@ -11,3 +13,10 @@ with tempfile.TemporaryDirectory() as folder:
     if sys.platform == "linux":  # nbdev forks for each notebook, so the slow imports are paid once
         from diffusers import StableDiffusion3Pipeline, StableDiffusionPipeline  # noqa: F401
     nbdev_test("nbs/lib", n_workers=2, save="--save" in sys.argv)
+
+if "--save" in sys.argv:  # the cells' timings would change every notebook on every save
+    for path in Path("nbs/lib").rglob("*.ipynb"):
+        notebook = read_nb(path)
+        for cell in notebook.cells:
+            cell.metadata.pop("execution", None)
+        write_nb(notebook, path)
