@@ -156,7 +156,7 @@ def _words(method: Method, items: list[Item], trigger: str) -> Record:
     tags = Counter(tag.strip() for item in items for tag in method.captions(item)[0].split(",") if tag.strip())
     return {"trigger": trigger, "tags": dict(tags.most_common(100))}
 
-
+# %% ../../nbs/lib/training/plan.ipynb #90694777
 def make_plan(
     given: Config, progress: bool = False, group: Group | None = None, hardware: Hardware | None = None
 ) -> Plan:
@@ -258,7 +258,7 @@ def _preview_prompts(config: Config, method: Method, items: list[Item]) -> list[
     practised = config.data == PRACTICE_SUBJECT and config.model not in UNTRAINED
     return subject_prompts(caption) if practised else [caption, f"{caption}, on a beach"]
 
-
+# %% ../../nbs/lib/training/plan.ipynb #5231ffcd
 def make_shared_plan(given: Config, progress: bool, group: Group) -> Plan:
     "The leader goes first, so that it alone downloads and unpacks. Then all must have come to the same plan."
     for turn in (True, False):
