@@ -1,0 +1,48 @@
+"""The jobs whose results under the first release are stored in `released/`."""
+
+import shutil
+from pathlib import Path
+
+from helpers import ROOT
+
+from diffusion_kit import Config, practice_path
+
+RELEASED = ROOT / "tests/released"
+SHARED = {"steps": 4, "batch_size": 2, "preview_every": 0, "preview_steps": 1, "device": "cpu"}
+SMALL_LORA = {"rank": 1, "targets": ["to_q"]}
+TAGGED = {"data": "photos", "trigger": "sks heart", "shuffle_tags": True, "caption_dropout": 0.3, "flip": True}
+BOOTH = {"method": "dreambooth", "model": "small-sd", "data": "photos", "resolution": 32, "lr": 1e-3}
+
+STOPPED = {  # each was stopped after two of its four updates, with `out` unset
+    "dreambooth": BOOTH | {"class_prompt": "a heart", "class_data": "class", "class_images": 2},
+    "8-bit": BOOTH | {"optimizer": "adamw8bit"},
+    "sd-pivotal": {"model": "practice-sd", "token_lr": 0.01, "ema": True, "max_norm": 0.01, **SMALL_LORA},
+    "sdxl-pivotal": {"model": "untrained-sdxl", "token_lr": 0.01, "vectors": 2, **SMALL_LORA},
+    "sd3-tags": {"model": "practice-sd3", "buckets": True, "noise_offset": 0.1, **TAGGED, **SMALL_LORA},
+    "sd3-idle-rate": {"model": "practice-sd3", "text_encoder_lr": 1e-5, **SMALL_LORA},
+    "sd-inversion": {"method": "textual_inversion", "lr_schedule": "cosine", "norm_decay": 0.3},
+    "cogvideox": {"model": "untrained-cogvideox", **SMALL_LORA},
+}
+NAMED = {
+    "plain": {},
+    "dreambooth": {"method": "dreambooth"},
+    "sdxl": {"model": "untrained-sdxl", "train_text_encoder": True, "text_encoder_lr": 1e-5},
+    "sdxl-inversion": {"model": "untrained-sdxl", "method": "textual_inversion"},
+    "precision": {"precision": "bf16", "cache_precision": "fp16"},
+    "packed": {"quantize": True, "optimizer": "adamw"},
+    "alpha": {"rank": 4, "alpha": 2, "dora": True, "resolution": (48, 32)},
+    "edited": {"data": "photos", "model": "practice-sd", "exclude": ["0.png"], "captions": {"1.png": "a toy"}},
+    "held-out": {"data": "photos", "model": "practice-sd3", "validation_split": 0.3, "seed": 5},
+}
+
+
+def job(settings):
+    return Config(**SHARED | settings)
+
+
+def lay_out_inputs():
+    "The pictures and the model that the jobs name, in the working directory."
+    shutil.copytree(RELEASED / "photos", "photos")
+    shutil.copytree(RELEASED / "class", "class")
+    shutil.copytree(practice_path("practice-sd"), "small-sd", ignore=shutil.ignore_patterns("unet"))
+    shutil.copytree(RELEASED / "small-unet", Path("small-sd/unet"))
