@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Callback', 'Config', 'Run', 'UserError', 'check', 'launch', 'practice_path', 'train']
 
-# %% ../nbs/lib/package.ipynb #97f3ae9b
+# %% ../nbs/lib/package.ipynb #0e48c9a7
 import logging
 import re
 from importlib import import_module
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 # On some CPUs, importing bitsandbytes (as peft does) complains about an inference kernel that training never uses.
 for _name in ("bitsandbytes.backends.cpu.ops", "kernels._internals.hf_hub"):
-    logging.getLogger(_name).addFilter(lambda said: not re.search("gemm_4bit|quantization-bitsandbytes", str(said.msg)))
+    logging.getLogger(_name).addFilter(lambda log: not re.search("gemm_4bit|quantization-bitsandbytes", str(log.msg)))
 _HOMES = {
     "Callback": "training.callbacks",
     "Config": "config",

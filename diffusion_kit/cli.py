@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/cli.ipynb #b357a296
+# %% ../nbs/lib/cli.ipynb #f27ee478
 import argparse
 import io
+import itertools
 import json
 import os
 import shutil
@@ -15,20 +16,20 @@ import sys
 import warnings
 from collections.abc import Sequence
 from functools import partial
-from itertools import count
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 import diffusion_kit
-from diffusion_kit.config import Config, about, is_switch, unknown_setting
+from diffusion_kit.config import Config, about, unknown_setting
 from diffusion_kit.errors import UserError
-from diffusion_kit.files import patiently
+from diffusion_kit.files import with_retries
 
+# %% ../nbs/lib/cli.ipynb #20bcc92c
 STOPPED = 130
 
-# %% ../nbs/lib/cli.ipynb #ec7caa8a
+# %% ../nbs/lib/cli.ipynb #dec4bcc9
 def _config(arguments: argparse.Namespace) -> Config:
     flags = {name: value for name, value in vars(arguments).items() if name in Config.model_fields}
     if "resolution" in flags:
@@ -89,8 +90,8 @@ def _sample(arguments: argparse.Namespace) -> int:
     options = {name: getattr(arguments, name) for name in ("count", "seed", "steps", "guidance", "device")}
     folder = arguments.out or run.path / "samples"
     for picture in run.sample(arguments.prompt, **options):
-        path = next(path for number in count() if not (path := folder / f"{number:04d}.png").exists())
-        print(patiently(partial(save_sample, picture, path), f"write {path}"))
+        path = next(path for number in itertools.count() if not (path := folder / f"{number:04d}.png").exists())
+        print(with_retries(partial(save_sample, picture, path), f"write {path}"))
     return 0
 
 
@@ -105,30 +106,30 @@ def _notebooks(arguments: argparse.Namespace) -> int:
     home = (
         package / "notebooks" if (package / "notebooks").is_dir() else package.parent / "nbs" / "train"
     )  # a wheel, or a clone
-    patiently(partial(arguments.folder.mkdir, parents=True, exist_ok=True), f"make {arguments.folder}")
+    with_retries(partial(arguments.folder.mkdir, parents=True, exist_ok=True), f"make {arguments.folder}")
     for notebook in sorted(home.glob("*.ipynb")):
         target = arguments.folder / notebook.name
         if target.exists():
             print(f"{target} is already there, and was left as it is")
         else:
-            print(patiently(partial(shutil.copyfile, notebook, target), f"write {target}"))
+            print(with_retries(partial(shutil.copyfile, notebook, target), f"write {target}"))
     return 0
 
-# %% ../nbs/lib/cli.ipynb #4869e4f7
+# %% ../nbs/lib/cli.ipynb #07e2bc78
 def _add_settings(parser: argparse.ArgumentParser) -> None:
     groups: dict[str, Any] = {}
     for name in Config.model_fields:
         facts, flag = about(name), f"--{name.replace('_', '-')}"
-        if facts["group"] not in groups:
-            groups[facts["group"]] = parser.add_argument_group(facts["group"])
-        add = partial(groups[facts["group"]].add_argument, dest=name, default=argparse.SUPPRESS)
-        options: dict[str, Any] = {"metavar": "{" + ",".join(facts["choices"]) + "}" if facts["choices"] else "VALUE"}
-        if is_switch(name):
+        if facts.group not in groups:
+            groups[facts.group] = parser.add_argument_group(facts.group)
+        add = partial(groups[facts.group].add_argument, dest=name, default=argparse.SUPPRESS)
+        options: dict[str, Any] = {"metavar": "{" + ",".join(facts.choices) + "}" if facts.choices else "VALUE"}
+        if facts.is_switch:
             options = {"nargs": "?", "const": True, "metavar": "true|false"}
             add(f"--no-{flag[2:]}", action="store_false", help=argparse.SUPPRESS)
         elif name in ("resolution", "preview_prompts", "targets", "text_encoder_targets", "captions", "exclude"):
             options |= {"nargs": "+", "action": "store" if name == "resolution" else "extend"}
-        add(flag, help=facts["help"].replace("%", "%%"), **options)
+        add(flag, help=facts.help.replace("%", "%%"), **options)
         if "_" in name:
             add(f"--{name}", help=argparse.SUPPRESS, **options)
 
@@ -188,7 +189,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.showwarning = lambda message, *_, **__: tqdm.write(f"warning: {message}", file=sys.stderr)
         try:
             if unknown and arguments.command in ("train", "plan") and unknown[0].startswith("--"):
-                raise UserError(unknown_setting(unknown[0][2:].split("=")[0].replace("-", "_")))
+                raise UserError(unknown_setting(unknown[0][2:].split("=")[0].replace("-", "_"), Config.model_fields))
             if unknown:
                 parser.error(f"unrecognized arguments: {' '.join(unknown)}. Put quotes around text that has spaces.")
             return arguments.action(arguments)

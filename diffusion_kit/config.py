@@ -5,59 +5,187 @@
 # %% auto #0
 __all__ = ['Config']
 
-# %% ../nbs/lib/config.ipynb #f3714db0
+# %% ../nbs/lib/config.ipynb #02ca6822
 import os
 import re
-import tomllib
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, Self, cast, get_args, get_origin
 
 import tomli_w
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, ValidationInfo, field_validator
 
 from diffusion_kit.errors import UserError, did_you_mean
-from diffusion_kit.files import RUN_MARKER, require_format, write_file
-from diffusion_kit.text import one_line, read_text
+from diffusion_kit.files import RUN_MARKER, digest, require_format, write_file
+from diffusion_kit.text import one_line
+from diffusion_kit.toml_file import read_toml
 
-CONFIG_FORMAT = 1
-T = TypeVar("T")
-
-# %% ../nbs/lib/config.ipynb #9c88ac14
-def setting(
-    default: Any,
-    group: str,
-    text: str,
-    free: bool = False,
-    only: tuple[str, ...] = (),  # the methods that use it; empty for all
-    **limits: Any,
-) -> Any:
-    return Field(default, description=text, json_schema_extra={"group": group, "free": free, "only": [*only]}, **limits)
-
-
-INVERSION, LORA, TUNING = ("textual_inversion",), ("lora",), ("dreambooth", "lora")
+# %% ../nbs/lib/config.ipynb #32c55e1c
+CONFIG_FORMAT = 2
+IN_MEMORY = "(pictures given from Python)"  # stands for `data` that no file can hold
+INVERSION = ("textual_inversion",)
+LORA = ("lora",)
+TUNING = ("dreambooth", "lora")
 Precision = Literal["fp32", "fp16", "bf16"]
 Side = Annotated[int, Field(gt=0)]
 
-# %% ../nbs/lib/config.ipynb #e977f223
-class _Inputs(BaseModel):
+# %% ../nbs/lib/config.ipynb #aa43ca76
+@dataclass(frozen=True)
+class Setting:
+    default: Any
+    group: str
+    help: str
+    on_resume: Literal["fixed", "free", "content"] = "fixed"
+    only: tuple[str, ...] = ()  # the methods that use it; empty for all
+    follows: str = ""  # the setting that its automatic value is copied from
+    choices: tuple[str, ...] = ()
+    is_switch: bool = False
+
+
+def setting(default: Any, group: str, text: str, **more: Any) -> Any:
+    "`more` holds the other fields of `Setting`, and pydantic's limits."
+    facts: dict[str, Any] = {name: more.pop(name) for name in ("on_resume", "only", "follows") if name in more}
+    return Field(default, description=text, json_schema_extra={"group": group, **facts}, **more)
+
+# %% ../nbs/lib/config.ipynb #2cf4c977
+PATHS = (
+    "model",
+    "data",
+    "out",
+    "runs_dir",
+    "class_data",
+    "cache_dir",
+    "score_model",
+    "base_model",
+    "init_lora",
+    "init_embedding",
+)
+SECRET = re.compile(r"hf_[A-Za-z0-9]{30,}")  # a Hugging Face access token
+
+
+def _plain_paths(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_plain_paths(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _caption_pairs(entries: list[Any]) -> dict[str, str]:
+    "Pairs from the flat file, or PATH=CAPTION from flags."
+    pairs = [entry.split("=", 1) if isinstance(entry, str) else entry for entry in entries]
+    if not all(isinstance(pair, list | tuple) and len(pair) == 2 and isinstance(pair[0], str) for pair in pairs):
+        raise ValueError("each entry should be a path and its caption")
+    return dict(pairs)
+
+
+def _from_text(name: str, text: str, facts: Setting) -> Any:
+    if not text.strip():
+        return facts.default
+    if name in PATHS:
+        if re.search(r"[\x00-\x1f]", text):
+            raise ValueError("it holds a control character; write a Windows path with / or in 'single quotes'")
+        return text
+    text = one_line(text)
+    if name == "preview_prompts":
+        return [text]
+    if name == "deepspeed" and text.lower() in ("none", "off"):
+        return None
+    if facts.choices:
+        spelled = {choice.replace("-", "_"): choice for choice in facts.choices}
+        return spelled.get(text.lower().replace("-", "_"), text)
+    if name == "resolution" and (sides := re.fullmatch(r"\[?(\d+)\s*[x×, ]\s*(\d+)\]?", text)):
+        return sides.groups()
+    if name.endswith("targets"):
+        return text.replace(",", " ").split()
+    return text
+
+
+def _tidied(name: str, value: Any, facts: Setting) -> Any:
+    if SECRET.search(str(value)):
+        raise ValueError("that is an access token, and settings are saved in the open; use `hf auth login`")
+    if isinstance(value, bool) and not facts.is_switch:
+        raise ValueError("true or false is not a value for it")
+    if name == "captions" and isinstance(value, list):
+        return _caption_pairs(value)
+    if isinstance(value, str):
+        return _from_text(name, value, facts)
+    return _plain_paths(value) if name in PATHS else value
+
+# %% ../nbs/lib/config.ipynb #bb599247
+OTHER_NAMES = {  # what diffusers' scripts and kohya call our settings
+    "learning_rate": "lr",
+    "max_train_steps": "steps",
+    "train_batch_size": "batch_size",
+    "gradient_accumulation_steps": "micro_batch",
+    "mixed_precision": "precision",
+    "instance_prompt": "prompt",
+    "instance_data_dir": "data",
+    "train_data_dir": "data",
+    "output_dir": "out",
+    "pretrained_model_name_or_path": "model",
+    "placeholder_token": "token",
+    "initializer_token": "init_word",
+    "network_dim": "rank",
+    "epochs": "steps",
+}
+
+
+class ConfigError(UserError):
+    "`problems` maps each wrong setting to its sentence."
+
+    problems: dict[str, str]
+
+
+def unknown_setting(name: str, known: Iterable[str]) -> str:
+    other = OTHER_NAMES.get(name)
+    hint = f" Did you mean `{other}`?" if other else did_you_mean(name, known)
+    return f"There is no setting `{name}`.{hint or ' `diffusion-kit train --help` lists them.'}"
+
+
+def _explained(error: ValidationError, known: Collection[str]) -> ConfigError:
+    problems: dict[str, str] = {}
+    for found in error.errors():
+        name = str(found["loc"][0])
+        reason = found["msg"].removeprefix("Value error, ").replace("Input", "it")
+        if name in known:
+            problems.setdefault(name, SECRET.sub("hf_…", f"`{name}` cannot be {found['input']!r}: {reason}."))
+        else:
+            problems[name] = unknown_setting(name, known)
+    explained = ConfigError("\n".join(problems.values()))
+    explained.problems = problems
+    return explained
+
+# %% ../nbs/lib/config.ipynb #438736a3
+class Config(BaseModel):
+    "The settings of one run. The same config and data give the same weights."
+
     method: Literal["textual_inversion", "dreambooth", "lora"] = setting("lora", "What", "What learns.")
     model: str | None = setting(
-        None, "What", "A Hugging Face name, a diffusers folder, a .safetensors file, or a practice model.", free=True
+        None,
+        "What",
+        "A Hugging Face name, a diffusers folder, a .safetensors file, or a practice model.",
+        on_resume="content",
     )
-    data: str | list[Any] | None = setting(None, "What", "A folder or a zip of your pictures, or clips.", free=True)
-    out: str | None = setting(None, "What", "The run's folder. Unset: one under runs/ for these settings.", free=True)
-
-    runs_dir: str | None = setting(None, "What", "Where runs go when `out` is unset. Unset: runs.", free=True)
-
+    data: str | list[Any] | None = setting(
+        None, "What", "A folder or a zip of your pictures, or clips.", on_resume="content"
+    )
+    out: str | None = setting(
+        None, "What", "The run's folder. Unset: one under runs/ for these settings.", on_resume="free"
+    )
+    runs_dir: str | None = setting(None, "What", "Where runs go when `out` is unset. Unset: runs.", on_resume="free")
     base_model: str | None = setting(
-        None, "What", "For a single file: the pipeline with its configs and tokenizers. Unset: recognised.", free=True
+        None,
+        "What",
+        "For a single file: the pipeline with its configs and tokenizers. Unset: recognised.",
+        on_resume="content",
     )
 
     prompt: str | None = setting(None, "Data", "The caption for pictures that have none, such as: a photo of sks dog")
     captions: dict[str, str] | None = setting(
-        None, "Data", "Captions to use in place of the files' own, by path.", free=True
+        None, "Data", "Captions to use in place of the files' own, by path.", on_resume="content"
     )
-    exclude: list[str] | None = setting(None, "Data", "The paths of pictures to leave out.", free=True)
+    exclude: list[str] | None = setting(None, "Data", "The paths of pictures to leave out.", on_resume="content")
     resolution: Side | tuple[Side, Side] | None = setting(None, "Data", "A side in pixels, or width and height.")
     buckets: bool | None = setting(None, "Data", "Keep each picture's shape, at about the resolution's area.")
     flip: bool | None = setting(None, "Data", "Mirror half of the samples. Bad for faces and writing.")
@@ -68,20 +196,22 @@ class _Inputs(BaseModel):
     shuffle_tags: bool = setting(False, "Data", "Shuffle a caption's comma-separated tags.")
     masked_loss: bool = setting(False, "Data", "Learn only where the alpha channel or the -masklabel file is white.")
     validation_split: float = setting(0.0, "Data", "The share of pictures held out for a validation loss.", ge=0, lt=1)
-    skip_bad: bool = setting(False, "Data", "Leave out unreadable files instead of stopping.", free=True)
+    skip_bad: bool = setting(False, "Data", "Leave out unreadable files instead of stopping.", on_resume="free")
     save_prepared: bool = setting(
-        False, "Data", "Save each picture or clip as the model sees it, in the run's folder.", free=True
+        False, "Data", "Save each picture or clip as the model sees it, in the run's folder.", on_resume="free"
     )
     frames: int | None = setting(None, "Data", "Video: frames from the start of each clip, such as 17 or 49.", ge=1)
     fps: float | None = setting(None, "Data", "Video: the rate that clips are resampled to.", ge=1, le=120)
     t5: bool | None = setting(None, "Data", "SD3: use the T5 encoder. Without it, much less to download and hold.")
     max_sequence_length: int | None = setting(None, "Data", "How many tokens T5 reads.", ge=1, le=512)
     cache_precision: Precision = setting("fp32", "Data", "How latents and text embeddings are stored.")
-    cache_dir: str | None = setting(None, "Data", "Where they are stored. Unset: ~/.cache/diffusion_kit.", free=True)
+    cache_dir: str | None = setting(
+        None, "Data", "Where they are stored. Unset: ~/.cache/diffusion_kit.", on_resume="free"
+    )
 
-# %% ../nbs/lib/config.ipynb #ae733110
-class _Learning(_Inputs):
-    steps: int | None = setting(None, "Updates", "How many updates. Raise it to continue a run.", free=True, ge=1)
+    steps: int | None = setting(
+        None, "Updates", "How many updates. Raise it to continue a run.", on_resume="free", ge=1
+    )
     batch_size: int | None = setting(None, "Updates", "Pictures in one update.", ge=1)
     lr: float | None = setting(None, "Updates", "The learning rate.", gt=0)
     lr_schedule: Literal["constant", "cosine", "linear"] = setting("constant", "Updates", "Its course after warm-up.")
@@ -115,7 +245,7 @@ class _Learning(_Inputs):
     token: str | None = setting(None, "Token", "The new word, such as <my-dog>.", only=INVERSION + LORA)
     init_word: str | None = setting(None, "Token", "A known word to start from, such as dog.", only=INVERSION + LORA)
     init_embedding: str | None = setting(
-        None, "Token", "A .safetensors embedding to start from instead.", free=True, only=INVERSION + LORA
+        None, "Token", "A .safetensors embedding to start from instead.", on_resume="content", only=INVERSION + LORA
     )
     vectors: int = setting(1, "Token", "How many embedding vectors the new word has.", only=INVERSION + LORA, ge=1)
     template: Literal["object", "style"] = setting(
@@ -129,249 +259,192 @@ class _Learning(_Inputs):
         None, "Tuning", "Turns on prior preservation, such as: a photo of a dog", only=TUNING
     )
     class_data: str | None = setting(
-        None, "Tuning", "A folder of class pictures. Missing ones are generated.", free=True, only=TUNING
+        None, "Tuning", "A folder of class pictures. Missing ones are generated.", on_resume="content", only=TUNING
     )
     class_images: int | None = setting(None, "Tuning", "How many class pictures to use.", only=TUNING, ge=1)
     prior_weight: float = setting(1.0, "Tuning", "The weight of the class pictures' loss.", only=TUNING, ge=0)
     train_text_encoder: bool | None = setting(None, "Tuning", "Train the CLIP text encoders too.", only=TUNING)
     text_encoder_lr: float | None = setting(None, "Tuning", "Their learning rate. Unset: lr.", only=TUNING, gt=0)
     rank: int | None = setting(None, "Tuning", "The adapters' rank.", only=LORA, ge=1)
-    alpha: float | None = setting(None, "Tuning", "Adapters are scaled by alpha / rank. Unset: rank.", only=LORA, gt=0)
+    alpha: float | None = setting(
+        None, "Tuning", "Adapters are scaled by alpha / rank. Unset: rank.", only=LORA, follows="rank", gt=0
+    )
     targets: list[str] | None = setting(
         None, "Tuning", "The ends of the names of the layers to adapt.", only=LORA, min_length=1
     )
     text_encoder_targets: list[str] | None = setting(
         None, "Tuning", "The same for the text encoders. Unset: their attention.", only=LORA, min_length=1
     )
-    init_lora: str | None = setting(None, "Tuning", "A .safetensors LoRA to start from.", free=True, only=LORA)
+    init_lora: str | None = setting(
+        None, "Tuning", "A .safetensors LoRA to start from.", on_resume="content", only=LORA
+    )
     dora: bool = setting(False, "Tuning", "Learn the magnitude of the denoiser's adapted layers too (DoRA).", only=LORA)
     max_norm: float | None = setting(None, "Tuning", "Keep each adapter's norm under this.", only=LORA, gt=0)
 
-# %% ../nbs/lib/config.ipynb #b467ecd5
-class _Settings(_Learning):
-    preview_every: int | None = setting(None, "Watching", "Updates between previews. 0: never.", free=True, ge=0)
-    preview_prompts: list[str] | None = setting(None, "Watching", "What the previews show.", free=True)
-    preview_steps: int | None = setting(None, "Watching", "Denoising steps for a preview.", free=True, ge=1)
-    preview_guidance: float | None = setting(None, "Watching", "The previews' guidance scale.", free=True, ge=0)
+    preview_every: int | None = setting(None, "Watching", "Updates between previews. 0: never.", on_resume="free", ge=0)
+    preview_prompts: list[str] | None = setting(None, "Watching", "What the previews show.", on_resume="free")
+    preview_steps: int | None = setting(None, "Watching", "Denoising steps for a preview.", on_resume="free", ge=1)
+    preview_guidance: float | None = setting(None, "Watching", "The previews' guidance scale.", on_resume="free", ge=0)
     score: bool = setting(
-        False, "Watching", "Score previews for likeness, and recommend a step. Downloads 90 MB.", free=True
+        False, "Watching", "Score previews for likeness, and recommend a step. Downloads 90 MB.", on_resume="free"
     )
-    score_model: str = setting("facebook/dinov2-small", "Watching", "The DINOv2 model that scores them.", free=True)
-    tensorboard: bool = setting(False, "Watching", "Log to the run's tensorboard folder too.", free=True)
-    validate_every: int | None = setting(None, "Watching", "Updates between validation losses.", free=True, ge=1)
+    score_model: str = setting(
+        "facebook/dinov2-small", "Watching", "The DINOv2 model that scores them.", on_resume="free"
+    )
+    tensorboard: bool = setting(False, "Watching", "Log to the run's tensorboard folder too.", on_resume="free")
+    validate_every: int | None = setting(None, "Watching", "Updates between validation losses.", on_resume="free", ge=1)
     checkpoint_every: int | None = setting(
-        None, "Watching", "Updates between checkpoints. 0: only on stopping.", free=True, ge=0
+        None, "Watching", "Updates between checkpoints. 0: only on stopping.", on_resume="free", ge=0
     )
-    keep_checkpoints: int = setting(2, "Watching", "How many of the newest checkpoints to keep.", free=True, ge=1)
+    keep_checkpoints: int = setting(
+        2, "Watching", "How many of the newest checkpoints to keep.", on_resume="free", ge=1
+    )
 
-    device: str | None = setting(None, "Hardware", "cpu, cuda, cuda:1 or mps. Unset: the best one here.", free=True)
-    processes: int | None = setting(None, "Hardware", "How many GPUs share each update. Unset: 1.", free=True, ge=1)
+    device: str | None = setting(
+        None, "Hardware", "cpu, cuda, cuda:1 or mps. Unset: the best one here.", on_resume="free"
+    )
+    processes: int | None = setting(
+        None, "Hardware", "How many GPUs share each update. Unset: 1.", on_resume="free", ge=1
+    )
     deepspeed: Literal["zero1", "zero2", "zero2-offload", "zero3"] | None = setting(
-        None, "Hardware", "Spread the optimizer, then gradients, then weights over them, to save memory.", free=True
+        None,
+        "Hardware",
+        "Spread the optimizer, then gradients, then weights over them, to save memory.",
+        on_resume="free",
     )
     micro_batch: int | None = setting(
-        None, "Hardware", "Pictures in memory at once. Unset: what fits.", free=True, ge=1
+        None, "Hardware", "Pictures in memory at once. Unset: what fits.", on_resume="free", ge=1
     )
-    gradient_checkpointing: bool | None = setting(None, "Hardware", "Save memory by recomputing.", free=True)
-    recompute_share: float | None = setting(None, "Hardware", "The share of blocks that do so.", free=True, gt=0, le=1)
-    offload_ema: bool | None = setting(None, "Hardware", "Keep the moving average in RAM.", free=True)
+    gradient_checkpointing: bool | None = setting(None, "Hardware", "Save memory by recomputing.", on_resume="free")
+    recompute_share: float | None = setting(
+        None, "Hardware", "The share of blocks that do so.", on_resume="free", gt=0, le=1
+    )
+    offload_ema: bool | None = setting(None, "Hardware", "Keep the moving average in RAM.", on_resume="free")
 
     model_config = ConfigDict(extra="forbid", validate_assignment=True, allow_inf_nan=False)
+    _automatic: frozenset[str] = PrivateAttr(frozenset())
 
     @field_validator("*", mode="before")
     @classmethod
     def _tidy(cls, value: Any, info: ValidationInfo) -> Any:
-        "Accepts the natural spellings: a Path, a blank for unset, one prompt for a list, 768x512."
         name = info.field_name or ""
-        if SECRET.search(str(value)):
-            raise ValueError("that is an access token, and settings are saved in the open; use `hf auth login`")
-        if isinstance(value, os.PathLike):
-            return os.fspath(value)
-        if name == "captions" and isinstance(value, list):  # pairs from the flat file, or PATH=CAPTION from flags
-            pairs = [pair.split("=", 1) if isinstance(pair, str) else pair for pair in value]
-            if not all(
-                isinstance(pair, list | tuple) and len(pair) == 2 and isinstance(pair[0], str) for pair in pairs
-            ):
-                raise ValueError("each entry should be a path and its caption")
-            return dict(pairs)
-        if isinstance(value, bool) and "bool" not in str(cls.model_fields[name].annotation):
-            raise ValueError("true or false is not a value for it")
-        if name == "data" and isinstance(value, list | tuple):
-            return _plain_paths(value)
-        if not isinstance(value, str):
-            return value
-        if not value.strip():
-            return cls.model_fields[name].default
-        if name in PATHS:
-            if re.search(r"[\x00-\x1f]", value):
-                raise ValueError("it holds a control character; write a Windows path with / or in 'single quotes'")
-            return value
-        if name == "preview_prompts":
-            return [one_line(value)]
-        value = one_line(value)
-        if choices := about(name)["choices"]:
-            spelled = {choice.replace("-", "_"): choice for choice in choices}
-            spelled |= {"none": None, "off": None} if name == "deepspeed" else {}
-            return spelled.get(value.lower().replace("-", "_"), value)
-        if name == "resolution" and (sides := re.fullmatch(r"\[?(\d+)\s*[x×, ]\s*(\d+)\]?", value)):
-            return sides.groups()
-        if name.endswith("targets"):
-            return value.replace(",", " ").split()
-        return value
-
-
-def _plain_paths(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_plain_paths(item) for item in value]
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-PATHS = (
-    "model",
-    "data",
-    "out",
-    "runs_dir",
-    "class_data",
-    "cache_dir",
-    "score_model",
-    "base_model",
-    "init_lora",
-    "init_embedding",
-)
-SECRET = re.compile(r"hf_[A-Za-z0-9]{30,}")  # a Hugging Face access token
-
-# %% ../nbs/lib/config.ipynb #c0633f75
-OTHER_NAMES = {  # what diffusers' scripts and kohya call our settings
-    "learning_rate": "lr",
-    "max_train_steps": "steps",
-    "train_batch_size": "batch_size",
-    "gradient_accumulation_steps": "micro_batch",
-    "mixed_precision": "precision",
-    "instance_prompt": "prompt",
-    "instance_data_dir": "data",
-    "train_data_dir": "data",
-    "output_dir": "out",
-    "pretrained_model_name_or_path": "model",
-    "placeholder_token": "token",
-    "initializer_token": "init_word",
-    "network_dim": "rank",
-    "epochs": "steps",
-}
-
-
-class ConfigError(UserError):
-    "`problems` maps each wrong setting to its sentence."
-
-    problems: dict[str, str]
-
-
-def unknown_setting(name: str) -> str:
-    other = OTHER_NAMES.get(name)
-    hint = f" Did you mean `{other}`?" if other else did_you_mean(name, _Settings.model_fields)
-    return f"There is no setting `{name}`.{hint or ' `diffusion-kit train --help` lists them.'}"
-
-
-def _explain(error: ValidationError) -> ConfigError:
-    problems: dict[str, str] = {}
-    for found in error.errors():
-        name, reason = str(found["loc"][0]), found["msg"].removeprefix("Value error, ").replace("Input", "it")
-        if name in _Settings.model_fields:
-            problems.setdefault(name, SECRET.sub("hf_…", f"`{name}` cannot be {found['input']!r}: {reason}."))
-        else:
-            problems[name] = unknown_setting(name)
-    explained = ConfigError("\n".join(problems.values()))
-    explained.problems = problems
-    return explained
-
-
-def _parse_toml(text: str) -> dict[str, Any]:
-    try:
-        return tomllib.loads(
-            re.sub(r"(?m)^[^=\n]*=\s*", lambda start: start[0].replace("\xa0", " "), text)
-        )  # pasted from a web page
-    except tomllib.TOMLDecodeError as error:
-        number = re.search(r"line (\d+)", str(error))
-        line = text.rstrip().split("\n")[-1] if not number else text.split("\n")[int(number[1]) - 1]
-        if re.search("[“”‘’]", line):
-            fix = 'Use straight quotes ("), not curly ones.'
-        elif "\\" in line:
-            fix = "Write a Windows path with / or in 'single quotes'."
-        else:
-            fix = 'Write each setting once, on its own line: name = "text", name = 0.5 or name = true.'
-        raise UserError(f"{error}: {line.strip()}\n{fix}") from None
-
-# %% ../nbs/lib/config.ipynb #8556f1a2
-class Config(_Settings):
-    "The settings of one run. The same config and data give the same weights."
+        return _tidied(name, value, about(name))
 
     def __init__(self, /, **settings: Any) -> None:
         try:
             super().__init__(**settings)
         except ValidationError as error:
-            raise _explain(error) from None
+            raise _explained(error, Config.model_fields) from None
 
     def __setattr__(self, name: str, value: Any) -> None:
         try:
             super().__setattr__(name, value)
         except ValidationError as error:
-            raise _explain(error) from None
+            raise _explained(error, Config.model_fields) from None
+        if name in Config.model_fields:
+            self._automatic -= {name}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Config) and dict(self) == dict(other)
 
     def __repr_args__(self) -> list[tuple[str, Any]]:
-        return list(chosen(self).items())
+        return [(name, value) for name, value in self if name == "method" or value != about(name).default]
 
     def replace(self, **changes: Any) -> "Config":
         "A copy with some settings changed."
-        return Config(**dict(self) | changes)
+        outdated = {name: None for name in self._automatic if about(name).follows in changes}
+        changes = outdated | changes
+        copy = Config(**dict(self) | changes)
+        copy._automatic = self._automatic.difference(changes)
+        return copy
 
     def save(self, path: str | Path) -> None:
-        "Write a flat TOML file. Pictures given as PIL images cannot be written, and are left out."
-        values = {name: value for name, value in self if value is not None}
-        listed = self.data if isinstance(self.data, list) else []
-        if not all(isinstance(item[0] if isinstance(item, list) else item, str) for item in listed):
-            del values["data"]
-        if self.captions is not None:
-            values["captions"] = list(self.captions.items())  # a mapping would be a table, and the file is flat
-        write_file(Path(path), tomli_w.dumps({"format": CONFIG_FORMAT} | values).encode())
+        "Write a flat TOML file. Pictures given as PIL images cannot be written, and must be given again."
+        write_file(Path(path), _as_toml(self).encode())
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
         "Read a TOML file. A run's own config.toml points at the folder that it is in now."
         path = Path(path).expanduser()
         try:
-            values = _parse_toml(read_text(path))
-            require_format(values.pop("format", CONFIG_FORMAT), CONFIG_FORMAT, path)
-            if tables := [name for name, value in values.items() if isinstance(value, dict)]:
-                raise UserError(f"The file is flat: remove the line [{tables[0]}], and keep the settings under it.")
-            if path.name == "config.toml" and path.with_name(RUN_MARKER).exists():
-                values["out"] = path.parent.absolute()
-            return cls(**values)
+            values, automatic_names = _read_config(path)
+            config = cls(**values)
         except UserError as error:
             raise UserError(f"Cannot use the config {path}. {error}") from None
+        config._automatic = automatic_names
+        return config
 
-# %% ../nbs/lib/config.ipynb #96ecd977
-def chosen(config: Config) -> dict[str, Any]:
-    "The settings that differ from an empty config, and the method."
-    return {name: value for name, value in config if name == "method" or value != Config.model_fields[name].default}
-
-
-def about(name: str) -> dict[str, Any]:
-    "A setting's `group`, `free`, `only`, `help`, `default`, and `choices` if it is one of a few words."
+# %% ../nbs/lib/config.ipynb #f6752949
+@cache
+def about(name: str) -> Setting:
     field = Config.model_fields[name]
-    assert isinstance(field.json_schema_extra, dict)
     kinds = (field.annotation, *get_args(field.annotation))
-    choices = [word for kind in kinds if get_origin(kind) is Literal for word in get_args(kind)]
-    return {**field.json_schema_extra, "help": field.description, "default": field.default, "choices": choices}
-
-
-def is_switch(name: str) -> bool:
-    return Config.model_fields[name].annotation in (bool, bool | None)
-
-
-def filled(value: T | None) -> T:
-    "A setting of a resolved config, in which it is no longer None."
-    assert value is not None, "this config has not been resolved"
-    return value
+    choices = tuple(word for kind in kinds if get_origin(kind) is Literal for word in get_args(kind))
+    declared = cast(dict[str, Any], field.json_schema_extra)
+    return Setting(field.default, help=field.description or "", choices=choices, is_switch=bool in kinds, **declared)
 
 
 def used_by(name: str, method: str) -> bool:
-    return method in (about(name)["only"] or [method])
+    return method in (about(name).only or [method])
+
+# %% ../nbs/lib/config.ipynb #b1c75dce
+def automatic(config: Config) -> dict[str, Any]:
+    return {name: value for name, value in config if name in config._automatic}
+
+
+def chosen(config: Config) -> dict[str, Any]:
+    "What the user has set, and the method."
+    return {name: value for name, value in config.__repr_args__() if name not in config._automatic}
+
+
+def with_automatic(config: Config, values: Mapping[str, Any]) -> Config:
+    "A copy in which `values` fill the settings that are unset."
+    unset = {name: value for name, value in values.items() if getattr(config, name) == about(name).default != value}
+    copy = Config(**dict(config) | unset)
+    copy._automatic = config._automatic.union(unset)
+    return copy
+
+# %% ../nbs/lib/config.ipynb #ff3d304d
+def _fingerprint(name: str, value: Any) -> str:
+    return f"{name}:{digest(value)[:4]}"
+
+
+def _as_toml(config: Config) -> str:
+    values = {name: value for name, value in config if value is not None}
+    if isinstance(config.data, list):
+        pictures = [entry[0] if isinstance(entry, list) else entry for entry in config.data]
+        if not all(isinstance(picture, str) for picture in pictures):
+            values["data"] = IN_MEMORY
+    if config.captions is not None:
+        values["captions"] = list(config.captions.items())  # a mapping would be a table, and the file is flat
+    filled_in = {name: values.pop(name) for name in automatic(config)}
+    text = tomli_w.dumps({"format": CONFIG_FORMAT} | values)
+    if filled_in:
+        fingerprints = " ".join(_fingerprint(name, value) for name, value in filled_in.items())
+        text += "\n# Filled in automatically. A new run works these out again, unless you edit them.\n"
+        text += tomli_w.dumps(filled_in | {"automatic": fingerprints})
+    return text
+
+
+def _automatic_in_format_1(values: dict[str, Any]) -> frozenset[str]:
+    "It did not say. These were filled in unless the user set them, and working them out again does no harm."
+    names = {"micro_batch", "gradient_checkpointing", "recompute_share", "offload_ema"}
+    if values.get("alpha") == values.get("rank"):
+        names.add("alpha")
+    return frozenset(names & values.keys())
+
+
+def _read_config(path: Path) -> tuple[dict[str, Any], frozenset[str]]:
+    "The values, and the names of the automatic ones."
+    values = read_toml(path)
+    require_format(version := values.pop("format", CONFIG_FORMAT), CONFIG_FORMAT, path)
+    if tables := [name for name, value in values.items() if isinstance(value, dict)]:
+        raise UserError(f"The file is flat: remove the line [{tables[0]}], and keep the settings under it.")
+    fingerprints = str(values.pop("automatic", "")).split()
+    names = frozenset(name for name in values if fingerprints and _fingerprint(name, values[name]) in fingerprints)
+    if path.name == "config.toml" and path.with_name(RUN_MARKER).exists():
+        values["out"] = path.parent.absolute()
+        if version == 1:
+            values.setdefault("data", IN_MEMORY)
+            names = _automatic_in_format_1(values)
+    return values, names

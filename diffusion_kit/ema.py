@@ -15,7 +15,7 @@ from torch import nn
 
 from diffusion_kit.errors import UserError
 
-# %% ../nbs/lib/ema.ipynb #a60bd47a
+# %% ../nbs/lib/ema.ipynb #fe40a719
 class EMA:
     "Call `update` once after each optimizer update."
 
@@ -34,8 +34,12 @@ class EMA:
         if not self._parameters:
             raise UserError("EMA was given no trainable parameters. Make it after adding adapters or unfreezing.")
         self._shadows = [p.detach().to(device or p.device, torch.float32, copy=True) for p in self._parameters]
-        self._bounds, self._gamma, self._power, self._delay = (min_decay, max_decay), gamma, power, delay
-        self._updates, self._applied = 0, False
+        self._bounds = min_decay, max_decay
+        self._gamma = gamma
+        self._power = power
+        self._delay = delay
+        self._updates = 0
+        self._applied = False
 
     @property
     def decay(self) -> float:
@@ -55,7 +59,8 @@ class EMA:
     @contextmanager
     def applied(self) -> Iterator[None]:
         "Use the average as the weights, for reading. The real ones are set aside, so they return bit for bit."
-        originals, was_applied = [p.data for p in self._parameters], self._applied
+        originals = [p.data for p in self._parameters]
+        was_applied = self._applied
         try:
             self._applied = True
             for p, shadow in zip(self._parameters, self._shadows, strict=True):

@@ -21,7 +21,7 @@ class UserError(ValueError):
 def warn(message: str) -> None:
     warnings.warn_explicit(message, UserWarning, filename="diffusion_kit", lineno=0, module="diffusion_kit")
 
-# %% ../nbs/lib/errors.ipynb #079d54b2
+# %% ../nbs/lib/errors.ipynb #55bbaf2a
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     "A sentence that suggests the nearest known word, or nothing."
     nearest = get_close_matches(word.lower().replace("-", "_"), list(known), n=1, cutoff=0.5)
@@ -30,4 +30,9 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 def a_few(names: Iterable[str], most: int = 5) -> str:
     names = list(names)
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+    listed = ", ".join(names[:most])
+    return f"{listed} and {len(names) - most} more" if len(names) > most else listed
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

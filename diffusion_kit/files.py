@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/files.ipynb #7fa794e6
+# %% ../nbs/lib/files.ipynb #822fa5e2
 import errno
 import hashlib
 import json
@@ -20,12 +20,13 @@ from typing import Any, TypeVar
 
 from diffusion_kit.errors import UserError
 
+# %% ../nbs/lib/files.ipynb #100eb338
 T = TypeVar("T")
 PARTIAL = ".partial-"  # the prefix of anything unfinished
 RETRY_WAITS = (0.5, 1.5, 3.0)  # seconds
-RUN_MARKER = "run.json"
+RUN_MARKER = "run.json"  # a folder with this file is a run's
 
-# %% ../nbs/lib/files.ipynb #68315acb
+# %% ../nbs/lib/files.ipynb #d8df2fcf
 def digest(value: Any) -> str:
     "A stable name for anything that JSON can hold."
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
@@ -40,12 +41,19 @@ def cache_home(chosen: str | Path | None = None) -> Path:
     "Where latents, text embeddings and unpacked zips are kept. All of it can be made again."
     return Path(chosen or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "diffusion_kit")).expanduser()
 
-# %% ../nbs/lib/files.ipynb #e58133bb
+
+def short_path(path: Path) -> str:
+    "Relative to the working directory, if it lies under it."
+    with suppress(ValueError):
+        return path.relative_to(Path.cwd()).as_posix()
+    return str(path)
+
+# %% ../nbs/lib/files.ipynb #bfde20ea
 class StorageError(UserError, OSError):
     "The disk would not take, or give back, what we need."
 
 
-def patiently(action: Callable[[], T], what: str) -> T:
+def with_retries(action: Callable[[], T], what: str) -> T:
     "Run `action`, retrying for a few seconds while the disk fails. `what` completes 'Could not ...'."
     waits = list(RETRY_WAITS)
     while True:
@@ -63,7 +71,7 @@ def patiently(action: Callable[[], T], what: str) -> T:
                 fix = "If the folder is on a mounted drive, mount it again, then run this again."
             raise StorageError(f"Could not {what}: {error.strerror or error}. {fix}") from error
 
-# %% ../nbs/lib/files.ipynb #85867b76
+# %% ../nbs/lib/files.ipynb #87c01e0f
 def _partial(path: Path) -> Path:
     return path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}")
 
@@ -94,6 +102,13 @@ def write_file(path: Path, content: bytes, durable: bool = True) -> None:
 
 def json_bytes(value: Any) -> bytes:
     return (json.dumps(value, indent=1) + "\n").encode()
+
+
+def read_json(path: Path) -> Any:
+    "An empty dict if the file is missing or damaged."
+    with suppress(OSError, ValueError):
+        return json.loads(path.read_bytes())
+    return {}
 
 # %% ../nbs/lib/files.ipynb #f684c866
 def remove_folder(path: Path) -> None:

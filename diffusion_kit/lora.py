@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['add_lora', 'MaxNormResult', 'apply_max_norm', 'register_lora_hooks']
 
-# %% ../nbs/lib/lora.ipynb #30d5ad9c
+# %% ../nbs/lib/lora.ipynb #1260b3a5
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,18 +21,18 @@ from torch import Tensor, nn
 
 from diffusion_kit.errors import UserError, a_few, did_you_mean
 from diffusion_kit.files import write_file
+from diffusion_kit.update.zero import gathered
 
+# %% ../nbs/lib/lora.ipynb #2dd7ca2e
 LORA_FILE = "pytorch_lora_weights.safetensors"  # the name that diffusers looks for
 
-# %% ../nbs/lib/lora.ipynb #87e025a3
+# %% ../nbs/lib/lora.ipynb #3ab99de6
 def require_targets(model: nn.Module, targets: Iterable[str]) -> None:
     kinds = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
     layers = [f".{name}" for name, layer in model.named_modules() if isinstance(layer, kinds)]
     for target in targets:
         if not any(name.endswith(f".{target}") for name in layers):
-            ends = sorted(
-                {".".join(name.split(".")[-2 if name[-1].isdigit() else -1 :]).lstrip(".") for name in layers}
-            )
+            ends = sorted({re.sub(r"^.*\.(?=\D)", "", name).lstrip(".") for name in layers})
             raise UserError(
                 f"The LoRA target `{target}` matches no linear or convolution layer of {type(model).__name__}."
                 f"{did_you_mean(target, ends)} Its layers' names end in: {a_few(ends, 30)}."
@@ -95,20 +95,11 @@ def apply_max_norm(model: nn.Module, limit: float) -> MaxNormResult:
     after = [min(norm, limit) for norm in norms]
     return MaxNormResult(sum(norm > limit for norm in norms), sum(after) / len(after), max(after))
 
-# %% ../nbs/lib/lora.ipynb #2ed0fb7e
+# %% ../nbs/lib/lora.ipynb #6fd00b42
 def file_key(name: str) -> str:
     "A parameter's name as diffusers stores it: without peft's adapter name or a compiled block's prefix."
     name = name.replace("._orig_mod.", ".").replace(".lora_magnitude_vector.default.weight", ".lora_magnitude_vector")
     return name.replace(".lora_A.default.", ".lora_A.").replace(".lora_B.default.", ".lora_B.")
-
-
-def gathered(parameters: Iterable[nn.Parameter], edited: bool = True) -> AbstractContextManager[Any]:
-    "Under ZeRO-3 each process holds only a slice of a parameter, except inside this context."
-    if sliced := [p for p in parameters if hasattr(p, "ds_id")]:
-        import deepspeed
-
-        return deepspeed.zero.GatheredParameters(sliced, modifier_rank=0 if edited else None)
-    return nullcontext()
 
 
 def _header(models: Mapping[str, Any]) -> dict[str, str]:

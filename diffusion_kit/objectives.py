@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/objectives.ipynb #64a272f0
+# %% ../nbs/lib/objectives.ipynb #3ccb4782
 import math
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -13,8 +13,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-
-class Lesson(NamedTuple):
+# %% ../nbs/lib/objectives.ipynb #4982a381
+class NoisedBatch(NamedTuple):
     noisy: Tensor
     timesteps: Tensor
     target: Tensor
@@ -27,20 +27,20 @@ class Lesson(NamedTuple):
 
 
 class Objective(Protocol):
-    def __call__(self, clean: Tensor, noise: Tensor, quantiles: Tensor) -> Lesson: ...
+    def __call__(self, clean: Tensor, noise: Tensor, quantiles: Tensor) -> NoisedBatch: ...
 
 
 def _per_sample(values: Tensor, like: Tensor) -> Tensor:
     return values.view(-1, *[1] * (like.ndim - 1))
 
-# %% ../nbs/lib/objectives.ipynb #47c75f0a
+# %% ../nbs/lib/objectives.ipynb #3aa343e0
 @dataclass
 class Diffusion:
     alphas_cumprod: Tensor
     predicts_v: bool
     min_snr_gamma: float | None = None
 
-    def __call__(self, clean: Tensor, noise: Tensor, quantiles: Tensor) -> Lesson:
+    def __call__(self, clean: Tensor, noise: Tensor, quantiles: Tensor) -> NoisedBatch:
         count = len(self.alphas_cumprod)
         timesteps = (quantiles * count).long().clamp(max=count - 1)
         alpha = self.alphas_cumprod.to(clean.device)[timesteps]
@@ -52,9 +52,9 @@ class Diffusion:
             gamma = self.min_snr_gamma
             weights = snr.clamp(max=gamma) / (snr + 1) if self.predicts_v else (gamma / snr).clamp(max=1)
         target = signal * noise - spread * clean if self.predicts_v else noise
-        return Lesson(signal * clean + spread * noise, timesteps, target, weights)
+        return NoisedBatch(signal * clean + spread * noise, timesteps, target, weights)
 
-# %% ../nbs/lib/objectives.ipynb #f84babad
+# %% ../nbs/lib/objectives.ipynb #ba4a1353
 MODE_SCALE = 1.29  # the SD3 paper's
 
 
@@ -78,7 +78,7 @@ class FlowMatching:
         sigma = sigma.clamp(1 / self.timesteps, 1)  # the range of the sampler's table
         return self.shift * sigma / (1 + (self.shift - 1) * sigma)
 
-    def __call__(self, clean: Tensor, noise: Tensor, quantiles: Tensor) -> Lesson:
+    def __call__(self, clean: Tensor, noise: Tensor, quantiles: Tensor) -> NoisedBatch:
         sigma = self.sigmas(quantiles)
         weights = {
             "none": torch.ones_like(sigma),
@@ -86,4 +86,4 @@ class FlowMatching:
             "sigma_sqrt": sigma**-2,  # diffusers' name for it
             "cosmap": 2 / (math.pi * (1 - 2 * sigma + 2 * sigma**2)),
         }[self.weighting]
-        return Lesson(clean.lerp(noise, _per_sample(sigma, clean)), sigma * self.timesteps, noise - clean, weights)
+        return NoisedBatch(clean.lerp(noise, _per_sample(sigma, clean)), sigma * self.timesteps, noise - clean, weights)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/randomness.ipynb #68219384
+# %% ../nbs/lib/randomness.ipynb #e68c252e
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ import torch
 
 from diffusion_kit.files import digest
 
-
+# %% ../nbs/lib/randomness.ipynb #388164e6
 def _seed(address: tuple[int | str, ...]) -> int:
     return int(digest(address)[:15], 16)
 

@@ -5,38 +5,28 @@
 # %% auto #0
 __all__ = ['Run']
 
-# %% ../nbs/lib/run.ipynb #7e63ca5d
+# %% ../nbs/lib/run.ipynb #13dc6615
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from PIL import Image
 
-from diffusion_kit.config import Config, filled
-from diffusion_kit.errors import UserError, a_few, warn
-from diffusion_kit.files import patiently
-from diffusion_kit.training.advice import recommend
-from diffusion_kit.training.folder import Record, RunFolder, by_step, read_json, step_name
+from diffusion_kit.config import Config
+from diffusion_kit.errors import UserError, warn
+from diffusion_kit.export.advice import recommend
+from diffusion_kit.files import short_path, with_retries
+from diffusion_kit.store.exports import existing_export, exported_step, kept_steps
+from diffusion_kit.store.folder import Metrics, RunFolder, step_name
+from diffusion_kit.store.previews import Scores, pictures_of, scores_of
+from diffusion_kit.store.status import read_progress, run_state
 
-if TYPE_CHECKING:
-    from diffusion_kit.methods.base import Method
+# %% ../nbs/lib/run.ipynb #cc517929
+class Run:
+    "The run in a folder. In a notebook it shows itself as a dashboard."
 
-
-def in_notebook() -> bool:
-    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
-
-
-def short_path(path: Path) -> str:
-    "Relative to the working directory, if it lies under it."
-    with suppress(ValueError):
-        return path.relative_to(Path.cwd()).as_posix()
-    return str(path)
-
-# %% ../nbs/lib/run.ipynb #42c62d4a
-class _RunView:
     def __init__(self, path: str | Path) -> None:
         self._folder = RunFolder(path)
         if not self._folder.is_run:
@@ -55,7 +45,7 @@ class _RunView:
         return Config.load(self._folder.config_file)
 
     @property
-    def metrics(self) -> list[Record]:
+    def metrics(self) -> list[Metrics]:
         "One dict for each update."
         return self._folder.metrics()
 
@@ -66,52 +56,31 @@ class _RunView:
     @property
     def state(self) -> str:
         "One of running, finished, stopped and failed. A run whose process was killed is stopped."
-        if self._folder.is_live:
-            return "running"
-        if self._folder.exported_step() == self.config.steps:
-            return "finished"
-        return "failed" if read_json(self._folder.status_file).get("phase") == "failed" else "stopped"
+        return run_state(self._folder)
 
     @property
     def error(self) -> str | None:
         "Why it failed, if it has."
-        return read_json(self._folder.status_file).get("error") if self.state == "failed" else None
+        return read_progress(self._folder).get("error") if self.state == "failed" else None
 
     @property
     def previews(self) -> dict[int, list[Path]]:
         "The preview pictures by step. Step 0 is the untrained model."
-        return {step: sorted(folder.glob("*.png")) for step, folder in by_step(self._folder.previews).items()}
+        return pictures_of(self._folder)
 
     @property
-    def scores(self) -> dict[int, Record]:
+    def scores(self) -> dict[int, Scores]:
         "With `score` on: each previewed step's `likeness`, `variety` and `copies`."
-        found = {step: read_json(folder / "scores.json") for step, folder in by_step(self._folder.previews).items()}
-        return {step: scores for step, scores in found.items() if scores}
+        return scores_of(self._folder)
 
     @property
     def kept_steps(self) -> list[int]:
         "The steps that can be exported: those with a checkpoint, and for embeddings and LoRAs, those with a preview."
-        folder = self._folder
-        previewed = [step for step, path in by_step(folder.previews).items() if any(path.glob("*.safetensors"))]
-        return sorted(
-            {
-                *by_step(folder.checkpoints),
-                *by_step(folder.exports),
-                *previewed,
-                *filter(None, [folder.exported_step()]),
-            }
-        )
+        return kept_steps(self._folder)
 
     def recommend(self) -> tuple[int, str] | None:
         "The kept step that scores best, and why. None if there are no scores."
         return recommend(self.scores, self.kept_steps)
-
-    def __repr__(self) -> str:
-        return f"<Run {short_path(self.path)}: {self.state} at step {self.step} of {self.config.steps}>"
-
-# %% ../nbs/lib/run.ipynb #6f5290d6
-class Run(_RunView):
-    "The run in a folder. In a notebook it shows itself as a dashboard."
 
     def stop(self) -> None:
         "Ask the trainer to save and stop after its current update. `wait` waits for that."
@@ -130,22 +99,26 @@ class Run(_RunView):
 
     def export(self, step: int | None = None, *, ema: bool = True) -> Path:
         "The file or folder to load for the newest step, or a kept one. `ema=False` gives the raw weights."
-        return self._export(step, ema, lasting=step is not None)
+        from diffusion_kit.export.writer import export_newest, export_step
+
+        return export_newest(self._folder, ema) if step is None else export_step(self._folder, step, ema)
 
     def load_code(self, step: int | None = None) -> str:
         "The Python that loads this run's export with stock diffusers."
-        from diffusion_kit.export.describing import load_code
+        from diffusion_kit.export.loading_lines import load_code
+        from diffusion_kit.export.writer import saved_method
 
-        return load_code(self._method(), short_path(self.export(step)))
+        return load_code(saved_method(self._folder), short_path(self.export(step).parent))
 
     def archive(self, step: int | None = None) -> Path:
         "The export as one zip, with a script that loads it."
-        from diffusion_kit.export.describing import script
-        from diffusion_kit.export.writer import write_archive
+        from diffusion_kit.export.loading_lines import load_script
+        from diffusion_kit.export.writer import saved_method, write_archive
 
-        method, export = self._method(), self._export(step)
-        path = self.path / f"{self.path.name}-{step_name(read_json(export.with_name('export.json'))['step'])}.zip"
-        patiently(lambda: write_archive(export.parent, script(method), path), f"write {path}")
+        script = load_script(saved_method(self._folder))
+        folder = self._any_export(step)
+        path = self.path / f"{self.path.name}-{step_name(exported_step(folder))}.zip"
+        with_retries(lambda: write_archive(folder, script, path), f"write {path}")
         return path
 
     def sample(
@@ -162,64 +135,39 @@ class Run(_RunView):
     ) -> list[Image.Image]:
         "Pictures from the export. A video model's are animated."
         from diffusion_kit.export.sampler import sample_export
+        from diffusion_kit.export.writer import saved_method
+        from diffusion_kit.runtime.sampling import preview_request
 
         if count < 1 or (steps is not None and steps < 1):
             raise UserError("`count` and `steps` must be at least 1.")
-        method, prompts = self._method(), [prompt] if isinstance(prompt, str) else prompt
-        wanted = [text for text in prompts for _ in range(count)]
-        return sample_export(method, self._export(step), wanted, seed, steps, guidance, device, strength)
+        method = saved_method(self._folder)
+        prompts = [text for text in ([prompt] if isinstance(prompt, str) else prompt) for _ in range(count)]
+        requests = [
+            preview_request(method.settings, text, seed + index, steps=steps, guidance=guidance)
+            for index, text in enumerate(prompts)
+        ]
+        return sample_export(method, self._any_export(step), requests, device, strength)
 
-    def _method(self) -> "Method":
-        from diffusion_kit.families.registry import open_family
-        from diffusion_kit.methods.registry import method_for
+    def _any_export(self, step: int | None) -> Path:
+        "The folder with that step's export. If it is the run's result, no copy is made."
+        return (existing_export(self._folder.export, step, self.config.ema) or self.export(step)).parent
 
-        config, identity = self.config, self._folder.identity()
-        family = open_family(filled(config.model), identity["revision"], config.base_model)
-        if family.identity(config) != identity["model"]:
-            raise UserError(
-                f"The files of {config.model} have changed since this run. Put the model that it trained on back."
-            )
-        return method_for(config, family)
-
-    def _export(self, step: int | None = None, ema: bool = True, lasting: bool = False) -> Path:
-        "`export/` is replaced when the run goes on. A `lasting` export is under `exports/`, and stays."
-        from diffusion_kit.export.writer import existing_export, retire_export, write_export
-        from diffusion_kit.training.checkpoints import Checkpoint, newest_checkpoint
-
-        folder, kept = self._folder, by_step(self._folder.checkpoints)
-        averaged, raw = ema and self.config.ema, not ema and self.config.ema
-        wanted = max([*kept, folder.exported_step() or 0]) if step is None else step
-        main = existing_export(folder.export, wanted, averaged)
-        if main and not lasting:
-            return main
-        place = folder.exports / f"{step_name(wanted)}{'-raw' * raw}"
-        if (step is not None or raw) and (found := existing_export(place, wanted, averaged)):
-            return found
-        previewed = (
-            None if raw else next((f.parent for f in (folder.previews / step_name(wanted)).glob("*.safetensors")), None)
-        )
-        source: Checkpoint | Path | None
-        if step is None:
-            if not (source := newest_checkpoint(folder.checkpoints, warn)):
-                raise UserError(f"{self.path} has no checkpoint to export. Let it train first.")
-            wanted, place = source.step, folder.exports / f"{step_name(source.step)}{'-raw' * raw}"
-        elif not (source := (main and main.parent) or (Checkpoint(kept[step]) if step in kept else previewed)):
-            choices = a_few(map(str, kept if raw else self.kept_steps), 20) or "none"
-            raise UserError(f"Step {step} was not kept. Choose from those kept: {choices}.")
-        method = self._method()
-        if step is None and not raw and not folder.is_live:
-            retire_export(folder)
-            place = folder.export
-        patiently(lambda: place.parent.mkdir(exist_ok=True), f"write to {self.path}")
-        return write_export(method, folder, source, wanted, place, averaged)
-
-    def _show(self, live: bool = False) -> Any:
-        from diffusion_kit.ui.dashboard import Dashboard
-
-        return Dashboard(self).show(live)
+    def __repr__(self) -> str:
+        return f"<Run {short_path(self.path)}: {self.state} at step {self.step} of {self.config.steps}>"
 
     def _ipython_display_(self) -> None:
         if in_notebook():
-            self._show()
+            show_dashboard(self)
         else:
             print(repr(self))
+
+# %% ../nbs/lib/run.ipynb #e93ae557
+def in_notebook() -> bool:
+    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+
+
+def show_dashboard(run: Run, live: bool = False) -> Any:
+    "If `live`, the caller goes on to call the dashboard with each `Progress`."
+    from diffusion_kit.ui.dashboard import Dashboard
+
+    return Dashboard(run.path).show(live)

@@ -5,20 +5,20 @@
 # %% auto #0
 __all__ = ['StepResult', 'Step']
 
-# %% ../nbs/lib/step.ipynb #91acff99
+# %% ../nbs/lib/step.ipynb #a1bd5522
 import math
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from diffusion_kit.errors import UserError
-
-LossFn = Callable[[Any], Tensor]
-LOWEST_SCALE = 2.0**-10  # a gradient that still overflows here was never finite
+from diffusion_kit.update.passes import LossFn, Passes, cut, share_of
+from diffusion_kit.update.plain import Outcome, PlainBackend
+from diffusion_kit.update.scaling import LossScale
+from diffusion_kit.update.zero import ZeroBackend
 
 # %% ../nbs/lib/step.ipynb #b1c8cd5a
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class StepResult:
     overflows: int  # how often it was done again at a lower loss scale
     updated: bool  # False if the loss or gradient was not finite: then nothing has moved
 
-# %% ../nbs/lib/step.ipynb #f14d6854
+# %% ../nbs/lib/step.ipynb #3af36818
 class Step:
     "Call it with one update's samples and a function that gives one loss a sample."
 
@@ -47,78 +47,64 @@ class Step:
         scaler: torch.amp.GradScaler | None = None,  # for fp16; by default the accelerator's
         accelerator: Any = None,  # brings its autocast, its scaler and its processes
     ) -> None:
-        if accelerator and accelerator.distributed_type.value in ("DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA"):
-            raise UserError(f"Step cannot drive {accelerator.distributed_type.value}. Use one process, or DDP.")
-        self._model, self._accelerator, self._max_grad_norm = model, accelerator, max_grad_norm
+        kind = accelerator.distributed_type.value if accelerator else "NO"
+        if kind in ("FSDP", "MEGATRON_LM", "XLA"):
+            raise UserError(f"Step cannot drive {kind}. Use one process, DDP or DeepSpeed.")
+        self._accelerator = accelerator
+        self._rank: int = accelerator.process_index if accelerator else 0
+        self._processes: int = accelerator.num_processes if accelerator else 1
+        self._max_grad_norm = max_grad_norm
         # accelerate's wrappers decide for themselves when to step, and how often.
         self._optimizer: torch.optim.Optimizer = getattr(optimizer, "optimizer", optimizer)
         self._scheduler = getattr(scheduler, "scheduler", scheduler)
         self._after_update = list(after_update)
         self._scaler = scaler or getattr(accelerator, "scaler", None) or torch.amp.GradScaler("cpu", enabled=False)
-        self._half_applied = False  # True if an exception came while weights were moving
+        self._backend: PlainBackend | ZeroBackend
+        if kind == "DEEPSPEED":
+            self._backend = ZeroBackend(max_grad_norm, accelerator)
+        else:
+            self._backend = PlainBackend(model, self._optimizer, max_grad_norm, accelerator)
 
     def __call__(self, samples: Any, loss_fn: LossFn, micro_batch: int | None = None) -> StepResult:
         "With several processes, give each the same `samples`: it takes its own share."
-        if len(samples) == 0 or (micro_batch is not None and micro_batch < 1):
-            raise UserError("An update needs at least one sample, and `micro_batch` must be at least 1.")
-        lr, overflows, scaler = float(self._optimizer.param_groups[0]["lr"]), 0, self._scaler
-        scaler_before = scaler.state_dict()
+        passes = samples if isinstance(samples, Passes) else self._cut(samples, micro_batch)
+        lr = float(self._optimizer.param_groups[0]["lr"])
+        scale = LossScale(self._scaler)
         try:
-            while True:
-                self._optimizer.zero_grad()
-                total = self._accumulate(samples, loss_fn, micro_batch or len(samples))
-                scaler.unscale_(self._optimizer)
-                learning = [p for group in self._optimizer.param_groups for p in group["params"] if p.grad is not None]
-                norm = nn.utils.get_total_norm([p.grad for p in learning])
-                loss, grad_norm = total.item() / len(samples), norm.item()
-                scale = scaler.get_scale()
-                scaler.update()
-                if math.isfinite(loss) and math.isfinite(grad_norm):
-                    return StepResult(loss, grad_norm, self._apply(learning, norm), lr, overflows, updated=True)
-                if not (math.isfinite(loss) and LOWEST_SCALE < scaler.get_scale() < scale):  # scaling is not the cause
-                    scaler.load_state_dict(scaler_before)
-                    return StepResult(loss, grad_norm, grad_norm, lr, overflows, updated=False)
-                overflows += 1
+            outcome = self._attempt(passes, loss_fn, scale.value)
+            while not outcome.is_finite and math.isfinite(outcome.loss_sum) and scale.lower():
+                outcome = self._attempt(passes, loss_fn, scale.value)
+            clipped = outcome.grad_norm
+            if outcome.is_finite:
+                clipped = min(clipped, self._max_grad_norm or clipped)
+                scale.keep()
+                self._after_step()
         finally:
-            self._optimizer.zero_grad()
+            self._backend.clear()
+        loss = outcome.loss_sum / passes.count
+        return StepResult(loss, outcome.grad_norm, clipped, lr, scale.overflows, updated=outcome.is_finite)
 
-    def _accumulate(self, samples: Any, loss_fn: LossFn, micro_batch: int) -> Tensor:
-        "Leaves the update's scaled gradient on the parameters, and returns the sum of its losses."
-        accelerator, count = self._accelerator, len(samples)
-        rank, world = (accelerator.process_index, accelerator.num_processes) if accelerator else (0, 1)
-        first, end = count * rank // world, count * (rank + 1) // world
-        weight = float(end > first)  # a process with no share must still join the others' backward
-        pieces = [(start, min(start + micro_batch, end)) for start in range(first, end, micro_batch)] or [(0, 1)]
-        sums = []
-        for start, stop in pieces:
-            with accelerator.no_sync(self._model) if accelerator and stop != pieces[-1][1] else nullcontext():
-                with accelerator.autocast() if accelerator else nullcontext():
-                    losses = loss_fn(samples[start:stop])
-                if losses.shape != (stop - start,):
-                    raise UserError(
-                        f"`loss_fn` must give one loss a sample, of shape ({stop - start},), not "
-                        f"{tuple(losses.shape)}. "
-                        'Use reduction="none", then .flatten(1).mean(1).'
-                    )
-                summed = losses.float().sum() * weight
-                self._scaler.scale(summed * (world / count)).backward()  # DDP divides by the world size
-                sums.append(summed.detach())
-        total = torch.stack(sums).sum()
-        return accelerator.reduce(total, "sum") if world > 1 else total
+    def _cut(self, samples: Any, micro_batch: int | None) -> Passes:
+        count = len(samples)
+        if count == 0 or (micro_batch is not None and micro_batch < 1):
+            raise UserError("An update needs at least one sample, and `micro_batch` must be at least 1.")
+        return Passes(cut(samples, share_of(count, self._rank, self._processes), micro_batch or count), count)
 
-    def _apply(self, learning: list[nn.Parameter], norm: Tensor) -> float:
-        "Clip, step, schedule, hooks. Returns the gradient's norm after clipping."
-        if self._max_grad_norm and norm > self._max_grad_norm:
-            nn.utils.clip_grads_with_norm_(learning, self._max_grad_norm, norm)
-            norm = norm * self._max_grad_norm / (norm + 1e-6)  # torch's factor: no need to read every gradient again
-        self._half_applied = True
-        self._optimizer.step()
+    def _attempt(self, passes: Passes, loss_fn: LossFn, scale: float) -> Outcome:
+        self._backend.clear()
+        factor = scale * self._processes / passes.count  # the processes' gradients are averaged
+        loss_sum = torch.stack(self._backend.accumulate(loss_fn, passes.own, factor, ends=True)).sum()
+        if self._processes > 1:
+            loss_sum = self._accelerator.reduce(loss_sum, "sum")
+        return self._backend.finish(loss_sum, scale)
+
+    def _after_step(self) -> None:
         if self._scheduler is not None:
             self._scheduler.step()
-        for hook in self._after_update:
-            hook()
-        self._half_applied = False
-        return norm.item()
+        if self._after_update:
+            with self._backend.editing():
+                for hook in self._after_update:
+                    hook()
 
     def state_dict(self) -> dict[str, Any]:
         "The loss scale. The optimizer and the scheduler keep their own state."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/text.ipynb #893d70cd
+# %% ../nbs/lib/text.ipynb #6ce90870
 import codecs
 import re
 import unicodedata
@@ -14,6 +14,7 @@ from pathlib import Path
 
 from diffusion_kit.errors import UserError
 
+# %% ../nbs/lib/text.ipynb #3504865e
 RESAVE = "Save it as plain text in UTF-8 (in Excel: CSV UTF-8)."
 
 # %% ../nbs/lib/text.ipynb #731b73f0
@@ -77,8 +78,8 @@ def _decode_legacy(raw: bytes) -> str:
         return str(readings[0])
     raise UserError(f"It is not UTF-8, and its encoding cannot be told for sure. {RESAVE}")
 
-# %% ../nbs/lib/text.ipynb #20e21fc8
-def decode(raw: bytes) -> str:
+# %% ../nbs/lib/text.ipynb #b753a8f2
+def decode_text(raw: bytes) -> str:
     "The text in `raw`, with plain line ends and no byte-order marks."
     announced = _announced_encoding(raw)
     try:
@@ -97,9 +98,9 @@ def decode(raw: bytes) -> str:
 
 
 def read_text(path: str | Path) -> str:
-    "Like `decode`. An error does not name the file: the caller knows best what to call it."
+    "Like `decode_text`. An error does not name the file: the caller knows best what to call it."
     try:
-        return decode(Path(path).read_bytes())
+        return decode_text(Path(path).read_bytes())
     except OSError as error:
         raise UserError(f"It cannot be read: {error.strerror}.") from error
 

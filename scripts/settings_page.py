@@ -12,7 +12,9 @@ HEAD = """\
 
 Each setting is an argument of `Config`, a key in the flat TOML file, a flag of `diffusion-kit train` (with `-` for `_`)
 and a field of the form. Relative paths start from the working directory. A setting that the run has no use for is
-ignored with a warning. ✓ marks those that [may change when a run is resumed](resuming.md#what-may-change).
+ignored with a warning. The last column says [what a resume allows](resuming.md#what-may-change):
+"may change", "may move"
+for files that must hold the same, or nothing.
 
 ```toml
 method = "lora"
@@ -32,16 +34,21 @@ and the ways to save memory [follow the device](performance.md#the-plan).
 These are customary values, and have not been tuned on the real models. The [practice models](practice.md) have presets
 of their own."""
 
+ON_RESUME = {"fixed": "", "free": "may change", "content": "may move"}
+
 print(HEAD)
-for group, names in groupby(Config.model_fields, lambda name: about(name)["group"]):
-    print(f"## {group}\n\n| Setting | Default | Meaning | May change |\n|---|---|---|---|")
+for group, names in groupby(Config.model_fields, lambda name: about(name).group):
+    print(f"## {group}\n\n| Setting | Default | Meaning | On resume |\n|---|---|---|---|")
     for name in names:
         facts = about(name)
-        meaning = facts["help"].replace("<", "&lt;").replace("~", "\\~")
-        meaning += f" One of {', '.join(f'`{word}`' for word in facts['choices'])}." * bool(facts["choices"])
-        meaning += f" Only for {' and '.join(facts['only'])}." * bool(facts["only"])
-        default = "" if facts["default"] is None else f"`{str(facts['default']).lower()}`"
-        print(f"| `{name}` | {default} | {meaning} | {'✓' * (facts['free'] and name != 'out')} |")
+        meaning = facts.help.replace("<", "&lt;").replace("~", "\\~")
+        if facts.choices:
+            meaning += f" One of {', '.join(f'`{word}`' for word in facts.choices)}."
+        if facts.only:
+            meaning += f" Only for {' and '.join(facts.only)}."
+        allowed = "" if name in ("out", "captions", "exclude") else ON_RESUME[facts.on_resume]
+        default = "" if facts.default is None else f"`{str(facts.default).lower()}`"
+        print(f"| `{name}` | {default} | {meaning} | {allowed} |")
     print()
 print(f"## Defaults that follow the method\n\n| Setting | {' | '.join(METHODS)} |\n|---|{'---|' * len(METHODS)}")
 for name in dict.fromkeys(name for method in METHODS.values() for name in method.defaults):

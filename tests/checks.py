@@ -1,4 +1,4 @@
-"""Checks that the product must pass, and that test_faults.py shows can fail."""
+"""Checks that the product must pass, and that test_injected_faults.py shows can fail."""
 
 import logging
 import re
@@ -37,7 +37,7 @@ def base_pipeline(model):
 
 
 def check_learned(run):
-    assert share_matched(stock(run), run) >= LEARNED[run.config.method]
+    assert share_matched(stock(run), run) >= LEARNED[run.config.method], "the subject was not learned"
 
 
 def check_split(config, micro_batch, tolerance=1e-3):
@@ -45,8 +45,12 @@ def check_split(config, micro_batch, tolerance=1e-3):
     whole = go(config.replace(micro_batch=config.batch_size), remember_start(start))
     split = go(config.replace(micro_batch=micro_batch, out=f"{config.out}-split"))
     for group in ("weights", "ema")[: 1 + config.ema]:
-        assert distance(saved(split, group), saved(whole, group)) < tolerance * distance(saved(whole, group), start)
-    assert [line["lr"] for line in split.metrics] == [line["lr"] for line in whole.metrics]
+        assert distance(saved(split, group), saved(whole, group)) < tolerance * distance(saved(whole, group), start), (
+            f"the split changed the {group}"
+        )
+    assert [line["lr"] for line in split.metrics] == [line["lr"] for line in whole.metrics], (
+        "the split changed the schedule"
+    )
     for name in ("loss", "grad_norm"):
         a, b = (torch.tensor([line[name] for line in run.metrics]) for run in (whole, split))
         assert torch.allclose(a, b, rtol=10 * tolerance)
@@ -78,7 +82,7 @@ def check_max_norm(config):
     run = go(config.replace(ema=False))
     weights = load_file(run.export())
     norms = [(weights[k.replace("lora_A", "lora_B")] @ weights[k]).norm().item() for k in weights if "lora_A" in k]
-    assert max(norms) <= config.max_norm * 1.001
+    assert max(norms) <= config.max_norm * 1.001, "the export is over the limit"
     last = run.metrics[-1]
     assert last["max_norm_scaled"] > 0
     assert abs(last["max_norm_largest"] - max(norms)) < 1e-6

@@ -13,6 +13,13 @@ from PIL import Image
 from safetensors.torch import load_file, save
 
 from diffusion_kit import Callback, Config, train
+from diffusion_kit.families.base import SampleRequest
+from diffusion_kit.runtime.components import Components
+from diffusion_kit.runtime.encodings import Encodings
+from diffusion_kit.runtime.sampling import sample
+from diffusion_kit.training.batches import losses, make_batch
+from diffusion_kit.training.examples import Examples
+from diffusion_kit.training.plan import make_plan
 
 METHODS = ["textual_inversion", "dreambooth", "lora"]
 CLI = [str(Path(sys.executable).with_name("diffusion-kit"))]
@@ -53,6 +60,46 @@ def full(method, **changes):
 
 def go(config, *callbacks):
     return train(config, callbacks, progress=False)
+
+
+class Loaded:
+    "A config's models with what learns attached, outside any loop."
+
+    def __init__(self, config, attach=True):
+        self.plan = plan = make_plan(config)
+        self.family, self.items = plan.method.family, plan.dataset.pool.items
+        self.components = Components(
+            self.family, torch.device("cpu"), plan.placement.precision, plan.placement.quantize
+        )
+        self.encodings = Encodings(self.components)
+        self.examples = Examples(plan.settings, plan.dataset, plan.dataset.class_items)
+        if attach:
+            plan.method.attach(self.components)
+
+    def batch(self, count=None):
+        return make_batch(self.encodings, self.family.objective(), self.examples.of_update(0)[:count])
+
+    def given_to_denoiser(self, count=1):
+        return given_to(self.components.denoiser, lambda: losses(self.components, self.batch(count)))
+
+    def latents(self, shape, flip=False):
+        return self.encodings.cache.get(*self.encodings.latent_entry(self.items[0], shape, flip))
+
+    def sample(self, *request, **more):
+        return sample(self.encodings, SampleRequest(*request, **more))
+
+
+def given_to(model, action):
+    "The keyword arguments of the first call of `model` during `action`."
+    seen = []
+    with model.register_forward_pre_hook(lambda _, args, kwargs: seen.append(kwargs), with_kwargs=True):
+        action()
+    return seen[0]
+
+
+def samples_of(config, updates=1):
+    examples = Loaded(config, attach=False).examples
+    return [example.sample for update in range(updates) for example in examples.of_update(update)]
 
 
 def stop_at(step):
@@ -161,9 +208,7 @@ def group_environment():
 
 def on_two_processes(script, *arguments):
     "Runs a script of this folder as a user's torchrun would, on loopback. Returns what it printed."
-    start = (
-        "import sys, diffusion_kit.training.supervisor as s; s.torchrun(2, sys.argv[1:], codes := {}); exit(len(codes))"
-    )
+    start = "import sys, diffusion_kit.training.supervisor as s; exit(len(s.torchrun(2, sys.argv[1:], 'logs')))"
     command = [sys.executable, "-c", start, sys.executable, ROOT / "tests" / script, *arguments]
     done = subprocess.run(command, env=group_environment(), capture_output=True, text=True, timeout=1200)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-9000:]

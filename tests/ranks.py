@@ -12,7 +12,7 @@ from helpers import OnStart, denoiser
 
 from diffusion_kit import Config, UserError, launch, train
 from diffusion_kit.data.cache import Cache
-from diffusion_kit.families.models import Models
+from diffusion_kit.families.base import Family
 
 dist.init_process_group("gloo")
 rank = dist.get_rank()
@@ -20,13 +20,13 @@ rank = dist.get_rank()
 
 def log(name):
     "Notes each call of a method, by rank."
-    kind = {"write": Cache, "sample": Models}[name]
+    kind = {"write": Cache, "denoise": Family}[name]
     real = getattr(kind, name)
 
     def logged(self, *args, **kwargs):
         with Path(f"{path.stem}.{name}.{rank}").open("a") as file:
-            print(repr(args[: 1 + (name == "sample")]), file=file)
-        if path.stem.startswith("slow") and name == "sample":
+            print(repr(args[0] if name == "write" else args[3].seed), file=file)
+        if path.stem.startswith("slow") and name == "denoise":
             time.sleep(6)
         return real(self, *args, **kwargs)
 
@@ -37,13 +37,14 @@ def really_has(trainer):
     "From the objects themselves, not from what the trainer reports."
     model, stage = trainer._learner.step, trainer.config.deepspeed
     if stage:
-        engine = model.zero.engine
+        engine = model._backend.engine
         assert (type(engine).__name__, engine.world_size) == ("DeepSpeedEngine", 2)
         assert int(engine.zero_optimization_stage()) == int(stage[4])
         assert bool(engine.zero_offload_optimizer()) == stage.endswith("offload")
         assert all(hasattr(p, "ds_id") == (stage == "zero3") for p in trainer.parameters.values())
     else:
-        assert (type(model._model).__name__, model._model.process_group.size()) == ("DistributedDataParallel", 2)
+        wrapper = model._backend.model
+        assert (type(wrapper).__name__, wrapper.process_group.size()) == ("DistributedDataParallel", 2)
 
 
 def spoil(times):
@@ -72,7 +73,7 @@ def fail_on_second_rank(trainer):
 
 
 log("write")
-log("sample")
+log("denoise")
 for path in sorted(Path(sys.argv[1]).glob("*.toml")):
     config, kind = Config.load(path), path.stem.split("-")[0]
     if kind == "nan":

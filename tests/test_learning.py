@@ -45,7 +45,7 @@ def test_a_wrong_target_fails_the_same_check(method, target, monkeypatch):
 
         monkeypatch.setattr(kind, "__call__", wrong)
     run = practice_run(method)
-    with pytest.raises(AssertionError):
+    with pytest.raises(AssertionError, match="the subject was not learned"):
         check_learned(run)
 
 

@@ -34,21 +34,21 @@ from torch._subclasses import FakeTensorMode
 from torch.autograd.graph import saved_tensors_hooks
 
 from diffusion_kit import Config, UserError, practice_path
+from diffusion_kit.engines.hardware import describe_device
 from diffusion_kit.lora import add_lora
-from diffusion_kit.training.hardware import describe
-from diffusion_kit.training.memory import Choice, Job
+from diffusion_kit.planning.memory import Footprint
 from diffusion_kit.training.plan import make_plan
 
 GB = 2**30
 DEVICES = {
-    "T4": describe("cuda", "Tesla T4", 14.7 * GB, 7),
-    "P100": describe("cuda", "Tesla P100", 15.9 * GB, 6),
-    "L4": describe("cuda", "NVIDIA L4", 22 * GB, 8),
-    "A100": describe("cuda", "NVIDIA A100", 39.5 * GB, 8),
-    "MPS": describe("mps", "Apple's GPU", 10.7 * GB),
-    "CPU": describe("cpu", "the CPU", 24 * GB),
-    "large CPU": describe("cpu", "the CPU", 500 * GB),
-    "bare T4": describe("cuda", "Tesla T4", 14.7 * GB, 7, bitsandbytes=False),
+    "T4": describe_device("cuda", "Tesla T4", 14.7 * GB, 7),
+    "P100": describe_device("cuda", "Tesla P100", 15.9 * GB, 6),
+    "L4": describe_device("cuda", "NVIDIA L4", 22 * GB, 8),
+    "A100": describe_device("cuda", "NVIDIA A100", 39.5 * GB, 8),
+    "MPS": describe_device("mps", "Apple's GPU", 10.7 * GB),
+    "CPU": describe_device("cpu", "the CPU", 24 * GB),
+    "large CPU": describe_device("cpu", "the CPU", 500 * GB),
+    "bare T4": describe_device("cuda", "Tesla T4", 14.7 * GB, 7, bitsandbytes=False),
 }
 
 
@@ -140,7 +140,7 @@ def test_the_estimated_activations_are_what_autograd_keeps_at_full_size(planned,
     "On tensors that have shapes and no numbers."
     plan = planned("large CPU", model, method)
     config, family, kept = plan.config, plan.method.family, {}
-    network, shape = copy.deepcopy(family.source.outline(family.denoiser)), family.latent_shape(config, plan.size)
+    network, shape = copy.deepcopy(family.source.outline(family.denoiser)), family.noise_shape(config.size)
     if method == "lora":
         add_lora(network, config.targets)
     with FakeTensorMode(allow_non_fake_inputs=True):
@@ -156,7 +156,7 @@ def test_the_estimated_activations_are_what_autograd_keeps_at_full_size(planned,
             family.predict(network, noisy, torch.ones(1), given)
     weights = {p.untyped_storage()._cdata for p in network.parameters()}
     measured = sum(t.untyped_storage().nbytes() for key, t in kept.items() if key not in weights)
-    estimate = Job(plan.method, plan.size, "fp32").activations(Choice(1))
+    estimate = Footprint(plan.method).activations(plan.placement)
     print(f"estimate {estimate / measured:.2f} of what is kept: {model} {method}")
     assert estimate == pytest.approx(measured, rel=0.2)
 

@@ -26,7 +26,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from diffusion_kit import Callback, Config, Run, UserError, practice_path
-from diffusion_kit.families.models import Models
+from diffusion_kit.families.base import Family
 from diffusion_kit.randomness import generator
 from diffusion_kit.training.plan import make_plan
 
@@ -118,7 +118,7 @@ def test_norm_decay_pulls_to_the_vocabularys_median():
 @pytest.mark.parametrize(("template", "phrase"), [("object", "photo of"), ("style", "in the style of <new>")])
 def test_templates_stand_in_for_captions(template, phrase):
     plan = make_plan(quick("textual_inversion", data=[picture(0)], token="<new>", template=template))
-    captions = plan.method.captions(plan.items[0])
+    captions = plan.method.captions(plan.dataset.pool.items[0])
     assert len(set(captions)) > 5 and all("<new>" in caption for caption in captions) and phrase in captions[0]
 
 
@@ -131,15 +131,15 @@ def test_a_caption_without_the_token_still_teaches_it():
 @pytest.fixture
 def drawn(monkeypatch):
     "The seeds of the pictures drawn. A first entry of `interrupt the third` does just that."
-    seeds, sample = [], Models.sample
+    seeds, sample = [], Family.denoise
 
-    def recording(self, prompt, seed, *args, **options):
+    def recording(self, denoiser, text, negative, request, on_step):
         if seeds[:1] == ["interrupt the third"] and len(seeds) == 3:
             raise KeyboardInterrupt
-        seeds.append(seed)
-        return sample(self, prompt, seed, *args, **options)
+        seeds.append(request.seed)
+        return sample(self, denoiser, text, negative, request, on_step)
 
-    monkeypatch.setattr(Models, "sample", recording)
+    monkeypatch.setattr(Family, "denoise", recording)
     return seeds
 
 
@@ -229,7 +229,7 @@ def test_strength_runs_from_the_untrained_model_to_the_trained(method):
 def test_class_pictures_inside_the_data_are_not_the_subject():
     dataset(3, "photos/class")
     plan = make_plan(quick(data=dataset(2), class_prompt="a heart", class_data="photos/class", class_images=2))
-    assert (len(plan.items), len(plan.class_items)) == (2, 2)
+    assert (len(plan.dataset.pool.items), len(plan.dataset.class_items)) == (2, 2)
 
 
 @pytest.mark.parametrize("method", METHODS)

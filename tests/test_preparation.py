@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_identical, dataset, go, picture, quick
+from helpers import Loaded, assert_identical, dataset, go, picture, quick, samples_of
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -16,7 +16,6 @@ from diffusion_kit import UserError, practice_path
 from diffusion_kit.data import cache
 from diffusion_kit.data.captions import Variants
 from diffusion_kit.data.sampling import Order, bucket_sizes
-from diffusion_kit.training.examples import Examples
 from diffusion_kit.training.plan import make_plan
 
 
@@ -43,8 +42,10 @@ def test_buckets_fit_the_model_and_the_area(multiple, step):
 
 def test_pictures_keep_their_shape_and_none_is_dropped():
     sizes = [(90, 60), (60, 90), (64, 64), (900, 30)]
-    plan = make_plan(quick(data=dataset(4, sizes=sizes), buckets=True, batch_size=4))
-    got = {example.item.path: example.size for [example] in Examples(plan, []).slots(0)}
+    got = {
+        sample.item.path: sample.shape
+        for sample in samples_of(quick(data=dataset(4, sizes=sizes), buckets=True, batch_size=4))
+    }
     assert got == {"0.png": (40, 24), "1.png": (24, 40), "2.png": (32, 32), "3.png": (40, 24)}
 
 
@@ -67,8 +68,7 @@ def test_variants_keep_the_trigger_and_are_all_known_beforehand(tags, place, see
 
 def test_variants_need_no_encoder_once_training_has_begun(loads):
     config = quick(data=dataset(3), caption_dropout=0.3, shuffle_tags=True, steps=8)
-    plan = make_plan(config.replace(trigger="sks heart"))
-    used = {example.caption for update in range(8) for [example] in Examples(plan, []).slots(update)}
+    used = {sample.caption for sample in samples_of(config.replace(trigger="sks heart"), updates=8)}
     assert "sks heart" in used and len(used) > 6
     go(config)
     assert loads == ["text_encoder", "text_encoder_2", "vae", "transformer"]
@@ -94,10 +94,10 @@ def test_a_mask_is_cropped_and_flipped_with_its_picture(kind):
     else:
         mask.save("photos/a-masklabel.png")
     image.save("photos/a.png")
-    plan = make_plan(quick(data="photos", prompt="a heart", masked_loss=True))
+    loaded = Loaded(quick(data="photos", prompt="a heart", masked_loss=True))
     for flip in (False, True):
-        entry = plan.models.cache.get(*plan.models.latent_job(plan.items[0], (32, 32), flip))
-        drawn = plan.models.family.pixels(plan.models.visit("vae"), entry["mean"])[0, :, 16, 2::4]
+        entry = loaded.latents((32, 32), flip)
+        drawn = loaded.family.codec.pixels(loaded.components.load_codec(), entry["mean"])[0, :, 16, 2::4]
         expected = [True] * 2 + [False] * 6
         assert (
             (entry["mask"][0, 0, 4] > 0.5).tolist()

@@ -66,7 +66,7 @@ def test_every_engine_gives_the_one_process_run(engine):
         assert stock(run)
         first, second = calls(name, "write")
         assert first and second and not first & second, "the cache was not shared out"
-    drawn = [{call for call in own if not call.endswith(", 0)")} for own in calls("dreambooth", "sample")]
+    drawn = [own - {"0"} for own in calls("dreambooth", "denoise")]  # previews have the seed 0
     assert [len(own) for own in drawn] == [2, 1], "the class images were not shared out"
 
 

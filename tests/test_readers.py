@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from diffusion_kit import Config, UserError, check
-from diffusion_kit.text import decode
+from diffusion_kit.text import decode_text
 
 UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 WESTERN = [
@@ -62,7 +62,7 @@ def test_a_sidecar_in_any_spelling(caption, encoding, end, form, name):
 @pytest.mark.parametrize("encoding", ["cp1252", "mac_roman"])
 @pytest.mark.parametrize("caption", WESTERN)
 def test_older_western_encodings(caption, encoding):
-    assert decode(caption.encode(encoding)) == caption
+    assert decode_text(caption.encode(encoding)) == caption
 
 
 @pytest.mark.parametrize(
@@ -232,7 +232,7 @@ def test_a_config_in_any_spelling(prompt, encoding, end):
         ("steps = true", "`steps` cannot be True"),
         ("lr = nan", "`lr` cannot be nan"),
         ("self = 1", "no setting `self`"),
-        ("format = 2", "Upgrade"),
+        ("format = 99", "Upgrade"),
     ],
 )
 def test_a_wrong_config_names_its_cause(text, cause):

@@ -24,8 +24,8 @@ from helpers import (
 )
 
 from diffusion_kit import Callback, Config, Run, UserError, practice_path
+from diffusion_kit.engines.hardware import Hardware
 from diffusion_kit.training import plan
-from diffusion_kit.training.hardware import Hardware
 
 
 def snapshot(folder):
@@ -105,10 +105,10 @@ def test_previews_and_validation_leave_the_models_as_they_were(precision):
 
 def test_validation_has_fixed_noise_and_its_pictures_are_never_trained_on():
     config = quick(lr=1e-30, validation_split=0.4, validate_every=1)
-    run, made = go(config), plan.make_plan(config)
+    run, made = go(config), plan.make_plan(config).dataset
     assert len({line["val_loss"] for line in run.metrics}) == 1 < len({line["loss"] for line in run.metrics})
-    assert (len(made.items), len(made.validation)) == (3, 2)
-    assert not {item.digest for item in made.items} & {item.digest for item in made.validation}
+    assert (len(made.pool.items), len(made.validation.items)) == (3, 2)
+    assert not {item.digest for item in made.pool.items} & {item.digest for item in made.validation.items}
 
 
 def test_a_finished_run_says_so_and_raising_steps_continues_it():

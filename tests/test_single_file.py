@@ -11,8 +11,8 @@ from helpers import distance, go, quick, saved, stock, stop_at
 from safetensors.torch import load_file, save_file
 
 from diffusion_kit import UserError, practice_path
-from diffusion_kit.families.registry import open_family
 from diffusion_kit.families.sdxl import original_name
+from diffusion_kit.loading.single_file import open_source
 from diffusion_kit.training.plan import make_plan
 
 UNET = [(r"(_block\S*\.\d+)\.norm1$", r"\1.in_layers.0"), (r"(_block\S*\.\d+)\.norm2$", r"\1.out_layers.0")]
@@ -139,7 +139,7 @@ def test_zero_terminal_snr_is_taken_from_the_file(epsilon_sd):
     config = job(
         single_file("practice-sd", v_pred=torch.zeros(0), ztsnr=torch.zeros(0)), base_model=epsilon_sd, steps=1
     )
-    for levels in (make_plan(config).method.family.objective(config), stock(go(config)).scheduler):
+    for levels in (make_plan(config).method.family.objective(), stock(go(config)).scheduler):
         assert levels.alphas_cumprod[-1] == 0
 
 
@@ -148,7 +148,7 @@ def test_sdxls_projection_under_its_other_name():
     projection = tensors.pop(key).T.contiguous()
     save_file(tensors, "without.safetensors")
     save_file(tensors | {f"{key}.weight": projection}, "with.safetensors")
-    source = open_family("with.safetensors", base="untrained-sdxl").source
+    source = open_source("with.safetensors", base="untrained-sdxl")
     assert torch.equal(source.load_model("text_encoder_2", torch.float32).text_projection.weight, projection)
     with pytest.raises(UserError, match="text_projection"):
         go(job("without.safetensors", base_model="untrained-sdxl"))

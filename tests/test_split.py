@@ -46,18 +46,21 @@ def test_max_norm_bounds_the_export():
 
 def plain_loss(pipe, example, sd3):
     "One sample's loss, from stock components. Only the choice of picture, caption and seeds is the package's."
-    pixels = pipe.image_processor.preprocess(Image.open(example.item.picture))
-    posterior = pipe.vae.encode(pixels.flip(-1) if example.flip else pixels).latent_dist
+    pixels = pipe.image_processor.preprocess(Image.open(example.sample.item.picture))
+    posterior = pipe.vae.encode(pixels.flip(-1) if example.sample.flip else pixels).latent_dist
     draw = generator(*example.address)
     latent = posterior.sample(draw) - (pipe.vae.config.shift_factor or 0)
     clean, noise = latent * pipe.vae.config.scaling_factor, torch.randn(latent.shape, generator=draw)
     if sd3:
         sigma = torch.special.ndtri(torch.tensor([example.quantile])).sigmoid()
         sigma = 3 * sigma / (1 + 2 * sigma)
-        text, _, pooled, _ = pipe.encode_prompt(example.caption, None, None, max_sequence_length=1)
+        text, _, pooled, _ = pipe.encode_prompt(example.sample.caption, None, None, max_sequence_length=1)
         answer = pipe.transformer((1 - sigma) * clean + sigma * noise, text, pooled, 1000 * sigma).sample
         return F.mse_loss(answer, noise - clean)
-    t, text = torch.tensor([int(1000 * example.quantile)]), pipe.encode_prompt(example.caption, "cpu", 1, False)[0]
+    t, text = (
+        torch.tensor([int(1000 * example.quantile)]),
+        pipe.encode_prompt(example.sample.caption, "cpu", 1, False)[0],
+    )
     answer = pipe.unet(pipe.scheduler.add_noise(clean, noise, t), t, text).sample
     return F.mse_loss(answer, pipe.scheduler.get_velocity(clean, noise, t))
 
@@ -87,8 +90,8 @@ def test_updates_match_plain_pytorch(method):
     optimizer = torch.optim.AdamW(params.values(), lr=run.config.lr, weight_decay=0.01)
 
     for update, line in enumerate(run.metrics):
-        slots = Examples(plan, plan.class_items).slots(update)
-        losses = torch.stack([torch.stack([plain_loss(pipe, e, method == "lora") for e in slot]) for slot in slots])
+        examples = Examples(plan.settings, plan.dataset, plan.dataset.class_items).of_update(update)
+        losses = torch.stack([plain_loss(pipe, example, method == "lora") for example in examples]).view(3, -1)
         loss = losses[:, 0].mean() + 0.5 * losses[:, 1:].sum(1).mean()
         optimizer.zero_grad()
         loss.backward()

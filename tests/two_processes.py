@@ -9,7 +9,6 @@ from accelerate import Accelerator, DeepSpeedPlugin, InitProcessGroupKwargs
 from safetensors.torch import load_file
 from torch import nn
 
-from diffusion_kit import UserError
 from diffusion_kit.lora import add_lora, register_lora_hooks
 from diffusion_kit.step import Step
 
@@ -54,8 +53,6 @@ if engine == "ddp":
         )
     torch.testing.assert_close(both.state_dict(), alone.state_dict())
 else:
-    with pytest.raises(UserError, match="DEEPSPEED"):
-        Step(model, optimizer, accelerator=accelerator)
     accelerator.backward(model(samples).square().mean())
 
 assert not torch.equal(answer(), before)

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/cache.ipynb #8e4470f4
+# %% ../../nbs/lib/data/cache.ipynb #fe4f5108
 import hashlib
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
@@ -19,17 +19,27 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from diffusion_kit.errors import UserError
-from diffusion_kit.files import digest, patiently, write_file
+from diffusion_kit.files import digest, with_retries, write_file
 
+# %% ../../nbs/lib/data/cache.ipynb #c2f03bb8
 Tensors = dict[str, Tensor]
 CACHE_FORMAT = 1
 MEMORY_BYTES = 64 * 2**20
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
-# %% ../../nbs/lib/data/cache.ipynb #bc017a24
+# %% ../../nbs/lib/data/cache.ipynb #c81996a1
+class CacheEntry(NamedTuple):
+    "What `Cache.get` takes."
+
+    key: Any
+    compute: Callable[[], Tensors]
+    what: str  # names the entry in an error
+
+
 class Cache:
     def __init__(self, folder: Path, precision: str = "fp32") -> None:
-        self.folder, self.precision = folder, precision
+        self.folder = folder
+        self.precision = precision
         self.recent: OrderedDict[str, Tensors] = OrderedDict()
         self.held_bytes = 0
 
@@ -46,10 +56,11 @@ class Cache:
         return None
 
     def write(self, key: Any, tensors: Tensors, what: str) -> Tensors:
-        "`what` names the entry in an error."
-        dtype, path = DTYPES[self.precision], self._path(key)
-        # Widening adds nothing, so a 16-bit encoder's output stays as it is in an fp32 cache.
-        stored = {k: v.detach().to("cpu", v.dtype if dtype == torch.float32 else dtype) for k, v in tensors.items()}
+        path = self._path(key)
+        stored = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
+        if self.precision != "fp32":  # widening adds nothing, so a 16-bit encoder's output stays as it is
+            dtype = DTYPES[self.precision]
+            stored = {name: t.to(dtype) if t.is_floating_point() else t for name, t in stored.items()}
         if not all(v.isfinite().all() for v in stored.values()):
             if all(v.isfinite().all() for v in tensors.values()):
                 raise UserError(f"The encoding of {what} is too large for fp16. Set `cache_precision` to fp32 or bf16.")
@@ -63,7 +74,7 @@ class Cache:
             path.parent.mkdir(parents=True, exist_ok=True)
             write_file(path, hashlib.sha256(content).digest() + content, durable=False)
 
-        patiently(store, f"write to the cache in {self.folder} (`cache_dir` moves it)")
+        with_retries(store, f"write to the cache in {self.folder} (`cache_dir` moves it)")
         return load(content)
 
     def get(self, key: Any, compute: Callable[[], Tensors], what: str) -> Tensors:
@@ -71,12 +82,12 @@ class Cache:
         name = repr(key)
         if name not in self.recent:
             self.recent[name] = self.read(key) or self.write(key, compute(), what)
-            self.held_bytes += _weight(self.recent[name])
+            self.held_bytes += _bytes_of(self.recent[name])
         self.recent.move_to_end(name)
         while self.held_bytes > MEMORY_BYTES and len(self.recent) > 1:
-            self.held_bytes -= _weight(self.recent.popitem(last=False)[1])
+            self.held_bytes -= _bytes_of(self.recent.popitem(last=False)[1])
         return self.recent[name]
 
 
-def _weight(tensors: Tensors) -> int:
+def _bytes_of(tensors: Tensors) -> int:
     return sum(tensor.nbytes + 1024 for tensor in tensors.values())  # Python's own share matters for tiny tensors

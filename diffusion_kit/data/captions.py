@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/captions.ipynb #31ecb56e
+# %% ../../nbs/lib/data/captions.ipynb #8a5af151
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from diffusion_kit.data.items import Item, Problem
 from diffusion_kit.randomness import chooser
 
+# %% ../../nbs/lib/data/captions.ipynb #d3c8913d
 SHUFFLES = 8
 FILLER = {"a", "an", "the", "of", "on", "in", "at", "with", "and", "is", "photo", "picture", "image"}
 
@@ -69,21 +69,15 @@ class Variants:
             else self.shuffled(caption, int(draw.random() * SHUFFLES))
         )
 
-# %% ../../nbs/lib/data/captions.ipynb #3cd59fcb
-def overlong(
-    captioned: Iterable[tuple[Item, str]], readers: Mapping[str, tuple[Any, int]], trigger: str
-) -> Iterator[Problem]:
-    "One warning for each item that some encoder cuts. `readers` maps an encoder's name to its tokenizer and length."
-    for item, caption in captioned:
-        for name, (tokenizer, length) in sorted(readers.items(), key=lambda reader: reader[1][1]):
-            tokens = tokenizer(caption, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-            room = length - tokenizer.num_special_tokens_to_add()
-            if len(tokens.input_ids) > room > 0:
-                cut = tokens.offset_mapping[room][0]
-                lost = _trigger_in(caption, trigger) != _trigger_in(caption[:cut], trigger)
-                ending = f"That cuts off the trigger, {trigger!r}: move it to the front." if lost else "Shorten it."
-                message = f"Its caption is too long: {name} reads {room} of its {len(tokens.input_ids)} tokens"
-                yield Problem(
-                    item.path, "warning", f"{message}, and stops before {caption[cut : cut + 30]!r}. {ending}"
-                )
-                break
+# %% ../../nbs/lib/data/captions.ipynb #7d95a912
+def overlong(caption: str, encoder: str, tokenizer: Any, room: int, trigger: str) -> str | None:
+    "A warning, if the caption has more than `room` tokens."
+    tokens = tokenizer(caption, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    if not len(tokens.input_ids) > room > 0:
+        return None
+    cut = tokens.offset_mapping[room][0]
+    message = f"Its caption is too long: {encoder} reads {room} of its {len(tokens.input_ids)} tokens"
+    message += f", and stops before {caption[cut : cut + 30]!r}."
+    if _trigger_in(caption, trigger) != _trigger_in(caption[:cut], trigger):
+        return f"{message} That cuts off the trigger, {trigger!r}: move it to the front."
+    return f"{message} Shorten it."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check']
 
-# %% ../../nbs/lib/data/check.ipynb #9da4afb4
+# %% ../../nbs/lib/data/check.ipynb #8e36714a
 import hashlib
 import os
 import re
@@ -25,7 +25,8 @@ from diffusion_kit.data.sources import Source, find_items
 from diffusion_kit.errors import UserError
 from diffusion_kit.files import file_digest
 
-Progress = Callable[[int, int], object]  # done, total
+# %% ../../nbs/lib/data/check.ipynb #6b64a55b
+OnProgress = Callable[[int, int], object]  # done, total
 CLIP_TOKENS = 75  # of 77, between the start and end marks
 
 # %% ../../nbs/lib/data/check.ipynb #80f85b96
@@ -90,8 +91,8 @@ class _Duplicates:
         stored += thumbnail
         return None
 
-# %% ../../nbs/lib/data/check.ipynb #89ea1bef
-def examine(report: Report, progress: Progress, masks: bool = False, timing: Timing | None = None) -> None:
+# %% ../../nbs/lib/data/check.ipynb #5027ba83
+def examine(report: Report, progress: OnProgress, masks: bool = False, timing: Timing | None = None) -> None:
     "Decode the items that `find_items` found. The bad ones move to the problems."
     items, report.items = report.items, []
     duplicates, by_digest, remarks = _Duplicates(), dict[str, Item](), dict[str, str]()
@@ -118,6 +119,23 @@ def examine(report: Report, progress: Progress, masks: bool = False, timing: Tim
     if not items and not report.errors:
         kind, formats = ("clips", "MP4, MOV, WebM or GIF") if timing else ("pictures", FORMAT_NAMES)
         report.problems.append(Problem(".", "error", f"There are no {kind} here. Add some, as {formats}."))
+
+
+def require_usable(
+    report: Report, what: str, skip_bad: bool, progress: bool, masks: bool = False, timing: Timing | None = None
+) -> None:
+    "Examine the items, raise if any is bad, and put them in the order of their content."
+    with tqdm(total=len(report.items), desc="Checking pictures", disable=not progress, leave=False, delay=0.5) as bar:
+        examine(report, lambda done, _: bar.update(done - bar.n), masks, timing)
+    if report.errors and not (skip_bad and report.items):
+        fix = "\nMend or remove these files, or set `skip_bad` to train without them." if report.items else ""
+        listed = "\n".join(f"  {problem.message if problem.path == '.' else problem}" for problem in report.errors)
+        raise UserError(f"Cannot train on {what}:\n{listed}{fix}")
+    if masks and not any(item.mask_digest for item in report.items):
+        raise UserError(
+            "`masked_loss` is on, and no picture has a mask. Add transparency, or NAME-masklabel.png files."
+        )
+    report.items.sort(key=lambda item: (item.digest, item.caption or "", item.repeats, item.mask_digest))
 
 
 def advice(items: list[Item], resolution: Size, captions_needed: bool) -> Iterator[Problem]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/clips.ipynb #1a5bb940
+# %% ../../nbs/lib/data/clips.ipynb #b39308ad
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,6 +20,7 @@ from diffusion_kit.data.images import Picture, png_bytes
 from diffusion_kit.errors import UserError
 from diffusion_kit.files import write_file
 
+# %% ../../nbs/lib/data/clips.ipynb #32ddb53a
 CLIP_SUFFIXES = (".mp4", ".m4v", ".mov", ".webm", ".mkv", ".gif")
 CONTAINERS = "mov,mp4,matroska,webm,gif"  # and no playlists, which would open other files
 SLACK = 0.005  # seconds: containers round their times
@@ -36,7 +37,7 @@ def pyav() -> Any:
         raise UserError("Clips need PyAV, which is not installed. Run: pip install av") from None
     return av
 
-# %% ../../nbs/lib/data/clips.ipynb #94e87592
+# %% ../../nbs/lib/data/clips.ipynb #0df5846e
 class Timing(NamedTuple):
     frames: int = 49
     rate: float = 8.0
@@ -45,13 +46,13 @@ class Timing(NamedTuple):
     def usable(self, available: int) -> int:
         needed = min(9, self.frames) if self.shorter else self.frames
         if available < needed:
-            fix = "Use a longer clip" + ("" if self.shorter else ", lower `frames`, or turn `buckets` on")
+            fix = "Use a longer clip" if self.shorter else "Use a longer clip, lower `frames`, or turn `buckets` on"
             raise UserError(
                 f"It is too short: {available} of the {needed} frames needed at {self.rate:g} a second. {fix}."
             )
         return self.frames if available >= self.frames else (available - 1) // 8 * 8 + 1
 
-# %% ../../nbs/lib/data/clips.ipynb #c35107fb
+# %% ../../nbs/lib/data/clips.ipynb #6fa2e5e4
 @contextmanager
 def _video_stream(path: str | Path) -> Iterator[Any]:
     "Whatever goes wrong in the block becomes a `UserError` that does not name the file."
@@ -81,7 +82,10 @@ def _promised_seconds(stream: Any) -> float:
 
 def _on_show(stream: Any, count: int, rate: float) -> Iterator[Any]:
     "The frame on show at each of the first `count` ticks, for as long as the clip lasts."
-    usual, given, shown, first, end = 1 / float(stream.guessed_rate or rate), 0, None, None, 0.0
+    usual = 1 / float(stream.guessed_rate or rate)  # a frame's duration, where it has none of its own
+    given = 0  # ticks so far
+    shown = first = None  # the frame on show, and the first one's time
+    end = 0.0  # of the frame on show
     for frame in stream.container.decode(stream):
         if frame.is_corrupt:
             raise ValueError("a frame is corrupt")
@@ -92,7 +96,8 @@ def _on_show(stream: Any, count: int, rate: float) -> Iterator[Any]:
             yield shown
         if given == count:
             return
-        shown, end = frame, start + (float(frame.duration * frame.time_base) if frame.duration else usual)
+        shown = frame
+        end = start + (float(frame.duration * frame.time_base) if frame.duration else usual)
     if not shown or (given / rate + 0.5 < count / rate and end + (first or 0) < _promised_seconds(stream) - 0.5):
         raise ValueError("it breaks off before its end")
     while given < count and given / rate + SLACK < end:
@@ -123,9 +128,10 @@ def survey(path: str | Path, timing: Timing) -> tuple[Image.Image, int, bool]:
         picture = _upright(last[0], stream)
     return picture, timing.usable(last[1]), last[0].color_trc in (16, 18)  # PQ and HLG
 
-# %% ../../nbs/lib/data/clips.ipynb #23918966
+# %% ../../nbs/lib/data/clips.ipynb #32493d0f
 def save_clip(frames: Sequence[Image.Image], rate: float, path: Path) -> None:
-    av, buffer = pyav(), io.BytesIO()
+    av = pyav()
+    buffer = io.BytesIO()
     with av.open(buffer, "w", "mp4") as container:
         stream = container.add_stream("h264", Fraction(rate).limit_denominator(1001), {"crf": "17"})
         stream.width, stream.height = frames[0].size
@@ -135,7 +141,8 @@ def save_clip(frames: Sequence[Image.Image], rate: float, path: Path) -> None:
 
 
 def animated(frames: Sequence[Image.Image], rate: float) -> Image.Image:
-    (text := PngInfo()).add_text("fps", str(rate))
+    text = PngInfo()
+    text.add_text("fps", str(rate))
     options = {"append_images": frames[1:], "duration": 1000 / rate, "pnginfo": text, "compress_level": 1}
     return Image.open(io.BytesIO(png_bytes(frames[0], save_all=True, **options)))
 

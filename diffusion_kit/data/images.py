@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['load_image', 'to_image']
 
-# %% ../../nbs/lib/data/images.ipynb #ee3a3987
+# %% ../../nbs/lib/data/images.ipynb #aba10aed
 import io
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -19,6 +19,7 @@ from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 from diffusion_kit.errors import UserError
 from diffusion_kit.files import write_file
 
+# %% ../../nbs/lib/data/images.ipynb #bd126a0a
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -71,12 +72,13 @@ def looks_like_picture(path: str | Path) -> bool:
         return True
     return False
 
-# %% ../../nbs/lib/data/images.ipynb #5ea1a1b8
+# %% ../../nbs/lib/data/images.ipynb #18d2faa8
 BITS_PER_SAMPLE, PHOTOMETRIC, ORIENTATION = 258, 262, 274  # TIFF and EXIF tags
 
 
 def _grey_to_8_bits(image: Image.Image) -> Image.Image:
-    values, tags = np.nan_to_num(np.array(image, dtype=np.float32), copy=False), getattr(image, "tag_v2", {})
+    values = np.nan_to_num(np.array(image, dtype=np.float32), copy=False)
+    tags = getattr(image, "tag_v2", {})
     if image.mode.startswith("I;16"):
         white = 4095 if tags.get(BITS_PER_SAMPLE) == (12,) else 65535
     else:  # 32-bit files do not say what white is
@@ -98,7 +100,8 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
 
 
 def _colour_and_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
-    profile, alpha = image.info.get("icc_profile"), None
+    profile = image.info.get("icc_profile")
+    alpha = None
     if image.mode.startswith(("I", "F")):
         image = _grey_to_8_bits(image)
     grey = image.mode in ("1", "L", "LA", "La")

@@ -5,19 +5,20 @@
 # %% auto #0
 __all__ = ['Item', 'Problem', 'Report']
 
-# %% ../../nbs/lib/data/items.ipynb #13660ff3
+# %% ../../nbs/lib/data/items.ipynb #5227066b
 from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from diffusion_kit.data.images import Picture
-from diffusion_kit.errors import UserError
+from diffusion_kit.errors import UserError, plural
 from diffusion_kit.text import one_line
 
+# %% ../../nbs/lib/data/items.ipynb #a74dcd78
 MAX_CAPTION_BYTES = 64 * 1024
 TOO_LONG = "The caption is longer than 64 KB. Text encoders read a few hundred words at most: shorten it."
 
-# %% ../../nbs/lib/data/items.ipynb #abb72d8d
+# %% ../../nbs/lib/data/items.ipynb #0ca61ff4
 @dataclass(slots=True)
 class Item:
     "One training picture. Its caption and mask always travel with it."
@@ -66,15 +67,11 @@ class Report:
     def __repr__(self) -> str:
         counts = Counter(problem.level for problem in self.problems)
         noun = "clip" if any(item.frames > 1 for item in self.items) else "picture"
-        totals = [count(len(self.items), f"usable {noun}"), count(counts["error"], "error")]
+        totals = [plural(len(self.items), f"usable {noun}"), plural(counts["error"], "error")]
         lines = [f"{problem.level}: {problem}" for problem in self.problems]
-        return "\n".join([*lines, ", ".join([*totals, count(counts["warning"], "warning")])])
+        return "\n".join([*lines, ", ".join([*totals, plural(counts["warning"], "warning")])])
 
-# %% ../../nbs/lib/data/items.ipynb #57159255
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
+# %% ../../nbs/lib/data/items.ipynb #07a6456d
 def clean_caption(text: str) -> str | None:
     "A blank caption is no caption."
     if len(text.encode(errors="replace")) > MAX_CAPTION_BYTES:

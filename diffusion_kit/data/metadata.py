@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/metadata.ipynb #b2e74130
+# %% ../../nbs/lib/data/metadata.ipynb #322b5fa0
 import csv
 import io
 import json
@@ -21,6 +21,7 @@ from diffusion_kit.data.items import TOO_LONG
 from diffusion_kit.errors import UserError, a_few
 from diffusion_kit.text import read_text
 
+# %% ../../nbs/lib/data/metadata.ipynb #44d39e44
 METADATA_FILES = ("metadata.jsonl", "metadata.json", "metadata.csv", "metadata.tsv")
 PICTURE_SUFFIXES = (
     ".jpg",

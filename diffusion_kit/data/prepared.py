@@ -5,21 +5,29 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/prepared.ipynb #fd46ce86
+# %% ../../nbs/lib/data/prepared.ipynb #181b1a82
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from PIL import Image
 
 from diffusion_kit.data.clips import animated, is_clip, read_clip
-from diffusion_kit.data.images import Size, decode, fit
+from diffusion_kit.data.images import Size, decode, fit, to_tensor
 from diffusion_kit.data.items import Item
 from diffusion_kit.data.sampling import nearest_bucket
+from diffusion_kit.errors import UserError
+from diffusion_kit.files import file_digest
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# %% ../../nbs/lib/data/prepared.ipynb #88af3760
 Shape = tuple[int, ...]
 
 
 def shape_of(item: Item, sizes: Sequence[Size]) -> Shape:
-    return nearest_bucket(item, sizes) + ((item.frames,) if item.frames else ())
+    size = nearest_bucket(item, sizes)
+    return (*size, item.frames) if item.frames else size
 
 
 def prepare(item: Item, shape: Shape, rate: float | None) -> tuple[list[Image.Image], Image.Image | None]:
@@ -37,3 +45,21 @@ def view(item: Item, shape: Shape, rate: float | None) -> Image.Image:
     "For looking at: a clip is animated."
     frames = prepare(item, shape, rate)[0]
     return animated(frames, rate) if rate and len(frames) > 1 else frames[0]
+
+# %% ../../nbs/lib/data/prepared.ipynb #87da2632
+def prepared_tensors(item: Item, shape: Shape, rate: float | None, flip: bool) -> tuple["Tensor", "Tensor | None"]:
+    "Pixels from -1 to 1, with a clip's frames after the channels; and the mask, from 0 to 1."
+    import torch
+
+    try:
+        frames, mask = prepare(item, shape, rate)
+        if isinstance(item.picture, str) and file_digest(item.picture) != item.digest:
+            raise UserError("It was changed while the run was going. Run this again.")
+    except UserError as error:
+        raise UserError(f"{item.path}: {error}") from error
+
+    def tensor(picture: Image.Image) -> "Tensor":
+        return to_tensor(picture).flip(-1) if flip else to_tensor(picture)
+
+    pixels = torch.stack([*map(tensor, frames)], dim=1) if item.frames else tensor(frames[0])
+    return pixels, tensor(mask).mean(0, keepdim=True) / 2 + 0.5 if mask else None

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/sampling.ipynb #a0ecb729
+# %% ../../nbs/lib/data/sampling.ipynb #745ab250
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,6 +15,7 @@ from diffusion_kit.data.items import Item
 from diffusion_kit.errors import UserError
 from diffusion_kit.randomness import chooser
 
+# %% ../../nbs/lib/data/sampling.ipynb #c0af9804
 WIDEST = 3.0  # a panorama beyond this ratio is cropped to it
 
 # %% ../../nbs/lib/data/sampling.ipynb #2710f53e

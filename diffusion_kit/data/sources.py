@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/sources.ipynb #e05619cb
+# %% ../../nbs/lib/data/sources.ipynb #374574e4
 import os
 import posixpath
 import re
@@ -28,6 +28,7 @@ from diffusion_kit.errors import UserError
 from diffusion_kit.files import cache_home
 from diffusion_kit.text import read_text
 
+# %% ../../nbs/lib/data/sources.ipynb #b04b9e3a
 Source = str | Path | Sequence[Any]
 CAPTION_SUFFIXES = (".txt", ".caption")
 MASK_ENDING = "-masklabel"

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/tree.ipynb #18e26645
+# %% ../../nbs/lib/data/tree.ipynb #13ab80b4
 import os
 import re
 import shutil
@@ -17,8 +17,9 @@ from pathlib import Path
 
 from diffusion_kit.data.items import Problem
 from diffusion_kit.errors import UserError
-from diffusion_kit.files import RUN_MARKER, digest, patiently, write_folder
+from diffusion_kit.files import RUN_MARKER, digest, with_retries, write_folder
 
+# %% ../../nbs/lib/data/tree.ipynb #6e76d6cb
 MAX_FILES = 1_000_000
 TOO_MANY = "{} has more than {:,} files. Choose a smaller folder: the one that holds just your pictures."
 LITTER = re.compile(
@@ -27,15 +28,18 @@ LITTER = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 
-# %% ../../nbs/lib/data/tree.ipynb #63844702
+# %% ../../nbs/lib/data/tree.ipynb #097934ab
 def walk(root: Path, problems: list[Problem], without: Collection[Path] = ()) -> list[str]:
     "Every file under `root` that is not litter, relative and with /, sorted."
     found: list[str] = []
-    entered, pending, seen = {path.resolve() for path in without}, [""], 0
+    entered = {path.resolve() for path in without}
+    pending = [""]
+    seen = 0
     while pending:
         prefix = pending.pop()
         here = (root / prefix).resolve()
-        if prefix and (here in entered or (here / RUN_MARKER).exists() and (here / "config.toml").exists()):
+        is_run = (here / RUN_MARKER).exists() and (here / "config.toml").exists()
+        if prefix and (here in entered or is_run):
             continue
         entered.add(here)
         folders = []
@@ -66,7 +70,7 @@ def leads_outside(name: str, start: str = "") -> bool:
     "Whether a path with / is absolute, or from the folder `start` climbs out of the dataset."
     return bool(re.match(r"/|[A-Za-z]:/|\w+://", name)) or ".." in Path(os.path.normpath(Path(start, name))).parts
 
-# %% ../../nbs/lib/data/tree.ipynb #f29c9ffa
+# %% ../../nbs/lib/data/tree.ipynb #5f7b122e
 def _entry_name(entry: zipfile.ZipInfo) -> str:
     name = entry.filename
     if not entry.flag_bits & 0x800:  # macOS writes UTF-8 without saying so
@@ -104,8 +108,9 @@ def unpack(path: Path, cache: Path, problems: list[Problem]) -> Path:
         target = cache / "zips" / digest([(name, entry.CRC, entry.file_size) for name, entry in entries.items()])[:32]
         if target.is_dir() and all(_intact(target / name, entry) for name, entry in entries.items()):
             return target
-        patiently(lambda: target.parent.mkdir(parents=True, exist_ok=True), f"make the cache folder {cache}")
-        needed, free = sum(entry.file_size for entry in entries.values()), shutil.disk_usage(cache).free
+        with_retries(lambda: target.parent.mkdir(parents=True, exist_ok=True), f"make the cache folder {cache}")
+        needed = sum(entry.file_size for entry in entries.values())
+        free = shutil.disk_usage(cache).free
         if needed > free:
             raise UserError(
                 f"{path} unpacks to {needed / 1e9:,.1f} GB, and the disk of {cache} has {free / 1e9:,.1f} GB free. "
@@ -122,7 +127,7 @@ def unpack(path: Path, cache: Path, problems: list[Problem]) -> Path:
                     (new / name).unlink(missing_ok=True)
                     problems.append(Problem(name, "error", f"It cannot be unpacked ({error}). Make the zip again."))
 
-        patiently(lambda: write_folder(target, fill), f"unpack {path} into {cache}")
+        with_retries(lambda: write_folder(target, fill), f"unpack {path} into {cache}")
     return target
 
 

@@ -5,44 +5,35 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/sampler.ipynb #5f7e943c
+# %% ../../nbs/lib/export/sampler.ipynb #29593043
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
 from PIL import Image
 
-from diffusion_kit.config import filled
-from diffusion_kit.families.models import Models
+from diffusion_kit.engines.hardware import find_hardware
+from diffusion_kit.families.base import SampleRequest
 from diffusion_kit.methods.base import Method
-from diffusion_kit.training.defaults import size_of
-from diffusion_kit.training.hardware import find_hardware
+from diffusion_kit.runtime.components import Components
+from diffusion_kit.runtime.encodings import Encodings
+from diffusion_kit.runtime.sampling import sample
 
-
+# %% ../../nbs/lib/export/sampler.ipynb #6fdf79d8
 def sample_export(
-    method: Method,
-    path: Path,
-    prompts: Sequence[str],
-    seed: int,
-    steps: int | None,
-    guidance: float | None,
-    device: str | None,
-    strength: float,
+    method: Method, folder: Path, requests: Sequence[SampleRequest], device: str | None, strength: float
 ) -> list[Image.Image]:
-    config, hardware = method.config, find_hardware(device)
-    precision = "fp32" if hardware.device.type == "cpu" else hardware.nearest(filled(config.precision))
-    models, size = Models(config, method.family, hardware.device, precision), size_of(config, method.family)
-    steps, guidance = (
-        steps or filled(config.preview_steps),
-        filled(config.preview_guidance if guidance is None else guidance),
-    )
-    models.quantize = bool(config.quantize) and hardware.has_bitsandbytes
-    try:
-        method.prepare(models)
-        for name in models.tokenizers.keys() - set(method.tuned):
-            for job in models.text_jobs(name, sorted({"", *prompts})):
-                models.cache.get(*job)
-        models.dismiss()
-        method.attach_export(models, path, strength)
-        return [models.sample(prompt, seed + index, size, steps, guidance) for index, prompt in enumerate(prompts)]
-    finally:
-        models.close()
+    settings = method.settings
+    hardware = find_hardware(device)
+    precision = "fp32" if hardware.device.type == "cpu" else hardware.nearest(str(settings.precision))
+    quantize = bool(settings.quantize) and hardware.has_bitsandbytes
+    with closing(Components(method.family, hardware.device, precision, quantize)) as components:
+        encodings = Encodings(components)
+        method.prepare()
+        texts = sorted({"", *(request.prompt for request in requests)})
+        for name in method.family.text_encoders.keys() - method.tuned:
+            for entry in encodings.text_entries(name, texts):
+                encodings.cache.get(*entry)
+        components.unload_encoders()
+        method.attach_export(components, folder, strength)
+        return [sample(encodings, request) for request in requests]

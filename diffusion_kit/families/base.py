@@ -5,226 +5,215 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/base.ipynb #321462bb
+# %% ../../nbs/lib/families/base.ipynb #cf20e084
 import inspect
 import math
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
 import diffusers
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
-from diffusion_kit.config import Config
 from diffusion_kit.data.cache import Tensors
 from diffusion_kit.data.clips import Timing
-from diffusion_kit.data.images import Size, to_image
+from diffusion_kit.data.images import Size
 from diffusion_kit.data.items import Item
 from diffusion_kit.data.prepared import Shape
-from diffusion_kit.errors import UserError
-from diffusion_kit.families.source import ModelSource, quiet
+from diffusion_kit.families.blocks import Block
+from diffusion_kit.families.codecs import Codec, ImageVae
+from diffusion_kit.families.text_encoders import TextEncoder
+from diffusion_kit.loading.quiet import quiet
+from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.objectives import Objective
+from diffusion_kit.randomness import generator
+from diffusion_kit.settings import Settings
 
-TILE = 512  # pixels a side, when a picture is too large to decode whole
-Block = tuple[int, float]  # how many numbers go into a block, and how many times that it keeps for the backward pass
+# %% ../../nbs/lib/families/base.ipynb #2b6200f0
+@dataclass(frozen=True)
+class SampleRequest:
+    prompt: str
+    seed: int
+    size: Size
+    steps: int
+    guidance: float
 
-# %% ../../nbs/lib/families/base.ipynb #4ffd4188
+# %% ../../nbs/lib/families/base.ipynb #906fa82c
 class Family(ABC):
-    title: ClassVar[str]
-    pipeline: ClassVar[str]  # the diffusers class; a model's index names it
-    denoiser: ClassVar[str]  # the component that denoises
-    tunable_encoders: ClassVar[tuple[str, ...]]
-    takes_new_tokens: ClassVar[bool]  # whether the stock pipeline loads textual inversion embeddings
-    own_settings: ClassVar[tuple[str, ...]]  # settings that mean nothing to some other families
-    embedding_keys: ClassVar[dict[str, str]] = {}  # by encoder, if an embedding file has several tensors
-    kohya_prefixes: ClassVar[dict[str, str]] = {}  # by component, if other tools expect kohya's names
-    keeps_to_learn: ClassVar[float] = 1.7  # how much more a block keeps when its own weights learn
-    task: ClassVar[str] = "text-to-image"
-    result: ClassVar[str] = "images"  # the field of the pipeline's answer
+    "A kind of model. Subclass it, and give the class to `register_family`."
 
-    def __init__(self, source: ModelSource) -> None:
+    title: ClassVar[str]
+    pipeline: ClassVar[str]  # the class that a model's index names
+    denoiser: ClassVar[str]  # the component that denoises
+    task: ClassVar[str] = "text-to-image"
+    own_settings: ClassVar[tuple[str, ...]] = ()  # those that mean nothing to some other families
+    first_settings: ClassVar[tuple[str, ...]] = ()  # those of them that the form shows first
+    embedding_keys: ClassVar[dict[str, str] | None] = None  # of a new token's file, by encoder; None: it takes none
+    empty_is_zeros = False  # whether the empty prompt is given as zeros, rather than encoded
+    kept_to_learn: ClassVar[float] = 1.7  # how much more a block keeps when its own weights learn
+
+    def __init__(self, source: ModelSource, settings: Settings) -> None:
         self.source = source
-        self.vae_config = source.read("vae/config.json")
-        self.denoiser_config = source.read(f"{self.denoiser}/config.json")
-        self.vae_factor: int = 2 ** (len(self.vae_config["block_out_channels"]) - 1)
+        self.settings = settings
+        self.denoiser_config = source.config(self.denoiser)
+        self.text_encoders = {encoder.name: encoder for encoder in self.make_text_encoders()}
+        self.codec = self.make_codec()
+
+    # Its parts
+
+    @classmethod
+    @abstractmethod
+    def defaults(cls, source: ModelSource) -> dict[str, Any]:
+        "At least `resolution`, `targets`, `preview_steps` and `preview_guidance`."
+
+    @abstractmethod
+    def make_text_encoders(self) -> list[TextEncoder]: ...
+
+    @abstractmethod
+    def make_codec(self) -> Codec: ...
+
+    @abstractmethod
+    def blocks(self, size: Size) -> list[Block]: ...
 
     @cached_property
     def scheduler(self) -> Any:
         return self.source.load("scheduler")
 
     @property
-    def native_resolution(self) -> int | Size:
-        size = self.denoiser_config["sample_size"]
-        return (
-            size * self.vae_factor if isinstance(size, int) else (size[1] * self.vae_factor, size[0] * self.vae_factor)
-        )
+    def components(self) -> list[str]:
+        "Those with weights that this run uses."
+        return [self.denoiser, *filter(None, [self.codec.component]), *self.text_encoders]
+
+    def identity(self) -> str:
+        "The model's name on the hub, or a digest of the files that this run uses."
+        models = [name for name in self.components if name not in self.text_encoders]
+        tokenizers = [encoder.tokenizer_name for encoder in self.text_encoders.values()]
+        return self.source.identity([*models, "scheduler", *self.text_encoders, *tokenizers])
+
+    def packable_layers(self) -> list[str]:
+        "What `quantize` holds in four bits."
+        layers = self.source.outline(self.denoiser).named_modules()
+        return [name for name, layer in layers if isinstance(layer, nn.Linear) and "transformer_blocks." in name]
+
+    # What it can take
 
     @property
     def size_step(self) -> int:
         "Sides must be multiples of this."
-        return self.vae_factor * self.denoiser_config.get("patch_size", 1)
+        return self.codec.factor * self.denoiser_config.get("patch_size", 1)
 
     @property
     def largest(self) -> tuple[float, float]:
         return math.inf, math.inf
 
     @property
-    @abstractmethod
-    def architecture(self) -> tuple[str, str]:
-        "Its name in a file's header: modelspec's, and kohya's."
-
-    @property
-    def empty_is_zeros(self) -> bool:
-        "Whether the empty prompt is given as zeros, rather than encoded."
-        return False
-
-    def timing(self, config: Config) -> Timing | None:
+    def timing(self) -> Timing | None:
         "How a video model takes clips."
         return None
 
-    def unread(self, name: str) -> tuple[str, ...]:
-        "Parts of the names of a component's parameters that never reach the loss, and so must not learn."
-        return ()
+    def check(self) -> None:  # noqa: B027
+        "Raise a `UserError` if this model cannot be trained with these settings."
 
-    def kohya_name(self, name: str, layer: str) -> str | None:
-        "transformers has dropped `text_model` from some encoders, and kohya's names keep it."
-        path = layer if name == self.denoiser else re.sub(r"^(?=encoder\.)", "text_model.", layer)
-        return f"{self.kohya_prefixes[name]}.{path}".replace(".", "_") if self.kohya_prefixes else None
+    # Training
 
-    def placement(self, item: Item, shape: Shape) -> Tensors:
-        "What the denoiser is told about how a picture was cropped."
+    @abstractmethod
+    def objective(self) -> Objective: ...
+
+    def join_text(self, parts: dict[str, Any]) -> dict[str, Any]:
+        "The encoders' results, under the names that the stock pipeline takes them by."
+        return {name: value for part in parts.values() for name, value in part.items()}
+
+    def extra_inputs(self, items: Sequence[Item], shape: Shape) -> dict[str, Any]:
+        "What else `predict` needs, such as crops or positions. It is made on the host."
         return {}
 
     @abstractmethod
-    def defaults(self) -> dict[str, Any]:
-        "What practitioners use for the real models."
+    def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, inputs: dict[str, Any]) -> Tensor:
+        "`inputs` holds the joined text and the extra inputs."
 
-    def check(self, config: Config) -> None:
-        "Raise a `UserError` if this model cannot be trained with `config`."
-        self.objective(config)
+    # Sampling
 
-    def encoders(self, config: Config) -> tuple[str, ...]:
-        return self.tunable_encoders
+    def noise_shape(self, size: Size) -> tuple[int, ...]:
+        "As the pipeline takes its latents."
+        return 1, self.denoiser_config["in_channels"], size[1] // self.codec.factor, size[0] // self.codec.factor
 
-    def identity(self, config: Config) -> str:
-
-        encoders = self.encoders(config)
-        parts = [self.denoiser, "vae", "scheduler", *encoders, *map(tokenizer_of, encoders)]
-        return self.source.identity(parts)
-
-    def text_length(self, config: Config, encoder: str, tokenizer: Any) -> int:
-        return tokenizer.model_max_length
-
-    @abstractmethod
-    def encode_text(self, name: str, encoder: nn.Module, tokens: Tensors) -> Tensors:
-        "One encoder's part of the conditioning."
-
-    @abstractmethod
-    def join_text(self, config: Config, parts: dict[str, Tensors]) -> Tensors:
-        "The conditioning, under the names that the stock pipeline takes it by."
-
-    @abstractmethod
-    def objective(self, config: Config) -> Objective: ...
-
-    @abstractmethod
-    def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, given: Tensors) -> Tensor:
-        "`given` is the text and the placement."
-
-    @abstractmethod
-    def blocks(self, config: Config, size: Size) -> list[Block]:
-        "The frozen denoiser's blocks, for one picture. The memory estimate rests on these."
-
-    def vae_workspace(self, config: Config, size: Size, tiled: bool) -> tuple[float, float]:
-        "How many numbers the VAE holds at once, to encode and to decode."
-        channels, pixels = self.vae_config["block_out_channels"], size[0] * size[1]
-        return 5 * channels[0] * pixels, 4.5 * channels[:2][-1] * (min(pixels, TILE**2) if tiled else pixels)
-
-    def latent_variant(self, config: Config) -> tuple[object, ...]:
-        "Whatever shapes the latents besides the VAE and the item."
-        return ()
-
-    def latent_shift(self, vae: Any) -> float:
-        return 0.0
-
-    def encode_image(self, vae: Any, pixels: Tensor) -> Tensors:
-        "The distribution of the latents, in the denoiser's scale. Each use draws from it afresh."
-        posterior, scale = vae.encode(pixels).latent_dist, vae.config.scaling_factor
-        return {"mean": (posterior.mean - self.latent_shift(vae)) * scale, "std": posterior.std * scale}
-
-    def pixels(self, vae: Any, latents: Tensor) -> Tensor:
-        pixels = vae.decode(latents.float() / vae.config.scaling_factor + self.latent_shift(vae)).sample
-        if not pixels.isfinite().all():
-            raise UserError("The model drew values that are not finite. If `precision` is fp16, try bf16 or fp32.")
-        return pixels
-
-    def decode_image(self, config: Config, vae: Any, latents: Tensor, tiled: bool = False) -> Image.Image:
-        vae.use_tiling, vae.tile_sample_min_size, vae.tile_latent_min_size = tiled, TILE, TILE // self.vae_factor
-        try:
-            return to_image(self.pixels(vae, latents))
-        finally:
-            vae.use_tiling = False  # it must not encode in tiles
-
-    def latent_shape(self, config: Config, size: Size) -> tuple[int, ...]:
-        "As the pipeline takes it."
-        return 1, self.denoiser_config["in_channels"], size[1] // self.vae_factor, size[0] // self.vae_factor
-
-    def call_options(self, config: Config) -> dict[str, Any]:
+    def pipeline_arguments(self) -> dict[str, Any]:
         "What the stock pipeline must be told, to sample as the run was trained."
         return {}
 
+    def make_pipeline(self, denoiser: nn.Module) -> Any:
+        "The stock pipeline around the live denoiser, with no other model."
+        kind = getattr(diffusers, self.pipeline)
+        needed = [name for name, p in inspect.signature(kind).parameters.items() if p.default is p.empty]
+        scheduler = type(self.scheduler).from_config(self.scheduler.config)  # sampling changes a scheduler
+        pipeline = kind(**dict.fromkeys(needed) | {self.denoiser: denoiser, "scheduler": scheduler})
+        pipeline.vae_scale_factor = pipeline.vae_scale_factor_spatial = self.codec.factor
+        pipeline.set_progress_bar_config(disable=True)
+        return pipeline
+
     def denoise(
         self,
-        config: Config,
         denoiser: nn.Module,
-        text: Tensors,
-        empty: Tensors,
-        size: Size,
-        generator: torch.Generator,
-        steps: int,
-        guidance: float,
+        text: dict[str, Any],
+        negative: dict[str, Any],
+        request: SampleRequest,
         on_step: Callable[[], object],
     ) -> Tensor:
-        "Latents from the stock pipeline's own loop, around the live denoiser."
+        "Latents for the codec to decode, from the stock pipeline's own loop."
 
         def each_step(pipeline: Any, index: int, timestep: Tensor, values: Tensors) -> Tensors:
             on_step()
             return values
 
+        noise = generator(request.seed, "sample")
         with quiet():
-            kind = getattr(diffusers, self.pipeline)
-            needed = [name for name, p in inspect.signature(kind).parameters.items() if p.default is p.empty]
-            scheduler = type(self.scheduler).from_config(self.scheduler.config)  # sampling changes a scheduler
-            pipeline = kind(**dict.fromkeys(needed) | {self.denoiser: denoiser, "scheduler": scheduler})
-            pipeline.vae_scale_factor = pipeline.vae_scale_factor_spatial = self.vae_factor
-            pipeline.set_progress_bar_config(disable=True)
-            return pipeline(
+            return self.make_pipeline(denoiser)(
                 **text,
-                **self.call_options(config),
-                **{f"negative_{name}": value for name, value in empty.items()},
-                width=size[0],
-                height=size[1],
-                latents=torch.randn(self.latent_shape(config, size), generator=generator),
-                generator=generator,
-                num_inference_steps=steps,
-                guidance_scale=guidance,
+                **{f"negative_{name}": value for name, value in negative.items()},
+                **self.pipeline_arguments(),
+                width=request.size[0],
+                height=request.size[1],
+                latents=torch.randn(self.noise_shape(request.size), generator=noise),
+                generator=noise,
+                num_inference_steps=request.steps,
+                guidance_scale=request.guidance,
                 output_type="latent",
                 callback_on_step_end=each_step,
             )[0]
 
-    def moving_lines(self, config: Config) -> list[str]:
-        "Python that puts the stock `pipe` on its `device`. T5 and a denoiser do not fit a small GPU together."
-        if any(map(self.source.is_t5, self.encoders(config))):
-            return ['if device == "cuda":', "    pipe.enable_model_cpu_offload()"]
-        return ["pipe.to(device)"]
+    # Exports
 
-    def absent(self, config: Config) -> tuple[str, ...]:
-        "Components that `from_pretrained` must be told to do without."
+    @property
+    def architecture(self) -> tuple[str, str]:
+        "Its name in a file's header: modelspec's, and kohya's."
+        return self.pipeline, self.pipeline
+
+    def lora_names(self, component: str, layer: str) -> list[str]:
+        "What other tools call a layer's adapter. The first goes into the file for ComfyUI; none means diffusers' own."
+        return []
+
+    def absent_components(self) -> tuple[str, ...]:
+        "Those that `from_pretrained` must be told to do without."
         return ()
 
+    def placing_lines(self) -> list[str]:
+        "Python that puts the stock `pipe` on its `device`."
+        return ["pipe.to(device)"]
 
-def tokenizer_of(encoder: str) -> str:
-    return encoder.replace("text_encoder", "tokenizer")
+    def drawing_lines(self, call: str) -> tuple[str, str]:
+        "Python that takes the result of `call`, and Python that saves it."
+        return f"image = {call}.images[0]", "image.save('sample.png')"
+
+# %% ../../nbs/lib/families/base.ipynb #58f495d1
+# A large text encoder and a denoiser do not fit a small GPU together.
+OFFLOADING_LINES = ['if device == "cuda":', "    pipe.enable_model_cpu_offload()"]
+ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]
+
+
+def native_resolution(source: ModelSource, denoiser: str) -> int | Size:
+    size = source.config(denoiser)["sample_size"]
+    factor = ImageVae(source).factor
+    return size * factor if isinstance(size, int) else (size[1] * factor, size[0] * factor)

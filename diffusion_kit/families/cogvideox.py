@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/cogvideox.ipynb #f6bd860f
+# %% ../../nbs/lib/families/cogvideox.ipynb #9e22b25c
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,18 +15,22 @@ from diffusers.models.embeddings import get_3d_rotary_pos_embed
 from PIL import Image
 from torch import Tensor, nn
 
-from diffusion_kit.config import Config, filled
 from diffusion_kit.data.cache import Tensors
 from diffusion_kit.data.clips import Timing, animated, pyav
 from diffusion_kit.data.images import Size, to_image
+from diffusion_kit.data.items import Item
+from diffusion_kit.data.prepared import Shape
 from diffusion_kit.errors import UserError
-from diffusion_kit.families.base import Block, Family
+from diffusion_kit.families.base import ATTENTION, OFFLOADING_LINES, Family
+from diffusion_kit.families.blocks import Block
+from diffusion_kit.families.codecs import Codec, ImageVae
+from diffusion_kit.families.streaming import T5
+from diffusion_kit.families.text_encoders import TextEncoder
+from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.objectives import Diffusion
 
-TILE = 360 * 240  # pixels: the VAE's own. Clips of over twice that are encoded in tiles, or a T4 could not.
-
-# %% ../../nbs/lib/families/cogvideox.ipynb #dc0dcef2
-def rotary(model: Any, frames: int, height: int, width: int, device: torch.device) -> tuple[Tensor, Tensor] | None:
+# %% ../../nbs/lib/families/cogvideox.ipynb #fd9a060a
+def rotary(model: Any, frames: int, height: int, width: int) -> tuple[Tensor, Tensor] | None:
     "For latents of this shape. `model` is the transformer's config."
     if not model.use_rotary_positional_embeddings:
         return None
@@ -39,127 +44,157 @@ def rotary(model: Any, frames: int, height: int, width: int, device: torch.devic
         fitted = [round(scale * side) for side in grid]
         start = [round((whole - side) / 2) for whole, side in zip(native, fitted, strict=True)]
         options = {"crops_coords": (start, (start[0] + fitted[0], start[1] + fitted[1])), "temporal_size": frames}
-    return get_3d_rotary_pos_embed(model.attention_head_dim, grid_size=grid, device=device, **options)
+    return get_3d_rotary_pos_embed(model.attention_head_dim, grid_size=grid, **options)
 
-# %% ../../nbs/lib/families/cogvideox.ipynb #1603a8be
+# %% ../../nbs/lib/families/cogvideox.ipynb #d915352f
+VIDEO_TILE = 360 * 240  # pixels: the VAE's own. Clips of over twice that are encoded in tiles, or a T4 could not.
+
+
+class VideoVae(ImageVae):
+    def __init__(self, source: ModelSource, frames: int, fps: float) -> None:
+        super().__init__(source)
+        self.frames = frames
+        self.fps = fps
+        self.frames_in_patch = source.outline("transformer").config.patch_size_t
+
+    def padding(self, frames: int) -> int:
+        "How many latent frames go in front of those of a clip."
+        return -((frames - 1) // 4 + 1) % (self.frames_in_patch or 1)
+
+    def latent_frames(self, frames: int) -> int:
+        return (frames - 1) // 4 + 1 + self.padding(frames)
+
+    def encode(self, model: Any, pixels: Tensor) -> Tensors:
+        model.use_tiling = pixels.shape[-2:].numel() > 2 * VIDEO_TILE
+        padding = self.padding(pixels.shape[2])
+        entry = super().encode(model, pixels)
+        return {name: torch.cat([value[:, :, :1]] * padding + [value], dim=2) for name, value in entry.items()}
+
+    def decode(self, model: Any, latents: Tensor, tiled: bool) -> Image.Image:
+        "Always in tiles, or previews would need more memory than training."
+        model.use_tiling = True
+        pixels = self.pixels(model, latents[:, self.padding(self.frames) :].transpose(1, 2))
+        return animated([to_image(frame) for frame in pixels.unbind(2)], self.fps)
+
+    def cache_key(self) -> tuple[object, ...]:
+        return self.fps, self.frames_in_patch
+
+    def workspace(self, size: Size, tiled: bool) -> tuple[float, float]:
+        "It takes nine frames at once, and keeps as much again of the earlier ones."
+        pixels = math.prod(size)
+        frames = min(self.frames, 17)
+        encoding, _ = super().workspace((VIDEO_TILE if pixels > 2 * VIDEO_TILE else pixels, 1), False)
+        _, decoding = super().workspace((min(pixels, VIDEO_TILE), 1), False)
+        return frames * encoding, frames * decoding
+
+# %% ../../nbs/lib/families/cogvideox.ipynb #f55a9826
+BLOCK_KEEPS = 16
+
+
 class CogVideoX(Family):
     title = "CogVideoX"
     pipeline = "CogVideoXPipeline"
     denoiser = "transformer"
-    tunable_encoders = ()
-    takes_new_tokens = False
+    task = "text-to-video"
     own_settings = ("frames", "fps", "max_sequence_length", "min_snr_gamma")
-    task, result = "text-to-video", "frames"
+    first_settings = ("frames",)
+    codec: VideoVae
+
+    @classmethod
+    def defaults(cls, source: ModelSource) -> dict[str, Any]:
+        model = source.outline("transformer").config
+        factor = ImageVae(source).factor
+        width, height = model.sample_width * factor, model.sample_height * factor
+        if model.patch_size_t:  # 1.5's config gives the largest size, not the one that it was trained at
+            width, height = min(width, 1360), min(height, 768)
+        return {
+            "resolution": (width, height),
+            "targets": ATTENTION,
+            "frames": model.sample_frames,
+            "fps": 16.0 if model.patch_size_t else 8.0,
+            "buckets": True,
+            "max_sequence_length": model.max_text_seq_length,
+            "preview_steps": 50,
+            "preview_guidance": 6.0,
+        }
 
     @property
     def model(self) -> Any:
         return self.source.outline("transformer").config
 
-    @property
-    def architecture(self) -> tuple[str, str]:
-        return "cogvideox", "cogvideox"
+    def make_text_encoders(self) -> list[TextEncoder]:
+        return [T5(self.source, "text_encoder", self.settings.max_sequence_length, output="prompt_embeds")]
 
-    @property
-    def native_resolution(self) -> Size:
-        "1.5's config gives the largest size, not the one that it was trained at."
-        width, height = self.model.sample_width * self.vae_factor, self.model.sample_height * self.vae_factor
-        return (min(width, 1360), min(height, 768)) if self.model.patch_size_t else (width, height)
+    def make_codec(self) -> Codec:
+        return VideoVae(self.source, self.settings.frames, self.settings.fps)
+
+    def blocks(self, size: Size) -> list[Block]:
+        layers = self.codec.latent_frames(self.settings.frames) // (self.model.patch_size_t or 1)
+        tokens = layers * math.prod(size) // self.size_step**2 + self.settings.max_sequence_length
+        width = self.model.num_attention_heads * self.model.attention_head_dim
+        return [Block(tokens * width, BLOCK_KEEPS)] * self.model.num_layers
 
     @property
     def largest(self) -> tuple[float, float]:
-        sides = self.model.sample_width * self.vae_factor, self.model.sample_height * self.vae_factor
-        return sides if self.model.patch_size_t else super().largest
+        if not self.model.patch_size_t:
+            return super().largest
+        return self.model.sample_width * self.codec.factor, self.model.sample_height * self.codec.factor
 
-    def defaults(self) -> dict[str, Any]:
-        return {
-            "targets": ["to_q", "to_k", "to_v", "to_out.0"],
-            "frames": self.model.sample_frames,
-            "fps": 16.0 if self.model.patch_size_t else 8.0,
-            "buckets": True,
-            "max_sequence_length": self.model.max_text_seq_length,
-            "preview_steps": 50,
-            "preview_guidance": 6.0,
-        }
+    @property
+    def timing(self) -> Timing:
+        return Timing(self.settings.frames, self.settings.fps, bool(self.settings.buckets))
 
-    def timing(self, config: Config) -> Timing:
-        if (frames := filled(config.frames)) % 4 != 1:
+    def check(self) -> None:
+        settings = self.settings
+        if settings.method != "lora":
+            raise UserError(f"{settings.method} does not work on CogVideoX. Use the method lora.")
+        for name in ("train_text_encoder", "class_prompt", "masked_loss"):
+            if getattr(settings, name):
+                raise UserError(f"`{name}` does not work on CogVideoX. Leave it unset.")
+        length = self.model.max_text_seq_length
+        if settings.max_sequence_length != length and not self.model.use_rotary_positional_embeddings:
+            raise UserError(
+                f"This CogVideoX has positions for just {length} tokens. Leave `max_sequence_length` unset."
+            )
+        if (frames := settings.frames) % 4 != 1:
             raise UserError(
                 f"`frames` is {frames}, and CogVideoX needs 4k + 1; 8k + 1 is best. Try {round(frames / 8) * 8 + 1}."
             )
         pyav()
-        return Timing(frames, filled(config.fps), bool(config.buckets))
 
-    def check(self, config: Config) -> None:
-        if config.method != "lora":
-            raise UserError(f"{config.method} does not work on CogVideoX. Use the method lora.")
-        for name in ("train_text_encoder", "class_prompt", "masked_loss"):
-            if getattr(config, name):
-                raise UserError(f"`{name}` does not work on CogVideoX. Leave it unset.")
-        length = self.model.max_text_seq_length
-        if config.max_sequence_length != length and not self.model.use_rotary_positional_embeddings:
-            raise UserError(
-                f"This CogVideoX has positions for just {length} tokens. Leave `max_sequence_length` unset."
-            )
-
-    def encoders(self, config: Config) -> tuple[str, ...]:
-        return ("text_encoder",)
-
-    def text_length(self, config: Config, encoder: str, tokenizer: Any) -> int:
-        return filled(config.max_sequence_length)
-
-    def encode_text(self, name: str, encoder: nn.Module, tokens: Tensors) -> Tensors:
-        return {"prompt_embeds": encoder(tokens["input_ids"])[0]}
-
-    def join_text(self, config: Config, parts: dict[str, Tensors]) -> Tensors:
-        return parts["text_encoder"]
-
-    def objective(self, config: Config) -> Diffusion:
+    def objective(self) -> Diffusion:
         predicts_v = self.scheduler.config.prediction_type == "v_prediction"
-        return Diffusion(self.scheduler.alphas_cumprod.float(), predicts_v, config.min_snr_gamma)  # with its SNR shift
+        levels = self.scheduler.alphas_cumprod.float()  # with its SNR shift
+        return Diffusion(levels, predicts_v, self.settings.min_snr_gamma)
 
-    def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, given: Tensors) -> Tensor:
-        frames, height, width = noisy.shape[2:]
-        options = {"timestep": timesteps, "image_rotary_emb": rotary(self.model, frames, height, width, noisy.device)}
-        answer = denoiser(hidden_states=noisy.transpose(1, 2), encoder_hidden_states=given["prompt_embeds"], **options)
+    def extra_inputs(self, items: Sequence[Item], shape: Shape) -> dict[str, Any]:
+        width, height, frames = shape
+        factor = self.codec.factor
+        tables = rotary(self.model, self.codec.latent_frames(frames), height // factor, width // factor)
+        return {"rotary": tables} if tables else {}
+
+    def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, inputs: dict[str, Any]) -> Tensor:
+        answer = denoiser(
+            hidden_states=noisy.transpose(1, 2),  # frames before channels
+            encoder_hidden_states=inputs["prompt_embeds"],
+            timestep=timesteps,
+            image_rotary_emb=inputs.get("rotary"),
+        )
         return answer.sample.transpose(1, 2)
 
-    def _padding(self, latent_frames: int) -> int:
-        return -latent_frames % (self.model.patch_size_t or 1)
+    def noise_shape(self, size: Size) -> tuple[int, ...]:
+        return 1, self.codec.latent_frames(self.settings.frames), *super().noise_shape(size)[1:]
 
-    def latent_variant(self, config: Config) -> tuple[object, ...]:
-        return config.fps, self.model.patch_size_t
+    def pipeline_arguments(self) -> dict[str, Any]:
+        return {"num_frames": self.settings.frames, "max_sequence_length": self.settings.max_sequence_length}
 
-    def encode_image(self, vae: Any, pixels: Tensor) -> Tensors:
-        "1.5's pipeline drops an extra frame from the front, so there the first one is repeated."
-        vae.use_tiling = pixels.shape[-2:].numel() > 2 * TILE
-        entry = super().encode_image(vae, pixels)
-        return {k: torch.cat([v[:, :, :1]] * self._padding(v.shape[2]) + [v], dim=2) for k, v in entry.items()}
+    @property
+    def architecture(self) -> tuple[str, str]:
+        return "cogvideox", "cogvideox"
 
-    def latent_shape(self, config: Config, size: Size) -> tuple[int, ...]:
-        frames = (filled(config.frames) - 1) // 4 + 1
-        return 1, frames + self._padding(frames), *super().latent_shape(config, size)[1:]
+    def placing_lines(self) -> list[str]:
+        return ["pipe.vae.enable_tiling()", *OFFLOADING_LINES]
 
-    def call_options(self, config: Config) -> dict[str, Any]:
-        return {"num_frames": config.frames, "max_sequence_length": config.max_sequence_length}
-
-    def decode_image(self, config: Config, vae: Any, latents: Tensor, tiled: bool = False) -> Image.Image:
-        "Always in tiles, or previews would need more memory than training."
-        vae.use_tiling, padding = True, self._padding((filled(config.frames) - 1) // 4 + 1)
-        pixels = self.pixels(vae, latents[:, padding:].transpose(1, 2))
-        return animated([to_image(frame) for frame in pixels.unbind(2)], filled(config.fps))
-
-    def blocks(self, config: Config, size: Size) -> list[Block]:
-        patches = (
-            self.latent_shape(config, size)[1] // (self.model.patch_size_t or 1) * math.prod(size) // self.size_step**2
-        )
-        width = self.model.num_attention_heads * self.model.attention_head_dim
-        return [((patches + filled(config.max_sequence_length)) * width, 16)] * self.model.num_layers
-
-    def vae_workspace(self, config: Config, size: Size, tiled: bool) -> tuple[float, float]:
-        "It takes nine frames at once, and keeps as much again of the earlier ones."
-        pixels, frames = math.prod(size), min(filled(config.frames), 17)
-        encoding = super().vae_workspace(config, (TILE if pixels > 2 * TILE else pixels, 1), False)[0]
-        return frames * encoding, frames * super().vae_workspace(config, (min(pixels, TILE), 1), False)[1]
-
-    def moving_lines(self, config: Config) -> list[str]:
-        return ["pipe.vae.enable_tiling()", *super().moving_lines(config)]
+    def drawing_lines(self, call: str) -> tuple[str, str]:
+        options = f"save_all=True, append_images=frames[1:], duration={1000 / self.settings.fps:.0f}"
+        return f"frames = {call}.frames[0]", f"frames[0].save('sample.webp', {options})"

@@ -5,82 +5,74 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/sd.ipynb #e5bcfaf8
+# %% ../../nbs/lib/families/sd.ipynb #e87a49d8
 import math
+import re
 from typing import Any, ClassVar
 
-from diffusers import DDPMScheduler, Transformer2DModel
-from diffusers.models.attention import BasicTransformerBlock
-from diffusers.models.resnet import ResnetBlock2D
-from diffusers.models.upsampling import Upsample2D
+from diffusers import DDPMScheduler
 from torch import Tensor, nn
 
-from diffusion_kit.config import Config
-from diffusion_kit.data.cache import Tensors
 from diffusion_kit.data.images import Size
 from diffusion_kit.errors import UserError
-from diffusion_kit.families.base import Block, Family
-from diffusion_kit.families.source import quiet
+from diffusion_kit.families.base import ATTENTION, Family, native_resolution
+from diffusion_kit.families.blocks import Block, unet_blocks
+from diffusion_kit.families.codecs import Codec, ImageVae
+from diffusion_kit.families.text_encoders import Clip, TextEncoder
+from diffusion_kit.loading.quiet import quiet
+from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.objectives import Diffusion
 
-
+# %% ../../nbs/lib/families/sd.ipynb #65bc9f4c
 class StableDiffusion(Family):
     title = "Stable Diffusion 1.x and 2.x"
     pipeline = "StableDiffusionPipeline"
     denoiser = "unet"
-    tunable_encoders: ClassVar[tuple[str, ...]] = ("text_encoder",)
-    takes_new_tokens = True
     own_settings = ("min_snr_gamma",)
-    keeps_to_learn = 1.15
-    kohya_prefixes = {"unet": "lora_unet", "text_encoder": "lora_te"}
+    embedding_keys = {}  # its one tensor is named by the token
+    kept_to_learn = 1.15
+    kohya_prefixes: ClassVar[dict[str, str]] = {"unet": "lora_unet", "text_encoder": "lora_te"}
+
+    @classmethod
+    def defaults(cls, source: ModelSource) -> dict[str, Any]:
+        resolution = native_resolution(source, "unet")
+        return {"resolution": resolution, "targets": ATTENTION, "preview_steps": 25, "preview_guidance": 7.5}
+
+    def make_text_encoders(self) -> list[TextEncoder]:
+        return [Clip(self.source, "text_encoder")]
+
+    def make_codec(self) -> Codec:
+        return ImageVae(self.source)
+
+    def blocks(self, size: Size) -> list[Block]:
+        return unet_blocks(self.source.outline("unet"), size[0] * size[1] // self.codec.factor**2)
+
+    @property
+    def size_step(self) -> int:
+        return math.lcm(8, self.codec.factor)  # the pipeline insists on 8
+
+    def check(self) -> None:
+        if (kind := self.scheduler.config.get("prediction_type", "epsilon")) not in ("epsilon", "v_prediction"):
+            raise UserError(f"{self.source.name} predicts {kind!r}. Choose a model that predicts epsilon or v.")
+
+    def objective(self) -> Diffusion:
+        with quiet():
+            training = DDPMScheduler.from_config(self.scheduler.config)  # samplers tweak their own copy of the schedule
+        predicts_v = training.config.prediction_type == "v_prediction"
+        return Diffusion(training.alphas_cumprod, predicts_v, self.settings.min_snr_gamma)
+
+    def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, inputs: dict[str, Any]) -> Tensor:
+        return denoiser(noisy, timesteps, encoder_hidden_states=inputs["prompt_embeds"]).sample
 
     @property
     def architecture(self) -> tuple[str, str]:
         if self.denoiser_config["cross_attention_dim"] != 1024:
             return "stable-diffusion-v1", "sd_v1"
-        predicts_v = self.scheduler.config.prediction_type == "v_prediction"
-        return ("stable-diffusion-v2-768-v", "sd_v2_v") if predicts_v else ("stable-diffusion-v2-512", "sd_v2")
+        if self.objective().predicts_v:
+            return "stable-diffusion-v2-768-v", "sd_v2_v"
+        return "stable-diffusion-v2-512", "sd_v2"
 
-    @property
-    def size_step(self) -> int:
-        return math.lcm(8, self.vae_factor)  # the pipeline insists on 8
-
-    def defaults(self) -> dict[str, Any]:
-        return {"targets": ["to_q", "to_k", "to_v", "to_out.0"], "preview_steps": 25, "preview_guidance": 7.5}
-
-    def encode_text(self, name: str, encoder: nn.Module, tokens: Tensors) -> Tensors:
-        mask = tokens["attention_mask"] if getattr(encoder.config, "use_attention_mask", False) else None
-        return {"prompt_embeds": encoder(tokens["input_ids"], attention_mask=mask)[0]}
-
-    def join_text(self, config: Config, parts: dict[str, Tensors]) -> Tensors:
-        return parts["text_encoder"]
-
-    def objective(self, config: Config) -> Diffusion:
-        with quiet():
-            training = DDPMScheduler.from_config(self.scheduler.config)  # samplers tweak their own copy of the schedule
-        if (kind := training.config.prediction_type) not in ("epsilon", "v_prediction"):
-            raise UserError(f"{self.source.name} predicts {kind!r}. Choose a model that predicts epsilon or v.")
-        return Diffusion(training.alphas_cumprod, kind == "v_prediction", config.min_snr_gamma)
-
-    def blocks(self, config: Config, size: Size) -> list[Block]:
-        unet, found = self.source.outline("unet"), list[Block]()
-        levels = [
-            *enumerate(unet.down_blocks),
-            *enumerate(unet.up_blocks[::-1]),
-            (len(unet.up_blocks) - 1, unet.mid_block),
-        ]
-        for level, stage in levels:
-            places = size[0] * size[1] // (self.vae_factor * 2**level) ** 2
-            for layer in stage.modules() if stage else ():
-                if isinstance(layer, ResnetBlock2D):
-                    found.append((places * layer.in_channels, 3 + 3 * layer.out_channels / layer.in_channels))
-                elif isinstance(layer, BasicTransformerBlock):
-                    found.append((places * layer.dim, 26))
-                elif isinstance(layer, Transformer2DModel):  # these two are never recomputed
-                    found.append((2 * places * layer.in_channels, 1))
-                elif isinstance(layer, Upsample2D):
-                    found.append((4 * places * layer.channels, 1))
-        return found
-
-    def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, given: Tensors) -> Tensor:
-        return denoiser(noisy, timesteps, encoder_hidden_states=given["prompt_embeds"]).sample
+    def lora_names(self, component: str, layer: str) -> list[str]:
+        if component != self.denoiser:  # transformers has dropped `text_model`, and kohya's names keep it
+            layer = re.sub(r"^(?=encoder\.)", "text_model.", layer)
+        return [f"{self.kohya_prefixes[component]}.{layer}".replace(".", "_")]

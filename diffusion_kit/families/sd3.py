@@ -5,121 +5,113 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/sd3.ipynb #9e179eff
+# %% ../../nbs/lib/families/sd3.ipynb #7e04db2f
 import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from diffusion_kit.config import Config, filled
-from diffusion_kit.data.cache import Tensors
 from diffusion_kit.data.images import Size
 from diffusion_kit.errors import UserError
-from diffusion_kit.families.base import Block, Family
+from diffusion_kit.families.base import ATTENTION, OFFLOADING_LINES, Family, native_resolution
+from diffusion_kit.families.blocks import Block
+from diffusion_kit.families.codecs import Codec, ImageVae
+from diffusion_kit.families.flow import FLOW_DEFAULTS, flow_matching
+from diffusion_kit.families.streaming import T5
+from diffusion_kit.families.text_encoders import PenultimateClip, TextEncoder
+from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.objectives import FlowMatching
 
-T5 = "text_encoder_3"
-JOINT_ATTENTION = ("to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
+# %% ../../nbs/lib/families/sd3.ipynb #b0daf60d
+CLIPS = ("text_encoder", "text_encoder_2")
+T5_NAME = "text_encoder_3"
+JOINT_ATTENTION = (*ATTENTION, "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
+# How many times its input a block keeps for the backward pass, by part.
+FEED_FORWARD_KEEPS, ATTENTION_KEEPS, QK_NORM_KEEPS = 6, 6, 2
 
 
 class StableDiffusion3(Family):
     title = "Stable Diffusion 3 and 3.5"
     pipeline = "StableDiffusion3Pipeline"
     denoiser = "transformer"
-    tunable_encoders = ("text_encoder", "text_encoder_2")
-    takes_new_tokens = False
-    own_settings = ("t5", "max_sequence_length", "timestep_sampling", "logit_mean", "logit_std", "loss_weighting")
+    own_settings = ("t5", "max_sequence_length", *FLOW_DEFAULTS)
+
+    @classmethod
+    def defaults(cls, source: ModelSource) -> dict[str, Any]:
+        # The last block has no `to_add_out`, so a model of one block has none at all.
+        names = JOINT_ATTENTION if source.config("transformer")["num_layers"] > 1 else JOINT_ATTENTION[:-1]
+        return FLOW_DEFAULTS | {
+            "resolution": native_resolution(source, "transformer"),
+            "targets": [f"attn.{name}" for name in names],
+            "t5": source.has(T5_NAME),
+            "max_sequence_length": 256,
+            "preview_steps": 28,
+            "preview_guidance": 4.5,
+        }
+
+    def make_text_encoders(self) -> list[TextEncoder]:
+        encoders: list[TextEncoder] = [PenultimateClip(self.source, name, pooled=True) for name in CLIPS]
+        if self.settings.t5:
+            encoders.append(T5(self.source, T5_NAME, self.settings.max_sequence_length, output="states"))
+        return encoders
+
+    def make_codec(self) -> Codec:
+        return ImageVae(self.source, shifted=True)
+
+    def blocks(self, size: Size) -> list[Block]:
+        model = self.source.outline("transformer")
+        patches = size[0] * size[1] // self.size_step**2
+        clip_length = self.source.outline("text_encoder").config.max_position_embeddings
+        tokens = patches + clip_length + self.settings.max_sequence_length
+        attention = ATTENTION_KEEPS + (QK_NORM_KEEPS if model.config.qk_norm else 0)
+        second_attention = attention * patches / tokens  # in some of SD3.5's blocks, over the picture alone
+        return [
+            Block(tokens * model.inner_dim, FEED_FORWARD_KEEPS + attention + (second_attention if block.attn2 else 0))
+            for block in model.transformer_blocks
+        ]
 
     @property
     def largest(self) -> tuple[float, float]:
         side = (self.denoiser_config.get("pos_embed_max_size") or math.inf) * self.size_step
         return side, side
 
+    def check(self) -> None:
+        if self.settings.t5 and not self.source.has(T5_NAME):
+            raise UserError(f"`t5` is on, and {self.settings.model} has no T5 encoder. Leave `t5` unset.")
+
+    def objective(self) -> FlowMatching:
+        return flow_matching(self.settings, self.scheduler.config.shift, self.scheduler.config.num_train_timesteps)
+
+    def join_text(self, parts: dict[str, Any]) -> dict[str, Any]:
+        width = self.denoiser_config["joint_attention_dim"]
+        clip = torch.cat([parts[name]["states"] for name in CLIPS], dim=-1)
+        clip = nn.functional.pad(clip, (0, width - clip.shape[-1]))
+        if T5_NAME in parts:
+            t5 = parts[T5_NAME]["states"]
+        else:
+            t5 = clip.new_zeros(len(clip), self.settings.max_sequence_length, width)
+        return {
+            "prompt_embeds": torch.cat([clip, t5], dim=1),
+            "pooled_prompt_embeds": torch.cat([parts[name]["pooled"] for name in CLIPS], dim=-1),
+        }
+
+    def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, inputs: dict[str, Any]) -> Tensor:
+        text = {"encoder_hidden_states": inputs["prompt_embeds"], "pooled_projections": inputs["pooled_prompt_embeds"]}
+        return denoiser(noisy, timestep=timesteps, **text).sample
+
+    def pipeline_arguments(self) -> dict[str, Any]:
+        return {"max_sequence_length": self.settings.max_sequence_length}
+
     @property
     def architecture(self) -> tuple[str, str]:
+        if not self.denoiser_config.get("qk_norm"):
+            return "stable-diffusion-v3-medium", "sd3_3-medium"
         size = "large" if self.denoiser_config["num_layers"] > 24 else "medium"
-        newer = bool(self.denoiser_config.get("qk_norm"))
-        return (
-            (f"stable-diffusion-v3.5-{size}", f"sd3_5-{size}")
-            if newer
-            else ("stable-diffusion-v3-medium", "sd3_3-medium")
-        )
+        return f"stable-diffusion-v3.5-{size}", f"sd3_5-{size}"
 
-    def call_options(self, config: Config) -> dict[str, Any]:
-        return {"max_sequence_length": config.max_sequence_length}
+    def absent_components(self) -> tuple[str, ...]:
+        return () if self.settings.t5 else (T5_NAME, "tokenizer_3")
 
-    def defaults(self) -> dict[str, Any]:
-        # The last block has no `to_add_out`, so a model of one block has none at all.
-        names = JOINT_ATTENTION if self.denoiser_config["num_layers"] > 1 else JOINT_ATTENTION[:-1]
-        return {
-            "targets": [f"attn.{name}" for name in names],
-            "t5": self.source.has(T5),
-            "max_sequence_length": 256,
-            "timestep_sampling": "logit_normal",
-            "logit_mean": 0.0,
-            "logit_std": 1.0,
-            "loss_weighting": "none",
-            "preview_steps": 28,
-            "preview_guidance": 4.5,
-        }
-
-    def check(self, config: Config) -> None:
-        if config.t5 and not self.source.has(T5):
-            raise UserError(f"`t5` is on, and {config.model} has no T5 encoder. Leave `t5` unset.")
-
-    def encoders(self, config: Config) -> tuple[str, ...]:
-        return (*self.tunable_encoders, T5) if config.t5 else self.tunable_encoders
-
-    def absent(self, config: Config) -> tuple[str, ...]:
-        return () if config.t5 else (T5, "tokenizer_3")
-
-    def text_length(self, config: Config, encoder: str, tokenizer: Any) -> int:
-        return filled(config.max_sequence_length) if encoder == T5 else tokenizer.model_max_length
-
-    def encode_text(self, name: str, encoder: nn.Module, tokens: Tensors) -> Tensors:
-        if name == T5:
-            return {"states": encoder(tokens["input_ids"])[0]}
-        output = encoder(tokens["input_ids"], output_hidden_states=True)
-        return {"states": output.hidden_states[-2], "pooled": output.text_embeds}
-
-    def join_text(self, config: Config, parts: dict[str, Tensors]) -> Tensors:
-        clips, width = [parts[name] for name in self.tunable_encoders], self.denoiser_config["joint_attention_dim"]
-        states = torch.cat([clip["states"] for clip in clips], dim=-1)
-        t5 = (
-            parts[T5]["states"]
-            if T5 in parts
-            else states.new_zeros(len(states), filled(config.max_sequence_length), width)
-        )
-        return {
-            "prompt_embeds": torch.cat([nn.functional.pad(states, (0, width - states.shape[-1])), t5], dim=1),
-            "pooled_prompt_embeds": torch.cat([clip["pooled"] for clip in clips], dim=-1),
-        }
-
-    def blocks(self, config: Config, size: Size) -> list[Block]:
-        model = self.source.outline("transformer")
-        picture = size[0] * size[1] // self.size_step**2
-        text = filled(config.max_sequence_length) + self.source.outline("text_encoder").config.max_position_embeddings
-        attention = 6 + 2 * bool(model.config.qk_norm)
-        return [
-            ((picture + text) * model.inner_dim, 6 + attention * (1 + bool(block.attn2) * picture / (picture + text)))
-            for block in model.transformer_blocks
-        ]
-
-    def latent_shift(self, vae: Any) -> float:
-        return vae.config.shift_factor or 0.0
-
-    def objective(self, config: Config) -> FlowMatching:
-        schedule = self.scheduler.config
-        return FlowMatching(
-            schedule.shift,
-            schedule.num_train_timesteps,
-            filled(config.timestep_sampling),
-            filled(config.loss_weighting),
-            filled(config.logit_mean),
-            filled(config.logit_std),
-        )
-
-    def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, given: Tensors) -> Tensor:
-        states, pooled = given["prompt_embeds"], given["pooled_prompt_embeds"]
-        return denoiser(noisy, encoder_hidden_states=states, pooled_projections=pooled, timestep=timesteps).sample
+    def placing_lines(self) -> list[str]:
+        return OFFLOADING_LINES if self.settings.t5 else super().placing_lines()

@@ -5,21 +5,23 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/sdxl.ipynb #fb646cc0
+# %% ../../nbs/lib/families/sdxl.ipynb #48b37a07
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from diffusion_kit.config import Config
-from diffusion_kit.data.cache import Tensors
 from diffusion_kit.data.items import Item
 from diffusion_kit.data.prepared import Shape
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.sd import StableDiffusion
+from diffusion_kit.families.text_encoders import PenultimateClip, TextEncoder
+from diffusion_kit.loading.source import ModelSource
+from diffusion_kit.settings import Settings
 
-# %% ../../nbs/lib/families/sdxl.ipynb #2ed3f5e4
+# %% ../../nbs/lib/families/sdxl.ipynb #dfe7a41a
 OUTER_LAYERS = {
     "conv_in": "input_blocks.0.0",
     "conv_out": "out.2",
@@ -39,65 +41,73 @@ RESNET_LAYERS = {
 def original_name(layer: str, unet: Any) -> str:
     if not (match := re.fullmatch(r"(down|mid|up)_blocks?\.(?:(\d+)\.)?([a-z]+)\.(\d+)\.(.+)", layer)):
         return OUTER_LAYERS.get(layer, layer)
-    half, stage, kind, number, rest = match[1], int(match[2] or 0), match[3], int(match[4]), match[5]
-    each, attends = unet.config.layers_per_block + 1, kind == "attentions"
+    half, stage, kind, number, rest = match.groups("0")
+    first = (unet.config.layers_per_block + 1) * int(stage)  # of this stage's blocks
+    last = first + unet.config.layers_per_block
+    is_attention = kind == "attentions"
     rest = RESNET_LAYERS.get(rest, rest)
     if half == "mid":
-        return f"middle_block.{1 if attends else 2 * number}.{rest}"
+        return f"middle_block.{1 if is_attention else 2 * int(number)}.{rest}"
     if kind == "downsamplers":
-        return f"input_blocks.{each * (stage + 1)}.0.op"
+        return f"input_blocks.{last + 1}.0.op"
     if kind == "upsamplers":
-        return f"output_blocks.{each * (stage + 1) - 1}.{1 + hasattr(unet.up_blocks[stage], 'attentions')}.conv"
-    block = f"input_blocks.{each * stage + number + 1}" if half == "down" else f"output_blocks.{each * stage + number}"
-    return f"{block}.{int(attends)}.{rest}"
+        return f"output_blocks.{last}.{2 if hasattr(unet.up_blocks[int(stage)], 'attentions') else 1}.conv"
+    block = f"input_blocks.{first + int(number) + 1}" if half == "down" else f"output_blocks.{first + int(number)}"
+    return f"{block}.{int(is_attention)}.{rest}"
 
-# %% ../../nbs/lib/families/sdxl.ipynb #4e4f9a66
+# %% ../../nbs/lib/families/sdxl.ipynb #8442d5be
 class StableDiffusionXL(StableDiffusion):
     title = "Stable Diffusion XL"
     pipeline = "StableDiffusionXLPipeline"
-    tunable_encoders = ("text_encoder", "text_encoder_2")
     embedding_keys = {"text_encoder": "clip_l", "text_encoder_2": "clip_g"}
     kohya_prefixes = {"unet": "lora_unet", "text_encoder": "lora_te1", "text_encoder_2": "lora_te2"}
+
+    def __init__(self, source: ModelSource, settings: Settings) -> None:
+        super().__init__(source, settings)
+        self.empty_is_zeros = source.index.get("force_zeros_for_empty_prompt", True)
+
+    @classmethod
+    def defaults(cls, source: ModelSource) -> dict[str, Any]:
+        return super().defaults(source) | {"preview_guidance": 5.0}
+
+    def make_text_encoders(self) -> list[TextEncoder]:
+        return [
+            PenultimateClip(self.source, "text_encoder", pooled=False),
+            PenultimateClip(self.source, "text_encoder_2", pooled=True),
+        ]
+
+    def check(self) -> None:
+        if self.source.config("vae").get("latents_mean") or self.source.index["scheduler"][1].startswith("EDM"):
+            raise UserError(
+                f"{self.settings.model} was trained with EDM noise, which is not done here. Choose another model."
+            )
+        super().check()
+
+    def join_text(self, parts: dict[str, Any]) -> dict[str, Any]:
+        states = torch.cat([part["states"] for part in parts.values()], dim=-1)
+        return {"prompt_embeds": states, "pooled_prompt_embeds": parts["text_encoder_2"]["pooled"]}
+
+    def extra_inputs(self, items: Sequence[Item], shape: Shape) -> dict[str, Any]:
+        "The crop is in the middle, so a flip leaves it where it is."
+        width, height = shape
+        rows = []
+        for item in items:
+            scale = max(width / item.width, height / item.height)
+            top = round((item.height * scale - height) / 2)
+            left = round((item.width * scale - width) / 2)
+            rows.append([item.height, item.width, top, left, height, width])
+        return {"time_ids": torch.tensor(rows, dtype=torch.float32)}
+
+    def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, inputs: dict[str, Any]) -> Tensor:
+        added = {"text_embeds": inputs["pooled_prompt_embeds"], "time_ids": inputs["time_ids"]}
+        return denoiser(noisy, timesteps, encoder_hidden_states=inputs["prompt_embeds"], added_cond_kwargs=added).sample
 
     @property
     def architecture(self) -> tuple[str, str]:
         return "stable-diffusion-xl-v1-base", "sdxl_base_v1-0"
 
-    @property
-    def empty_is_zeros(self) -> bool:
-        return self.source.index.get("force_zeros_for_empty_prompt", True)
-
-    def defaults(self) -> dict[str, Any]:
-        return super().defaults() | {"preview_guidance": 5.0}
-
-    def check(self, config: Config) -> None:
-        if self.vae_config.get("latents_mean") or self.source.index["scheduler"][1].startswith("EDM"):
-            raise UserError(f"{config.model} was trained with EDM noise, which is not done here. Choose another model.")
-        super().check(config)
-
-    def unread(self, name: str) -> tuple[str, ...]:
-        if name != "text_encoder":
-            return ()
-        return f".layers.{self.source.outline(name).config.num_hidden_layers - 1}.", ".final_layer_norm."
-
-    def kohya_name(self, name: str, layer: str) -> str | None:
-        return super().kohya_name(name, original_name(layer, self.source.outline(name)) if name == "unet" else layer)
-
-    def encode_text(self, name: str, encoder: nn.Module, tokens: Tensors) -> Tensors:
-        output = encoder(tokens["input_ids"], output_hidden_states=True)
-        return {"states": output.hidden_states[-2]} | ({"pooled": output[0]} if name == "text_encoder_2" else {})
-
-    def join_text(self, config: Config, parts: dict[str, Tensors]) -> Tensors:
-        states = torch.cat([parts[name]["states"] for name in self.tunable_encoders], dim=-1)
-        return {"prompt_embeds": states, "pooled_prompt_embeds": parts["text_encoder_2"]["pooled"]}
-
-    def placement(self, item: Item, shape: Shape) -> Tensors:
-        "The crop is in the middle, so a flip leaves it where it is."
-        width, height = shape
-        scale = max(width / item.width, height / item.height)
-        top, left = round((item.height * scale - height) / 2), round((item.width * scale - width) / 2)
-        return {"time_ids": torch.tensor([[item.height, item.width, top, left, height, width]], dtype=torch.float32)}
-
-    def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, given: Tensors) -> Tensor:
-        added = {"text_embeds": given["pooled_prompt_embeds"], "time_ids": given["time_ids"]}
-        return denoiser(noisy, timesteps, encoder_hidden_states=given["prompt_embeds"], added_cond_kwargs=added).sample
+    def lora_names(self, component: str, layer: str) -> list[str]:
+        names = super().lora_names(component, layer)
+        if component == self.denoiser:
+            return super().lora_names(component, original_name(layer, self.source.outline(component))) + names
+        return names

@@ -5,117 +5,143 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/base.ipynb #3309fb6b
+# %% ../../nbs/lib/methods/base.ipynb #2eea75f9
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from diffusion_kit.config import Config, filled
 from diffusion_kit.data.items import Item
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import Family
-from diffusion_kit.families.models import Models
-from diffusion_kit.lora import file_key
+from diffusion_kit.families.text_encoders import Clip
+from diffusion_kit.runtime.components import Components
 
-
+# %% ../../nbs/lib/methods/base.ipynb #ef11eba5
 class Method(ABC):
     defaults: ClassVar[dict[str, Any]]  # what practitioners use on the real models
-    artifact: ClassVar[str]  # the file or folder that it exports
-    files: ClassVar[tuple[str, ...]]  # all that `write` makes
-    kind: ClassVar[str]  # the hub's tag for it
-    learns_all: ClassVar[bool] = False  # otherwise, what learns is small enough to keep with each preview
+    first_settings: ClassVar[tuple[str, ...]] = ("prompt", "class_prompt")  # those that the form shows first
+    artifact: str  # the file or folder that it exports
+    tag: str  # the hub's word for it
+    learns_all = False  # otherwise, what learns is small enough to keep with each preview
+    adjusts = False  # whether `after_update` looks at the weights
 
-    def __init__(self, config: Config, family: Family) -> None:
-        self.config, self.family = config, family
+    def __init__(self, family: Family) -> None:
+        self.family = family
+        self.settings = family.settings
+
+    # Before any weights are loaded
 
     @property
-    def tuned(self) -> tuple[str, ...]:
+    def clips(self) -> dict[str, Clip]:
+        "The text encoders that can learn."
+        return {name: encoder for name, encoder in self.family.text_encoders.items() if isinstance(encoder, Clip)}
+
+    @property
+    def tuned(self) -> list[str]:
         "The components that take part in learning."
-        return (self.family.denoiser, *(self.family.tunable_encoders if self.config.train_text_encoder else ()))
+        return [self.family.denoiser, *(self.clips if self.settings.train_text_encoder else ())]
 
     @property
     def trigger(self) -> str | None:
-        return self.config.trigger
+        return self.settings.trigger
 
-    def start_defaults(self) -> dict[str, Any]:
+    def file_defaults(self) -> dict[str, Any]:
         "Defaults that follow from a file to start from. They come before all others."
         return {}
-
-    def check(self) -> list[str]:
-        "Refuse what cannot be trained, and return any warnings."
-        return []
-
-    def start(self, models: Models) -> None:  # noqa: B027
-        "Take the values of a file to start from, if there is one."
-
-    def freeze_unread(self, models: Models) -> None:
-        for name in self.tuned:
-            for key, p in models.live[name].named_parameters(name):
-                if any(part in key for part in self.family.unread(name)):
-                    p.requires_grad_(False)
-
-    def write_others(self, folder: Path) -> list[str]:
-        "Add the files for other tools to an export. Returns what its model card should say about them."
-        return []
 
     def derived_defaults(self) -> dict[str, Any]:
         "Defaults that follow from other settings."
         return {}
 
-    def prepare(self, models: Models) -> None:  # noqa: B027
-        "Whatever can be set up, or refused, before any weights are loaded."
+    def prepare(self) -> None:  # noqa: B027
+        "Set up, or refuse, what both training and sampling need."
+
+    def check(self) -> list[str]:
+        "Refuse what cannot be trained, and return any warnings."
+        return []
 
     def captions(self, item: Item) -> list[str]:
         "A sample of `item` gets one of these."
-        if caption := item.caption or self.config.prompt:
+        if caption := item.caption or self.settings.prompt:
             return [caption]
         raise UserError(
             f"{item.path} has no caption, and there is no `prompt`. Set `prompt` to something like "
             '"a photo of sks dog", or put a .txt file beside each picture.'
         )
 
-    def remark(self, item: Item) -> str | None:
-        "A warning about `item`, if the method has one."
+    def caption_warning(self, item: Item) -> str | None:
         return None
 
     @abstractmethod
-    def learning(self, name: str) -> int:
+    def learning_count(self, name: str) -> int:
         "How many numbers learn in one of the `tuned` components."
 
+    def lighter_ways(self) -> dict[str, dict[str, Any]]:
+        "Changes of settings that need less memory, by how to suggest them."
+        return {"`train_text_encoder` off": {"train_text_encoder": False}} if self.settings.train_text_encoder else {}
+
+    # Training
+
     @abstractmethod
-    def attach(self, models: Models) -> None:
+    def attach(self, components: Components) -> None:
         "Make models live, with `requires_grad` on just what learns."
 
+    def is_used(self, name: str) -> bool:
+        "Whether a parameter or a layer, named with its component, ever reaches the loss."
+        clip = self.clips.get(name.partition(".")[0])
+        return not clip or not any(part in f"{name}." for part in clip.unused_layers())
+
+    def freeze_unused(self, components: Components) -> None:
+        for name, p in components.live.named_parameters():
+            if not self.is_used(name):
+                p.requires_grad_(False)
+
+    def start(self, components: Components) -> None:  # noqa: B027
+        "Take the values of a file to start from, if there is one."
+
+    def owns(self, name: str) -> bool:
+        "Whether a trainable parameter is this method's, where several work together."
+        return True
+
     def rate_of(self, name: str) -> float:
-        "The learning rate of the parameter that `trainable` calls `name`."
-        denoises = name.startswith(f"{self.family.denoiser}.")
-        return filled(self.config.lr if denoises else self.config.text_encoder_lr or self.config.lr)
+        if name.startswith(f"{self.family.denoiser}."):
+            return self.settings.lr
+        return self.settings.text_encoder_lr or self.settings.lr
 
-    @property
-    def adjusts(self) -> bool:
-        "Whether `after_update` looks at the weights."
-        return False
-
-    def after_update(self, models: Models, lr_share: float) -> dict[str, float]:
+    def after_update(self, components: Components, lr_share: float) -> dict[str, float]:
         "Runs once an update, before EMA, and returns figures to log. `lr_share` is the update's rate over `lr`."
         return {}
 
-    @abstractmethod
-    def write(self, weights: Mapping[str, Tensor], path: Path) -> None:
-        "Export `weights`, named as `trainable` names them, to `path`."
+    # Exporting
+
+    @property
+    def files(self) -> list[str]:
+        "All that `write` makes."
+        return [self.artifact]
 
     @abstractmethod
-    def attach_export(self, models: Models, path: Path, strength: float) -> None:
+    def write(self, weights: Mapping[str, Tensor], folder: Path) -> None:
+        "Export `weights`, which are named as in a checkpoint."
+
+    def write_others(self, folder: Path) -> list[str]:
+        "Add the files for other tools to an export. Returns what its model card should say about them."
+        return []
+
+    def headers(self) -> dict[str, dict[str, object]]:
+        "For each exported file, what its header says beside the run's facts."
+        return {}
+
+    def export_bytes(self, previews: int) -> float:
+        "What the export takes on the disk, with the weights that are kept beside so many previews."
+        return 4 * sum(map(self.learning_count, self.tuned)) * (2 + previews)
+
+    @abstractmethod
+    def attach_export(self, components: Components, folder: Path, strength: float) -> None:
         "Make models live for sampling, with `strength` times the change that the export holds."
 
-    def load_lines(self, path: str) -> tuple[str | None, list[str]]:
-        "What to give `from_pretrained` in place of the base model, if anything, and the lines that follow it."
-        return repr(path), []
-
-
-def trainable(models: Models) -> dict[str, nn.Parameter]:
-    "What learns, by the names that checkpoints use: the component's, then the parameter's."
-    return {file_key(name): p for name, p in models.live.named_parameters() if p.requires_grad}
+    def loading_lines(self, folder: PurePosixPath) -> list[str]:
+        "Python that adds the export to a stock `pipe`. None are needed if the export is a whole pipeline."
+        return []

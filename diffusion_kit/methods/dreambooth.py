@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/dreambooth.ipynb #d6edf48f
+# %% ../../nbs/lib/methods/dreambooth.ipynb #6411ed0f
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,15 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from diffusion_kit.families.base import tokenizer_of
-from diffusion_kit.families.models import Models
-from diffusion_kit.families.source import INDEX, ModelSource, quiet
 from diffusion_kit.files import json_bytes
+from diffusion_kit.loading.quiet import quiet
+from diffusion_kit.loading.repository import INDEX
+from diffusion_kit.loading.source import ModelSource
+from diffusion_kit.loading.weights import numbers_in
 from diffusion_kit.methods.base import Method
+from diffusion_kit.runtime.components import Components
 
-
+# %% ../../nbs/lib/methods/dreambooth.ipynb #aee0854c
 class DreamBooth(Method):
     defaults = {
         "steps": 800,
@@ -29,26 +31,32 @@ class DreamBooth(Method):
         "weight_decay": 1e-2,
         "checkpoint_every": 200,  # each is about 10 GB for SD 1.5
     }
-    artifact, files, kind = "pipeline", ("pipeline",), "dreambooth"
+    artifact = "pipeline"
+    tag = "dreambooth"
     learns_all = True
 
-    def learning(self, name: str) -> int:
+    def learning_count(self, name: str) -> int:
         return sum(p.numel() for p in self.family.source.outline(name).parameters())
 
-    def attach(self, models: Models) -> None:
-        for name in self.tuned:
-            models.load(name, learns=True)
-        self.freeze_unread(models)
+    def lighter_ways(self) -> dict[str, dict[str, Any]]:
+        targets = self.family.defaults(self.family.source)["targets"]
+        return {"the method lora": {"method": "lora", "rank": 16, "targets": targets}} | super().lighter_ways()
 
-    def write(self, weights: Mapping[str, Tensor], path: Path) -> None:
-        source, encoders = self.family.source, self.family.encoders(self.config)
-        weighty, light = [self.family.denoiser, "vae", *encoders], ["scheduler", *map(tokenizer_of, encoders)]
-        for name in weighty:
+    def attach(self, components: Components) -> None:
+        for name in self.tuned:
+            components.load(name, learns=True)
+        self.freeze_unused(components)
+
+    def write(self, weights: Mapping[str, Tensor], folder: Path) -> None:
+        family, source = self.family, self.family.source
+        path = folder / self.artifact
+        for name in family.components:
             self._write_model(name, weights, path / name)
-        for name in light:
+        weightless = ["scheduler", *(encoder.tokenizer_name for encoder in family.text_encoders.values())]
+        for name in weightless:
             source.load(name).save_pretrained(path / name)
         index = {
-            name: [None, None] if isinstance(value, list) and name not in weighty + light else value
+            name: [None, None] if isinstance(value, list) and name not in family.components + weightless else value
             for name, value in source.index.items()
             if name not in ("_name_or_path", "_ignore_files")
         }
@@ -58,10 +66,9 @@ class DreamBooth(Method):
 
     def _write_model(self, name: str, weights: Mapping[str, Tensor], path: Path) -> None:
         model: Any = self.family.source.load_model(name, torch.float32)
-        if name in self.tuned:
-            for key, p in model.named_parameters(name):
-                if not any(part in key for part in self.family.unread(name)):
-                    p.data = weights[key]
+        for key, p in model.named_parameters(name):
+            if name in self.tuned and self.is_used(key):
+                p.data = weights[key]
         if hasattr(model, "register_to_config"):
             model.register_to_config(_name_or_path="")  # or diffusers would record where the base model lies
         try:
@@ -70,10 +77,14 @@ class DreamBooth(Method):
         except SafetensorError as error:  # how it reports a full disk
             raise OSError(str(error)) from error
 
-    def attach_export(self, models: Models, path: Path, strength: float) -> None:
+    def export_bytes(self, previews: int) -> float:
+        return 4 * sum(numbers_in(self.family.source.outline(name)) for name in self.family.components)
+
+    def attach_export(self, components: Components, folder: Path, strength: float) -> None:
+        trained = ModelSource(str(folder / self.artifact)) if strength else None
         for name in self.tuned:
-            model = models.load(name, source=ModelSource(str(path)) if strength else None)
+            model = components.load(name, source=trained)
             if strength not in (0, 1):
-                base = self.family.source.load_model(name, models.dtype)
+                base = self.family.source.load_model(name, components.dtype)
                 for p, untrained in zip(model.parameters(), base.parameters(), strict=True):
                     p.lerp_(untrained.to(p), 1 - strength)

@@ -5,140 +5,157 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/lora.ipynb #d3866f28
+# %% ../../nbs/lib/methods/lora.ipynb #fee3045a
 import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from diffusion_kit.config import filled
 from diffusion_kit.errors import UserError, a_few
-from diffusion_kit.families.models import Models
+from diffusion_kit.families.base import Family
 from diffusion_kit.lora import LORA_FILE, add_lora, apply_max_norm, require_targets
-from diffusion_kit.methods.base import Method, trainable
+from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.lora_files import COMFY_FILE, Adapters, comfy_tensors, read_lora
 from diffusion_kit.randomness import seeded
+from diffusion_kit.runtime.components import Components
 
+# %% ../../nbs/lib/methods/lora.ipynb #7272a133
+def _targets_covering(layers: Iterable[str]) -> list[str]:
+    return sorted({re.sub(r"^.*(blocks|layers|attentions|resnets|samplers)\.\d+\.", "", layer) for layer in layers})
+
+# %% ../../nbs/lib/methods/lora.ipynb #27256abf
 CLIP_TARGETS = ["q_proj", "k_proj", "v_proj", "out_proj"]
 NO_DORA = (
     f"There is no {COMFY_FILE}: other tools define DoRA's magnitudes differently, so it would mean something else."
 )
 
 
-def _ends(layers: Iterable[str]) -> list[str]:
-    "Targets that cover `layers`: their names within a block."
-    return sorted({re.sub(r"^.*(blocks|layers|attentions|resnets|samplers)\.\d+\.", "", layer) for layer in layers})
-
-# %% ../../nbs/lib/methods/lora.ipynb #683840f1
 class Lora(Method):
     defaults = {"steps": 1000, "batch_size": 1, "lr": 1e-4, "weight_decay": 1e-4, "rank": 16}
-    artifact, files, kind = LORA_FILE, (LORA_FILE,), "lora"
+    artifact = LORA_FILE
+    tag = "lora"
+
+    def __init__(self, family: Family) -> None:
+        super().__init__(family)
+        self.adjusts = bool(self.settings.max_norm)
 
     @cached_property
-    def first(self) -> Adapters:
-        return read_lora(Path(self.config.init_lora).expanduser(), self.family) if self.config.init_lora else {}
+    def initial(self) -> Adapters:
+        path = self.settings.init_lora
+        return read_lora(Path(path).expanduser(), self.family) if path else {}
 
-    def start_defaults(self) -> dict[str, Any]:
-        if not self.first:
-            return {}
-        text = [layer for name in self.family.tunable_encoders for layer in self.first.get(name, {})]
-        return {
-            "rank": max(len(down) for layers in self.first.values() for down, _ in layers.values()),
-            "targets": _ends(self.first.get(self.family.denoiser, {})) or None,
-            "text_encoder_targets": _ends(text) or None,
-            "train_text_encoder": bool(text),
-        }
-
-    def check(self) -> list[str]:
-        config = self.config
-        if self.first and config.dora:
-            raise UserError("`init_lora` cannot start a DoRA. Turn `dora` off.")
-        for name, layers in self.first.items():
-            ends = tuple(f".{end}" for end in self.targets(name) if name in self.tuned)
-            if left := [
-                layer
-                for layer, (down, _) in layers.items()
-                if not f".{layer}".endswith(ends) or len(down) > filled(config.rank)
-            ]:
-                raise UserError(
-                    f"These settings would drop part of `init_lora`, in {name}: {a_few(left, 3)}. Leave `rank`, "
-                    "`targets`, `text_encoder_targets` and `train_text_encoder` unset, to follow the file."
-                )
-        return [NO_DORA] * config.dora
-
-    @torch.no_grad()
-    def start(self, models: Models) -> None:
-        ours, scale = trainable(models), filled(self.config.alpha) / filled(self.config.rank)
-        for name, layers in self.first.items():
-            for layer, (down, up) in layers.items():
-                if not any(part in f".{layer}." for part in self.family.unread(name)):
-                    ours[f"{name}.{layer}.lora_A.weight"].flatten(1)[: len(down)].copy_(down)
-                    ours[f"{name}.{layer}.lora_B.weight"].flatten(1)[:, : len(down)].copy_(up / scale)
-
-    def derived_defaults(self) -> dict[str, Any]:
-        return {"alpha": self.config.rank}
-
-    def prepare(self, models: Models) -> None:
-        for name in self.tuned:
-            require_targets(self.family.source.outline(name), self.targets(name))
+    @property
+    def scale(self) -> float:
+        return self.settings.alpha / self.settings.rank
 
     def targets(self, name: str) -> list[str]:
         if name == self.family.denoiser:
-            return filled(self.config.targets)
-        wanted = self.config.text_encoder_targets or CLIP_TARGETS
-        projects = hasattr(self.family.source.outline(name), "text_projection")  # of SDXL's two, only the second
-        return [target for target in wanted if projects or target != "text_projection"] or wanted
+            return self.settings.targets
+        wanted = self.settings.text_encoder_targets or CLIP_TARGETS
+        if hasattr(self.family.source.outline(name), "text_projection"):  # of SDXL's two, only the second
+            return wanted
+        return [target for target in wanted if target != "text_projection"] or wanted
 
-    def learning(self, name: str) -> int:
-        ends, parameters = (
-            tuple(f".{end}.weight" for end in self.targets(name)),
-            self.family.source.outline(name).named_parameters(),
-        )
-        return filled(self.config.rank) * sum(
-            len(p) + p.numel() // len(p) for key, p in parameters if f".{key}".endswith(ends)
-        )
+    def is_target(self, name: str, layer: str) -> bool:
+        return name in self.tuned and f".{layer}".endswith(tuple(f".{target}" for target in self.targets(name)))
 
-    def attach(self, models: Models, alpha: float | None = None) -> None:
-        config = self.config
-        for name in self.tuned:
-            model, targets, denoises = models.load(name), self.targets(name), name == self.family.denoiser
-            with seeded(config.seed, "adapters", name):
-                # Stock diffusers drops a text encoder's DoRA magnitudes when it loads them, so those get plain LoRA.
-                add_lora(model, targets, filled(config.rank), alpha or config.alpha, dora=config.dora and denoises)
-        self.freeze_unread(models)
-
-    @property
-    def adjusts(self) -> bool:
-        return bool(self.config.max_norm)
-
-    def after_update(self, models: Models, lr_share: float) -> dict[str, float]:
-        if not self.config.max_norm:
+    def file_defaults(self) -> dict[str, Any]:
+        if not self.initial:
             return {}
-        scaled, mean, largest = apply_max_norm(models.live, self.config.max_norm)
+        text_layers = [layer for name in self.clips for layer in self.initial.get(name, {})]
+        return {
+            "rank": max(len(down) for layers in self.initial.values() for down, _ in layers.values()),
+            "targets": _targets_covering(self.initial.get(self.family.denoiser, {})) or None,
+            "text_encoder_targets": _targets_covering(text_layers) or None,
+            "train_text_encoder": bool(text_layers),
+        }
+
+    def derived_defaults(self) -> dict[str, Any]:
+        return {"alpha": self.settings.rank}
+
+    def prepare(self) -> None:
+        for name in self.tuned:
+            require_targets(self.family.source.outline(name), self.targets(name))
+
+    def check(self) -> list[str]:
+        if self.initial and self.settings.dora:
+            raise UserError("`init_lora` cannot start a DoRA. Turn `dora` off.")
+        for name, layers in self.initial.items():
+            dropped = [
+                layer
+                for layer, (down, _) in layers.items()
+                if not self.is_target(name, layer) or len(down) > self.settings.rank
+            ]
+            if dropped:
+                raise UserError(
+                    f"These settings would drop part of `init_lora`, in {name}: {a_few(dropped, 3)}. Leave `rank`, "
+                    "`targets`, `text_encoder_targets` and `train_text_encoder` unset, to follow the file."
+                )
+        return [NO_DORA] if self.settings.dora else []
+
+    def learning_count(self, name: str) -> int:
+        layers = self.family.source.outline(name).named_modules()
+        weights = [layer.weight for key, layer in layers if self.is_target(name, key) and hasattr(layer, "weight")]
+        return self.settings.rank * sum(len(weight) + weight[0].numel() for weight in weights)
+
+    def attach(self, components: Components, alpha: float | None = None) -> None:
+        settings = self.settings
+        for name in self.tuned:
+            model = components.load(name)
+            # Stock diffusers drops a text encoder's DoRA magnitudes when it loads them, so those get plain LoRA.
+            dora = settings.dora and name == self.family.denoiser
+            with seeded(settings.seed, "adapters", name):
+                add_lora(model, self.targets(name), settings.rank, alpha or settings.alpha, dora=dora)
+        self.freeze_unused(components)
+
+    @torch.no_grad()
+    def start(self, components: Components) -> None:
+        ours = components.trainable()
+        for name, layers in self.initial.items():
+            for layer, (down, up) in layers.items():
+                if self.is_used(f"{name}.{layer}"):
+                    ours[f"{name}.{layer}.lora_A.weight"].flatten(1)[: len(down)].copy_(down)
+                    ours[f"{name}.{layer}.lora_B.weight"].flatten(1)[:, : len(down)].copy_(up / self.scale)
+
+    def owns(self, name: str) -> bool:
+        return ".lora_" in name
+
+    def after_update(self, components: Components, lr_share: float) -> dict[str, float]:
+        if not self.settings.max_norm:
+            return {}
+        scaled, mean, largest = apply_max_norm(components.live, self.settings.max_norm)
         return {"max_norm_scaled": scaled, "max_norm_mean": mean, "max_norm_largest": largest}
 
-    def write(self, weights: Mapping[str, Tensor], path: Path) -> None:
-        scale = filled(self.config.alpha) / filled(self.config.rank)
-        folded = {key: value * scale if ".lora_B." in key else value for key, value in weights.items()}
-        path.write_bytes(save(folded, {"format": "pt"}))
+    def write(self, weights: Mapping[str, Tensor], folder: Path) -> None:
+        folded = {key: value * self.scale if ".lora_B." in key else value for key, value in weights.items()}
+        (folder / LORA_FILE).write_bytes(save(folded, {"format": "pt"}))
 
     def write_others(self, folder: Path) -> list[str]:
-        if self.config.dora:
+        if self.settings.dora:
             return [NO_DORA]
         (folder / COMFY_FILE).write_bytes(save(comfy_tensors(self.family, load_file(folder / LORA_FILE))))
         return [f"For ComfyUI and kohya-style loaders, use {COMFY_FILE}. It has the same strength."]
 
+    def headers(self) -> dict[str, dict[str, object]]:
+        header: dict[str, object] = {
+            "modelspec.architecture": f"{self.family.architecture[0]}/lora",
+            "ss_network_module": "networks.lora",
+            "ss_network_dim": self.settings.rank,
+            "ss_network_alpha": self.settings.rank,
+        }
+        return {LORA_FILE: header, COMFY_FILE: header}
+
     @torch.no_grad()
-    def attach_export(self, models: Models, path: Path, strength: float) -> None:
-        self.attach(models, alpha=self.config.rank)
-        saved = load_file(path)
-        for key, p in trainable(models).items():
+    def attach_export(self, components: Components, folder: Path, strength: float) -> None:
+        self.attach(components, alpha=self.settings.rank)
+        saved = load_file(folder / LORA_FILE)
+        for key, p in components.trainable().items():
             p.lerp_(saved[key].to(p), 1.0 if ".lora_A." in key else strength)  # B starts at zero
 
-    def load_lines(self, path: str) -> tuple[str | None, list[str]]:
-        return None, [f"pipe.load_lora_weights({str(Path(path).parent)!r}, weight_name={LORA_FILE!r})"]
+    def loading_lines(self, folder: PurePosixPath) -> list[str]:
+        return [f"pipe.load_lora_weights({str(folder)!r}, weight_name={LORA_FILE!r})"]

@@ -5,89 +5,110 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/lora_files.ipynb #b25fd237
+# %% ../../nbs/lib/methods/lora_files.ipynb #bb9fe66b
 import json
 import re
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from diffusion_kit.data.cache import Tensors
 from diffusion_kit.errors import UserError, a_few
 from diffusion_kit.families.base import Family
-from diffusion_kit.families.weights import open_safetensors
+from diffusion_kit.families.text_encoders import Clip
+from diffusion_kit.loading.weights import open_safetensors
 
+# %% ../../nbs/lib/methods/lora_files.ipynb #603ee561
 COMFY_FILE = "lora_comfy.safetensors"
-KEY = re.compile(r"(.+?)[._](?:lora(?:_linear_layer)?[._](A|B|down|up)(?:\.default)?\.weight|(alpha))")
-Adapters = dict[str, dict[str, tuple[Tensor, Tensor]]]  # by component and layer: down, and up with the scale folded in
 
-# %% ../../nbs/lib/methods/lora_files.ipynb #fded3ec9
+
 def comfy_tensors(family: Family, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     tensors = {}
     for key, value in weights.items():
-        name, path = key.split(".", 1)
+        component, path = key.split(".", 1)
         layer, side, _ = path.rsplit(".", 2)
-        if not (stem := family.kohya_name(name, layer)):
+        if not (names := family.lora_names(component, layer)):
             tensors[key] = value
         elif side == "lora_A":
-            tensors |= {f"{stem}.lora_down.weight": value, f"{stem}.alpha": torch.tensor(float(len(value)))}
+            tensors[f"{names[0]}.lora_down.weight"] = value
+            tensors[f"{names[0]}.alpha"] = torch.tensor(float(len(value)))
         else:
-            tensors[f"{stem}.lora_up.weight"] = value
+            tensors[f"{names[0]}.lora_up.weight"] = value
     return tensors
 
-# %% ../../nbs/lib/methods/lora_files.ipynb #d3e6aa19
+# %% ../../nbs/lib/methods/lora_files.ipynb #d0b8b67e
+class Layer(NamedTuple):
+    component: str
+    name: str
+    shape: torch.Size
+
+
 def _plain(name: str) -> str:
     return re.sub(r"^base_model_model_|text_model_|processor_|(?<=to_out)_0$", "", name.replace(".", "_"))
 
 
-def _layers(family: Family) -> dict[str, tuple[str, str, torch.Size]]:
-    found: dict[str, tuple[str, str, torch.Size]] = {}
-    for name in (*family.tunable_encoders, family.denoiser):
-        prefixes = [name, *filter(None, [family.kohya_prefixes.get(name)])]
-        for layer, module in family.source.outline(name).named_modules():
+def _layers_by_spelling(family: Family) -> dict[str, Layer]:
+    found: dict[str, Layer] = {}
+    encoders = [name for name, encoder in family.text_encoders.items() if isinstance(encoder, Clip)]
+    for component in (*encoders, family.denoiser):
+        for name, module in family.source.outline(component).named_modules():
             if isinstance(module, nn.Linear | nn.Conv2d):
-                spellings = [family.kohya_name(name, layer), *(f"{prefix}.{layer}" for prefix in prefixes)]
-                spellings += [layer, f"diffusion_model.{layer}"] * (name == family.denoiser)
-                found |= {_plain(spelling): (name, layer, module.weight.shape) for spelling in spellings if spelling}
+                spellings = [f"{component}.{name}", *family.lora_names(component, name)]
+                if component == family.denoiser:
+                    spellings += [name, f"diffusion_model.{name}"]
+                found |= dict.fromkeys(map(_plain, spellings), Layer(component, name, module.weight.shape))
     return found
 
+# %% ../../nbs/lib/methods/lora_files.ipynb #b56e404d
+KEY = re.compile(r"(.+?)[._](?:lora(?:_linear_layer)?[._](A|B|down|up)(?:\.default)?\.weight|(alpha))")
+Adapters = dict[str, dict[str, tuple[Tensor, Tensor]]]  # by component and layer: down and up
 
-def _header_scale(header: Mapping[str, str], name: str, layer: str, rank: int) -> float:
-    "diffusers keeps alpha in the header."
+
+def _header_scale(header: Mapping[str, str], layer: Layer, rank: int) -> float:
     settings = json.loads(header.get("lora_adapter_metadata", "{}"))
-    own = {key.removeprefix(f"{name}."): value for key, value in settings.items()}
-    special = (alpha for end, alpha in (own.get("alpha_pattern") or {}).items() if f".{layer}".endswith(f".{end}"))
-    return next(special, own.get("lora_alpha", rank)) / (rank**0.5 if own.get("use_rslora") else rank)
+    own = {key.removeprefix(f"{layer.component}."): value for key, value in settings.items()}
+    alpha = own.get("lora_alpha", rank)
+    for end, special in (own.get("alpha_pattern") or {}).items():
+        if f".{layer.name}".endswith(f".{end}"):
+            alpha = special
+            break
+    return alpha / (rank**0.5 if own.get("use_rslora") else rank)
+
+
+def _adapter(path: Path, header: Mapping[str, str], layer: Layer, parts: Tensors) -> tuple[Tensor, Tensor]:
+    down, up = (torch.atleast_2d(parts.get(side, torch.empty(0))).flatten(1) for side in ("down", "up"))
+    where = f"In {path}, the adapter of {layer.component}.{layer.name}"
+    if (len(up), down.shape[1], up.shape[1]) != (layer.shape[0], layer.shape[1:].numel(), len(down)):
+        raise UserError(f"{where} has the wrong shape. It is for another model.")
+    up = up * (parts["alpha"] / len(down) if "alpha" in parts else _header_scale(header, layer, len(down)))
+    if not (down.isfinite().all() and up.isfinite().all()):
+        raise UserError(f"{where} is not finite. Give another file.")
+    return down, up
 
 
 def read_lora(path: Path, family: Family) -> Adapters:
-    file, layers, parts = open_safetensors(path), _layers(family), defaultdict[str, dict[str, Tensor]](dict)
+    file = open_safetensors(path)
     if any("magnitude" in key or "dora_scale" in key for key in file):
         raise UserError(f"{path} is a DoRA, which cannot be a starting point. Give a plain LoRA.")
-    strangers = []
+    layers = _layers_by_spelling(family)
+    parts: dict[Layer, Tensors] = defaultdict(dict)
+    unmatched = []
     for key in file:
-        if (match := KEY.fullmatch(key)) and _plain(match[1]) in layers:
-            parts[_plain(match[1])][{"A": "down", "B": "up"}.get(match[2], match[2] or "alpha")] = file[key].float()
+        if (match := KEY.fullmatch(key)) and (layer := layers.get(_plain(match[1]))):
+            side = match[2] or "alpha"
+            parts[layer][{"A": "down", "B": "up"}.get(side, side)] = file[key].float()
         else:
-            strangers.append(key)
-    if strangers or not parts:
+            unmatched.append(key)
+    if unmatched or not parts:
         raise UserError(
-            f"In {path}, {len(strangers)} of {len(file)} tensors match no layer of this {family.title} model: "
-            f"{a_few(strangers, 3)}. Give a plain LoRA that was made for this kind of model."
+            f"In {path}, {len(unmatched)} of {len(file)} tensors match no layer of this {family.title} model: "
+            f"{a_few(unmatched, 3)}. Give a plain LoRA that was made for this kind of model."
         )
     adapters: Adapters = {}
-    for spelling, part in parts.items():
-        name, layer, shape = layers[spelling]
-        down, up = (
-            part[side].flatten(1) if side in part and part[side].ndim > 1 else torch.empty(0, 0)
-            for side in ("down", "up")
-        )
-        if (len(up), down.shape[1], up.shape[1]) != (shape[0], shape[1:].numel(), len(down)):
-            raise UserError(f"In {path}, the adapter of {name}.{layer} has the wrong shape. It is for another model.")
-        scale = part["alpha"] / len(down) if "alpha" in part else _header_scale(file.header, name, layer, len(down))
-        if not (down.isfinite().all() and (up * scale).isfinite().all()):
-            raise UserError(f"In {path}, the adapter of {name}.{layer} is not finite. Give another file.")
-        adapters.setdefault(name, {})[layer] = down, up * scale
+    for layer, tensors in parts.items():
+        adapters.setdefault(layer.component, {})[layer.name] = _adapter(path, file.header, layer, tensors)
     return adapters

@@ -5,93 +5,93 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/pivotal.ipynb #bff38275
+# %% ../../nbs/lib/methods/pivotal.ipynb #bb6ec851
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from torch import Tensor
 
-from diffusion_kit.config import Config, filled
 from diffusion_kit.data.items import Item
 from diffusion_kit.families.base import Family
-from diffusion_kit.families.models import Models
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.lora import Lora
 from diffusion_kit.methods.textual_inversion import TextualInversion
+from diffusion_kit.runtime.components import Components
 
-
-def _is_token(name: str) -> bool:
-    return name.endswith(".rows")
-
-
+# %% ../../nbs/lib/methods/pivotal.ipynb #6cdaeb4d
 class Pivotal(Method):
-    artifact, files, kind = Lora.artifact, Lora.files + TextualInversion.files, Lora.kind
+    artifact = Lora.artifact
+    tag = Lora.tag
+    adjusts = True
 
-    def __init__(self, config: Config, family: Family) -> None:
-        super().__init__(config, family)
-        self.parts = self.lora, self.inversion = Lora(config, family), TextualInversion(config, family)
+    def __init__(self, family: Family) -> None:
+        super().__init__(family)
+        self.lora = Lora(family)
+        self.inversion = TextualInversion(family)
+        self.parts = self.lora, self.inversion
 
     @property
-    def tuned(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(self.lora.tuned + self.inversion.tuned))
+    def tuned(self) -> list[str]:
+        return list(dict.fromkeys(self.lora.tuned + self.inversion.tuned))
 
     @property
     def trigger(self) -> str:
         return self.inversion.trigger
 
-    @property
-    def adjusts(self) -> bool:
-        return True
-
-    def start_defaults(self) -> dict[str, Any]:
-        return self.lora.start_defaults() | self.inversion.start_defaults()
+    def file_defaults(self) -> dict[str, Any]:
+        return self.lora.file_defaults() | self.inversion.file_defaults()
 
     def derived_defaults(self) -> dict[str, Any]:
         return self.lora.derived_defaults() | self.inversion.derived_defaults()
 
+    def prepare(self) -> None:
+        for part in self.parts:
+            part.prepare()
+
     def check(self) -> list[str]:
         return self.lora.check() + self.inversion.check()
-
-    def prepare(self, models: Models) -> None:
-        for part in self.parts:
-            part.prepare(models)
 
     def captions(self, item: Item) -> list[str]:
         return self.inversion.captions(item)
 
-    def remark(self, item: Item) -> str | None:
-        return self.inversion.remark(item)
+    def caption_warning(self, item: Item) -> str | None:
+        return self.inversion.caption_warning(item)
 
-    def learning(self, name: str) -> int:
-        return sum(part.learning(name) for part in self.parts if name in part.tuned)
+    def learning_count(self, name: str) -> int:
+        return sum(part.learning_count(name) for part in self.parts if name in part.tuned)
 
-    def attach(self, models: Models) -> None:
+    def attach(self, components: Components) -> None:
         for part in self.parts:
-            part.attach(models)
+            part.attach(components)
 
-    def start(self, models: Models) -> None:
+    def start(self, components: Components) -> None:
         for part in self.parts:
-            part.start(models)
+            part.start(components)
 
     def rate_of(self, name: str) -> float:
-        return filled(self.config.token_lr) if _is_token(name) else self.lora.rate_of(name)
+        return next(part.rate_of(name) for part in self.parts if part.owns(name))
 
-    def after_update(self, models: Models, lr_share: float) -> dict[str, float]:
-        return self.lora.after_update(models, lr_share) | self.inversion.after_update(models, lr_share)
+    def after_update(self, components: Components, lr_share: float) -> dict[str, float]:
+        return self.lora.after_update(components, lr_share) | self.inversion.after_update(components, lr_share)
 
-    def write(self, weights: Mapping[str, Tensor], path: Path) -> None:
+    @property
+    def files(self) -> list[str]:
+        return self.lora.files + self.inversion.files
+
+    def write(self, weights: Mapping[str, Tensor], folder: Path) -> None:
         for part in self.parts:
-            own = {key: weights[key] for key in weights if _is_token(key) == (part is self.inversion)}
-            part.write(own, path.with_name(part.artifact))
+            part.write({key: weights[key] for key in weights if part.owns(key)}, folder)
 
     def write_others(self, folder: Path) -> list[str]:
         return self.lora.write_others(folder) + self.inversion.write_others(folder)
 
-    def attach_export(self, models: Models, path: Path, strength: float) -> None:
-        for part in self.parts:
-            part.attach_export(models, path.with_name(part.artifact), strength)
+    def headers(self) -> dict[str, dict[str, object]]:
+        return self.lora.headers() | self.inversion.headers()
 
-    def load_lines(self, path: str) -> tuple[str | None, list[str]]:
-        beside = Path(path).with_name(self.inversion.artifact).as_posix()
-        return None, self.inversion.load_lines(beside)[1] + self.lora.load_lines(path)[1]
+    def attach_export(self, components: Components, folder: Path, strength: float) -> None:
+        for part in self.parts:
+            part.attach_export(components, folder, strength)
+
+    def loading_lines(self, folder: PurePosixPath) -> list[str]:
+        return self.inversion.loading_lines(folder) + self.lora.loading_lines(folder)

@@ -5,30 +5,34 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/registry.ipynb #2fea01c5
-from diffusion_kit.config import Config
-from diffusion_kit.families.base import Family
+# %% ../../nbs/lib/methods/registry.ipynb #ddd3a50f
+from diffusion_kit.config import Config, used_by
+from diffusion_kit.families.registry import family_class
+from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.dreambooth import DreamBooth
 from diffusion_kit.methods.lora import Lora
 from diffusion_kit.methods.pivotal import Pivotal
 from diffusion_kit.methods.textual_inversion import TextualInversion
+from diffusion_kit.settings import Settings
 
+# %% ../../nbs/lib/methods/registry.ipynb #994d9add
 METHODS: dict[str, type[Method]] = {"textual_inversion": TextualInversion, "dreambooth": DreamBooth, "lora": Lora}
-TOKEN_SETTINGS = ("token", "init_word", "init_embedding", "vectors", "norm_decay")
 
 
-def method_for(config: Config, family: Family) -> Method:
-    return (Pivotal if config.method == "lora" and config.token_lr else METHODS[config.method])(config, family)
+def make_method(source: ModelSource, settings: Settings) -> Method:
+    "With its family."
+    kind = Pivotal if settings.method == "lora" and settings.token_lr else METHODS[settings.method]
+    return kind(family_class(source)(source, settings))
 
-
-def idle_settings(config: Config) -> dict[str, str]:
-    "The method's own settings that this config does not switch on, with the reason."
-    idle = (
-        dict.fromkeys(TOKEN_SETTINGS, "there is no `token_lr`")
-        if config.method == "lora" and not config.token_lr
-        else {}
-    )
-    return idle | (
-        {} if config.class_prompt else dict.fromkeys(("class_images", "prior_weight"), "there is no `class_prompt`")
-    )
+# %% ../../nbs/lib/methods/registry.ipynb #f7e13c20
+def unused_by_method(config: Config) -> dict[str, str]:
+    "Each such setting, with the reason."
+    unused: dict[str, str] = {}
+    if config.method == "lora" and not config.token_lr:
+        names = ("token", "init_word", "init_embedding", "vectors", "norm_decay")
+        unused |= dict.fromkeys(names, "there is no `token_lr`")
+    if not config.class_prompt:
+        unused |= dict.fromkeys(("class_images", "prior_weight"), "there is no `class_prompt`")
+    others = [name for name, _ in config if not used_by(name, config.method)]
+    return unused | dict.fromkeys(others, f"{config.method} has no use for it")

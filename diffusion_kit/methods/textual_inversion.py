@@ -5,53 +5,33 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/textual_inversion.ipynb #54d45c7b
+# %% ../../nbs/lib/methods/textual_inversion.ipynb #4d88bb7f
 import re
 from collections.abc import Mapping
 from functools import cached_property
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePosixPath
+from typing import Any, cast
 
 import torch
-from diffusers.loaders import TextualInversionLoaderMixin
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
-from diffusion_kit.config import filled
 from diffusion_kit.data.items import Item
 from diffusion_kit.errors import UserError
-from diffusion_kit.families.base import tokenizer_of
-from diffusion_kit.families.models import Models
-from diffusion_kit.families.weights import open_safetensors
+from diffusion_kit.families.base import Family
+from diffusion_kit.loading.weights import open_safetensors
 from diffusion_kit.methods.base import Method
+from diffusion_kit.runtime.components import Components
 
-TEMPLATES = {
-    "object": [
-        f"{opening} {article}{{}}"
-        for opening in ("a photo of", "a picture of", "an image of", "a good photo of", "a close photo of")
-        for article in ("", "a ", "the ", "my ")
-    ],
-    "style": [
-        f"{work} in the style of {{}}"
-        for work in (
-            "a picture",
-            "a painting",
-            "a drawing",
-            "an illustration",
-            "an artwork",
-            "a detailed picture",
-            "a scene",
-        )
-    ],
-}
-
-# %% ../../nbs/lib/methods/textual_inversion.ipynb #9b65a7e7
+# %% ../../nbs/lib/methods/textual_inversion.ipynb #b58fd88c
 class NewRows(nn.Module):
     "An embedding table in which the ids from `first` on come from `rows`."
 
     def __init__(self, table: nn.Embedding, first: int, rows: Tensor) -> None:
         super().__init__()
-        self.table, self.first, self.rows = table, first, nn.Parameter(rows.float().clone())
+        self.table = table
+        self.first = first
+        self.rows = nn.Parameter(rows.float().clone())
 
     def forward(self, ids: Tensor) -> Tensor:
         old = self.table(ids.clamp(max=self.first - 1))
@@ -65,151 +45,159 @@ def decay_norms(rows: Tensor, target: float, share: float) -> None:
     norms = rows.norm(dim=-1, keepdim=True)
     rows.mul_((norms + share * (target - norms)) / norms.clamp(min=1e-12))
 
-# %% ../../nbs/lib/methods/textual_inversion.ipynb #ecc091c3
+# %% ../../nbs/lib/methods/textual_inversion.ipynb #ebf59412
+OPENINGS = ("a photo of", "a picture of", "an image of", "a good photo of", "a close photo of")
+WORKS = ("a picture", "a painting", "a drawing", "an illustration", "an artwork", "a detailed picture", "a scene")
+TEMPLATES = {
+    "object": [f"{opening} {article}{{}}" for opening in OPENINGS for article in ("", "a ", "the ", "my ")],
+    "style": [f"{work} in the style of {{}}" for work in WORKS],
+}
+
+
 class TextualInversion(Method):
     defaults = {"steps": 3000, "batch_size": 4, "lr": 2e-3, "weight_decay": 0.0, "flip": True}
-    artifact, kind = "learned_embeds.safetensors", "textual_inversion"
-    files = (artifact,)
+    first_settings = ("token", "init_word")
+    artifact = "learned_embeds.safetensors"
+    tag = "textual_inversion"
+    adjusts = True
+
+    def __init__(self, family: Family) -> None:
+        super().__init__(family)
+        if family.embedding_keys is None:
+            raise UserError(
+                f"Textual inversion does not work on {family.title}. Use the method lora with no `token_lr`, "
+                "or an SD 1.x, 2.x or XL model."
+            )
+        self.file_keys = family.embedding_keys
+        self.token = self.settings.token
+        self.initial_ids: dict[str, list[int]] = {}
+        self.usual_norms: dict[str, float] = {}
 
     @property
-    def token(self) -> str:
-        return filled(self.config.token)
-
-    @property
-    def tuned(self) -> tuple[str, ...]:
-        return self.family.tunable_encoders
+    def tuned(self) -> list[str]:
+        return list(self.clips)
 
     @property
     def trigger(self) -> str:
         return self.token
 
-    def derived_defaults(self) -> dict[str, Any]:
-        return {"token": "<concept>", "init_word": self.config.template}
+    def width(self, name: str) -> int:
+        return self.family.source.outline(name).config.hidden_size
 
     @cached_property
-    def first(self) -> dict[str, Tensor]:
+    def initial(self) -> dict[str, Tensor]:
         "The vectors to start from, by encoder."
-        if not self.config.init_embedding:
+        if not (path := self.settings.init_embedding):
             return {}
-        file = open_safetensors(Path(self.config.init_embedding).expanduser())
-        keys = self.family.embedding_keys or dict.fromkeys(self.tuned, next(iter(file), ""))
+        file = open_safetensors(Path(path).expanduser())
+        keys = self.file_keys or dict.fromkeys(self.tuned, next(iter(file), ""))
         found = {name: torch.atleast_2d(file[key]).float() for name, key in keys.items() if key in file}
-        widths = {name: self.family.source.outline(name).config.hidden_size for name in self.tuned}
         count = min(map(len, found.values()), default=0)
-        if len(file) != len(widths) or {k: v.shape for k, v in found.items()} != {
-            k: (count, v) for k, v in widths.items()
-        }:
+        wanted = {name: (count, self.width(name)) for name in self.tuned}
+        if len(file) != len(wanted) or {name: rows.shape for name, rows in found.items()} != wanted:
+            widths = " and ".join(str(self.width(name)) for name in self.tuned)
             raise UserError(
-                f"{self.config.init_embedding} matches no text encoder of this {self.family.title} model, which needs "
-                f"vectors of {' and '.join(map(str, widths.values()))} numbers. Give an embedding that was made for it."
+                f"{path} matches no text encoder of this {self.family.title} model, which needs "
+                f"vectors of {widths} numbers. Give an embedding that was made for it."
             )
         return found
 
-    def start_defaults(self) -> dict[str, Any]:
-        return {"vectors": len(self.first["text_encoder"])} if self.first else {}
+    def file_defaults(self) -> dict[str, Any]:
+        return {"vectors": len(self.initial["text_encoder"])} if self.initial else {}
+
+    def derived_defaults(self) -> dict[str, Any]:
+        return {"token": "<concept>", "init_word": self.settings.template}
+
+    def prepare(self) -> None:
+        for name, clip in self.clips.items():
+            self.initial_ids[name] = clip.tokenizer.encode(self.settings.init_word, add_special_tokens=False)
+            clip.add_token(self.token, self.settings.vectors)
 
     def check(self) -> list[str]:
-        if (count := self.start_defaults().get("vectors", self.config.vectors)) != self.config.vectors:
-            raise UserError(
-                f"`vectors` is {self.config.vectors}, and `init_embedding` has {count}. Leave `vectors` unset."
-            )
+        vectors = self.settings.vectors
+        if (count := self.file_defaults().get("vectors", vectors)) != vectors:
+            raise UserError(f"`vectors` is {vectors}, and `init_embedding` has {count}. Leave `vectors` unset.")
         return []
-
-    def start(self, models: Models) -> None:
-        for name, rows in self.first.items():
-            self.layers[name].rows.data.copy_(rows)
-
-    def prepare(self, models: Models) -> None:
-        if not self.family.takes_new_tokens:
-            raise UserError(
-                f"Textual inversion does not work on {self.family.title}. Use the method lora with no `token_lr`, "
-                "or an SD 1.x, 2.x or XL model."
-            )
-        self.tokenizers = {name: models.tokenizers[name] for name in self.tuned}
-        self.init_ids = {
-            name: tokenizer.encode(self.config.init_word, add_special_tokens=False)
-            for name, tokenizer in self.tokenizers.items()
-        }
-        for name, tokenizer in self.tokenizers.items():
-            self._add_token(tokenizer, room=models.lengths[name] - 2)
-        models.rewrite = lambda prompt: TextualInversionLoaderMixin().maybe_convert_prompt(prompt, tokenizer)
-
-    def _add_token(self, tokenizer: Any, room: int) -> None:
-        token, first, vectors = self.token, len(tokenizer), self.config.vectors
-        if token in tokenizer.get_vocab() or len(tokenizer.tokenize(token)) == 1:
-            raise UserError(
-                f"The token {token} is already in the vocabulary. Choose a new word, such as <my-{token.strip('<>|')}>."
-            )
-        if vectors > room:
-            raise UserError(f"`vectors` is {vectors}, and the text encoder reads only {room} tokens. 1 to 8 is usual.")
-        tokenizer.add_tokens([token, *(f"{token}_{i}" for i in range(1, vectors))])
-        spelled = TextualInversionLoaderMixin().maybe_convert_prompt(token, tokenizer)
-        if tokenizer.encode(spelled, add_special_tokens=False) != list(range(first, first + vectors)):
-            raise UserError(f"diffusers would not read the token {token} back. Write it in lower case, with no spaces.")
 
     def _own_caption(self, item: Item) -> str:
         "Captions that were written for another method serve too: the token takes the trigger's place."
-        caption, trigger = item.caption or self.config.prompt or "", self.config.trigger
-        if trigger and self.token not in caption:
+        caption = item.caption or self.settings.prompt or ""
+        if (trigger := self.settings.trigger) and self.token not in caption:
             return re.sub(rf"(?<!\w){re.escape(trigger)}(?!\w)", lambda _: self.token, caption)
         return caption
 
     def captions(self, item: Item) -> list[str]:
         if caption := self._own_caption(item):
             return [caption if self.token in caption else f"{self.token}, {caption}"]
-        return [template.format(self.token) for template in TEMPLATES[self.config.template]]
+        return [template.format(self.token) for template in TEMPLATES[self.settings.template]]
 
-    def remark(self, item: Item) -> str | None:
+    def caption_warning(self, item: Item) -> str | None:
         if self.token in (self._own_caption(item) or self.token):
             return None
         return (
             f"Its caption lacks {self.token}, so the token is put in front. `trigger` can name words for it to replace."
         )
 
-    def learning(self, name: str) -> int:
-        return self.config.vectors * self.family.source.outline(name).config.hidden_size
+    def learning_count(self, name: str) -> int:
+        return self.settings.vectors * self.width(name)
 
-    def attach(self, models: Models) -> None:
-        models.load(self.family.denoiser)
-        self.layers, self.usual_norms = dict[str, NewRows](), dict[str, float]()
-        for name in self.tuned:
-            encoder: Any = models.load(name)
-            table, vectors = encoder.get_input_embeddings(), self.config.vectors
-            start = table.weight[self.init_ids[name]].float()
+    def attach(self, components: Components) -> None:
+        components.load(self.family.denoiser)
+        vectors = self.settings.vectors
+        for name, clip in self.clips.items():
+            model: Any = components.load(name)
+            table = model.get_input_embeddings()
+            start = table.weight[self.initial_ids[name]].float()
             if len(start) != vectors:  # a word of several tokens fills as many vectors, or else is averaged
                 start = start.mean(0).expand(vectors, -1)
-            self.layers[name] = NewRows(table, len(self.tokenizers[name]) - vectors, start)
             self.usual_norms[name] = table.weight.float().norm(dim=-1).median().item()
-            encoder.set_input_embeddings(self.layers[name])
+            model.set_input_embeddings(NewRows(table, len(clip.tokenizer) - vectors, start))
 
-    @property
-    def adjusts(self) -> bool:
-        return True
+    def _rows(self, components: Components) -> dict[str, Tensor]:
+        return {name: cast(Any, components.live[name]).get_input_embeddings().rows.data for name in self.tuned}
 
-    @torch.no_grad()
-    def after_update(self, models: Models, lr_share: float) -> dict[str, float]:
-        for name, layer in self.layers.items() if self.config.norm_decay else ():
-            decay_norms(layer.rows, self.usual_norms[name], min(1.0, self.config.norm_decay * lr_share))
-        return {"embedding_norm": torch.cat([layer.rows.norm(dim=-1) for layer in self.layers.values()]).mean().item()}
+    def start(self, components: Components) -> None:
+        for name, rows in self.initial.items():
+            self._rows(components)[name].copy_(rows)
 
-    def _key(self, name: str) -> str:
-        return self.family.embedding_keys.get(name, self.token)
+    def owns(self, name: str) -> bool:
+        return name.endswith(".rows")
 
-    def write(self, weights: Mapping[str, Tensor], path: Path) -> None:
-        path.write_bytes(save({self._key(key.split(".")[0]): rows for key, rows in weights.items()}, {"format": "pt"}))
+    def rate_of(self, name: str) -> float:
+        return self.settings.token_lr or self.settings.lr
+
+    def after_update(self, components: Components, lr_share: float) -> dict[str, float]:
+        rows = self._rows(components)
+        if self.settings.norm_decay:
+            for name in rows:
+                decay_norms(rows[name], self.usual_norms[name], min(1.0, self.settings.norm_decay * lr_share))
+        return {"embedding_norm": torch.cat([own.norm(dim=-1) for own in rows.values()]).mean().item()}
+
+    def _file_key(self, name: str) -> str:
+        return self.file_keys.get(name, self.token)
+
+    def write(self, weights: Mapping[str, Tensor], folder: Path) -> None:
+        tensors = {self._file_key(key.split(".")[0]): rows for key, rows in weights.items()}
+        (folder / self.artifact).write_bytes(save(tensors, {"format": "pt"}))
 
     def write_others(self, folder: Path) -> list[str]:
         return [f"In ComfyUI, write embedding:learned_embeds for {self.token}, or whatever you rename the file to."]
 
-    def attach_export(self, models: Models, path: Path, strength: float) -> None:
-        self.attach(models)
-        for name, layer in self.layers.items():
-            layer.rows.data.lerp_(load_file(path)[self._key(name)].to(models.device), strength)
+    def headers(self) -> dict[str, dict[str, object]]:
+        return {self.artifact: {"modelspec.architecture": f"{self.family.architecture[0]}/textual-inversion"}}
 
-    def load_lines(self, path: str) -> tuple[str | None, list[str]]:
-        if not self.family.embedding_keys:
-            return None, [f"pipe.load_textual_inversion({path!r})"]
-        return None, ["from safetensors.torch import load_file", f"vectors = load_file({path!r})"] + [
-            f"pipe.load_textual_inversion(vectors[{key!r}], {self.token!r}, pipe.{tokenizer_of(name)}, pipe.{name})"
-            for name, key in self.family.embedding_keys.items()
-        ]
+    def attach_export(self, components: Components, folder: Path, strength: float) -> None:
+        self.attach(components)
+        saved = load_file(folder / self.artifact)
+        for name, rows in self._rows(components).items():
+            rows.lerp_(saved[self._file_key(name)].to(rows), strength)
+
+    def loading_lines(self, folder: PurePosixPath) -> list[str]:
+        path = str(folder / self.artifact)
+        if not self.file_keys:
+            return [f"pipe.load_textual_inversion({path!r})"]
+        lines = ["from safetensors.torch import load_file", f"vectors = load_file({path!r})"]
+        for name, key in self.file_keys.items():
+            parts = f"pipe.{self.clips[name].tokenizer_name}, pipe.{name}"
+            lines.append(f"pipe.load_textual_inversion(vectors[{key!r}], {self.token!r}, {parts})")
+        return lines

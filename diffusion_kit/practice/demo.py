@@ -5,21 +5,23 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/practice/demo.ipynb #5c798864
+# %% ../../nbs/lib/practice/demo.ipynb #8609dfb8
 from pathlib import Path
 
-from diffusion_kit.config import Config, filled
+from diffusion_kit.config import Config
 from diffusion_kit.data.images import save_png
+from diffusion_kit.files import short_path
 from diffusion_kit.practice.shapes import COLOURS, SUBJECT, UNSEEN_BACKGROUNDS, matches
-from diffusion_kit.run import Run, short_path
+from diffusion_kit.run import Run
 from diffusion_kit.training.trainer import train
 from diffusion_kit.ui.charts import preview_sheet
 
+# %% ../../nbs/lib/practice/demo.ipynb #b868caed
 DEMOS = {"textual_inversion": "practice-sd", "dreambooth": "practice-sd", "lora": "practice-sd3"}
 
 
 def verdict(run: Run, each: int = 3) -> str:
-    pictures = run.sample(filled(run.config.preview_prompts), count=each)
+    pictures = run.sample(run.config.preview_prompts or [], count=each)
     backgrounds = [COLOURS[name] for name in UNSEEN_BACKGROUNDS for _ in range(each)]
     right = sum(matches(picture, SUBJECT, colour) for picture, colour in zip(pictures, backgrounds, strict=True))
     return f"{right} of {len(pictures)} new pictures show the subject on a background that it was not trained on."
@@ -33,7 +35,7 @@ def demo(out: Path, steps: int | None = None) -> bool:
         if run.state != "finished":
             return False
         save_png(preview_sheet(run.previews), run.path / "previews.png")
-        print(
-            f"{verdict(run)}\nPreviews: {short_path(run.path / 'previews.png')}\nExport:   {short_path(run.export())}"
-        )
+        print(verdict(run))
+        print(f"Previews: {short_path(run.path / 'previews.png')}")
+        print(f"Export:   {short_path(run.export())}")
     return True

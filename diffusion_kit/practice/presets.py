@@ -5,14 +5,17 @@
 # %% auto #0
 __all__ = ['practice_path']
 
-# %% ../../nbs/lib/practice/presets.ipynb #9bc43319
+# %% ../../nbs/lib/practice/presets.ipynb #d775bbb6
+import importlib.resources
+import os
 from pathlib import Path
 from typing import Any
 
-import diffusion_kit
 from diffusion_kit.errors import UserError
+from diffusion_kit.practice.shapes import UNSEEN_BACKGROUNDS
 
-ASSETS = Path(diffusion_kit.__file__).resolve().parent / "assets"
+# %% ../../nbs/lib/practice/presets.ipynb #48f3b697
+ASSETS = Path(str(importlib.resources.files("diffusion_kit"))).resolve() / "assets"
 UNTRAINED = ("untrained-sdxl", "untrained-cogvideox")
 PRACTICE_MODELS = ("practice-sd", "practice-sd3", *UNTRAINED)
 PRACTICE_DATA = PRACTICE_SUBJECT, PRACTICE_CLIPS = "practice-subject", "practice-clips"
@@ -24,7 +27,7 @@ def practice_path(name: str) -> Path:
         raise UserError(f"There is no {name}. Choose from {', '.join(PRACTICE_MODELS + PRACTICE_DATA)}.")
     return ASSETS / name
 
-# %% ../../nbs/lib/practice/presets.ipynb #32d3d118
+# %% ../../nbs/lib/practice/presets.ipynb #74fd7577
 SHARED: dict[str, Any] = {
     "batch_size": 5,
     "buckets": False,
@@ -42,6 +45,10 @@ BY_METHOD: dict[str, dict[str, Any]] = {
 
 
 def preset(method: str, model: str) -> dict[str, Any]:
+    "Empty unless `model` is the name or the folder of a practice model."
+    model = model.removeprefix(f"{ASSETS}{os.sep}")
+    if model not in PRACTICE_MODELS:
+        return {}
     if model in UNTRAINED:
         size = {"resolution": (48, 32)} if model == "untrained-cogvideox" else {}
         return {"batch_size": 2, "steps": 20, "lr": 1e-3, "preview_steps": 4, "class_images": 2} | size
@@ -58,8 +65,8 @@ def subject_settings(method: str, model: str | None = None) -> dict[str, Any]:
     return {"data": data, "prompt": "a photo of sks heart", "trigger": "sks heart"} | words[method]
 
 
-def subject_prompts(caption: str) -> list[str]:
-    "Previews of the practice subject, on backgrounds that it was not shown on."
-    from diffusion_kit.practice.shapes import UNSEEN_BACKGROUNDS
-
-    return [f"{caption} on a {background} background" for background in UNSEEN_BACKGROUNDS]
+def preview_prompts(caption: str, model: str, data: object) -> list[str]:
+    "The subject as it was captioned, and somewhere new. The practice subject gets backgrounds that can be judged."
+    if data == PRACTICE_SUBJECT and model not in UNTRAINED:
+        return [f"{caption} on a {background} background" for background in UNSEEN_BACKGROUNDS]
+    return [caption, f"{caption}, on a beach"]

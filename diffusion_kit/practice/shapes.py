@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/practice/shapes.ipynb #0e734b16
+# %% ../../nbs/lib/practice/shapes.ipynb #3a22da1b
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
@@ -13,6 +13,7 @@ from itertools import product
 import numpy as np
 from PIL import Image
 
+# %% ../../nbs/lib/practice/shapes.ipynb #7d079380
 Colour = tuple[int, int, int]
 SIDE = 32
 SHAPES = ("circle", "square", "triangle", "diamond", "cross", "heart")

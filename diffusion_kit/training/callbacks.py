@@ -5,34 +5,74 @@
 # %% auto #0
 __all__ = ['Callback']
 
-# %% ../../nbs/lib/training/callbacks.ipynb #78733b6f
+# %% ../../nbs/lib/training/callbacks.ipynb #6abe5989
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from torch import nn
+
+from diffusion_kit.config import Config
 from diffusion_kit.errors import UserError
+from diffusion_kit.store.folder import Metrics
+from diffusion_kit.training.learner import Learner
 
-if TYPE_CHECKING:
-    from diffusion_kit.training.trainer import Trainer
+# %% ../../nbs/lib/training/callbacks.ipynb #696eaf72
+class Trainer:
+    "What a callback is given. `train` makes it."
 
-# %% ../../nbs/lib/training/callbacks.ipynb #4d3e694d
+    def __init__(self, config: Config, learner: Learner, stop: Callable[[], object]) -> None:
+        self._config = config
+        self._learner = learner
+        self._stop = stop
+
+    @property
+    def config(self) -> Config:
+        "The resolved settings."
+        return self._config
+
+    @property
+    def step(self) -> int:
+        "How many updates are done, those before a resume included."
+        return len(self._learner.metrics)
+
+    @property
+    def record(self) -> Metrics:
+        "The last update's line of metrics."
+        return self._learner.metrics[-1] if self.step else {}
+
+    @property
+    def models(self) -> dict[str, nn.Module]:
+        "The models on the device, by component name."
+        return dict(self._learner.components.live.items())
+
+    @property
+    def parameters(self) -> dict[str, nn.Parameter]:
+        "What learns, by name."
+        return dict(self._learner.parameters)
+
+    def stop(self) -> None:
+        "Save and stop once this update is done."
+        self._stop()
+
+# %% ../../nbs/lib/training/callbacks.ipynb #13632cff
 class Callback:
     "Each method is given the trainer."
 
-    def on_start(self, trainer: "Trainer") -> None:
+    def on_start(self, trainer: Trainer) -> None:
         "The models are loaded and any checkpoint is restored."
 
-    def on_update(self, trainer: "Trainer") -> None:
+    def on_update(self, trainer: Trainer) -> None:
         "An update is done. Numbers added to `trainer.record` are logged with it."
 
-    def on_end(self, trainer: "Trainer") -> None:
+    def on_end(self, trainer: Trainer) -> None:
         "The run has finished or was stopped, and is saved. The models are still loaded."
 
-# %% ../../nbs/lib/training/callbacks.ipynb #a3dabbb9
+# %% ../../nbs/lib/training/callbacks.ipynb #3f9b6b69
 class _Function(Callback):
-    def __init__(self, function: Callable[["Trainer"], object]) -> None:
+    def __init__(self, function: Callable[[Trainer], object]) -> None:
         self.function = function
 
-    def on_update(self, trainer: "Trainer") -> None:
+    def on_update(self, trainer: Trainer) -> None:
         self.function(trainer)
 
 

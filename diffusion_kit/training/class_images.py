@@ -5,69 +5,67 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/class_images.ipynb #a3e56554
+# %% ../../nbs/lib/training/class_images.ipynb #ab36d85b
 import os
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from diffusion_kit.config import filled
-from diffusion_kit.data.images import Size, decode, save_png
+from diffusion_kit.data.images import decode, save_png
 from diffusion_kit.data.items import Item
+from diffusion_kit.engines.group import Group
 from diffusion_kit.errors import UserError
-from diffusion_kit.families.models import Models
-from diffusion_kit.files import digest, file_digest, patiently
-from diffusion_kit.training.folder import Record
-from diffusion_kit.training.group import Group
-from diffusion_kit.training.status import Status
+from diffusion_kit.families.base import SampleRequest
+from diffusion_kit.files import digest, file_digest, with_retries
+from diffusion_kit.runtime.encodings import Encodings
+from diffusion_kit.runtime.sampling import sample
+from diffusion_kit.store.identity import Identity
+from diffusion_kit.store.status import Status
 
-# %% ../../nbs/lib/training/class_images.ipynb #c1322274
-def is_generated(path: str) -> bool:
-    return bool(re.fullmatch(r"class-[0-9a-f]{8}-\d{4,}\.png", path.rpartition("/")[2]))
-
-
+# %% ../../nbs/lib/training/class_images.ipynb #5d98dd2e
 def _is_whole(path: Path) -> bool:
     with suppress(UserError):
         return bool(decode(path))
     return False
 
 
-def generate_class_images(
-    models: Models, count: int, size: Size, identity: Record, status: Status, group: Group
-) -> list[Item]:
-    "Each process draws a share, and all get the whole set."
-    with group.together():
-        own = _draw(models, group.share(range(count)), size, identity, status)
-    shares = group.gather(own)
-    items, recorded = [shares[index % group.size][index // group.size] for index in range(count)], identity["drawn"]
-    for item in items:
-        if recorded.get(item.path, item.digest) != item.digest:
-            status.note(
-                f"{item.path} was missing and has been drawn again. On this machine it came out a little different."
-            )
-        recorded[item.path] = item.digest
-    return items
-
-
-def _draw(models: Models, indices: Sequence[int], size: Size, identity: Record, status: Status) -> list[Item]:
-    prompt, sampling = filled(models.config.class_prompt), identity["class_sampling"]
+def _draw(encodings: Encodings, indices: Sequence[int], identity: Identity, status: Status) -> list[Item]:
+    family, settings = encodings.family, encodings.family.settings
+    prompt, size = str(settings.class_prompt), settings.size
     own = status.folder.path / "class_images"
-    given = Path(models.config.class_data or own)
-    writable = not given.exists() or (given.is_dir() and os.access(given, os.W_OK))
-    key = digest([identity["model"], prompt, size, sampling, models.lengths, models.config.precision])[:8]
-    items, recorded = [], identity["drawn"]
+    given = Path(settings.class_data or own)
+    is_writable = not given.exists() or (given.is_dir() and os.access(given, os.W_OK))
+    lengths = {name: encoder.length for name, encoder in family.text_encoders.items()}
+    key = digest([identity.model, prompt, size, identity.class_sampling, lengths, settings.precision])[:8]
+    items = []
     for index in status.each("drawing class images", indices):
         name = f"class-{key}-{index:04d}.png"
         found = next((folder / name for folder in (given, own) if _is_whole(folder / name)), None)
-        path = found or (given if writable else own) / name
+        path = found or (given if is_writable else own) / name
         if not found:
-            picture = models.sample(prompt, int(key, 16) + index, size, sampling["steps"], sampling["guidance"])
-            patiently(partial(save_png, picture, path), f"write {path}")
-        items.append(Item(name, str(path), width=size[0], height=size[1], digest=file_digest(path)))
-        if found and recorded.get(name, items[-1].digest) != items[-1].digest:
+            picture = sample(encodings, SampleRequest(prompt, int(key, 16) + index, size, **identity.class_sampling))
+            with_retries(partial(save_png, picture, path), f"write {path}")
+        item = Item(name, str(path), width=size[0], height=size[1], digest=file_digest(path))
+        if found and identity.drawn.get(name, item.digest) != item.digest:
             raise UserError(
                 f"{path} has changed since this run began. Delete it, and it is drawn again; or choose another `out`."
+            )
+        items.append(item)
+    return items
+
+
+def generate_class_images(
+    encodings: Encodings, count: int, identity: Identity, status: Status, group: Group
+) -> list[Item]:
+    "Each process draws a share, and all get the whole set."
+    with group.together():
+        own = _draw(encodings, group.share(range(count)), identity, status)
+    shares = group.gather(own)
+    items = [shares[index % group.size][index // group.size] for index in range(count)]
+    for item in items:
+        if identity.drawn.get(item.path, item.digest) != item.digest:
+            status.note(
+                f"{item.path} was missing and has been drawn again. On this machine it came out a little different."
             )
     return items

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/heap.ipynb #7590020e
+# %% ../../nbs/lib/training/heap.ipynb #ce4a61ae
 import ctypes
 import os
 import platform
@@ -14,6 +14,7 @@ from contextlib import contextmanager
 
 import torch
 
+# %% ../../nbs/lib/training/heap.ipynb #60d22b5a
 TRIM_THRESHOLD, MMAP_THRESHOLD, MMAP_MAX = -1, -3, -4  # from malloc.h
 KEEPING = {MMAP_MAX: 0, TRIM_THRESHOLD: 2**30}
 # glibc cannot go back to adjusting its thresholds, so they are left at the most that it would choose.

@@ -5,17 +5,16 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/interrupts.ipynb #a77eb956
+# %% ../../nbs/lib/training/interrupts.ipynb #0286b860
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-
+# %% ../../nbs/lib/training/interrupts.ipynb #0ff3d358
 @contextmanager
-def gentle_interrupts(stop: Callable[[], object]) -> Iterator[list[int]]:
-    "Calls `stop` on the first signal, and yields the list of those received."
-    received: list[int] = []
+def gentle_interrupts(stop: Callable[[], object], received: list[int]) -> Iterator[None]:
+    "Calls `stop` on the first signal, and adds each one to `received`."
 
     def handle(number: int, frame: object) -> None:
         received.append(number)
@@ -27,7 +26,7 @@ def gentle_interrupts(stop: Callable[[], object]) -> Iterator[list[int]]:
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, handle) for number in numbers}
     try:
-        yield received
+        yield
     finally:
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -5,87 +5,14 @@
 # %% auto #0
 __all__ = ['launch']
 
-# %% ../../nbs/lib/training/launch.ipynb #c2655e65
-import json
-import os
-import pickle
-import signal
-import subprocess
-import sys
-import tempfile
-import threading
-from contextlib import suppress
-from pathlib import Path
-
-from accelerate.utils import check_cuda_p2p_ib_support
-
-import diffusion_kit
+# %% ../../nbs/lib/training/launch.ipynb #109173a7
 from diffusion_kit.config import Config
-from diffusion_kit.errors import UserError, warn
-from diffusion_kit.files import json_bytes, patiently
-from diffusion_kit.run import Run, in_notebook
-from diffusion_kit.training.folder import LAUNCH_LOG, read_json
-from diffusion_kit.training.group import is_launched, require_devices
-from diffusion_kit.training.interrupts import gentle_interrupts
-from diffusion_kit.training.plan import Plan, make_plan
-from diffusion_kit.training.status import ENDINGS, ProgressBar, Watcher
-from diffusion_kit.training.supervisor import LOOPBACK, command
-from diffusion_kit.training.zero import require_deepspeed
+from diffusion_kit.engines.group import is_launched
+from diffusion_kit.run import Run
+from diffusion_kit.training.processes import start
+from diffusion_kit.training.trainer import train
 
-# %% ../../nbs/lib/training/launch.ipynb #ede1995d
-def _environment(plan: Plan) -> dict[str, str]:
-    import torch
-    from huggingface_hub import get_token
-
-    threads = max(1, torch.get_num_threads() // (plan.config.processes or 1))
-    usual = {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
-    if plan.models.device.type == "cuda" and not check_cuda_p2p_ib_support():
-        usual |= {"NCCL_P2P_DISABLE": "1", "NCCL_IB_DISABLE": "1"}  # as `accelerate launch` does for these cards
-    home = str(Path(diffusion_kit.__file__).parent.parent)  # a kernel may have found the package by its own path
-    paths = [os.environ.get("PYTHONPATH"), None if Path(home).name.endswith("-packages") else home]
-    usual |= {"HF_TOKEN": token} if (token := get_token()) else {}  # only the kernel can read a Colab secret
-    own = {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
-    return usual | dict(os.environ) | own
-
-
-def _failure(word: dict[str, object], log: Path) -> Exception:
-    return UserError(word["error"]) if word.get("ours") else RuntimeError(f"{word['error']}\nThe whole log is {log}")
-
-
-def _start(config: Config, detach: bool, progress: bool) -> tuple[Run, subprocess.Popen[bytes] | None]:
-    "Returns once the run has begun. There is no process if it had finished already."
-    if sys.platform == "win32":
-        raise UserError("Training in other processes needs Linux or macOS. On Windows, use WSL, or `train` in one.")
-    plan = make_plan(config, progress)
-    require_devices(config.device, config.processes or 1)
-    if config.deepspeed:
-        require_deepspeed(plan.models.device)
-    folder, log = plan.folder, plan.folder.path / LAUNCH_LOG
-    if plan.is_finished:
-        with folder.claimed():
-            plan.report_finished()
-        return Run(folder.path), None
-    patiently(lambda: folder.path.mkdir(parents=True, exist_ok=True), f"make the run folder {folder.path}")
-    with patiently(lambda: log.open("ab"), f"write {log}") as output:
-        job = Path(tempfile.mkdtemp(prefix="diffusion_kit-"))  # only this user can read or write it
-        (job / "config").write_bytes(pickle.dumps(config.replace(out=folder.path)))
-        (job / "parent").write_bytes(json_bytes({"pid": None if detach else os.getpid()}))
-        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": output}
-        process = subprocess.Popen(command("supervise", job), env=_environment(plan), start_new_session=True, **streams)  # type: ignore[call-overload]
-    threading.Thread(target=process.wait, daemon=True).start()  # or it would linger as a zombie
-    try:
-        with process.stdout:
-            word = json.loads(process.stdout.readline() or '{"error": "The run\'s processes could not be started."}')
-    except KeyboardInterrupt:
-        process.terminate()
-        process.wait()
-        raise
-    if word:
-        process.wait()
-        raise _failure(word, log)
-    return Run(folder.path), process
-
-# %% ../../nbs/lib/training/launch.ipynb #8740b61b
+# %% ../../nbs/lib/training/launch.ipynb #a296cac2
 def launch(
     config: Config,
     *,
@@ -93,37 +20,5 @@ def launch(
 ) -> Run:
     "Train in fresh processes, and return the live run. Under `torchrun` or `accelerate launch`, train in that group."
     if is_launched():
-        return diffusion_kit.train(config)
-    return _start(config, detach, progress=False)[0]
-
-# %% ../../nbs/lib/training/launch.ipynb #752ad864
-def launch_and_watch(config: Config, progress: bool) -> Run:
-    run, process = _start(config, detach=False, progress=progress)
-    dashboard = progress and in_notebook()
-    if process is None:
-        if dashboard:
-            run._show()
-        return run
-    watcher: Watcher | None = run._show(live=True) if dashboard else ProgressBar() if progress else None
-    noted, ended = set[str](), False
-    with gentle_interrupts(process.terminate) as signals:
-        try:
-            while not ended:
-                with suppress(subprocess.TimeoutExpired):
-                    ended = process.wait(0.3) is not None
-                status = read_json(run.path / "status.json")
-                if watcher and status and ended == (status["phase"] in ENDINGS):  # an attempt's end is not the job's
-                    watcher(status)
-                for note in status.get("notes", []):
-                    if note not in noted and not dashboard:
-                        warn(note)
-                    noted.add(note)
-        finally:
-            for number in (signal.SIGINT, signal.SIGTERM):  # two signals end it at once
-                process.send_signal(number)
-            process.wait()
-    if run.error:
-        raise UserError(f"{run.error}\nThe processes' log is {run.path / LAUNCH_LOG}")
-    if signal.SIGTERM in signals:
-        raise SystemExit(128 + signal.SIGTERM)
-    return run
+        return train(config)
+    return start(config, detach, progress=False)[0]

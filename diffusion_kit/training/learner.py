@@ -5,70 +5,201 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/learner.ipynb #2630bd17
+# %% ../../nbs/lib/training/learner.ipynb #d289e78e
 import math
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
+from accelerate.utils import send_to_device
 from accelerate.utils.memory import clear_device_cache
 
-from diffusion_kit.config import filled
 from diffusion_kit.ema import EMA
+from diffusion_kit.engines.deepspeed import Zero
+from diffusion_kit.engines.engine import Ddp, Engine
+from diffusion_kit.engines.group import Group
+from diffusion_kit.engines.ladder import Split, is_out_of_memory, next_rung
+from diffusion_kit.engines.optimizers import OPTIMIZERS, make_scheduler
 from diffusion_kit.errors import UserError, a_few
-from diffusion_kit.methods.base import trainable
+from diffusion_kit.methods.base import Method
+from diffusion_kit.planning.memory import Placement
+from diffusion_kit.runtime.encodings import Encodings
 from diffusion_kit.step import StepResult
-from diffusion_kit.training.checkpoints import Checkpoint, Groups, save_checkpoint
-from diffusion_kit.training.engine import Ddp, Engine
-from diffusion_kit.training.examples import Examples, Slot, slot_losses, unpaired
-from diffusion_kit.training.folder import Record
-from diffusion_kit.training.hardware import is_out_of_memory
-from diffusion_kit.training.optimizer import make_scheduler
-from diffusion_kit.training.plan import Plan
-from diffusion_kit.training.zero import Zero
+from diffusion_kit.store.checkpoints import Checkpoint, Groups, save_checkpoint
+from diffusion_kit.store.folder import RunFolder
+from diffusion_kit.training.batches import Batch, losses, make_batch
+from diffusion_kit.training.examples import Example, Examples, micro_batches
+from diffusion_kit.update.passes import Pass, Passes, share_of
 
+# %% ../../nbs/lib/training/learner.ipynb #62e8424f
 T = TypeVar("T")
-REDRAWS = (0, 0, 1, 2)  # after a loss that is not finite: the same again, then twice with other noise
+REDRAWS = (0, 0, 1, 2)
 
 
 class NotFinite(UserError):
     "The state that led here is not worth a checkpoint: it would push out a good one."
 
 
-class OutOfMemory(UserError):
-    retry: Record | None = None  # settings with which a new start may fit
+class GroupOutOfMemory(UserError):
+    "One process cannot do its update again alone, so all must start again."
 
-# %% ../../nbs/lib/training/learner.ipynb #f19565ae
-class _State:
-    def __init__(self, plan: Plan, checkpoint: Checkpoint | None) -> None:
-        config, models = self.config, self.models = plan.config, plan.models
-        self.plan, self.group, self.parameters = plan, plan.group, trainable(models)
+    retry_with: Split | None = None
+
+
+def _diagnosis(number: int, examples: list[Example], lr: float, precision: str) -> str:
+    if number > 1:
+        overflow = ", or fp16 overflows" if precision == "fp16" else ""
+        cause = f"`lr` = {lr:g} is too high{overflow}: start a new run with a lower one"
+    elif precision == "fp16":
+        cause = "this model overflows in fp16: set `precision` to bf16 or fp32"
+    else:
+        cause = "the model's files are damaged: download them again"
+    pictures = a_few(dict.fromkeys(example.sample.item.path for example in examples))
+    return (
+        f"Update {number} keeps giving a loss or gradient that is not finite (on {pictures}). "
+        f"It has not reached the weights. Most likely {cause}."
+    )
+
+# %% ../../nbs/lib/training/learner.ipynb #b5048613
+class Learner:
+    def __init__(
+        self,
+        method: Method,
+        encodings: Encodings,
+        examples: Examples,
+        placement: Placement,
+        group: Group,
+        checkpoint: Checkpoint | None,
+        note: Callable[[str], object],
+    ) -> None:
+        self.method = method
+        self.settings = settings = method.settings
+        self.encodings = encodings
+        self.components = encodings.components
+        self.examples = examples
+        self.placement = placement
+        self.group = group
+        self.note = note
+        self.objective = method.family.objective()
+        self.parameters = self.components.trainable()
         self.metrics = checkpoint.metrics() if checkpoint else []
-        self.saved_at, self.lr_share, self.figures = len(self.metrics), 1.0, dict[str, float]()
-        self.losses = partial(slot_losses, models, models.family.objective(config))
-        with self.group.together():
-            self.ema = (
-                EMA(self.parameters.values(), device="cpu" if config.offload_ema else None)
-                if config.ema and self.group.leads
-                else None
-            )
+        self.saved_at = len(self.metrics)
+        self.is_consistent = True  # False while the weights are moving
+        self.figures: dict[str, float] = {}
+        self.lr_share = 1.0
+        self.ema: EMA | None = None
+        with group.together():
+            if settings.ema and group.leads:
+                self.ema = EMA(self.parameters.values(), device="cpu" if placement.offload_ema else None)
             if checkpoint:
                 checkpoint.load_into({"weights": self.parameters, **self._average()})
-                if self.ema:
-                    self.ema.load_state_dict(self.ema.state_dict() | {"updates": checkpoint.step})
-        self.engine = (Zero if config.deepspeed else Ddp if self.group.size > 1 else Engine)(plan, self.losses)
-        scheduler = make_scheduler(config, self.engine.optimizer, len(self.metrics))
-        self.step = self.engine.start(scheduler, [self._adjust, *([self.ema.update] if self.ema else [])])
+            if checkpoint and self.ema:
+                self.ema.load_state_dict(self.ema.state_dict() | {"updates": checkpoint.step})
+        self.engine = self._make_engine()
+        self.optimizer = self.engine.optimizer.optimizer
+        self.optimizer.register_step_pre_hook(lambda *_: setattr(self, "is_consistent", False))
+        self.step = self.engine.make_step(
+            max_grad_norm=settings.max_grad_norm,
+            scheduler=make_scheduler(settings, self.optimizer, len(self.metrics)),
+            after_update=[self._after_update] if method.adjusts or settings.ema else [],
+            scaler=torch.amp.GradScaler(self.components.device.type, enabled=placement.precision == "fp16"),
+        )
         if checkpoint:
             self.step.load_state_dict(checkpoint.state)
-            with self.group.together():
+            with group.together():
                 self.engine.restore(checkpoint)
+        own_share = math.ceil(settings.batch_size / group.size)
+        self._take(replace(placement.split, micro_batch=min(placement.split.micro_batch, own_share)))
 
-    def _adjust(self) -> None:
-        self.figures = self.plan.method.after_update(self.models, self.lr_share)
+    def _make_engine(self) -> Engine:
+        optimizer = OPTIMIZERS[self.placement.optimizer](
+            self.parameters, self.method.rate_of, self.settings.weight_decay
+        )
+        parts = self.components.live, partial(losses, self.components), optimizer, self.group, self.components.device
+        if not self.settings.deepspeed:
+            return Ddp(*parts) if self.group.size > 1 else Engine(*parts)
+        # transformers hooks an encoder when it first runs, and stage 3 needs the same hooks on every process.
+        with self.components.evaluating():
+            self.encodings.conditioning([self.examples.of_update(0)[0].sample.caption])
+        return Zero(self.settings.deepspeed, *parts)
+
+    def _take(self, split: Split) -> None:
+        self.split = split
+        if split.recompute_share:
+            self.components.recompute(split.recompute_share)
+
+    # Updating
+
+    def update(self) -> None:
+        "Do the next update, and add its line to the metrics."
+        began = time.perf_counter()
+        number = len(self.metrics) + 1
+        rates = self.optimizer.param_groups[0]
+        self.lr_share = rates["lr"] / rates["initial_lr"]
+        for redraw in REDRAWS:
+            examples = self.examples.of_update(number - 1, redraw)
+            result = self._within_memory(examples)
+            self.is_consistent = True
+            if result.updated:
+                break
+        else:
+            raise NotFinite(_diagnosis(number, examples, self.settings.lr, self.placement.precision))
+        line = {"step": number, "loss": result.loss, "lr": result.lr, "grad_norm": result.grad_norm}
+        line |= {"clipped_grad_norm": result.clipped_grad_norm} | self.figures
+        if scaler := self.step.state_dict()["scaler"]:
+            line |= {"loss_scale": scaler["scale"], "overflows": result.overflows}
+        if redraw:
+            line["redraws"] = redraw
+            self.note(f"Update {number} gave a loss that is not finite, and was done again with other noise.")
+        self.metrics.append(line | {"seconds": round(time.perf_counter() - began, 4)})
+
+    def _batch(self, examples: list[Example]) -> Batch:
+        return send_to_device(make_batch(self.encodings, self.objective, examples), self.components.device)
+
+    def _passes(self, examples: list[Example]) -> Passes:
+        "Class pictures are shared out like the others, so that even a batch of one keeps two processes busy."
+        share = share_of(len(examples), self.group.rank, self.group.size)
+        size = 1 if self.split.class_apart else self.split.micro_batch * len(self.examples.pools)
+        batches = micro_batches(examples[share.start : share.stop], size)
+        own = [Pass(partial(self._batch, batch), len(batch)) for batch in batches]
+        return Passes(own or [Pass(partial(self._batch, examples[:1]), 1, weight=0.0)], self.settings.batch_size)
+
+    def _within_memory(self, examples: list[Example]) -> StepResult:
+        while True:
+            try:
+                return self.step(self._passes(examples), self.engine.losses)
+            except Exception as error:
+                if not (self.is_consistent and is_out_of_memory(error)):
+                    raise
+            self._go_down_a_rung()  # outside the `except`, whose traceback would keep the activations alive
+
+    def _go_down_a_rung(self) -> None:
+        rung = next_rung(self.split, bool(self.settings.class_prompt))
+        if self.engine.name != "single":
+            fix = rung.change_from(self.split) if rung else "zero3 or a larger GPU"
+            error = GroupOutOfMemory(f"Process {self.group.rank} ran out of memory. Resume with {fix}.")
+            error.retry_with = rung
+            raise error
+        if not rung:
+            raise UserError(
+                "Out of memory, even for one picture at a time with gradient checkpointing. Restart the kernel if "
+                "other models are loaded, or resume on a larger GPU, or start a run with a lower `resolution`."
+            )
+        self.components.unload_encoders()
+        clear_device_cache(garbage_collection=True)
+        self.note(f"Out of memory: going on with {rung.change_from(self.split)}. The updates stay the same.")
+        self._take(rung)
+
+    def _after_update(self) -> None:
+        self.figures = self.method.after_update(self.components, self.lr_share)
+        if self.ema:
+            self.ema.update()
+
+    # Between updates
 
     def _average(self) -> Groups:
         return {"ema": dict(zip(self.parameters, self.ema.state_dict()["shadows"], strict=True))} if self.ema else {}
@@ -77,124 +208,28 @@ class _State:
         "A checkpoint, unless this step has one."
 
         def write(groups: Groups) -> None:
-            folder, keep = self.plan.folder.checkpoints, self.config.keep_checkpoints
-            save_checkpoint(folder, done, {**groups, **self._average()}, self.step.state_dict(), self.metrics, keep)
+            folder = RunFolder(self.settings.out).checkpoints
+            groups = {**groups, **self._average()}
+            save_checkpoint(folder, done, groups, self.step.state_dict(), self.metrics, self.settings.keep_checkpoints)
 
         if (done := len(self.metrics)) > self.saved_at:
             self.engine.save(done, write)
             self.saved_at = done
 
-    def look(self, action: Callable[[], T]) -> T:
+    def evaluate(self, action: Callable[[], T]) -> T:
         "The leader does `action` with the whole model, averaged if there is an average. All get the answer."
         answer: Any = None
-        with self.engine.whole(), self.group.together(), self.ema.applied() if self.ema else nullcontext():
+        with self.engine.unsharded(), self.group.together(), self.ema.applied() if self.ema else nullcontext():
             if self.group.leads:
                 answer = action()
-        return self.group.leaders(answer)
+        return self.group.broadcast(answer)
+
+    def validation_loss(self) -> float:
+        batches = micro_batches(self.examples.for_validation(), self.split.micro_batch)
+        with self.components.evaluating():
+            return torch.cat([losses(self.components, self._batch(batch)) for batch in batches]).mean().item()
 
     def close(self) -> None:
         "Let go of the tensors now: a notebook keeps a failed cell's traceback, and with it this object."
         self.engine.exits.close()
-        vars(self).update(parameters={}, engine=None, ema=None, step=None)
-
-# %% ../../nbs/lib/training/learner.ipynb #abbf2164
-class Learner(_State):
-    def __init__(
-        self, plan: Plan, examples: Examples, checkpoint: Checkpoint | None, note: Callable[[str], object]
-    ) -> None:
-        super().__init__(plan, checkpoint)
-        self.examples, self.note = examples, note
-        self.micro_batch = min(filled(plan.config.micro_batch), filled(plan.config.batch_size))
-        self.paired = bool(plan.config.class_prompt)  # whether a class picture goes through with its slot's own
-        self.recomputes = plan.config.recompute_share == 1  # whether all the blocks do
-        if plan.config.recompute_share:
-            self.models.checkpoint_gradients(plan.config.recompute_share)
-
-    def update(self) -> Record:
-        "Do the next update, and return its line of metrics."
-        began, number = time.perf_counter(), len(self.metrics) + 1
-        self.lr_share = (rates := self.engine.optimizer.param_groups[0])["lr"] / rates["initial_lr"]
-        for redraw in REDRAWS:
-            slots = self.examples.slots(number - 1, redraw)
-            if (result := self._within_memory(slots)).updated:
-                break
-        else:
-            raise NotFinite(self._diagnose(number, slots))
-        record = {"step": number, "loss": result.loss, "lr": result.lr, "grad_norm": result.grad_norm}
-        record |= {"clipped_grad_norm": result.clipped_grad_norm} | self.figures
-        if scaler := self.step.state_dict()["scaler"]:
-            record |= {"loss_scale": scaler["scale"], "overflows": result.overflows}
-        if redraw:
-            record["redraws"] = redraw
-            self.note(f"Update {number} gave a loss that is not finite, and was done again with other noise.")
-        self.metrics.append(record | {"seconds": round(time.perf_counter() - began, 4)})
-        return self.metrics[-1]
-
-    def _in_group(self, slots: list[Slot]) -> StepResult:
-        "Class pictures are shared out like the others, so that even a batch of one keeps two processes busy."
-        try:
-            per_pass = self.micro_batch * (2 if self.paired and self.micro_batch > 1 else 1)
-            return self.step(unpaired(slots), self.engine.losses, per_pass)
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            held = min(self.micro_batch, math.ceil(len(slots) / self.group.size))
-            retry: Record = {"micro_batch": math.ceil(held / 2)} if self.micro_batch > 1 else {}
-            retry = retry or ({} if self.recomputes else {"gradient_checkpointing": True, "recompute_share": 1.0})
-            fix = ", ".join(f"`{name}` = {value}" for name, value in retry.items()) or "zero3 or a larger GPU"
-            failure = OutOfMemory(f"Process {self.group.rank} ran out of memory. Resume with {fix}.")
-            failure.retry = retry
-            raise failure from error
-
-    def _within_memory(self, slots: list[Slot]) -> StepResult:
-        if self.engine.name != "single":
-            return self._in_group(slots)
-        while True:
-            try:
-                return self.step(slots if self.paired else unpaired(slots), self.losses, self.micro_batch)
-            except Exception as error:
-                if self.step._half_applied or not is_out_of_memory(error):
-                    raise
-            # Outside the `except`, whose traceback would keep the activations alive.
-            self.models.dismiss()
-            clear_device_cache(garbage_collection=True)
-            if self.micro_batch > 1:
-                self.micro_batch = math.ceil(self.micro_batch / 2)
-                self.note(f"Out of memory: going on with micro_batch = {self.micro_batch}. The updates stay the same.")
-            elif self.paired:
-                self.paired = False
-                self.note(
-                    "Out of memory: going on with class pictures in passes of their own. The updates stay the same."
-                )
-            elif not self.recomputes:
-                self.recomputes = True
-                self.models.checkpoint_gradients()
-                self.note("Out of memory: going on with gradient checkpointing. The updates stay the same.")
-            else:
-                raise UserError(
-                    "Out of memory, even for one picture at a time with gradient checkpointing. Restart "
-                    "the kernel if other "
-                    "models are loaded, or resume on a larger GPU, or start a run with a lower `resolution`."
-                )
-
-    def _diagnose(self, number: int, slots: list[Slot]) -> str:
-        half = self.models.dtype == torch.float16
-        if number > 1:
-            cause = (
-                f"`lr` = {self.config.lr:g} is too high{', or fp16 overflows' * half}: start a new run with a lower one"
-            )
-        elif half:
-            cause = "this model overflows in fp16: set `precision` to bf16 or fp32"
-        else:
-            cause = "the model's files are damaged: download them again"
-        pictures = a_few(dict.fromkeys(example.item.path for slot in slots for example in slot))
-        return (
-            f"Update {number} keeps giving a loss or gradient that is not finite (on {pictures}). It has "
-            "not reached the "
-            f"weights. Most likely {cause}."
-        )
-
-    def validation_loss(self) -> float:
-        slots, size = self.examples.validation_slots(), self.micro_batch
-        with self.models.evaluating():
-            return torch.cat([self.losses(slots[i : i + size]) for i in range(0, len(slots), size)]).mean().item()
+        vars(self).update(parameters={}, engine=None, optimizer=None, ema=None, step=None)

@@ -5,271 +5,172 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/plan.ipynb #f853876e
-from collections import Counter
+# %% ../../nbs/lib/training/plan.ipynb #7d360d86
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from diffusion_kit.config import Config, filled, used_by
-from diffusion_kit.data.captions import Variants
-from diffusion_kit.data.check import advice
+from diffusion_kit.config import Config, used_by, with_automatic
 from diffusion_kit.data.clips import is_clip
-from diffusion_kit.data.images import Size
-from diffusion_kit.data.items import Item, Problem, count
-from diffusion_kit.data.sampling import held_out
-from diffusion_kit.errors import UserError, warn
-from diffusion_kit.export.writer import existing_export
-from diffusion_kit.families.base import Family
-from diffusion_kit.families.models import Models
-from diffusion_kit.families.registry import open_family
-from diffusion_kit.files import digest, file_digest
+from diffusion_kit.data.items import Problem
+from diffusion_kit.engines.group import Group, uses_gpus
+from diffusion_kit.engines.hardware import Hardware, find_hardware
+from diffusion_kit.errors import UserError, plural, warn
+from diffusion_kit.families.registry import family_class
+from diffusion_kit.files import digest
+from diffusion_kit.loading.single_file import open_source
+from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.methods.base import Method
-from diffusion_kit.methods.registry import method_for
-from diffusion_kit.practice.presets import (
-    PRACTICE_DATA,
-    PRACTICE_MODELS,
-    PRACTICE_SUBJECT,
-    UNTRAINED,
-    subject_prompts,
-)
-from diffusion_kit.training.budget import CHOSEN, check_disk, describe_plan, disk_needs, require_fit
-from diffusion_kit.training.dataset import (
-    caption_problems,
-    class_problems,
-    find_data,
-    folder_captions,
-    read_class_data,
-    read_data,
-    trigger_of,
-    with_practice_defaults,
-)
-from diffusion_kit.training.defaults import base_defaults, fill, size_of
-from diffusion_kit.training.folder import Record, RunFolder
-from diffusion_kit.training.group import Group, uses_gpus
-from diffusion_kit.training.hardware import Hardware, find_hardware
-from diffusion_kit.training.memory import Job, choose
-from diffusion_kit.training.optimizer import require_packing
-from diffusion_kit.training.resume import default_name, learning_settings, listing, require_same_run
+from diffusion_kit.methods.registry import make_method
+from diffusion_kit.planning.budget import check_disk, describe_placement, disk_needs, require_fit
+from diffusion_kit.planning.dataset import TrainingData, make_dataset
+from diffusion_kit.planning.identity import SavedRun, default_folder, make_identity, require_same_run, saved_run
+from diffusion_kit.planning.memory import Footprint, Placement
+from diffusion_kit.planning.pictures import find_data, read_class_data, read_data
+from diffusion_kit.planning.placement import place
+from diffusion_kit.planning.settings import read_request, resolve_settings, with_absolute_paths
+from diffusion_kit.settings import Settings, learning_settings
+from diffusion_kit.store.exports import existing_export
+from diffusion_kit.store.folder import RunFolder
+from diffusion_kit.store.identity import Identity
 
-MOST_NOTES = 12  # about single files; the rest are in the run's data-warnings.txt
-
-
-@dataclass
+# %% ../../nbs/lib/training/plan.ipynb #56e7352c
+@dataclass(frozen=True)
 class Plan:
-    config: Config  # resolved
-    saved: Config | None  # the config of the run that this one continues
-    folder: RunFolder
-    identity: Record
-    method: Method
-    models: Models  # with no weights yet
-    size: Size
-    variants: Variants
-    items: list[Item]
-    validation: list[Item]
-    class_items: list[Item]  # the user's own
+    settings: Settings
+    dataset: TrainingData
+    identity: Identity
+    placement: Placement
+    method: Method  # with its family, and no weights
+    saved: Settings | None  # of the run that this one continues
     notes: list[str]
-    problems: list[Problem]
-    group: Group
-    hardware: Hardware
     summary: dict[str, str]  # how it will run, and what it will need
 
     @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.settings.out)
+
+    @property
+    def config(self) -> Settings:
+        "What the run's folder records: the settings, with what the dataset and the placement have added."
+        added = {
+            name: value for name, value in self.placement.settings().items() if used_by(name, self.settings.method)
+        }
+        added["preview_prompts"] = self.dataset.preview_prompts
+        return Settings(with_automatic(self.settings, added), self.settings.began_in)
+
+    @property
     def is_finished(self) -> bool:
-        same_end = self.saved and self.saved.steps == self.config.steps
-        return bool(same_end and existing_export(self.folder.export, self.config.steps, self.config.ema))
-
-    def report_finished(self) -> None:
-        self.folder.record(self.config, self.identity)  # the model or the data may have moved
-        warn(
-            f"The run in {self.folder.path} has already finished its {self.config.steps} steps. To continue it, "
-            "raise `steps`."
-        )
-
-# %% ../../nbs/lib/training/plan.ipynb #bcb0ed22
-def _identity(config: Config, family: Family, items: list[Item], class_items: list[Item]) -> Record:
-    source, usual = family.source, base_defaults(config.method, family)
-    return {
-        "model": family.identity(config),
-        "revision": source.revision,
-        "start": [file_digest(Path(path).expanduser()) for path in (config.init_lora, config.init_embedding) if path],
-        "data": listing(items),
-        "class_data": listing(class_items),
-        # Not the preview settings, which may change from one start to the next.
-        "class_sampling": {"steps": usual["preview_steps"], "guidance": usual["preview_guidance"]},
-        "drawn": {},  # the digests of the generated class pictures
-        "schedule_changes": [],
-    }
+        return _is_finished(self.settings, self.saved)
 
 
-def _absolute(config: Config, family: Family, folder: RunFolder) -> Config:
-    "The saved config must work from any working directory."
-
-    def whole(path: object) -> object:
-        if isinstance(path, list):  # a picture and its caption
-            return [whole(path[0]), *path[1:]]
-        return str(Path(path).expanduser().absolute()) if isinstance(path, str) and path not in PRACTICE_DATA else path
-
-    return config.replace(
-        out=folder.path,
-        runs_dir=None,
-        model=config.model if config.model in PRACTICE_MODELS else family.source.location,
-        base_model=config.base_model if config.base_model in (None, *PRACTICE_MODELS) else family.source.name,
-        init_lora=whole(config.init_lora),
-        init_embedding=whole(config.init_embedding),
-        data=[whole(entry) for entry in config.data] if isinstance(config.data, list) else whole(config.data),
-        class_data=whole(config.class_data),
-        cache_dir=whole(config.cache_dir),
+def report_finished(plan: Plan) -> None:
+    plan.folder.record(plan.config, plan.identity)  # the model or the data may have moved
+    warn(
+        f"The run in {plan.folder.path} has already finished its {plan.settings.steps} steps. "
+        "To continue it, raise `steps`."
     )
 
 
-def _saved_run(folder: RunFolder) -> tuple[Config | None, Record]:
-    folder.require_ours()
-    return (Config.load(folder.config_file), folder.identity()) if folder.is_run and folder.has_work else (None, {})
+def _is_finished(settings: Settings, saved: Settings | None) -> bool:
+    export = existing_export(RunFolder(settings.out).export, settings.steps, settings.ema)
+    return bool(saved and saved.steps == settings.steps and export)
 
-# %% ../../nbs/lib/training/plan.ipynb #15b65256
-def _budget(job: Job, hardware: Hardware, saved: Config | None, out: Path, notes: list[str]) -> dict[str, str]:
-    "Completes the job's config, and describes the result."
-    require_packing(job.config, hardware)
-    choice = choose(job, hardware, saved)
-    needs = disk_needs(job, choice)
-    if not (saved and existing_export(RunFolder(out).export, job.config.steps, job.config.ema)):
-        require_fit(job, choice, hardware, notes.append)
-    if not saved:
-        check_disk(needs, out, notes.append)
-    for name, value in choice.settings().items():
-        setattr(job.config, name, value if used_by(name, job.config.method) else None)
-    return describe_plan(job, choice, hardware, needs)
-
-
-def _open_family(config: Config, revision: str | None, progress: bool) -> Family:
-    "The family says whether clips count. If the model cannot be opened, bad pictures are still named first."
+# %% ../../nbs/lib/training/plan.ipynb #b85b1fe8
+def _open_model(request: Config, saved: SavedRun | None, progress: bool) -> ModelSource:
+    model = str(request.model)
+    is_same = saved and saved.settings.model in (model, str(Path(model).expanduser().resolve()))
     try:
-        return open_family(filled(config.model), revision, config.base_model)
-    except UserError:
-        if not any(is_clip(item.picture) for item in find_data(config, clips=None).items):
-            read_data(config, progress)
+        source = open_source(model, saved.identity.revision if saved and is_same else None, request.base_model)
+        family_class(source)
+        return source
+    except UserError:  # bad pictures are still named first
+        if not any(is_clip(item.picture) for item in find_data(request, clips=None).items):
+            read_data(request, progress)
         raise
 
+# %% ../../nbs/lib/training/plan.ipynb #c61978b4
+MOST_NOTES = 12  # about single files; the rest are in the run's data-warnings.txt
 
-def _words(method: Method, items: list[Item], trigger: str) -> Record:
-    "For the exports' headers."
-    tags = Counter(tag.strip() for item in items for tag in method.captions(item)[0].split(",") if tag.strip())
-    return {"trigger": trigger, "tags": dict(tags.most_common(100))}
 
-# %% ../../nbs/lib/training/plan.ipynb #90694777
+def _precision_notes(request: Config, settings: Settings, placement: Placement, resumes: bool) -> Iterator[str]:
+    best = placement.hardware.precisions[0]
+    if placement.precision != settings.precision:
+        yield (
+            f"This device has no {settings.precision}, so the run goes on in {placement.precision}. "
+            "Its rounding will differ."
+        )
+    elif resumes and not request.precision and placement.precision == "fp32" != best:
+        yield f"This run began in fp32, and stays so. A new `out` would use {best}: far quicker."
+
+
+def _problem_notes(problems: list[Problem]) -> Iterator[str]:
+    for problem in problems[:MOST_NOTES]:
+        yield f"Left out: {problem}" if problem.level == "error" else str(problem)
+    if (more := len(problems) - MOST_NOTES) > 0:
+        yield f"See data-warnings.txt in the run's folder for {plural(more, 'more warning')}."
+
+# %% ../../nbs/lib/training/plan.ipynb #a63c587f
 def make_plan(
-    given: Config, progress: bool = False, group: Group | None = None, hardware: Hardware | None = None
+    config: Config, progress: bool = False, group: Group | None = None, hardware: Hardware | None = None
 ) -> Plan:
-    if not isinstance(given, Config):
-        raise UserError(f"Give a Config, not a {type(given).__name__}. For a file, use Config.load(path).")
-    given, notes = with_practice_defaults(given.replace()), list[str]()
+    request = read_request(config)
     group = group or Group()
-    spread = group.local_size > 1 and uses_gpus(given.device)
-    hardware = hardware or find_hardware(f"cuda:{group.local_rank}" if spread else given.device)
-    if group.control and given.processes not in (None, group.size):
+    notes: list[str] = []
+    has_own_gpu = group.local_size > 1 and uses_gpus(request.device)
+    hardware = hardware or find_hardware(f"cuda:{group.local_rank}" if has_own_gpu else request.device)
+    processes = group.size if group.control else request.processes or 1
+    if request.processes not in (None, processes):
         notes.append(f"`processes` is ignored: this group was started with {group.size}.")
-    saved, before = _saved_run(RunFolder(given.out)) if given.out else (None, {})
-    same = saved and saved.model in (given.model, str(Path(filled(given.model)).expanduser().resolve()))
-    family = _open_family(given, before.get("revision") if same else None, progress)
-    config = fill(given, family, hardware, saved, notes.append)
-    family.check(config)
-    report = read_data(config, progress, family.timing(config))
-    class_report = read_class_data(config, progress)
-    identity = _identity(config, family, report.items, class_report.items)
 
-    # The device chooses these when they are unset, and the folder's name must not depend on the device.
-    unchosen = config.replace(precision=given.precision, optimizer=given.optimizer, quantize=given.quantize or None)
-    name = default_name(unchosen, identity)
-    folder = RunFolder(given.out or Path(given.runs_dir or "runs", name))
-    if not given.out:
-        saved, before = _saved_run(folder)
-        if before.get("revision", family.source.revision) != family.source.revision:
-            family = _open_family(given, before["revision"], progress)
-        config = fill(given, family, hardware, saved, note=lambda _: None)  # its notes have been taken
-    precision = hardware.nearest(filled(config.precision))
-    if saved and saved.precision not in hardware.precisions:
-        config.precision = saved.precision  # any fallback may be named
-    elif saved and not given.precision and precision == "fp32" != hardware.precisions[0]:
-        notes.append(
-            f"This run began in fp32, and stays so. A new `out` would use {hardware.precisions[0]}: far quicker."
-        )
-    config = _absolute(config, family, folder)
+    saved = saved_run(RunFolder(request.out)) if request.out else None
+    source = _open_model(request, saved, progress)
+    draft = make_method(source, resolve_settings(request, source, saved.settings if saved else None))
+    draft.family.check()
+    report = read_data(draft.settings, progress, draft.family.timing)
+    class_report = read_class_data(draft.settings, progress)
+    if request.out:
+        folder = RunFolder(request.out)
+    else:
+        folder = default_folder(request, draft.settings, make_identity(draft, report.items, class_report.items, None))
+        saved = saved_run(folder)
+        if saved and saved.identity.revision != source.repository.revision:
+            source = _open_model(request, saved, progress)
+
+    before = saved.settings if saved else None
+    request = with_absolute_paths(request, source, folder.path)
+    settings = resolve_settings(request, source, before, hardware.precisions, notes.append)
+    method = make_method(source, settings)
+    identity = make_identity(method, report.items, class_report.items, saved)
     if saved:
-        require_same_run(folder, saved, before, config, identity)
-        identity |= {name: before[name] for name in ("revision", "class_sampling", "drawn", "schedule_changes")}
-
-    size = size_of(config, family)
-    if precision != config.precision:
-        notes.append(
-            f"This device has no {config.precision}, so the run goes on in {precision}. Its rounding will differ."
-        )
-    method, models = method_for(config, family), Models(config, family, hardware.device, precision)
-    method.prepare(models)
+        require_same_run(saved, settings, identity)
+    method.prepare()
     notes += method.check()
-    job = Job(method, size, precision, group.size if group.control else config.processes or 1)
-    summary = _budget(job, hardware, saved, folder.path, notes)
-    models.quantize = bool(config.quantize)
+    dataset = make_dataset(method, report, class_report, identity.trigger)
 
-    trigger = trigger_of(method, report.items)
-    identity |= _words(method, report.items, trigger)
-    if config.preview_prompts is None:
-        config.preview_prompts = (saved and saved.preview_prompts) or _preview_prompts(config, method, report.items)
-    problems = [
-        *report.errors,
-        *class_report.errors,
-        *folder_captions(config, report.items),
-        *caption_problems(method, models, report.items, trigger),
-    ]
-    problems += [problem for problem in report.problems if problem.level == "warning"]
-    problems += advice(report.items, size, captions_needed=False)
-    problems += class_problems(config, method, models, class_report, size)
-    notes += [f"{'Left out: ' * (problem.level == 'error')}{problem}" for problem in problems[:MOST_NOTES]]
-    if len(problems) > MOST_NOTES:
-        notes.append(
-            f"See data-warnings.txt in the run's folder for {count(len(problems) - MOST_NOTES, 'more warning')}."
-        )
+    footprint = Footprint(method)
+    precision = hardware.nearest(str(request.precision or settings.precision))
+    placement = place(footprint, hardware, precision, processes, before)
+    needs = disk_needs(footprint, placement)
+    notes += _precision_notes(request, settings, placement, resumes=bool(saved))
+    if not _is_finished(settings, before):
+        require_fit(footprint, placement, notes.append)
+    if not saved:
+        check_disk(needs, folder.path, notes.append)
+    notes += _problem_notes(dataset.problems)
+    summary = describe_placement(footprint, placement, needs)
+    return Plan(settings, dataset, identity, placement, method, before, notes, summary)
 
-    out = held_out(report.items, config.validation_split, config.seed)
-    items, validation = ([item for item in report.items if (item.digest in out) == side] for side in (False, True))
-    variants = Variants(trigger, config.caption_dropout, config.shuffle_tags, config.seed)
-    return Plan(
-        config,
-        saved,
-        folder,
-        identity,
-        method,
-        models,
-        size,
-        variants,
-        items,
-        validation,
-        class_report.items,
-        notes,
-        problems,
-        group,
-        hardware,
-        summary,
-    )
-
-
-def _preview_prompts(config: Config, method: Method, items: list[Item]) -> list[str]:
-    "The subject as it was captioned, and somewhere new."
-    caption = method.captions(replace(items[0], caption=None) if config.prompt else items[0])[0]
-    practised = config.data == PRACTICE_SUBJECT and config.model not in UNTRAINED
-    return subject_prompts(caption) if practised else [caption, f"{caption}, on a beach"]
-
-# %% ../../nbs/lib/training/plan.ipynb #5231ffcd
-def make_shared_plan(given: Config, progress: bool, group: Group) -> Plan:
-    "The leader goes first, so that it alone downloads and unpacks. Then all must have come to the same plan."
-    for turn in (True, False):
+# %% ../../nbs/lib/training/plan.ipynb #934b960b
+def make_shared_plan(config: Config, progress: bool, group: Group) -> Plan:
+    for leaders_turn in (True, False):
         with group.together():
-            if group.leads == turn:
-                plan = make_plan(given, progress, group)
-    for name, value in group.leaders({name: getattr(plan.config, name) for name in CHOSEN}).items():
-        setattr(plan.config, name, value)  # the devices may differ
-    plan.models.quantize = bool(plan.config.quantize)
-    own = digest([learning_settings(plan.config), plan.identity, plan.config.steps, str(plan.models.dtype)])
-    if len(set(group.gather(own))) > 1:
+            if group.leads == leaders_turn:
+                plan = make_plan(config, progress, group)
+    own = plan.placement
+    plan = replace(plan, placement=replace(group.broadcast(own), hardware=own.hardware))  # the devices may differ
+    facts = digest([learning_settings(plan.config), vars(plan.identity), plan.settings.steps, own.precision])
+    if len(set(group.gather(facts))) > 1:
         raise UserError(
             "The processes do not all see the same settings, data, model and run folder. Give every machine the "
             "same command and files, and an `out` on a disk that they share."

@@ -5,23 +5,22 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/previews.ipynb #43efc113
-from collections.abc import Callable
+# %% ../../nbs/lib/training/previews.ipynb #496f760d
 from functools import cached_property
-from pathlib import Path
 
-from PIL import Image
-
-from diffusion_kit.config import filled
 from diffusion_kit.data.clips import save_sample
 from diffusion_kit.data.prepared import view
+from diffusion_kit.export.scoring import Scorer
 from diffusion_kit.files import json_bytes, write_folder
-from diffusion_kit.methods.base import trainable
-from diffusion_kit.training.folder import by_step, step_name
-from diffusion_kit.training.plan import Plan
-from diffusion_kit.training.scoring import Scorer
-from diffusion_kit.training.status import Status
+from diffusion_kit.methods.base import Method
+from diffusion_kit.planning.dataset import TrainingData
+from diffusion_kit.runtime.encodings import Encodings
+from diffusion_kit.runtime.sampling import preview_request, sample
+from diffusion_kit.store.folder import by_step, step_name
+from diffusion_kit.store.previews import PreviewFolder
+from diffusion_kit.store.status import Status
 
+# %% ../../nbs/lib/training/previews.ipynb #05fcc4ec
 MOST_REFERENCES = 200  # training pictures to score against
 
 
@@ -30,54 +29,59 @@ class _Abandoned(Exception):
 
 
 class Previews:
-    def __init__(self, plan: Plan, status: Status) -> None:
-        self.plan, self.status = plan, status
+    def __init__(self, method: Method, encodings: Encodings, dataset: TrainingData, status: Status) -> None:
+        self.method = method
+        self.settings = method.settings
+        self.encodings = encodings
+        self.dataset = dataset
+        self.status = status
 
     @cached_property
     def scorer(self) -> Scorer | None:
-        config, size = self.plan.config, self.plan.size
-        if not config.score:
+        settings = self.settings
+        if not settings.score:
             return None
-        items = self.plan.items[:MOST_REFERENCES]  # they are in the order of their digests, which is a shuffle
+        items = self.dataset.pool.items[:MOST_REFERENCES]  # they are in the order of their digests, which is a shuffle
         try:
-            return Scorer(config.score_model, ((i.path, view(i, (*size, 1), config.fps)) for i in items))
+            return Scorer(settings.score_model, ((i.path, view(i, (*settings.size, 1), settings.fps)) for i in items))
         except Exception as error:
             self.status.note(
-                f"The scorer {config.score_model} could not be loaded, so training goes on without scores: {error}"
+                f"The scorer {settings.score_model} could not be loaded, so training goes on without scores: {error}"
             )
             return None
 
     def exist(self, step: int) -> bool:
-        return step in by_step(self.plan.folder.previews)
+        return step in by_step(self.status.folder.previews)
 
-    def draw(self, step: int, stopping: Callable[[], bool] = lambda: False) -> None:
-        def keep_going() -> None:
-            if stopping():  # a preview can take minutes, and a machine that is being taken back will not wait
-                raise _Abandoned
-
-        if not self.plan.config.preview_prompts:
+    def draw(self, step: int) -> None:
+        if not self.dataset.preview_prompts:
             return
+        previews = self.status.folder.previews
         self.status.publish(previewing=True)
         try:
-            self.plan.folder.previews.mkdir(exist_ok=True)
-            write_folder(self.plan.folder.previews / step_name(step), lambda new: self._fill(new, step, keep_going))
+            previews.mkdir(exist_ok=True)
+            write_folder(previews / step_name(step), lambda new: self._fill(PreviewFolder(new), step))
         except _Abandoned:
             pass
         except Exception as error:
             self.status.note(f"The preview at step {step} failed, and training goes on: {error}")
         self.status.publish(previewing=False)
 
-    def _fill(self, folder: Path, step: int, on_step: Callable[[], None]) -> None:
-        config, method, prompts = self.plan.config, self.plan.method, filled(self.plan.config.preview_prompts)
-        options = self.plan.size, filled(config.preview_steps), filled(config.preview_guidance)
-        pictures: list[Image.Image] = []
+    def _abandon_if_stopping(self) -> None:
+        "A preview can take minutes, and a machine that is being taken back will not wait."
+        if self.status.is_stopping():
+            raise _Abandoned
+
+    def _fill(self, folder: PreviewFolder, step: int) -> None:
+        settings, prompts = self.settings, self.dataset.preview_prompts
+        pictures = []
         for index, prompt in enumerate(prompts):
-            pictures.append(self.plan.models.sample(prompt, config.seed + index, *options, on_step=on_step))
-            save_sample(pictures[-1], folder / f"{index:02d}.png")
-        (folder / "prompts.json").write_bytes(json_bytes(prompts))
+            request = preview_request(settings, prompt, settings.seed + index)
+            pictures.append(sample(self.encodings, request, self._abandon_if_stopping))
+            save_sample(pictures[-1], folder.picture(index))
+        folder.prompts_file.write_bytes(json_bytes(prompts))
         if self.scorer:
-            (folder / "scores.json").write_bytes(json_bytes(self.scorer(pictures)))
-        if step and not method.learns_all:
-            method.write(
-                {name: p.detach().cpu() for name, p in trainable(self.plan.models).items()}, folder / method.artifact
-            )
+            folder.scores_file.write_bytes(json_bytes(self.scorer(pictures)))
+        if step and not self.method.learns_all:
+            weights = self.encodings.components.trainable()
+            self.method.write({name: p.detach().cpu() for name, p in weights.items()}, folder.path)

@@ -5,47 +5,43 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/tensorboard.ipynb #714ed572
+# %% ../../nbs/lib/training/tensorboard.ipynb #334b102b
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from diffusion_kit.config import filled
 from diffusion_kit.data.images import load_image
 from diffusion_kit.errors import UserError
-from diffusion_kit.run import Run
-from diffusion_kit.training.callbacks import Callback
-from diffusion_kit.training.folder import by_step
+from diffusion_kit.store.folder import RunFolder
+from diffusion_kit.store.previews import previews_of
+from diffusion_kit.training.callbacks import Callback, Trainer
 
-if TYPE_CHECKING:
-    from diffusion_kit.training.trainer import Trainer
-
-
+# %% ../../nbs/lib/training/tensorboard.ipynb #f23344b9
 class TensorBoard(Callback):
     def __init__(self) -> None:
         if not find_spec("tensorboard"):
             raise UserError("`tensorboard` is on, and TensorBoard is not installed. Run: pip install tensorboard")
 
-    def on_start(self, trainer: "Trainer") -> None:
+    def on_start(self, trainer: Trainer) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self.run = Run(filled(trainer.config.out))
-        self.writer = SummaryWriter(self.run.path / "tensorboard", purge_step=trainer.step + 1, flush_secs=10)
-        self.shown = set(self.run.previews) if trainer.step else set()
+        self.folder = RunFolder(str(trainer.config.out))
+        self.writer = SummaryWriter(self.folder.path / "tensorboard", purge_step=trainer.step + 1, flush_secs=10)
+        self.shown = set(previews_of(self.folder)) if trainer.step else set()
 
-    def on_update(self, trainer: "Trainer") -> None:
+    def on_update(self, trainer: Trainer) -> None:
         for name, value in trainer.record.items():
             if name != "step" and isinstance(value, int | float):
                 self.writer.add_scalar(name, value, trainer.step)
         self._add_previews()
 
-    def on_end(self, trainer: "Trainer") -> None:
+    def on_end(self, trainer: Trainer) -> None:
         self._add_previews()
         self.writer.close()
 
     def _add_previews(self) -> None:
-        for step, folder in by_step(self.run.path / "previews").items():
-            for path in sorted(folder.glob("*.png")) if step not in self.shown else ():
-                self.writer.add_image(f"previews/{path.stem}", np.array(load_image(path)), step, dataformats="HWC")
-            self.shown.add(step)
+        for step, preview in previews_of(self.folder).items():
+            if step not in self.shown:
+                for path in preview.pictures:
+                    self.writer.add_image(f"previews/{path.stem}", np.array(load_image(path)), step, dataformats="HWC")
+                self.shown.add(step)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/charts.ipynb #2bfd4286
+# %% ../../nbs/lib/ui/charts.ipynb #955bfbd1
 import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,9 +17,10 @@ from matplotlib.ticker import FormatStrFormatter, MaxNLocator
 from PIL import Image, ImageDraw, ImageFont
 
 from diffusion_kit.data.images import load_image
-from diffusion_kit.training.folder import Record
+from diffusion_kit.store.folder import Metrics
 from diffusion_kit.ui.html import ACCENT, scaled
 
+# %% ../../nbs/lib/ui/charts.ipynb #407db860
 INK, SECOND, ALARM = "#8a8f98", "#f59e0b", "#ef4444"  # readable on white and on black
 
 
@@ -45,14 +46,14 @@ def _png(figure: Figure, titles: Sequence[str]) -> bytes:
     figure.savefig(buffer, format="png", transparent=True)
     return buffer.getvalue()
 
-# %% ../../nbs/lib/ui/charts.ipynb #004576c8
+# %% ../../nbs/lib/ui/charts.ipynb #e3dfc984
 def smoothed(values: Sequence[float], window: int) -> np.ndarray:
     sums, ends = np.cumsum([0, *values]), np.arange(1, len(values) + 1)
     starts = np.maximum(0, ends - window)
     return (sums[ends] - sums[starts]) / (ends - starts)
 
 
-def training_chart(runs: Mapping[str, list[Record]], steps: int) -> bytes:
+def training_chart(runs: Mapping[str, list[Metrics]], steps: int) -> bytes:
     "One run's metrics under an empty name, or two runs' under theirs."
     figure, (loss, norm, rate) = _panels([2, 1, 1], steps)
     for (name, metrics), colour in zip(runs.items(), (ACCENT, SECOND), strict=False):
@@ -70,8 +71,8 @@ def training_chart(runs: Mapping[str, list[Record]], steps: int) -> bytes:
         axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
     return _png(figure, ["Loss", "Gradient norm", "Learning rate"])
 
-# %% ../../nbs/lib/ui/charts.ipynb #679144e2
-def score_chart(scores: Mapping[int, Record], steps: int, recommended: int | None) -> bytes:
+# %% ../../nbs/lib/ui/charts.ipynb #e91e7389
+def score_chart(scores: Mapping[int, Any], steps: int, recommended: int | None) -> bytes:
     figure, panels = _panels([1, 1, 1], steps)
     for axes, key in zip(panels, ("likeness", "variety", "nearest"), strict=True):
         axes.plot(

@@ -5,17 +5,19 @@
 # %% auto #0
 __all__ = ['choose_step']
 
-# %% ../../nbs/lib/ui/choose.ipynb #7a5f9eb4
+# %% ../../nbs/lib/ui/choose.ipynb #8507a456
 import base64
 import html
 from pathlib import Path
 
 import ipywidgets as widgets
 
-from diffusion_kit.run import Run, short_path
+from diffusion_kit.files import short_path
+from diffusion_kit.run import Run
 from diffusion_kit.ui.host import host
 from diffusion_kit.ui.html import ACCENT, MUTED, button, code, escape, line, notice, panel
 
+# %% ../../nbs/lib/ui/choose.ipynb #e2ae811b
 LARGEST_LINK = 20 * 2**20  # bytes that may travel inside the page
 
 

@@ -5,35 +5,38 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/dashboard.ipynb #ca44bd3e
+# %% ../../nbs/lib/ui/dashboard.ipynb #c4a5d420
 import os
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
 from IPython.display import display
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
-from diffusion_kit.config import filled
 from diffusion_kit.data.clips import load_sample
-from diffusion_kit.data.items import count
-from diffusion_kit.errors import UserError
-from diffusion_kit.run import Run, short_path
-from diffusion_kit.training.folder import Record, RunFolder, by_step, read_json
-from diffusion_kit.training.status import ENDINGS
+from diffusion_kit.errors import UserError, plural
+from diffusion_kit.export.advice import recommend
+from diffusion_kit.files import read_json, short_path
+from diffusion_kit.store.exports import kept_steps
+from diffusion_kit.store.folder import RunFolder, by_step
+from diffusion_kit.store.previews import pictures_of, scores_of
+from diffusion_kit.store.status import ENDINGS, Progress, run_state
 from diffusion_kit.ui.charts import preview_sheet, score_chart, training_chart
 from diffusion_kit.ui.host import clicks_reach_a_running_cell, host, unbind_from_cell
 from diffusion_kit.ui.html import ACCENT, MUTED, button, chart_widget, escape, line, notice, pair, panel, row
 
+# %% ../../nbs/lib/ui/dashboard.ipynb #5c18a1fa
 REQUESTS = {"Stop": "stop", "Save now": "save", "Preview now": "preview"}
-COLOURS = {"finished": "#22c55e", "failed": "#ef4444", "stopped": "#f59e0b"}
+PHASE_COLOURS = {"finished": "#22c55e", "failed": "#ef4444", "stopped": "#f59e0b"}
 
 
-def _headline(status: Record, remarks: list[str]) -> str:
+def _headline(status: Progress, remarks: list[str]) -> str:
     phase, done, total = status["phase"], status.get("done", 0), status.get("total", 0)
     facts = [f"{done:,} of {total:,}"] if total else []
     if phase not in ENDINGS:
@@ -43,20 +46,20 @@ def _headline(status: Record, remarks: list[str]) -> str:
             for name, (used, there) in status.get("memory", {}).items()
         ]
         facts += ["drawing previews"] * bool(status.get("previewing") and phase == "training")
-    filling = (
-        f"width:{100 * done / (total or 1):.1f}%;height:8px;border-radius:4px;background:{COLOURS.get(phase, ACCENT)}"
-    )
+    colour = PHASE_COLOURS.get(phase, ACCENT)
+    filling = f"width:{100 * done / (total or 1):.1f}%;height:8px;border-radius:4px;background:{colour}"
     return (
         f'<div><b style="font-size:15px">{escape(phase.capitalize())}</b> &nbsp; {" · ".join(facts)}</div>'
         f'<div style="border-radius:4px;background:#8884;margin:2px 0 6px"><div style="{filling}"></div></div>'
         f'<div style="{MUTED}">{escape(" · ".join(remarks))}</div>'
     )
 
-# %% ../../nbs/lib/ui/dashboard.ipynb #3d181cbf
-class _View:
-    def __init__(self, run: Run) -> None:
-        self.run, self.folder, self.config = run, RunFolder(run.path), run.config
-        self.steps, self.next_chart, self.previewed, self.in_cell = filled(self.config.steps), 0.0, [-1], False
+# %% ../../nbs/lib/ui/dashboard.ipynb #c313bd26
+class Dashboard:
+    def __init__(self, path: Path) -> None:
+        self.folder = RunFolder(path)
+        self.config = self.folder.settings()
+        self.steps, self.next_chart, self.previewed, self.in_cell = self.config.steps, 0.0, [-1], False
         self.head, self.notes, self.pictures = widgets.HTML(), widgets.HTML(), widgets.HTML()
         self.chart, self.scores, self.opened = chart_widget(), chart_widget(), time.monotonic()
         self.slider = widgets.SelectionSlider(
@@ -70,14 +73,14 @@ class _View:
             unbind_from_cell(each)
         self.widget = panel(self.head, self.buttons, self.notes, self.chart, self.scores, self.slider, self.pictures)
 
-    def refresh(self, status: Record) -> None:
+    def refresh(self, status: Progress) -> None:
         phase, saved = status["phase"], max(by_step(self.folder.checkpoints), default=0)
         advice = {"stopped": "train it again to resume", "finished": "raise steps to train further"}
         advice |= {"training": "interrupt the kernel to save and stop"} if self.in_cell else {}
         spread = status.get("engine", "single") != "single"
         remarks = [
-            short_path(self.run.path),
-            *[f"{status.get('engine')} on {count(status.get('processes', 1), 'device')}"] * spread,
+            short_path(self.folder.path),
+            *[f"{status.get('engine')} on {plural(status.get('processes', 1), 'device')}"] * spread,
             *[f"saved at step {saved}"] * bool(saved),
             *filter(None, [advice.get(phase)]),
         ]
@@ -86,10 +89,10 @@ class _View:
         self.buttons.layout.display = (
             None if phase == "training" and (not self.in_cell or clicks_reach_a_running_cell()) else "none"
         )
-        error = notice(status["error"], error=True) if status.get("error") else ""
+        error = notice(str(status["error"]), error=True) if status.get("error") else ""
         self.notes.value = "".join(map(notice, status.get("notes", []))) + error
         began = time.monotonic()
-        if (began > self.next_chart or phase in ENDINGS) and (metrics := self.run.metrics):
+        if (began > self.next_chart or phase in ENDINGS) and (metrics := self.folder.metrics()):
             self.chart.value, self.chart.layout.display = training_chart({"": metrics}, self.steps), None
             self.next_chart = began + max(1.0, min((began - self.opened) / 2, 200 * (time.monotonic() - began)))
         if (steps := list(by_step(self.folder.previews))) and steps != self.previewed:
@@ -103,17 +106,17 @@ class _View:
         self.slider.observe(self._show_step, "value")
         self.slider.layout.display, self.previewed = None if len(steps) > 1 else "none", steps
         self._show_step()
-        if len(scores := self.run.scores) > 1:
-            best = self.run.recommend()
+        if len(scores := scores_of(self.folder)) > 1:
+            best = recommend(scores, kept_steps(self.folder))
             self.scores.value, self.scores.layout.display = (
                 score_chart(scores, self.steps, best[0] if best else None),
                 None,
             )
 
     def _show_step(self, change: Any = None) -> None:
-        step, previews, pairs = self.slider.value, self.run.previews, []
+        step, previews, pairs = self.slider.value, pictures_of(self.folder), []
         prompts = {at: read_json(previews[at][0].with_name("prompts.json")) for at in (0, step) if previews.get(at)}
-        copies = self.run.scores.get(step, {}).get("copies", [])
+        copies = scores[step]["copies"] if step in (scores := scores_of(self.folder)) else []
         for index, (path, prompt) in enumerate(zip(previews.get(step, []), prompts.get(step, []), strict=False)):
             sides = {f"step {step}" if step else "untrained": load_sample(path, 190)}
             if (
@@ -123,11 +126,9 @@ class _View:
             pairs.append(pair(sides, prompt, *(f"A near copy of {name}" for name in copies[index : index + 1] if name)))
         self.pictures.value = row(pairs)
 
-# %% ../../nbs/lib/ui/dashboard.ipynb #e93324f9
-class Dashboard(_View):
     def show(self, live: bool = False) -> "Dashboard":
         "If `live`, a trainer in this cell is about to call it."
-        status = {} if live else self._status()
+        status: Progress = {} if live else self._status()
         running = not live and status["phase"] not in ENDINGS
         self.in_cell = live or (running and host() == "Colab" and status.get("pid") != os.getpid())
         display(self.widget)
@@ -135,7 +136,7 @@ class Dashboard(_View):
             try:
                 self._follow(self)
             except KeyboardInterrupt:
-                self.run.stop()
+                self.folder.request("stop")
                 self._follow(self)
         elif running:
             threading.Thread(target=self._follow, args=(self.refresh,), daemon=True).start()
@@ -143,13 +144,13 @@ class Dashboard(_View):
             self(status)
         return self
 
-    def _status(self) -> Record:
-        state, status = self.run.state, read_json(self.folder.status_file)
+    def _status(self) -> Progress:
+        state, status = run_state(self.folder), read_json(self.folder.status_file)
         if state == "running":
             return status if status.get("phase") not in (None, *ENDINGS) else {"phase": "starting"}
-        return status | {"phase": state, "done": self.run.step, "total": self.steps}
+        return status | {"phase": state, "done": len(self.folder.metrics()), "total": self.steps}
 
-    def _follow(self, update: Callable[[Record], None]) -> None:
+    def _follow(self, update: Callable[[Progress], None]) -> None:
         while self.widget.comm is not None:
             with suppress(OSError):
                 update(status := self._status())
@@ -157,9 +158,9 @@ class Dashboard(_View):
                     return
             time.sleep(1)
 
-    def __call__(self, status: Record) -> None:
+    def __call__(self, status: Progress) -> None:
         with suppress(OSError, UserError):  # a dropped mount is the trainer's to report
             self.refresh(status)
             if status["phase"] in ENDINGS and self.chart.value:
-                sheet = preview_sheet(self.run.previews, chart=self.chart.value)
+                sheet = preview_sheet(pictures_of(self.folder), chart=self.chart.value)
                 display(sheet)

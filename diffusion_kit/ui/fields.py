@@ -5,20 +5,20 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/fields.ipynb #d6976ca7
+# %% ../../nbs/lib/ui/fields.ipynb #6b571bd2
 from typing import Any
 
 import ipywidgets as widgets
 
-from diffusion_kit.config import about, is_switch
+from diffusion_kit.config import about
 from diffusion_kit.ui.html import MUTED, escape, notice
 
-
-class Field:
+# %% ../../nbs/lib/ui/fields.ipynb #cbbdc08c
+class SettingField:
     def __init__(self, name: str, suggestions: list[str] | None = None) -> None:
-        self.name, self.default, layout = name, about(name)["default"], {"width": "auto", "margin": "0"}
+        self.name, self.default, layout = name, about(name).default, {"width": "auto", "margin": "0"}
         self.pictures: list[Any] | None = None  # data given as a list, which cannot be typed
-        self.choices = [False, True] if is_switch(name) else about(name)["choices"]
+        self.choices: list[Any] = [False, True] if about(name).is_switch else [*about(name).choices]
         if self.choices:
             options = [({True: "on", False: "off"}.get(choice, choice), choice) for choice in self.choices]
             self.input = widgets.Dropdown(
@@ -57,5 +57,5 @@ class Field:
             self.input.value = separator.join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
     def say(self, problem: str | None) -> None:
-        text = f'<div style="{MUTED};margin-top:2px">{escape(about(self.name)["help"])}</div>'
+        text = f'<div style="{MUTED};margin-top:2px">{escape(about(self.name).help)}</div>'
         self.message.value = notice(problem, error=True) if problem else text

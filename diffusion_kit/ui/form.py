@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Form']
 
-# %% ../../nbs/lib/ui/form.ipynb #6352824a
+# %% ../../nbs/lib/ui/form.ipynb #910fe273
 import shlex
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,12 +18,12 @@ from IPython.display import display
 
 from diffusion_kit.config import SECRET, Config, ConfigError, about, chosen, used_by
 from diffusion_kit.errors import UserError
-from diffusion_kit.files import RUN_MARKER, json_bytes, write_file
+from diffusion_kit.files import RUN_MARKER, json_bytes, read_json, write_file
 from diffusion_kit.practice.presets import PRACTICE_CLIPS, PRACTICE_DATA, PRACTICE_MODELS, UNTRAINED, subject_settings
-from diffusion_kit.training.folder import read_json
-from diffusion_kit.ui.fields import Field
+from diffusion_kit.ui.fields import SettingField
 from diffusion_kit.ui.html import MUTED, button, code, escape, line, notice, panel
 
+# %% ../../nbs/lib/ui/form.ipynb #9b948db9
 FORM_FORMAT = 1
 FIRST = ("data", "model", "token", "init_word", "prompt", "class_prompt", "frames", "steps", "score")
 EDITS = ("captions", "exclude")  # made in the gallery
@@ -40,7 +40,7 @@ PRESETS: dict[str, dict[str, Any]] = {  # each also clears what the others set
     "Quick trial": {"steps": 20, "preview_every": 10, "preview_steps": 10},
 }
 
-# %% ../../nbs/lib/ui/form.ipynb #d6e4c5f8
+# %% ../../nbs/lib/ui/form.ipynb #503067d8
 NEWEST: dict[Path, Any] = {}  # running the cell again makes a new form, and a gallery that is still on show must follow
 
 
@@ -52,7 +52,7 @@ class _Values:
         names = [
             name for name, _ in start if name not in ("method", "runs_dir", *EDITS) and used_by(name, start.method)
         ]
-        self._fields = {name: Field(name, models if name == "model" else None) for name in names}
+        self._fields = {name: SettingField(name, models if name == "model" else None) for name in names}
         self._edits: dict[str, dict[str, Any]] = {}
         self._file = (
             Path(
@@ -136,7 +136,7 @@ def as_python(config: Config) -> str:
     arguments = "".join(f"    {name}={value!r},\n" for name, value in chosen(config).items())
     return f"from diffusion_kit import Config, train\n\nconfig = Config(\n{arguments})\nrun = train(config)"
 
-# %% ../../nbs/lib/ui/form.ipynb #478160f2
+# %% ../../nbs/lib/ui/form.ipynb #7bd25d55
 class Form(_Actions):
     "Widgets for the settings of one method. Read `config` when it is filled in."
 
@@ -156,7 +156,7 @@ class Form(_Actions):
         first = [name for name in FIRST if name in fields and name not in later]
         groups: dict[str, list[Any]] = {}
         for name in (name for name in fields if name not in first):
-            groups.setdefault(about(name)["group"], []).append(fields[name].widget)
+            groups.setdefault(about(name).group, []).append(fields[name].widget)
         tabs = widgets.Tab([widgets.VBox(rows) for rows in groups.values()])
         for index, group in enumerate(groups):
             tabs.set_title(index, {"What": "Output"}.get(group, group))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Gallery']
 
-# %% ../../nbs/lib/ui/gallery.ipynb #8f49ff4b
+# %% ../../nbs/lib/ui/gallery.ipynb #52371996
 import math
 from collections import defaultdict
 from collections.abc import Callable
@@ -14,7 +14,6 @@ from dataclasses import replace
 from typing import Any
 
 import ipywidgets as widgets
-import torch
 from IPython.display import display
 from PIL import Image
 
@@ -22,28 +21,26 @@ from diffusion_kit.config import Config
 from diffusion_kit.data.check import advice, examine
 from diffusion_kit.data.clips import Timing, is_clip
 from diffusion_kit.data.images import Size
-from diffusion_kit.data.items import Item, Report, count
+from diffusion_kit.data.items import Item, Report
 from diffusion_kit.data.prepared import shape_of, view
-from diffusion_kit.errors import UserError
-from diffusion_kit.families.models import Models
-from diffusion_kit.families.registry import open_family
+from diffusion_kit.errors import UserError, plural
+from diffusion_kit.files import short_path
 from diffusion_kit.methods.base import Method
-from diffusion_kit.methods.registry import method_for
-from diffusion_kit.run import short_path
-from diffusion_kit.training.dataset import caption_problems, find_data, trigger_of, with_practice_defaults
-from diffusion_kit.training.defaults import fill, size_of, sizes_of
-from diffusion_kit.training.hardware import find_hardware
+from diffusion_kit.planning.dataset import caption_problems, training_sizes, trigger_of
+from diffusion_kit.planning.pictures import find_data
+from diffusion_kit.planning.settings import draft_method, read_request
 from diffusion_kit.ui.form import NEWEST, Form
 from diffusion_kit.ui.host import host
 from diffusion_kit.ui.html import MUTED, button, card, line, notice, panel
 from diffusion_kit.ui.uploads import LIMITS, store, uploaded_files
 
+# %% ../../nbs/lib/ui/gallery.ipynb #d37c1cd3
 PAGE, SIDE = 10, 148
 
-# %% ../../nbs/lib/ui/gallery.ipynb #fd7c8169
+# %% ../../nbs/lib/ui/gallery.ipynb #4c2d702d
 class _Dataset:
     def __init__(self, config: Config) -> None:
-        self.config = config = with_practice_defaults(config)
+        self.config = config = read_request(config)
         self.notes: list[str] = []
         self.timing: Timing | None = None
         self.problems: dict[str, list[str]] = defaultdict(list)
@@ -53,15 +50,13 @@ class _Dataset:
         self.sizes = [self.size]
         self.method: Method | None = None
         try:
-            family = open_family(config.model or "", base=config.base_model)
-            config = fill(config, family, find_hardware("cpu"), None, self.notes.append)
+            method = draft_method(config, self.notes.append)
             self.size, self.sizes, self.timing = (
-                size_of(config, family),
-                sizes_of(config, family),
-                family.timing(config),
+                method.settings.size,
+                training_sizes(method.family),
+                method.family.timing,
             )
-            method, self.models = method_for(config, family), Models(config, family, torch.device("cpu"), "fp32")
-            method.prepare(self.models)
+            method.prepare()
             self.method = method
         except UserError as error:
             self.notes.insert(0, str(error))
@@ -92,7 +87,7 @@ class _Dataset:
         if self.method is None:
             return item.caption or self.config.prompt or "", []
         try:
-            found = caption_problems(self.method, self.models, [item], self.trigger)
+            found = caption_problems(self.method, [item], self.trigger)
         except UserError:
             return "", ["It has no caption, and there is no prompt. Type one here, or fill in prompt."]
         return self.method.captions(item)[0], [problem.message for problem in found]
@@ -137,7 +132,7 @@ def _tile(
     refresh()
     return widgets.VBox([shown, text, use, said], layout={"margin": "0 10px 10px 0", "flex": "0 0 auto"})
 
-# %% ../../nbs/lib/ui/gallery.ipynb #698a6936
+# %% ../../nbs/lib/ui/gallery.ipynb #c7116f25
 class Gallery:
     "The pictures that `form` names. Edit a caption, leave a picture out, or upload more."
 
@@ -195,7 +190,7 @@ class Gallery:
                 dataset.check(shown)
             where = f" · page {self._page + 1} of {pages}" * (pages > 1)
             noun = "clip" if dataset.timing else "picture"
-            self._title.value = f"<b>{count(len(items), noun)}{' with problems' * self._only_problems}</b>{where}"
+            self._title.value = f"<b>{plural(len(items), noun)}{' with problems' * self._only_problems}</b>{where}"
             more = [f"And {len(dataset.notes) - 8} more."] * (len(dataset.notes) > 8)
             self._notes.value = "".join(map(notice, dataset.notes[:8] + more))
         self._tiles.children = [

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['set_up']
 
-# %% ../../nbs/lib/ui/host.ipynb #f087414e
+# %% ../../nbs/lib/ui/host.ipynb #d900bad3
 import os
 import shutil
 import sys
@@ -18,9 +18,10 @@ from IPython import get_ipython
 from IPython.display import HTML, display
 
 from diffusion_kit.errors import UserError
-from diffusion_kit.run import short_path
+from diffusion_kit.files import short_path
 from diffusion_kit.ui.html import notice, table
 
+# %% ../../nbs/lib/ui/host.ipynb #194dcff1
 DRIVE = Path("/content/drive")
 
 

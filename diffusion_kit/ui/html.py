@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/html.ipynb #e9339324
+# %% ../../nbs/lib/ui/html.ipynb #6ca5fb6a
 import base64
 import html
 import io
@@ -17,6 +17,7 @@ from PIL import Image
 
 from diffusion_kit.data.clips import unrolled
 
+# %% ../../nbs/lib/ui/html.ipynb #b3996061
 ACCENT, MUTED = "#3b82f6", "opacity:.7;font-size:12px;line-height:1.4"
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['try_prompt', 'compare']
 
-# %% ../../nbs/lib/ui/playground.ipynb #b3e53ea9
+# %% ../../nbs/lib/ui/playground.ipynb #f7c5efff
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,12 @@ from typing import Any
 import ipywidgets as widgets
 from PIL import Image
 
-from diffusion_kit.config import about, filled
+from diffusion_kit.config import about
 from diffusion_kit.run import Run
 from diffusion_kit.ui.charts import training_chart
 from diffusion_kit.ui.html import button, chart_widget, line, notice, pair, panel, row, table
 
+# %% ../../nbs/lib/ui/playground.ipynb #54dce17a
 LABEL = {"style": {"description_width": "initial"}}
 
 
@@ -53,7 +54,7 @@ def _playground(run: Run, draw: Callable[..., dict[str, Image.Image]], *more: wi
     click()
     return [line(prompt, go), line(seed, guidance, *more), result]
 
-# %% ../../nbs/lib/ui/playground.ipynb #3bd85765
+# %% ../../nbs/lib/ui/playground.ipynb #84a9ba70
 def try_prompt(run: Run) -> widgets.Widget:
     "Draw a prompt without and with what `run` has learned, at any strength and any kept step."
     steps = run.kept_steps
@@ -74,13 +75,13 @@ def compare(first: Run | str | Path, second: Run | str | Path) -> widgets.Widget
     runs = {name: run if isinstance(run, Run) else Run(run) for name, run in (("A", first), ("B", second))}
     a, b = (dict(run.config) for run in runs.values())
     shown = [
-        name for name in a if a[name] != b[name] and (name in ("model", "data", "steps") or not about(name)["free"])
+        name
+        for name in a
+        if a[name] != b[name] and (name in ("model", "data", "steps") or about(name).on_resume == "fixed")
     ]
     rows = [("", *(f"{name}: {run.path.name}" for name, run in runs.items()))]
     rows += [(name, *("unset" if side[name] is None else side[name] for side in (a, b))) for name in shown]
-    chart = chart_widget(
-        training_chart({name: run.metrics for name, run in runs.items()}, max(filled(a["steps"]), b["steps"]))
-    )
+    chart = chart_widget(training_chart({name: run.metrics for name, run in runs.items()}, max(a["steps"], b["steps"])))
 
     def draw(**options: Any) -> dict[str, Image.Image]:
         return {name: run.sample(**options)[0] for name, run in runs.items()}

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/uploads.ipynb #94b60483
+# %% ../../nbs/lib/ui/uploads.ipynb #097e7a12
+import itertools
 import tempfile
 from collections.abc import Iterator
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,9 @@ from diffusion_kit.data.metadata import METADATA_FILES
 from diffusion_kit.data.sources import CAPTION_SUFFIXES
 from diffusion_kit.data.tree import unpack, walk
 from diffusion_kit.errors import UserError
-from diffusion_kit.files import patiently, write_file
+from diffusion_kit.files import with_retries, write_file
 
+# %% ../../nbs/lib/ui/uploads.ipynb #1348272c
 LIMITS = {
     "Colab": "Up to about 1 MB at a time: larger uploads vanish. For phone photos, use the Files pane or "
     "Drive, and put that path in data.",
@@ -32,9 +33,9 @@ def uploaded_files(value: Any) -> Iterator[tuple[str, bytes]]:
     for name, file in pairs:
         yield name.replace("\\", "/").rpartition("/")[2].lstrip(".") or "upload", bytes(file["content"])
 
-# %% ../../nbs/lib/ui/uploads.ipynb #46687d5f
+# %% ../../nbs/lib/ui/uploads.ipynb #80f5c113
 def store(name: str, content: bytes, folder: Path) -> None:
-    patiently(lambda: folder.mkdir(parents=True, exist_ok=True), f"make {folder}")
+    with_retries(lambda: folder.mkdir(parents=True, exist_ok=True), f"make {folder}")
     first = folder / name
     if first.suffix.lower() == ".zip":
         with tempfile.TemporaryDirectory() as scratch:
@@ -46,7 +47,7 @@ def store(name: str, content: bytes, folder: Path) -> None:
             for inner in (inner for inner in walk(root, problems) if not inner.lower().endswith(".zip")):
                 store(Path(inner).name, (root / inner).read_bytes(), (folder / first.stem / inner).parent)
         return
-    names = (first.with_stem(f"{first.stem} ({number})") if number > 1 else first for number in count(1))
+    names = (first.with_stem(f"{first.stem} ({number})") if number > 1 else first for number in itertools.count(1))
     is_text = name.lower().endswith((*CAPTION_SUFFIXES, *METADATA_FILES))
     path = next(path for path in names if is_text or not path.exists() or path.read_bytes() == content)
-    patiently(lambda: write_file(path, content), f"write {path}")
+    with_retries(lambda: write_file(path, content), f"write {path}")

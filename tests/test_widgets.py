@@ -1,0 +1,260 @@
+"""The widgets, driven from Python. test_browser.py drives them in Chromium."""
+
+import io
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+import zipfile
+from datetime import datetime
+from pathlib import Path
+
+import ipywidgets as widgets
+import pytest
+from helpers import CLI, assert_identical, dataset, go, picture, quick
+
+from diffusion_kit import Config, Run, UserError
+from diffusion_kit.data import images
+from diffusion_kit.ui import dashboard, host
+from diffusion_kit.ui.choose import choose_step
+from diffusion_kit.ui.dashboard import Dashboard
+from diffusion_kit.ui.form import Form, as_python
+from diffusion_kit.ui.gallery import Gallery
+from diffusion_kit.ui.playground import compare, try_prompt
+
+START = Config(model="practice-sd3", device="cpu")
+SECRET = "hf_" + "x" * 34
+
+
+def parts(view):
+    widget = getattr(view, "_widget", None) or getattr(view, "widget", view)
+    return [widget, *(part for child in getattr(widget, "children", ()) for part in parts(child))]
+
+
+def html(view):
+    return "".join(part.value for part in parts(view) if isinstance(part, widgets.HTML))
+
+
+def click(view, name):
+    next(part for part in parts(view) if isinstance(part, widgets.Button) and part.description == name).click()
+
+
+def filled_in(start=START, **values):
+    form = Form(start, "owner/real")
+    for name, value in values.items():
+        form._fields[name].value = value
+    return form
+
+
+def test_choices_survive_a_new_kernel_and_newer_code_wins():
+    form = filled_in(data="photos", rank=4, steps=7, flip=False, preview_prompts=["a", "b, c"], resolution=(64, 32))
+    again = "from diffusion_kit import Config; from diffusion_kit.ui.form import Form; "
+    again += "print(repr(Form(Config(model='practice-sd3', device='cpu')).config))"
+    assert subprocess.check_output([sys.executable, "-c", again], text=True).strip() == repr(form.config)
+    assert form.config.model == "owner/real"
+    newer = Form(START.replace(steps=9))
+    assert (newer.config.steps, newer.config.rank) == (9, 4)
+    click(newer, "Reset all")
+    assert newer.config == START.replace(steps=9)
+    next(Path("runs").glob(".form-*")).write_text("{damaged")
+    assert Form(START).config == START
+
+
+def test_presets_toml_and_python():
+    form = filled_in(rank=4, prompt='it\'s "sks"')
+    click(form, "Quick trial")
+    assert form.config.steps == 20
+    click(form, "Style")
+    assert (form.config.steps, form.config.flip, form.config.rank) == (None, True, 4)
+    chosen, names = form.config, {}
+    exec(as_python(chosen).removesuffix("run = train(config)"), names)
+    click(form, "Save")
+    assert names["config"] == chosen == Config.load("lora.toml")
+    click(form, "Reset all")
+    click(form, "Load")
+    assert form.config == chosen
+
+    Path("notes.txt").write_text("not a config")
+    form._toml.value = "notes.txt"
+    click(form, "Save")
+    assert Path("notes.txt").read_text() == "not a config" and "Cannot use the config" in html(form)
+
+
+def test_an_access_token_is_never_shown_or_stored(monkeypatch, capsys):
+    form = filled_in(Config(method="textual_inversion"), token=SECRET)
+    assert "access token" in html(form) and SECRET not in html(form)
+    assert not any(SECRET in path.read_text() for path in Path("runs").iterdir())
+    shown = []
+    monkeypatch.setattr(host, "display", shown.append)
+    monkeypatch.setenv("HF_TOKEN", SECRET)
+    host.set_up()
+    assert "A token is set" in shown[0].data and SECRET not in shown[0].data
+
+
+def test_each_host_is_recognised(monkeypatch, tmp_path):
+    assert (host.host(), host.set_up()) == ("Jupyter", "runs")
+    with pytest.raises(UserError, match="only in Colab"):
+        host.set_up(drive=True)
+    monkeypatch.setenv("COLAB_RELEASE_TAG", "imitation")
+    monkeypatch.setattr(host, "DRIVE", tmp_path / "drive")
+    Path("drive/MyDrive").mkdir(parents=True)
+    runs = host.set_up(drive=True)
+    run = go(quick(out=None, runs_dir=runs, steps=1))
+    assert host.host() == "Colab" and run.path.parent == tmp_path / "drive/MyDrive/diffusion_kit/runs"
+    assert list(Path("xdg").rglob("tensors")) and not list(Path("drive").rglob("tensors"))
+    monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Batch")
+    assert host.host() == "Kaggle"
+
+
+def test_gallery_edits_train_as_edited_files_would_and_touch_nothing():
+    dataset(3)
+    Path("photos/bad.jpg").write_bytes(b"no picture")
+    before = {path: path.read_bytes() for path in Path("photos").iterdir()}
+    start = quick(data="photos")
+    gallery = Gallery(Form(start))
+    assert "not a readable" in html(gallery)
+    first, second, _, bad = gallery._tiles.children
+    first.children[1].value = "sks heart, edited"
+    form = Form(start)  # its cell is run again, and the gallery's is not
+    second.children[2].value = bad.children[2].value = False
+    edited = go(form.config)
+    assert {path: path.read_bytes() for path in Path("photos").iterdir()} == before
+    assert (
+        edited.config.captions == {"0.png": "sks heart, edited"}
+        and filled_in(start, data="other").config.captions is None
+    )
+
+    for name in ("1.png", "1.txt", "bad.jpg"):
+        Path("photos", name).unlink()
+    Path("photos/0.txt").write_text("sks heart, edited")
+    assert_identical(edited, go(quick(data="photos")))
+
+
+def test_a_gallery_of_5000_decodes_one_page(monkeypatch):
+    dataset(1, caption=None)
+    for i in range(1, 5000):
+        os.link("photos/0.png", f"photos/{i}.png")
+    opened, real = set(), images.opened
+    monkeypatch.setattr(images, "opened", lambda path: opened.add(path) or real(path))
+    gallery = Gallery(Form(quick(data="photos", prompt="a heart")))
+    assert "5,000 pictures</b> · page 1 of 500" in html(gallery) and len(opened) == 10
+    click(gallery, "Next")
+    assert "page 2 of 500" in html(gallery) and len(opened) == 20
+
+
+def test_the_gallery_finds_problems_on_other_pages_and_works_without_the_model():
+    dataset(25, sizes=[(600, 400)])
+    shutil.copy("photos/0.png", "photos/9.png")
+    gallery = Gallery(Form(quick(data="photos", buckets=True)))
+    assert "40×24" in html(gallery)
+    click(gallery, "Find problems")
+    assert "1 picture with problems" in html(gallery) and "duplicate of 0.png" in html(gallery)
+    offline = html(Gallery(Form(quick(data="photos", model="owner/name"))))
+    assert "cannot be reached" in offline and offline.count("<img") == 10
+    assert "no folder or zip" in html(Gallery(Form(quick(data="nowhere"))))
+
+
+def test_an_uploaded_zip_becomes_the_data():
+    form, buffer = Form(START, "owner/real"), io.BytesIO()
+    gallery = Gallery(form)
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr("3_sks toy/a.png", images.png_bytes(picture(0)))
+    gallery._upload.value = [
+        {"name": "my.zip", "type": "", "size": 1, "content": buffer.getbuffer(), "last_modified": datetime.now()}
+    ]
+    assert (form.config.data, form.config.model) == ("runs/uploads/lora", "owner/real")
+    assert "my/3_sks toy/a.png" in html(gallery) and "about 10 MB" in html(gallery)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_users_text_stays_text():
+    nasty = '<img src=x onerror="alert(1)"> $a$'
+    Path("photos").mkdir()
+    picture(0, (8, 8)).save(f"photos/{nasty}.png")
+    Path(f"photos/{nasty}.txt").write_text(nasty * 9)
+    config = quick(data="photos", out=nasty, prompt=nasty, steps=1, preview_every=1)
+    run, form = go(config), Form(config)
+    chooser = choose_step(run)
+    click(chooser, "Export")
+    for view in (form, Gallery(form), Dashboard(run.path).show(), try_prompt(run), compare(run, run), chooser):
+        assert "&lt;img src=x" in html(view) and "<img src=x" not in html(view) and "<span>$</span>a" in html(view)
+
+
+def until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@pytest.fixture
+def live_run():
+    "A run that another process is training."
+    quick(steps=100_000, out="run", checkpoint_every=0, preview_every=100_000, preview_prompts=["a heart"]).save(
+        "run.toml"
+    )
+    with subprocess.Popen([*CLI, "train", "run.toml"]) as child:
+        try:
+            until(lambda: Path("run/config.toml").exists() and Run("run").step)
+            yield Run("run")
+        finally:
+            child.kill()
+
+
+def test_the_dashboard_follows_another_process_and_its_buttons_work(live_run):
+    view = Dashboard(live_run.path).show()
+    until(lambda: "Training" in html(view) and "RAM" in html(view) and " left" in html(view))
+    assert view.buttons.layout.display is None
+    click(view, "Preview now")
+    until(lambda: len(view.slider.options) == 2)
+    click(view, "Save now")
+    until(lambda: "saved at step" in html(view))
+    click(view, "Stop")
+    until(lambda: "Stopped" in html(view) and view.buttons.layout.display == "none")
+    assert live_run.wait().state == "stopped"
+
+
+def test_in_colab_the_cell_follows_and_an_interrupt_stops_the_run(live_run, monkeypatch):
+    monkeypatch.setenv("COLAB_RELEASE_TAG", "imitation")
+    view, shown = Dashboard(live_run.path), []
+    monkeypatch.setattr(dashboard, "display", shown.append)
+
+    def interrupt():
+        try:
+            until(lambda: "Training" in html(view) and view.chart.value)
+            shown.append(view.buttons.layout.display)
+        finally:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    try:
+        threading.Thread(target=interrupt).start()
+        view.show()
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert (
+        live_run.state == "stopped" and shown[1] == "none" and shown[2].size[0] > 700
+    )  # no dead button; a plain picture
+
+
+def test_scores_advise_and_change_nothing(tiny_scorer):
+    config = quick(preview_every=2, keep_checkpoints=1)
+    run = go(config.replace(score=True, score_model=tiny_scorer))
+    assert list(run.scores) == [0, 2, 4] and run.recommend()[0] in (2, 4)
+    assert "is recommended" in html(choose_step(run)) and Dashboard(run.path).show().scores.value
+    assert run.export(step=2).read_bytes() == go(quick(steps=2)).export().read_bytes()
+    with pytest.warns(UserWarning, match="goes on without scores") as said:
+        unscored = go(config.replace(score=True, out="offline", score_model="owner/unreachable"))
+    assert len(said) == 1 and unscored.recommend() is None and list(unscored.previews) == [0, 2, 4]
+    assert_identical(run, unscored)
+
+
+@pytest.mark.parametrize("method", ["textual_inversion", "dreambooth", "lora"])
+def test_the_archive_loads_by_its_own_script(method, monkeypatch):
+    shutil.unpack_archive(go(quick(method, steps=1)).archive(), "elsewhere")
+    monkeypatch.chdir("elsewhere")
+    exec(Path("load.py").read_text(), {})
+    assert Path("sample.png").exists()
