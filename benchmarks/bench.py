@@ -2,7 +2,7 @@
 
 Each contender has a process of its own. They take turns, in an order that rotates from round to round. The first round
 runs each to its end, for the peak; later ones stop after the last update. Results are kept in the work folder, so an
-interrupted benchmark goes on where it was.
+interrupted benchmark goes on where it was. SDXL and SD3.5 run at twice the resolution.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from statistics import median
 from typing import Any
 
 import numpy as np
-from contenders import HERE, JOBS, PROMPT, Contender, contenders
+from contenders import HERE, JOBS, ON_A_CPU, PROMPT, Contender, contenders
 from data import photo
 
 # We do this ourselves on a CPU. It gains nothing on a GPU, so the others get it too.
@@ -32,10 +32,9 @@ def prepare(work: Path, model: str) -> None:
     (pictures := work / "data" / f"1_{PROMPT}").mkdir(parents=True, exist_ok=True)
     for number in range(4):
         photo(np.random.default_rng(number), (1024, 1024)).save(pictures / f"{number}.jpg")
-    if model == "sd15":  # where kohya looks before it asks the hub
-        shutil.copytree(
-            work / model / "tokenizer", work / "tokenizers/openai_clip-vit-large-patch14", dirs_exist_ok=True
-        )
+    for name in ("openai_clip-vit-large-patch14", "laion_CLIP-ViT-bigG-14-laion2B-39B-b160k"):
+        # Where kohya looks before it asks the hub.
+        shutil.copytree(work / model / "tokenizer", work / "tokenizers" / name, dirs_exist_ok=True)
 
 
 def measure(contender: Contender, work: Path, stop_after: int = 0) -> dict[str, Any]:
@@ -55,13 +54,18 @@ def measure(contender: Contender, work: Path, stop_after: int = 0) -> dict[str, 
     }
 
 
+def spread(values: list[float]) -> str:
+    middle = f"{median(values):.3g}"
+    return f"{middle} ({min(values):.3g}–{max(values):.3g})" if len(values) > 1 else middle
+
+
 def table(job: str, results: dict[str, list[dict[str, Any]]]) -> None:
     "A ratio is the median of the rounds' ratios, since a machine's speed drifts."
     ours = [median(run["seconds"]) for run in results["diffusion_kit"]]
     for name, runs in results.items():
         times = [median(run["seconds"]) for run in runs]
         ratios = [theirs / own for theirs, own in zip(times, ours, strict=False)]
-        time, ratio = (f"{median(v):.2f}" + f" ({min(v):.2f}–{max(v):.2f})" * (len(v) > 1) for v in (times, ratios))
+        time, ratio = map(spread, (times, ratios))
         first = name == "diffusion_kit"
         cells = [job * first, name, time, ratio * (not first), f"{runs[0]['peak']:.2f}", runs[0]["estimate"]]
         print("|", " | ".join(cells), "|")
@@ -71,11 +75,11 @@ def arguments() -> argparse.Namespace:
     import torch
 
     gpu, parser = torch.cuda.is_available(), argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--work", type=Path, default=Path("runs/bench"), help="needs about 30 GB")
+    parser.add_argument("--work", type=Path, default=Path("runs/bench"), help="30 GB, or 60 on a GPU")
     for peer in ("diffusers", "kohya"):
         parser.add_argument(f"--{peer}", type=lambda path: Path(path).resolve(), help="a clone of it")
         parser.add_argument(f"--{peer}-python", type=os.path.abspath, default=sys.executable, help="its interpreter")
-    parser.add_argument("--jobs", nargs="+", choices=list(JOBS), default=list(JOBS))
+    parser.add_argument("--jobs", nargs="+", choices=list(JOBS), default=list(JOBS) if gpu else ON_A_CPU)
     parser.add_argument("--precision", choices=["fp32", "fp16", "bf16"], default="fp16" if gpu else "fp32")
     for name, value in {
         "resolution": 512 if gpu else 256,
@@ -85,6 +89,7 @@ def arguments() -> argparse.Namespace:
     }.items():
         parser.add_argument(f"--{name}", type=int, default=value)
     given = parser.parse_args()
+    given.gpu = gpu
     given.work = given.work.resolve()
     return given
 

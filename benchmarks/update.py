@@ -15,12 +15,12 @@ from typing import Any
 import torch
 from bench import prepare
 
-from diffusion_kit import Config, Run, train
+from diffusion_kit import Config, train
 from diffusion_kit.ema import EMA
 from diffusion_kit.methods.lora import Lora
-from diffusion_kit.step import Step
-from diffusion_kit.training.status import Status
+from diffusion_kit.store.status import Status
 from diffusion_kit.ui.dashboard import Dashboard
+from diffusion_kit.update.plain import PlainBackend
 
 UPDATES = 100  # the charts are redrawn most often at the start
 spent: Counter[str] = Counter()
@@ -42,8 +42,9 @@ def timed(owner: Any, name: str, label: str) -> None:
 def watch(trainer: Any) -> None:
     "The first update warms up, the last is profiled, and those between are timed."
     if trainer.step == 1:
-        trainer._status.watcher = Dashboard(Run(trainer.config.out)).refresh
-        trainer._status.publish()
+        status = trainer._stop.__self__
+        status.watcher = Dashboard(trainer.config.out).refresh
+        status.publish()
         spent.clear()
         spent["all"] -= time.perf_counter()
     elif trainer.step == UPDATES - 1:
@@ -59,9 +60,10 @@ def watch(trainer: Any) -> None:
         print(*(f"{name}: {share / operations.total():.1%}" for name, share in operations.most_common(10)), sep="\n")
 
 
-timed(Step, "_accumulate", "forward and backward, with their inputs")
+timed(PlainBackend, "accumulate", "forward and backward, with their inputs")
 timed(EMA, "update", "EMA")
-timed(Lora, "after_update", "max-norm")
+timed(Lora, "measure", "max-norm")
+timed(Lora, "adjust", "max-norm")
 timed(Status, "publish", "dashboard")
 work = Path(sys.argv[1]).resolve()
 prepare(work, "sd15")

@@ -29,7 +29,7 @@ from diffusion_kit.files import with_retries
 # %% ../nbs/lib/cli.ipynb #20bcc92c
 STOPPED = 130
 
-# %% ../nbs/lib/cli.ipynb #dec4bcc9
+# %% ../nbs/lib/cli.ipynb #45d38ce2
 def _config(arguments: argparse.Namespace) -> Config:
     flags = {name: value for name, value in vars(arguments).items() if name in Config.model_fields}
     if "resolution" in flags:
@@ -101,6 +101,12 @@ def _demo(arguments: argparse.Namespace) -> int:
     return 0 if demo(arguments.out, arguments.steps) else STOPPED
 
 
+def _selftest(arguments: argparse.Namespace) -> int:
+    from diffusion_kit.practice.selftest import selftest
+
+    return 0 if selftest(arguments.device) else 1
+
+
 def _notebooks(arguments: argparse.Namespace) -> int:
     package = Path(diffusion_kit.__file__).parent
     home = (
@@ -115,7 +121,7 @@ def _notebooks(arguments: argparse.Namespace) -> int:
             print(with_retries(partial(shutil.copyfile, notebook, target), f"write {target}"))
     return 0
 
-# %% ../nbs/lib/cli.ipynb #07e2bc78
+# %% ../nbs/lib/cli.ipynb #8b37ec61
 def _add_settings(parser: argparse.ArgumentParser) -> None:
     groups: dict[str, Any] = {}
     for name in Config.model_fields:
@@ -175,6 +181,9 @@ def make_parser() -> argparse.ArgumentParser:
     demo = command(_demo, "Train the three methods on the practice models. It needs no GPU and downloads nothing.")
     demo.add_argument("--out", type=Path, default=Path("runs/demo"), help="default: runs/demo")
     demo.add_argument("--steps", type=int, help="updates for each method")
+
+    selftest = command(_selftest, "Check learning, resuming, replay and the memory estimate on this device.")
+    selftest.add_argument("--device")
 
     command(_notebooks, "Copy the training notebooks to a folder.").add_argument("folder", metavar="DIR", type=Path)
     return parser

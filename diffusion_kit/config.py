@@ -156,7 +156,7 @@ def _explained(error: ValidationError, known: Collection[str]) -> ConfigError:
     explained.problems = problems
     return explained
 
-# %% ../nbs/lib/config.ipynb #438736a3
+# %% ../nbs/lib/config.ipynb #1bf9952d
 class Config(BaseModel):
     "The settings of one run. The same config and data give the same weights."
 
@@ -294,7 +294,11 @@ class Config(BaseModel):
     tensorboard: bool = setting(False, "Watching", "Log to the run's tensorboard folder too.", on_resume="free")
     validate_every: int | None = setting(None, "Watching", "Updates between validation losses.", on_resume="free", ge=1)
     checkpoint_every: int | None = setting(
-        None, "Watching", "Updates between checkpoints. 0: only on stopping.", on_resume="free", ge=0
+        None,
+        "Watching",
+        "Updates between checkpoints. Unset: about two minutes. 0: only on stopping.",
+        on_resume="free",
+        ge=0,
     )
     keep_checkpoints: int = setting(
         2, "Watching", "How many of the newest checkpoints to keep.", on_resume="free", ge=1
@@ -320,6 +324,17 @@ class Config(BaseModel):
         None, "Hardware", "The share of blocks that do so.", on_resume="free", gt=0, le=1
     )
     offload_ema: bool | None = setting(None, "Hardware", "Keep the moving average in RAM.", on_resume="free")
+
+    replay: bool | None = setting(
+        None,
+        "Hardware",
+        "Record each pass as a CUDA graph: far quicker. Unset: on one GPU with room.",
+        on_resume="free",
+    )
+    compile: bool = setting(False, "Hardware", "Compile the repeated blocks. It pays on long runs.", on_resume="free")
+    deterministic: bool = setting(
+        False, "Hardware", "The same bits from run to run on a GPU, in about a sixth more time.", on_resume="free"
+    )
 
     model_config = ConfigDict(extra="forbid", validate_assignment=True, allow_inf_nan=False)
     _automatic: frozenset[str] = PrivateAttr(frozenset())

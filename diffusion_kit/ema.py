@@ -15,7 +15,7 @@ from torch import nn
 
 from diffusion_kit.errors import UserError
 
-# %% ../nbs/lib/ema.ipynb #fe40a719
+# %% ../nbs/lib/ema.ipynb #1ad8af4e
 class EMA:
     "Call `update` once after each optimizer update."
 
@@ -52,8 +52,12 @@ class EMA:
         if self._applied:
             raise UserError("`update` was called inside `applied()`. Call it after the block.")
         weight = 1 - self.decay
-        for shadow, p in zip(self._shadows, self._parameters, strict=True):
-            shadow.lerp_(p.to(shadow), weight)
+        pairs = list(zip(self._shadows, self._parameters, strict=True))
+        if all(p.dtype == shadow.dtype and p.device == shadow.device for shadow, p in pairs):
+            torch._foreach_lerp_(self._shadows, list[torch.Tensor](self._parameters), weight)
+        else:  # one copy at a time
+            for shadow, p in pairs:
+                shadow.lerp_(p.to(shadow), weight)
         self._updates += 1
 
     @contextmanager

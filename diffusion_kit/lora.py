@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['add_lora', 'MaxNormResult', 'apply_max_norm', 'register_lora_hooks']
 
-# %% ../nbs/lib/lora.ipynb #1260b3a5
+# %% ../nbs/lib/lora.ipynb #693d7274
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,15 +61,23 @@ def add_lora(
         if p.requires_grad:
             p.data = p.data.float()
 
-# %% ../nbs/lib/lora.ipynb #3eb8e841
-def _adapters(model: nn.Module) -> Iterator[tuple[Tensor, Tensor, float]]:
-    for layer in model.modules():
-        if isinstance(layer, LoraLayer):
-            for name in layer.lora_A:
-                if layer.lora_A[name].weight.requires_grad:
-                    yield layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]
+# %% ../nbs/lib/lora.ipynb #e81d4673
+class _Grams:
+    "The r×r product of each matrix with itself. Matrices of one shape are multiplied together."
 
-# %% ../nbs/lib/lora.ipynb #d7bf78f0
+    def __init__(self, matrices: Sequence[Tensor], rank_first: bool) -> None:
+        places = defaultdict(list)
+        for index, matrix in enumerate(matrices):
+            places[matrix.shape].append(index)
+        self.groups = [[matrices[index] for index in indices] for indices in places.values()]
+        self.order = torch.tensor([*chain(*places.values())]).argsort().to(matrices[0].device)
+        self.rank_first = rank_first
+
+    def __call__(self) -> Tensor:
+        stacks = (torch.stack(group).flatten(2).float() for group in self.groups)
+        return torch.cat([torch.bmm(x, x.mT) if self.rank_first else torch.bmm(x.mT, x) for x in stacks])[self.order]
+
+# %% ../nbs/lib/lora.ipynb #fe5e5c9f
 class MaxNormResult(NamedTuple):
     "The adapters' norms, after scaling."
 
@@ -75,25 +85,52 @@ class MaxNormResult(NamedTuple):
     mean_norm: float
     largest_norm: float
 
+# %% ../nbs/lib/lora.ipynb #e7110589
+class MaxNorm:
+    def __init__(self, model: nn.Module, limit: float) -> None:
+        by_rank = defaultdict(list)
+        for layer in model.modules():
+            if isinstance(layer, LoraLayer):
+                for name, down in layer.lora_A.items():
+                    if down.weight.requires_grad:
+                        by_rank[layer.r[name]].append((down.weight, layer.lora_B[name].weight, layer.scaling[name]))
+        if not by_rank or limit <= 0:
+            raise UserError(
+                "Max-norm needs a limit above 0 and a model with trainable adapters: call `add_lora` first."
+            )
+        self.limit = limit
+        self.adapters = [*chain(*by_rank.values())]
+        self.grams = [
+            (_Grams([down for down, _, _ in same], True), _Grams([up for _, up, _ in same], False))
+            for same in by_rank.values()
+        ]
 
-@torch.no_grad()
+    @torch.no_grad()
+    def measure(self) -> Tensor:
+        "The squared norm of each adapter, before its scale."
+        with torch.autocast(self.adapters[0][0].device.type, enabled=False):
+            return torch.cat([(downs() * ups()).sum((1, 2)) for downs, ups in self.grams])
+
+    @torch.no_grad()
+    def shrink(self, squares: Sequence[float]) -> MaxNormResult:
+        norms = [
+            max(square, 0) ** 0.5 * abs(scale) for square, (_, _, scale) in zip(squares, self.adapters, strict=True)
+        ]
+        matrices, factors = [], []
+        for (down, up, _), norm in zip(self.adapters, norms, strict=True):
+            if norm > self.limit:
+                matrices += [down, up]
+                factors += [(self.limit / norm) ** 0.5] * 2
+        if matrices:
+            torch._foreach_mul_(matrices, factors)
+        after = [min(norm, self.limit) for norm in norms]
+        return MaxNormResult(len(matrices) // 2, sum(after) / len(after), max(after))
+
+# %% ../nbs/lib/lora.ipynb #0464f18d
 def apply_max_norm(model: nn.Module, limit: float) -> MaxNormResult:
     "Shrink each trainable adapter whose norm is over `limit`. Call it once after each update."
-    adapters = list(_adapters(model))
-    if not adapters or limit <= 0:
-        raise UserError("Max-norm needs a limit above 0 and a model with trainable adapters: call `add_lora` first.")
-    squares = []
-    with torch.autocast(adapters[0][0].device.type, enabled=False):
-        for down, up, scale in adapters:
-            a, b = down.flatten(1).float(), up.flatten(1).float()
-            squares.append(((b.T @ b) * (a @ a.T)).sum() * scale**2)
-    norms = torch.stack(squares).clamp(min=0).sqrt().tolist()  # one wait for the device, not one a layer
-    for (down, up, _), norm in zip(adapters, norms, strict=True):
-        if norm > limit:
-            down.mul_((limit / norm) ** 0.5)
-            up.mul_((limit / norm) ** 0.5)
-    after = [min(norm, limit) for norm in norms]
-    return MaxNormResult(sum(norm > limit for norm in norms), sum(after) / len(after), max(after))
+    max_norm = MaxNorm(model, limit)
+    return max_norm.shrink(max_norm.measure().tolist())
 
 # %% ../nbs/lib/lora.ipynb #6fd00b42
 def file_key(name: str) -> str:

@@ -12,7 +12,7 @@ from pydantic import ConfigDict, PrivateAttr
 
 from diffusion_kit.config import Config, about, automatic
 
-# %% ../nbs/lib/settings.ipynb #5b0fd361
+# %% ../nbs/lib/settings.ipynb #cab5e1ff
 RUN_FORMAT = 2
 
 
@@ -52,6 +52,11 @@ class Settings(Config):
     def began_in(self) -> int:
         "The run's format when it was begun. Where a later release computes differently, a run keeps to its own."
         return self._began_in
+
+    @property
+    def is_lean(self) -> bool:
+        "Whether a frozen model runs without autocast, with lean adapters. That rounds differently from format 1."
+        return self._began_in > 1
 
     @property
     def size(self) -> tuple[int, int]:

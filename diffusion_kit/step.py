@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['StepResult', 'Step']
 
-# %% ../nbs/lib/step.ipynb #a1bd5522
+# %% ../nbs/lib/step.ipynb #32e2180a
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from diffusion_kit.errors import UserError
+from diffusion_kit.errors import UserError, warn
 from diffusion_kit.update.passes import LossFn, Passes, cut, share_of
 from diffusion_kit.update.plain import Outcome, PlainBackend
+from diffusion_kit.update.replay import Replay
 from diffusion_kit.update.scaling import LossScale
 from diffusion_kit.update.zero import ZeroBackend
 
@@ -32,7 +33,7 @@ class StepResult:
     overflows: int  # how often it was done again at a lower loss scale
     updated: bool  # False if the loss or gradient was not finite: then nothing has moved
 
-# %% ../nbs/lib/step.ipynb #3af36818
+# %% ../nbs/lib/step.ipynb #5ae6b25f
 class Step:
     "Call it with one update's samples and a function that gives one loss a sample."
 
@@ -46,6 +47,7 @@ class Step:
         after_update: Iterable[Callable[[], object]] = (),  # called in order, once an update
         scaler: torch.amp.GradScaler | None = None,  # for fp16; by default the accelerator's
         accelerator: Any = None,  # brings its autocast, its scaler and its processes
+        replay: bool | Replay = False,  # record each shape's pass as a CUDA graph
     ) -> None:
         kind = accelerator.distributed_type.value if accelerator else "NO"
         if kind in ("FSDP", "MEGATRON_LM", "XLA"):
@@ -62,8 +64,11 @@ class Step:
         self._backend: PlainBackend | ZeroBackend
         if kind == "DEEPSPEED":
             self._backend = ZeroBackend(max_grad_norm, accelerator)
+            if replay:
+                warn("Passes are not replayed under DeepSpeed. That is slower, and the updates are the same.")
         else:
-            self._backend = PlainBackend(model, self._optimizer, max_grad_norm, accelerator)
+            recorder = replay if isinstance(replay, Replay) else Replay(model) if replay else None
+            self._backend = PlainBackend(model, self._optimizer, max_grad_norm, accelerator, recorder)
 
     def __call__(self, samples: Any, loss_fn: LossFn, micro_batch: int | None = None) -> StepResult:
         "With several processes, give each the same `samples`: it takes its own share."
@@ -78,9 +83,10 @@ class Step:
             if outcome.is_finite:
                 clipped = min(clipped, self._max_grad_norm or clipped)
                 scale.keep()
+                passes.measured = outcome.measured
                 self._after_step()
         finally:
-            self._backend.clear()
+            self._backend.end()
         loss = outcome.loss_sum / passes.count
         return StepResult(loss, outcome.grad_norm, clipped, lr, scale.overflows, updated=outcome.is_finite)
 
@@ -91,12 +97,13 @@ class Step:
         return Passes(cut(samples, share_of(count, self._rank, self._processes), micro_batch or count), count)
 
     def _attempt(self, passes: Passes, loss_fn: LossFn, scale: float) -> Outcome:
-        self._backend.clear()
+        self._backend.begin()
         factor = scale * self._processes / passes.count  # the processes' gradients are averaged
         loss_sum = torch.stack(self._backend.accumulate(loss_fn, passes.own, factor, ends=True)).sum()
+        passes.meanwhile()
         if self._processes > 1:
             loss_sum = self._accelerator.reduce(loss_sum, "sum")
-        return self._backend.finish(loss_sum, scale)
+        return self._backend.finish(loss_sum, scale, passes.measure)
 
     def _after_step(self) -> None:
         if self._scheduler is not None:

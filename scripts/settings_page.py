@@ -26,8 +26,8 @@ resolution = [768, 1024]
 """
 TAIL = """
 Also: `resolution` is the model's own, and `buckets` is on unless it names both sides. `precision` is bf16 from CUDA
-capability 8, fp16 on older GPUs such as the T4, and fp32 elsewhere. `flip` and `train_text_encoder` are off and
-`checkpoint_every` is 50 where the table is blank. `token` is `<concept>`, `class_images` 100, `preview_every` a fifth
+capability 8, fp16 on older GPUs such as the T4, and fp32 elsewhere. `flip` and `train_text_encoder` are off
+where the table is blank. `token` is `<concept>`, `class_images` 100, `preview_every` a fifth
 of the steps, and `validate_every` a twentieth. `targets` and the previews' settings [follow the family](models.md),
 and the ways to save memory [follow the device](performance.md#the-plan).
 

@@ -21,6 +21,12 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("helpers", "checks")
 
 
+def pytest_ignore_collect(collection_path, config):
+    "`pytest -m gpu` imports only the files that have such tests, so that it needs no notebook packages."
+    is_sifted = config.option.markexpr == "gpu" and collection_path.match("test_*.py")
+    return True if is_sifted and "mark.gpu" not in collection_path.read_text("utf-8") else None
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs CUDA")

@@ -141,7 +141,7 @@ def assert_identical(a, b, headers=True):
         read = Path.read_bytes if headers else lambda path: save(load_file(path))
         return {path.relative_to(run.path): read(path) for path in run.path.glob("export/**/*.safetensors")}
 
-    assert files(a) and files(a) == files(b)
+    assert files(a) and files(a) == files(b), "the exports differ"
     groups = {file.name.split("-")[0] for file in a.path.glob("checkpoints/*/*.safetensors")}
     assert len(groups) >= 4
     for group in groups:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from cuda_on_cpu import imitate_graphs
 from helpers import OnStart, denoiser
 
 from diffusion_kit import Config, UserError, launch, train
@@ -43,8 +44,7 @@ def really_has(trainer):
         assert bool(engine.zero_offload_optimizer()) == stage.endswith("offload")
         assert all(hasattr(p, "ds_id") == (stage == "zero3") for p in trainer.parameters.values())
     else:
-        wrapper = model._backend.model
-        assert (type(wrapper).__name__, wrapper.process_group.size()) == ("DistributedDataParallel", 2)
+        assert model._backend.averages and model._accelerator.num_processes == 2
 
 
 def spoil(times):
@@ -82,6 +82,10 @@ for path in sorted(Path(sys.argv[1]).glob("*.toml")):
     elif kind == "error":
         with pytest.raises(KeyError, match="only here"):
             train(config, [fail_on_second_rank], progress=False)
+    elif kind == "replayed":
+        with pytest.MonkeyPatch.context() as patch:
+            imitate_graphs(patch.setattr)
+            train(config, [OnStart(really_has)], progress=False)
     elif kind == "launch":
         assert launch(config).state == "finished"
     else:

@@ -53,7 +53,7 @@ def test_the_means_of_injecting_them_is_harmless(monkeypatch):
 
 def test_max_norm_on_each_micro_batch_is_caught(monkeypatch):
     on_each_micro_batch(monkeypatch, lambda learner: apply_max_norm(learner.components.live, learner.settings.max_norm))
-    monkeypatch.setattr(Lora, "after_update", lambda *_: {})
+    monkeypatch.setattr(Lora, "adjust", lambda *_: {})
     with pytest.raises(AssertionError, match="the export is over the limit"):
         check_max_norm(full("lora", micro_batch=1))
 

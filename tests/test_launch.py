@@ -10,13 +10,11 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-import nbformat
 import psutil
 import pytest
 import torch
 from checks import check_same_run, reference
 from helpers import CLI, full, go, quick
-from nbclient import NotebookClient
 
 from diffusion_kit import Run, UserError, launch, train
 
@@ -99,6 +97,9 @@ def test_a_killed_rank_ends_them_all_and_the_run_resumes(deepspeed, victim, in_w
 @slow
 def test_a_notebook_shows_the_ranks_own_error(in_workers):
     "In a kernel that has made an Accelerator, which notebook_launcher would refuse."
+    import nbformat  # here, since this file's `gpu` test must run without these
+    from nbclient import NotebookClient
+
     in_workers("assert rank == 0 or len(passes) < 3, 'the <real> cause'")
     quick(processes=2, out="run").save("config.toml")
     cells = ["import accelerate; accelerate.Accelerator(cpu=True)", "from diffusion_kit import *"]

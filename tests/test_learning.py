@@ -12,9 +12,13 @@ def practice_run(method, **changes):
     return go(Config(method=method, model=model, preview_every=0, **{"device": "cpu"} | changes))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
 @pytest.mark.parametrize("method", METHODS)
-def test_the_subject_is_learned(method):
-    run = practice_run(method)
+def test_the_subject_is_learned_in_16_bits(method, precision, device):
+    "test_notebooks.py has the same in fp32."
+    run = practice_run(method, precision=precision, device=device)
     assert share_matched(base_pipeline(run.config.model), run) <= 0.1
     check_learned(run)
 
@@ -47,9 +51,3 @@ def test_a_wrong_target_fails_the_same_check(method, target, monkeypatch):
     run = practice_run(method)
     with pytest.raises(AssertionError, match="the subject was not learned"):
         check_learned(run)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("method", METHODS)
-def test_the_subject_is_learned_on_cuda_in_fp16(method):
-    check_learned(practice_run(method, device="cuda", precision="fp16"))

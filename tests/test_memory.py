@@ -12,15 +12,16 @@ from pathlib import Path
 import pytest
 import torch
 from checks import check_split
+from contenders import TARGETS
 from diffusers import UNet2DConditionModel
-from full_size import build
+from full_size_plans import GB, PeakMemory, fake_batch, fake_components, planned
 from helpers import (
     CLI,
     ROOT,
+    Loaded,
     OnStart,
     assert_identical,
     cli,
-    clip,
     dataset,
     denoiser,
     distance,
@@ -33,38 +34,14 @@ from helpers import (
 from torch._subclasses import FakeTensorMode
 from torch.autograd.graph import saved_tensors_hooks
 
-from diffusion_kit import Config, UserError, practice_path
-from diffusion_kit.engines.hardware import describe_device
-from diffusion_kit.lora import add_lora
-from diffusion_kit.planning.memory import Footprint
-from diffusion_kit.training.plan import make_plan
-
-GB = 2**30
-DEVICES = {
-    "T4": describe_device("cuda", "Tesla T4", 14.7 * GB, 7),
-    "P100": describe_device("cuda", "Tesla P100", 15.9 * GB, 6),
-    "L4": describe_device("cuda", "NVIDIA L4", 22 * GB, 8),
-    "A100": describe_device("cuda", "NVIDIA A100", 39.5 * GB, 8),
-    "MPS": describe_device("mps", "Apple's GPU", 10.7 * GB),
-    "CPU": describe_device("cpu", "the CPU", 24 * GB),
-    "large CPU": describe_device("cpu", "the CPU", 500 * GB),
-    "bare T4": describe_device("cuda", "Tesla T4", 14.7 * GB, 7, bitsandbytes=False),
-}
-
-
-@pytest.fixture(scope="module")
-def planned(tmp_path_factory):
-    "On the real architectures' config files. There are no weights to load."
-    root = tmp_path_factory.mktemp("outlines")
-    data = {False: dataset(1, root / "photos", [(1024, 1024)]), True: clip(root / "a.mp4", range(200))}
-
-    def plan(device, model, method="lora", **changes):
-        if not (root / model).exists():
-            build(root / model, weights=False)
-        config = Config(method=method, model=root / model, data=data[model == "cogvideox"], prompt="sks", **changes)
-        return make_plan(config, hardware=DEVICES[device])
-
-    return plan
+from diffusion_kit import UserError, practice_path
+from diffusion_kit.data.clips import unrolled
+from diffusion_kit.methods.registry import make_method
+from diffusion_kit.planning.memory import RUNTIME_BYTES, Footprint
+from diffusion_kit.planning.placement import place
+from diffusion_kit.runtime import sampling
+from diffusion_kit.settings import Settings
+from diffusion_kit.training.batches import losses
 
 
 @pytest.mark.parametrize(
@@ -73,8 +50,8 @@ def planned(tmp_path_factory):
         ("T4", "sd15", "lora", "fp16", False, "adamw"),
         ("T4", "sd15", "textual_inversion", "fp16", False, "adamw"),
         ("T4", "sd15", "dreambooth", "fp16", False, "adamw8bit"),
-        ("T4", "sdxl", "lora", "fp16", True, "adamw"),
-        ("T4", "sd35", "lora", "fp16", True, "adamw"),
+        ("T4", "sdxl", "lora", "fp16", False, "adamw"),
+        ("T4", "sd35", "lora", "fp16", False, "adamw"),
         ("T4", "cogvideox", "lora", "fp16", True, "adamw"),
         ("P100", "cogvideox", "lora", "fp16", True, "adamw"),
         ("L4", "sd15", "dreambooth", "bf16", False, "adamw"),
@@ -84,7 +61,7 @@ def planned(tmp_path_factory):
         ("CPU", "sd15", "dreambooth", "fp32", False, "adamw"),
     ],
 )
-def test_the_plan(planned, device, model, method, precision, recomputes, optimizer):
+def test_the_plan(device, model, method, precision, recomputes, optimizer):
     plan = planned(device, model, method)
     config = plan.config
     print(device, model, method, plan.summary)
@@ -92,19 +69,22 @@ def test_the_plan(planned, device, model, method, precision, recomputes, optimiz
     assert not config.quantize and not [note for note in plan.notes if "What would fit" in note]
 
 
-def test_micro_batches_shrink_before_anything_is_recomputed(planned):
+def test_micro_batches_shrink_before_anything_is_recomputed():
     small, large = (planned(device, "sd15", batch_size=32).config for device in ("T4", "A100"))
     assert 1 < small.micro_batch < large.micro_batch and not small.gradient_checkpointing
 
 
-def test_explicit_settings_win(planned):
+def test_explicit_settings_win():
     chosen = {"precision": "fp32", "micro_batch": 1, "recompute_share": 0.5, "optimizer": "adamw8bit", "quantize": True}
     config = planned("A100", "sd35", batch_size=4, **chosen).config
     assert {name: getattr(config, name) for name in chosen} == chosen
-    assert any("unset" in note for note in planned("T4", "sd35", gradient_checkpointing=False, quantize=False).notes)
+    assert any(
+        "unset" in note
+        for note in planned("T4", "sd35", gradient_checkpointing=False, quantize=False, resolution=1152).notes
+    )
 
 
-def test_a_job_that_cannot_fit_says_what_would(planned):
+def test_a_job_that_cannot_fit_says_what_would():
     with pytest.raises(UserError, match="What would fit: the method lora; or a device with about"):
         planned("T4", "sd35", "dreambooth")
     assert any("such GPUs with `deepspeed` zero3" in note for note in planned("L4", "sd35", "dreambooth").notes)
@@ -113,7 +93,7 @@ def test_a_job_that_cannot_fit_says_what_would(planned):
         planned("MPS", "sd15", quantize=True)
 
 
-def test_a_run_too_large_for_a_free_drive_is_warned_of(planned):
+def test_a_run_too_large_for_a_free_drive_is_warned_of():
     assert any("estimated 18" in note for note in planned("T4", "sd15", "dreambooth", out="MyDrive/run").notes)
 
 
@@ -126,39 +106,106 @@ def test_the_disk_estimate_is_what_a_run_writes():
 
 
 @pytest.mark.parametrize(
-    ("model", "method"),
+    ("model", "method", "precision"),
     [
-        ("sd15", "lora"),
-        ("sd15", "dreambooth"),
-        ("sdxl", "lora"),
-        ("sd35", "lora"),
-        ("sd35", "dreambooth"),
-        ("cogvideox", "lora"),
+        ("sd15", "lora", "fp32"),
+        ("sd15", "lora", "bf16"),
+        ("sd15", "dreambooth", "fp32"),
+        ("sdxl", "lora", "bf16"),
+        ("sd35", "lora", "bf16"),
+        ("sd35", "dreambooth", "fp32"),
+        ("cogvideox", "lora", "bf16"),
     ],
 )
-def test_the_estimated_activations_are_what_autograd_keeps_at_full_size(planned, model, method):
+def test_the_estimated_activations_are_what_autograd_keeps_at_full_size(model, method, precision):
     "On tensors that have shapes and no numbers."
-    plan = planned("large CPU", model, method)
-    config, family, kept = plan.config, plan.method.family, {}
-    network, shape = copy.deepcopy(family.source.outline(family.denoiser)), family.noise_shape(config.size)
-    if method == "lora":
-        add_lora(network, config.targets)
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        for layer in network.modules():
-            for held in (layer._parameters, layer._buffers):
-                for key in [key for key in held if held[key] is not None]:
-                    held[key] = torch.empty(held[key].shape, requires_grad=held[key].requires_grad)
-        text = {"sd15": (77, 768), "sdxl": (77, 2048), "sd35": (333, 4096), "cogvideox": (226, 4096)}[model]
-        given = {"prompt_embeds": torch.ones(1, *text), "time_ids": torch.ones(1, 6)}
-        given["pooled_prompt_embeds"] = torch.ones(1, 2048 if model == "sd35" else 1280)
-        noisy = torch.ones(shape).transpose(1, 2) if config.frames else torch.ones(shape)
-        with saved_tensors_hooks(lambda t: kept.setdefault(t.untyped_storage()._cdata, t), lambda t: t):
-            family.predict(network, noisy, torch.ones(1), given)
-    weights = {p.untyped_storage()._cdata for p in network.parameters()}
+    plan, kept = planned("large CPU", model, method, precision=precision), {}
+    mode, batch = FakeTensorMode(allow_non_fake_inputs=True), fake_batch(plan)
+    components = fake_components(plan.method, precision, mode)
+    with mode, saved_tensors_hooks(lambda t: kept.setdefault(t.untyped_storage()._cdata, t), lambda t: t):
+        losses(components, batch)
+    weights = {p.untyped_storage()._cdata for p in components.live.parameters()}
     measured = sum(t.untyped_storage().nbytes() for key, t in kept.items() if key not in weights)
     estimate = Footprint(plan.method).activations(plan.placement)
-    print(f"estimate {estimate / measured:.2f} of what is kept: {model} {method}")
+    print(f"estimate {estimate / measured:.2f} of what is kept: {model} {method} {precision}")
     assert estimate == pytest.approx(measured, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("model", "method", "settings", "allocated"),
+    [
+        ("sd15", "textual_inversion", {}, 5.8),
+        ("sd15", "dreambooth", {"class_prompt": "a dog"}, 8.9),
+        ("sdxl", "lora", {}, 10.9),
+        ("sdxl", "textual_inversion", {}, 10.0),
+        ("sd35", "lora", {}, 11.1),
+    ],
+)
+def test_the_estimate_covers_what_the_first_release_allocated_on_a_gpu_held_to_a_t4s_memory(
+    model, method, settings, allocated
+):
+    plan = planned("T4", model, method, replay=False, **settings)
+    footprint = Footprint(make_method(plan.method.family.source, Settings(plan.settings, began_in=1)))
+    estimate = (footprint.peak(place(footprint, plan.placement.hardware, "fp16", 1)) - RUNTIME_BYTES) / GB
+    print(f"{model} {method}: estimate {estimate:.1f}, allocated {allocated}")
+    assert allocated <= estimate <= 1.2 * allocated
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "reserved"),
+    [
+        ("sd15", {"precision": "fp16"}, 2.9),
+        ("sdxl", {}, 12.3),
+        ("sdxl", {"precision": "fp16", "gradient_checkpointing": True}, 6.5),
+        ("sd35", {}, 12.9),
+    ],
+)
+def test_the_estimate_of_a_lean_pass_is_near_what_one_reserved_on_an_h100(model, settings, reserved):
+    plan = planned("H100", model, targets=TARGETS[model], preview_every=0, **settings)
+    estimate = (Footprint(plan.method).training(plan.placement)) / GB
+    print(f"{model} {settings}: estimate {estimate:.1f}, reserved {reserved}")
+    assert plan.placement.replay and estimate == pytest.approx(reserved, rel=0.2)
+
+
+def test_replay_is_on_where_the_estimate_leaves_room_and_says_so_where_not():
+    roomy, tight = planned("T4", "sd15"), planned("T4", "sdxl")
+    assert roomy.placement.replay and "passes replayed" in roomy.summary["Plan"] and not roomy.notes
+    assert not tight.placement.replay and ["no room for their pool" in note for note in tight.notes] == [True]
+    asked = planned("T4", "sdxl", replay=True).placement
+    assert asked.replay and asked.split.recompute_share > tight.placement.split.recompute_share
+    assert not planned("A100", "sd15", processes=2, batch_size=2).placement.replay
+    assert planned("A100", "sd15", processes=2, batch_size=2, replay=True).placement.replay
+    assert not planned("A100", "sd15", deepspeed="zero2", replay=True).placement.replay
+
+
+@pytest.mark.parametrize("tiled", [False, True])
+def test_decoding_a_full_size_clip_takes_what_the_plan_counts(tiled, monkeypatch):
+    plan = planned("T4", "cogvideox")
+    family, frames = plan.method.family, []
+    vae = copy.deepcopy(family.source.outline("vae"))
+    vae.blend_v = vae.blend_h = lambda first, second, extent: second  # slow, and in place
+
+    def pixels(model, latents):
+        frames.append(model.decode(latents).sample.shape)
+        return torch.zeros(1, 3, 1, 8, 8)
+
+    monkeypatch.setattr(family.codec, "pixels", pixels)
+    with torch.no_grad(), PeakMemory() as memory:
+        family.codec.decode(vae, torch.zeros(family.noise_shape((720, 480)), device="meta"), tiled)
+    estimate = 4 * family.codec.workspace((720, 480), tiled)[1]
+    assert frames == [(1, 3, 49, 480, 720)] and estimate == pytest.approx(memory.peak, rel=0.1)
+    assert vae.tile_sample_min_height == family.source.outline("vae").tile_sample_min_height
+    beside = Footprint(plan.method).resident(plan.placement) + GB + RUNTIME_BYTES
+    assert (beside + sampling.DECODING_MARGIN * memory.peak < 14.5 * GB) == tiled
+
+
+@pytest.mark.parametrize(("free", "tiled"), [(1000, True), (GB, False)])
+def test_decoding_goes_straight_to_small_tiles_where_memory_is_short(free, tiled, monkeypatch):
+    loaded, asked = Loaded(quick(model="untrained-cogvideox")), []
+    decode = loaded.family.codec.decode
+    monkeypatch.setattr(sampling, "_free_memory", lambda device: free)
+    monkeypatch.setattr(loaded.family.codec, "decode", lambda *args, tiled: asked.append(tiled) or decode(*args, tiled))
+    assert len(unrolled(loaded.sample("a heart", 0, (48, 32), 1, 1.0))[0]) == 9 and asked == [tiled]
 
 
 def middling_sd():

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
+from checks import base_pipeline, check_learned, share_matched
 from helpers import ROOT
 from nbclient import NotebookClient
 
@@ -36,6 +37,9 @@ def test_run_all_does_a_practice_run(name):
     assert all(text in widgets for text in ("untrained", f"step {run.step}", "Finished", "seed 0"))
     assert ("tiny untrained model" in widgets) == run.config.model.startswith("untrained")
     assert ("data:image/webp" in widgets) == (name == "cogvideox_lora") and "#ef4444" not in widgets
+    if run.config.model.startswith("practice"):
+        assert share_matched(base_pipeline(run.config.model), run) <= 0.1
+        check_learned(run)
 
 
 def test_the_tour():

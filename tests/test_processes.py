@@ -77,9 +77,13 @@ def test_the_later_families_give_the_one_process_run(engine):
     configs = {name: of_case(name, **shared | (clips() if name == "cogvideox" else {})) for name in names}
     if engine == "ddp":
         configs["packed"] = of_case("sd-pivotal", quantize=True, **shared)
+        configs["replayed"] = of_case("sd-pivotal", replay=True, **shared | {"steps": 8, "preview_every": 0})
     for name, run in on_two(engine, configs).items():
         check_same_run(run, *reference(configs[name]))
-        assert list(run.previews) == [0, 4]
+        if name == "replayed":
+            assert json.loads((run.path / "status.json").read_text())["replays"] > 0
+        else:
+            assert list(run.previews) == [0, 4]
 
 
 @pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3"])

@@ -27,7 +27,7 @@ CACHE_FORMAT = 1
 MEMORY_BYTES = 64 * 2**20
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
-# %% ../../nbs/lib/data/cache.ipynb #c81996a1
+# %% ../../nbs/lib/data/cache.ipynb #fe8a5a7b
 class CacheEntry(NamedTuple):
     "What `Cache.get` takes."
 
@@ -52,7 +52,7 @@ class Cache:
         with suppress(OSError, SafetensorError):
             content = self._path(key).read_bytes()
             if hashlib.sha256(content[32:]).digest() == content[:32]:
-                return load(content[32:])
+                return _loaded(content[32:])
         return None
 
     def write(self, key: Any, tensors: Tensors, what: str) -> Tensors:
@@ -75,7 +75,7 @@ class Cache:
             write_file(path, hashlib.sha256(content).digest() + content, durable=False)
 
         with_retries(store, f"write to the cache in {self.folder} (`cache_dir` moves it)")
-        return load(content)
+        return _loaded(content)
 
     def get(self, key: Any, compute: Callable[[], Tensors], what: str) -> Tensors:
         "The entry, from memory, from disk, or computed again."
@@ -87,6 +87,10 @@ class Cache:
         while self.held_bytes > MEMORY_BYTES and len(self.recent) > 1:
             self.held_bytes -= _bytes_of(self.recent.popitem(last=False)[1])
         return self.recent[name]
+
+
+def _loaded(content: bytes) -> Tensors:
+    return dict(sorted(load(content).items()))  # safetensors gives them in any order
 
 
 def _bytes_of(tensors: Tensors) -> int:

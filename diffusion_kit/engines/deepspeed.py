@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/engines/deepspeed.ipynb #0751a477
+# %% ../../nbs/lib/engines/deepspeed.ipynb #81548b87
 import os
 import shutil
 import sys
@@ -20,11 +20,12 @@ import torch
 from accelerate import DeepSpeedPlugin
 from torch import Tensor, nn
 
-from diffusion_kit.engines.engine import Engine, LossModule, own_accelerator
+from diffusion_kit.engines.engine import Engine, own_accelerator
 from diffusion_kit.engines.optimizers import MOMENTS
 from diffusion_kit.errors import UserError
 from diffusion_kit.step import Step
 from diffusion_kit.store.checkpoints import Checkpoint, Groups
+from diffusion_kit.update.passes import LossFn
 from diffusion_kit.update.zero import gathered
 
 # %% ../../nbs/lib/engines/deepspeed.ipynb #408ac9f3
@@ -58,6 +59,16 @@ def zero_config(mode: str) -> dict[str, Any]:
         "gradient_accumulation_steps": 1,  # the step says where an update ends
     }
 
+# %% ../../nbs/lib/engines/deepspeed.ipynb #bd5f8591
+class LossModule(nn.Module):
+    def __init__(self, live: nn.Module, losses: LossFn) -> None:
+        super().__init__()
+        self.live = live
+        self.losses = losses
+
+    def forward(self, batch: Callable[[], Any]) -> Tensor:
+        return self.losses(batch())  # behind a function, or wrappers would search the batch for tensors
+
 # %% ../../nbs/lib/engines/deepspeed.ipynb #46c7c938
 class _OnDemand(Mapping[str, Tensor]):
     def __init__(self, names: list[str], fetch: Callable[[str], Tensor]) -> None:
@@ -73,7 +84,7 @@ class _OnDemand(Mapping[str, Tensor]):
     def __len__(self) -> int:
         return len(self.names)
 
-# %% ../../nbs/lib/engines/deepspeed.ipynb #6b6109df
+# %% ../../nbs/lib/engines/deepspeed.ipynb #cb876bc4
 def _hooks(model: nn.Module) -> dict[tuple[int, int], tuple[Any, Any]]:
     tables = [table for m in model.modules() for table in (m._forward_pre_hooks, m._forward_hooks)]
     return {(id(table), key): (table, hook) for table in tables for key, hook in table.items()}
@@ -90,7 +101,7 @@ class Zero(Engine):
         os.environ["PATH"] = build_path()
         os.environ.setdefault("DS_ACCELERATOR", self.device.type)
         plugin = DeepSpeedPlugin(hf_ds_config=zero_config(self.mode), zero3_init_flag=False)
-        accelerator = self.exits.enter_context(own_accelerator(self.group, self.device, [], deepspeed_plugin=plugin))
+        accelerator = self.exits.enter_context(own_accelerator(self.group, self.device, deepspeed_plugin=plugin))
         hooks_before = _hooks(self.live)
         self.engine, _ = accelerator.prepare(LossModule(self.live, self.losses), self.optimizer.optimizer)
         self.hooks = {key: value for key, value in _hooks(self.live).items() if key not in hooks_before}

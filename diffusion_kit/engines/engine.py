@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/engines/engine.ipynb #cac93210
+# %% ../../nbs/lib/engines/engine.ipynb #b3a46be7
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
+import torch.distributed as dist
+from accelerate import Accelerator, InitProcessGroupKwargs
 from accelerate.state import AcceleratorState, GradientState, PartialState
-from torch import Tensor, nn
+from torch import nn
 
 from diffusion_kit.engines.group import Group
 from diffusion_kit.engines.optimizers import AdamW
@@ -52,9 +53,9 @@ class Engine:
             if self.group.leads:
                 write({"weights": self.optimizer.parameters, **self.optimizer.tensors()})
 
-# %% ../../nbs/lib/engines/engine.ipynb #0f5ad2d3
+# %% ../../nbs/lib/engines/engine.ipynb #4c68c0f5
 @contextmanager
-def own_accelerator(group: Group, device: torch.device, handlers: list[Any], **options: Any) -> Iterator[Any]:
+def own_accelerator(group: Group, device: torch.device, **options: Any) -> Iterator[Any]:
     states = [kind._shared_state for kind in (AcceleratorState, PartialState, GradientState)]
     states_before = [dict(state) for state in states]
     environment = dict(os.environ)
@@ -64,8 +65,8 @@ def own_accelerator(group: Group, device: torch.device, handlers: list[Any], **o
         for name in environment:
             if name.startswith("ACCELERATE_"):
                 del os.environ[name]
-        if device.type == "cpu" and group.control:  # or each process silently believes that it is alone
-            handlers = [*handlers, InitProcessGroupKwargs(backend="gloo")]
+        # Without this, each process on a CPU silently believes that it is alone.
+        handlers = [InitProcessGroupKwargs(backend="gloo")] if device.type == "cpu" and group.control else []
         accelerator = Accelerator(mixed_precision="no", kwargs_handlers=handlers, **options)
         if accelerator.num_processes != group.size:
             raise RuntimeError(f"accelerate sees {accelerator.num_processes} of the {group.size} processes.")
@@ -77,27 +78,14 @@ def own_accelerator(group: Group, device: torch.device, handlers: list[Any], **o
             state.clear()
             state.update(values)
 
-# %% ../../nbs/lib/engines/engine.ipynb #769a0199
-class LossModule(nn.Module):
-    def __init__(self, live: nn.Module, losses: LossFn) -> None:
-        super().__init__()
-        self.live = live
-        self.losses = losses
-
-    def forward(self, batch: Callable[[], Any]) -> Tensor:
-        return self.losses(batch())  # behind a function, or wrappers would search the batch for tensors
-
-
+# %% ../../nbs/lib/engines/engine.ipynb #2d645c8f
 class Ddp(Engine):
     name = "ddp"
 
     def make_step(self, **options: Any) -> Step:
-        ddp = DistributedDataParallelKwargs(broadcast_buffers=False, find_unused_parameters=True)
-        own = own_accelerator(self.group, self.device, [ddp], cpu=self.device.type == "cpu")
-        accelerator = self.exits.enter_context(own)
-        model = accelerator.prepare_model(LossModule(self.live, self.losses))
-        if not isinstance(model, nn.parallel.DistributedDataParallel):
-            raise RuntimeError("accelerate did not set up DDP, so the processes would not share their gradients.")
-        self.losses = lambda batch: model(lambda: batch)
-        self.optimizer.make_state()
-        return Step(model, self.optimizer.optimizer, accelerator=accelerator, **options)
+        accelerator = self.exits.enter_context(own_accelerator(self.group, self.device, cpu=self.device.type == "cpu"))
+        for p in self.optimizer.parameters.values():
+            dist.broadcast(
+                p.data, src=0
+            )  # as DDP does: other machines may have rounded their starting values differently
+        return super().make_step(accelerator=accelerator, **options)

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/engines/optimizers.ipynb #7e23298a
+# %% ../../nbs/lib/engines/optimizers.ipynb #29262edd
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import Any, ClassVar
 
 import torch
@@ -17,8 +18,9 @@ from torch import Tensor, nn
 from diffusion_kit.config import Config
 from diffusion_kit.engines.hardware import Hardware, require_bitsandbytes
 from diffusion_kit.store.checkpoints import Checkpoint
+from diffusion_kit.update.flat import FlatParameters
 
-# %% ../../nbs/lib/engines/optimizers.ipynb #88c8cd0b
+# %% ../../nbs/lib/engines/optimizers.ipynb #44a18566
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -26,13 +28,25 @@ class AdamW:
     title: ClassVar[str] = "AdamW"
     state_bytes: ClassVar[float] = 8  # for each weight
 
-    def __init__(self, parameters: dict[str, nn.Parameter], rate_of: Callable[[str], float], decay: float) -> None:
+    can_be_flat: ClassVar[bool] = True  # whether it treats each number alike, whatever tensor that is in
+
+    def __init__(
+        self, parameters: dict[str, nn.Parameter], rate_of: Callable[[str], float], decay: float, flat: bool = False
+    ) -> None:
+        "With `flat`, each rate's parameters are stepped as one, and their gradients stay in place between updates."
         self.parameters = parameters
-        by_rate = defaultdict(list)
-        for name, p in parameters.items():
-            by_rate[rate_of(name)].append(p)
-        groups = [{"params": params, "lr": lr, "initial_lr": lr} for lr, params in by_rate.items()]
+        self.names_by_rate = defaultdict(list)
+        for name in parameters:
+            self.names_by_rate[rate_of(name)].append(name)
+        lists = [[parameters[name] for name in names] for names in self.names_by_rate.values()]
+        self.flats = [FlatParameters(own) for own in lists] if flat and self.can_be_flat else []
+        if self.flats:
+            lists = [[flat.parameter] for flat in self.flats]
+        groups = [
+            {"params": own, "lr": lr, "initial_lr": lr} for lr, own in zip(self.names_by_rate, lists, strict=True)
+        ]
         self.optimizer = self.build(groups, decay)
+        self.optimizer.flat_groups = self.flats
 
     @classmethod
     def require(cls, hardware: Hardware, deepspeed: str | None) -> None:
@@ -42,25 +56,35 @@ class AdamW:
         return torch.optim.AdamW(groups, weight_decay=decay, fused=True)
 
     def make_state(self, tensors: Iterable[Tensor] | None = None, done: int = 0) -> None:
-        for p in self.parameters.values() if tensors is None else tensors:
+        for p in chain(*(group["params"] for group in self.optimizer.param_groups)) if tensors is None else tensors:
             step = torch.full((), float(done), device=p.device)
             self.optimizer.state[p] = {"step": step} | {key: torch.zeros_like(p) for key in MOMENTS}
 
     def tensors(self) -> dict[str, dict[str, Tensor]]:
         "The live state, as a checkpoint's groups."
         groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        for name, p in self.parameters.items():
-            for key, value in self.optimizer.state[p].items():
+        for name, state in self._states():
+            for key, value in state.items():
                 groups[f"adam_{key}"][name] = torch.as_tensor(value)
         return dict(groups)
+
+    def _states(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        if not self.flats:
+            yield from ((name, self.optimizer.state[p]) for name, p in self.parameters.items())
+        for flat, names in zip(self.flats, self.names_by_rate.values(), strict=False):
+            whole = self.optimizer.state[flat.parameter]
+            parts = {key: flat.weights.views_of(v) for key, v in whole.items() if torch.as_tensor(v).ndim}
+            for index, name in enumerate(names):
+                yield name, whole | {key: views[index] for key, views in parts.items()}
 
     def restore(self, checkpoint: Checkpoint) -> None:
         checkpoint.load_into(self.tensors())
 
-# %% ../../nbs/lib/engines/optimizers.ipynb #9558a273
+# %% ../../nbs/lib/engines/optimizers.ipynb #7d478f6e
 class AdamW8bit(AdamW):
     title = "8-bit AdamW"
     state_bytes = 2.03
+    can_be_flat = False
 
     @classmethod
     def require(cls, hardware: Hardware, deepspeed: str | None) -> None:

@@ -41,13 +41,14 @@ class SampleRequest:
     steps: int
     guidance: float
 
-# %% ../../nbs/lib/families/base.ipynb #906fa82c
+# %% ../../nbs/lib/families/base.ipynb #b982593d
 class Family(ABC):
     "A kind of model. Subclass it, and give the class to `register_family`."
 
     title: ClassVar[str]
     pipeline: ClassVar[str]  # the class that a model's index names
     denoiser: ClassVar[str]  # the component that denoises
+    block_class: ClassVar[str] = "TransformerBlock"  # how the class names of its repeated blocks end
     task: ClassVar[str] = "text-to-image"
     own_settings: ClassVar[tuple[str, ...]] = ()  # those that mean nothing to some other families
     first_settings: ClassVar[tuple[str, ...]] = ()  # those of them that the form shows first
@@ -93,10 +94,17 @@ class Family(ABC):
         tokenizers = [encoder.tokenizer_name for encoder in self.text_encoders.values()]
         return self.source.identity([*models, "scheduler", *self.text_encoders, *tokenizers])
 
+    def repeated_blocks(self, denoiser: nn.Module) -> dict[str, nn.Module]:
+        "What `compile` compiles, by name."
+        return {
+            name: layer for name, layer in denoiser.named_modules() if type(layer).__name__.endswith(self.block_class)
+        }
+
     def packable_layers(self) -> list[str]:
         "What `quantize` holds in four bits."
-        layers = self.source.outline(self.denoiser).named_modules()
-        return [name for name, layer in layers if isinstance(layer, nn.Linear) and "transformer_blocks." in name]
+        blocks = self.repeated_blocks(self.source.outline(self.denoiser)).items()
+        layers = (layer for name, block in blocks for layer in block.named_modules(prefix=name))
+        return [name for name, layer in layers if isinstance(layer, nn.Linear)]
 
     # What it can take
 

@@ -13,7 +13,7 @@ from diffusers.models.attention import BasicTransformerBlock
 from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.upsampling import Upsample2D
 
-# %% ../../nbs/lib/families/blocks.ipynb #4cad8339
+# %% ../../nbs/lib/families/blocks.ipynb #ee28781b
 TRANSFORMER_KEEPS = 26  # for a UNet's blocks, and CLIP's
 
 
@@ -22,6 +22,7 @@ class Block(NamedTuple):
 
     inputs: int  # how many numbers go in
     kept: float  # how many times that it keeps
+    kept_in_fp32: float = 0  # how many of those have 32 bits even in a 16-bit model
 
 
 def unet_blocks(unet: Any, latent_pixels: int) -> list[Block]:

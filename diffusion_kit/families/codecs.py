@@ -17,7 +17,7 @@ from diffusion_kit.data.images import Size, to_image
 from diffusion_kit.errors import UserError
 from diffusion_kit.loading.source import ModelSource
 
-# %% ../../nbs/lib/families/codecs.ipynb #2b5cc5a3
+# %% ../../nbs/lib/families/codecs.ipynb #d42acb00
 class Codec(ABC):
     "How a family's pictures or clips become latents."
 
@@ -30,7 +30,7 @@ class Codec(ABC):
 
     @abstractmethod
     def decode(self, model: Any, latents: Tensor, tiled: bool) -> Image.Image:
-        "What the family's sampling gave. It is asked for tiles after running out of memory without."
+        "What the family's sampling gave. It is asked for tiles where memory is short."
 
     def cache_key(self) -> tuple[object, ...]:
         "Whatever shapes the latents besides the model and the item."

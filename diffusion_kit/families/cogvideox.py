@@ -46,8 +46,10 @@ def rotary(model: Any, frames: int, height: int, width: int) -> tuple[Tensor, Te
         options = {"crops_coords": (start, (start[0] + fitted[0], start[1] + fitted[1])), "temporal_size": frames}
     return get_3d_rotary_pos_embed(model.attention_head_dim, grid_size=grid, **options)
 
-# %% ../../nbs/lib/families/cogvideox.ipynb #d915352f
+# %% ../../nbs/lib/families/cogvideox.ipynb #54142908
 VIDEO_TILE = 360 * 240  # pixels: the VAE's own. Clips of over twice that are encoded in tiles, or a T4 could not.
+SMALL_TILE = 200, 144  # for decoding beside a denoiser. The VAE's overlaps come out whole only for such sides.
+VIDEO_DECODER_MAPS = 5.6  # for each frame that it holds
 
 
 class VideoVae(ImageVae):
@@ -71,9 +73,14 @@ class VideoVae(ImageVae):
         return {name: torch.cat([value[:, :, :1]] * padding + [value], dim=2) for name, value in entry.items()}
 
     def decode(self, model: Any, latents: Tensor, tiled: bool) -> Image.Image:
-        "Always in tiles, or previews would need more memory than training."
-        model.use_tiling = True
-        pixels = self.pixels(model, latents[:, self.padding(self.frames) :].transpose(1, 2))
+        "Always in tiles: the VAE's own, or if `tiled`, smaller ones."
+        own_height, own_width = model.tile_sample_min_height, model.tile_sample_min_width
+        width, height = SMALL_TILE if tiled else (own_width, own_height)
+        model.enable_tiling(height, width)
+        try:
+            pixels = self.pixels(model, latents[:, self.padding(self.frames) :].transpose(1, 2))
+        finally:
+            model.enable_tiling(own_height, own_width)  # which encoding must use
         return animated([to_image(frame) for frame in pixels.unbind(2)], self.fps)
 
     def cache_key(self) -> tuple[object, ...]:
@@ -84,10 +91,11 @@ class VideoVae(ImageVae):
         pixels = math.prod(size)
         frames = min(self.frames, 17)
         encoding, _ = super().workspace((VIDEO_TILE if pixels > 2 * VIDEO_TILE else pixels, 1), False)
-        _, decoding = super().workspace((min(pixels, VIDEO_TILE), 1), False)
+        tile = min(pixels, math.prod(SMALL_TILE) if tiled else VIDEO_TILE)
+        decoding = VIDEO_DECODER_MAPS * self.config["block_out_channels"][:2][-1] * tile
         return frames * encoding, frames * decoding
 
-# %% ../../nbs/lib/families/cogvideox.ipynb #f55a9826
+# %% ../../nbs/lib/families/cogvideox.ipynb #d50f7d44
 BLOCK_KEEPS = 16
 
 
@@ -95,6 +103,7 @@ class CogVideoX(Family):
     title = "CogVideoX"
     pipeline = "CogVideoXPipeline"
     denoiser = "transformer"
+    block_class = "CogVideoXBlock"
     task = "text-to-video"
     own_settings = ("frames", "fps", "max_sequence_length", "min_snr_gamma")
     first_settings = ("frames",)

@@ -23,7 +23,7 @@ from diffusion_kit.families.text_encoders import PenultimateClip, TextEncoder
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.objectives import FlowMatching
 
-# %% ../../nbs/lib/families/sd3.ipynb #b0daf60d
+# %% ../../nbs/lib/families/sd3.ipynb #9ab978e4
 CLIPS = ("text_encoder", "text_encoder_2")
 T5_NAME = "text_encoder_3"
 JOINT_ATTENTION = (*ATTENTION, "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
@@ -64,12 +64,13 @@ class StableDiffusion3(Family):
         patches = size[0] * size[1] // self.size_step**2
         clip_length = self.source.outline("text_encoder").config.max_position_embeddings
         tokens = patches + clip_length + self.settings.max_sequence_length
-        attention = ATTENTION_KEEPS + (QK_NORM_KEEPS if model.config.qk_norm else 0)
-        second_attention = attention * patches / tokens  # in some of SD3.5's blocks, over the picture alone
-        return [
-            Block(tokens * model.inner_dim, FEED_FORWARD_KEEPS + attention + (second_attention if block.attn2 else 0))
-            for block in model.transformer_blocks
-        ]
+        norms = QK_NORM_KEEPS if model.config.qk_norm else 0
+        blocks = []
+        for block in model.transformer_blocks:
+            attentions = 1 + patches / tokens if block.attn2 else 1  # SD3.5's second is over the picture alone
+            kept = FEED_FORWARD_KEEPS + attentions * (ATTENTION_KEEPS + norms)
+            blocks.append(Block(tokens * model.inner_dim, kept, attentions * norms))
+        return blocks
 
     @property
     def largest(self) -> tuple[float, float]:

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/base.ipynb #2eea75f9
+# %% ../../nbs/lib/methods/base.ipynb #eb0f29cf
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from diffusion_kit.data.items import Item
@@ -19,14 +20,14 @@ from diffusion_kit.families.base import Family
 from diffusion_kit.families.text_encoders import Clip
 from diffusion_kit.runtime.components import Components
 
-# %% ../../nbs/lib/methods/base.ipynb #ef11eba5
+# %% ../../nbs/lib/methods/base.ipynb #ddcdb4ed
 class Method(ABC):
     defaults: ClassVar[dict[str, Any]]  # what practitioners use on the real models
     first_settings: ClassVar[tuple[str, ...]] = ("prompt", "class_prompt")  # those that the form shows first
     artifact: str  # the file or folder that it exports
     tag: str  # the hub's word for it
     learns_all = False  # otherwise, what learns is small enough to keep with each preview
-    adjusts = False  # whether `after_update` looks at the weights
+    adjusts = False  # whether it looks at the weights after each update
 
     def __init__(self, family: Family) -> None:
         self.family = family
@@ -111,7 +112,11 @@ class Method(ABC):
             return self.settings.lr
         return self.settings.text_encoder_lr or self.settings.lr
 
-    def after_update(self, components: Components, lr_share: float) -> dict[str, float]:
+    def measure(self, components: Components) -> Tensor:
+        "What `adjust` needs to know about the new weights. It stays on the device, so that nothing waits here."
+        return torch.empty(0, device=components.device)
+
+    def adjust(self, components: Components, measured: list[float], lr_share: float) -> dict[str, float]:
         "Runs once an update, before EMA, and returns figures to log. `lr_share` is the update's rate over `lr`."
         return {}
 

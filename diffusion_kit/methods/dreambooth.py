@@ -22,15 +22,9 @@ from diffusion_kit.loading.weights import numbers_in
 from diffusion_kit.methods.base import Method
 from diffusion_kit.runtime.components import Components
 
-# %% ../../nbs/lib/methods/dreambooth.ipynb #aee0854c
+# %% ../../nbs/lib/methods/dreambooth.ipynb #018e0df9
 class DreamBooth(Method):
-    defaults = {
-        "steps": 800,
-        "batch_size": 1,
-        "lr": 2e-6,
-        "weight_decay": 1e-2,
-        "checkpoint_every": 200,  # each is about 10 GB for SD 1.5
-    }
+    defaults = {"steps": 800, "batch_size": 1, "lr": 2e-6, "weight_decay": 1e-2}
     artifact = "pipeline"
     tag = "dreambooth"
     learns_all = True

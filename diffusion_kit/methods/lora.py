@@ -5,21 +5,23 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/lora.ipynb #fee3045a
+# %% ../../nbs/lib/methods/lora.ipynb #0f56226b
 import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from safetensors.torch import load_file, save
-from torch import Tensor
+from torch import Tensor, nn
 
 from diffusion_kit.errors import UserError, a_few
 from diffusion_kit.families.base import Family
-from diffusion_kit.lora import LORA_FILE, add_lora, apply_max_norm, require_targets
+from diffusion_kit.lora import LORA_FILE, MaxNorm, add_lora, require_targets
 from diffusion_kit.methods.base import Method
+from diffusion_kit.methods.lean import make_lean
 from diffusion_kit.methods.lora_files import COMFY_FILE, Adapters, comfy_tensors, read_lora
 from diffusion_kit.randomness import seeded
 from diffusion_kit.runtime.components import Components
@@ -28,7 +30,7 @@ from diffusion_kit.runtime.components import Components
 def _targets_covering(layers: Iterable[str]) -> list[str]:
     return sorted({re.sub(r"^.*(blocks|layers|attentions|resnets|samplers)\.\d+\.", "", layer) for layer in layers})
 
-# %% ../../nbs/lib/methods/lora.ipynb #27256abf
+# %% ../../nbs/lib/methods/lora.ipynb #e676d9e4
 CLIP_TARGETS = ["q_proj", "k_proj", "v_proj", "out_proj"]
 NO_DORA = (
     f"There is no {COMFY_FILE}: other tools define DoRA's magnitudes differently, so it would mean something else."
@@ -43,6 +45,7 @@ class Lora(Method):
     def __init__(self, family: Family) -> None:
         super().__init__(family)
         self.adjusts = bool(self.settings.max_norm)
+        self.max_norms = WeakKeyDictionary[nn.Module, MaxNorm]()  # a method outlives the models
 
     @cached_property
     def initial(self) -> Adapters:
@@ -111,6 +114,8 @@ class Lora(Method):
             dora = settings.dora and name == self.family.denoiser
             with seeded(settings.seed, "adapters", name):
                 add_lora(model, self.targets(name), settings.rank, alpha or settings.alpha, dora=dora)
+            if settings.is_lean and settings.deepspeed != "zero3":  # which fetches a matrix when its layer is called
+                make_lean(model)
         self.freeze_unused(components)
 
     @torch.no_grad()
@@ -125,10 +130,17 @@ class Lora(Method):
     def owns(self, name: str) -> bool:
         return ".lora_" in name
 
-    def after_update(self, components: Components, lr_share: float) -> dict[str, float]:
+    def measure(self, components: Components) -> Tensor:
+        if not self.settings.max_norm:
+            return super().measure(components)
+        if components.live not in self.max_norms:
+            self.max_norms[components.live] = MaxNorm(components.live, self.settings.max_norm)
+        return self.max_norms[components.live].measure()
+
+    def adjust(self, components: Components, measured: list[float], lr_share: float) -> dict[str, float]:
         if not self.settings.max_norm:
             return {}
-        scaled, mean, largest = apply_max_norm(components.live, self.settings.max_norm)
+        scaled, mean, largest = self.max_norms[components.live].shrink(measured)
         return {"max_norm_scaled": scaled, "max_norm_mean": mean, "max_norm_largest": largest}
 
     def write(self, weights: Mapping[str, Tensor], folder: Path) -> None:

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/pivotal.ipynb #bb6ec851
+# %% ../../nbs/lib/methods/pivotal.ipynb #723fdeb0
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from diffusion_kit.data.items import Item
@@ -19,7 +20,7 @@ from diffusion_kit.methods.lora import Lora
 from diffusion_kit.methods.textual_inversion import TextualInversion
 from diffusion_kit.runtime.components import Components
 
-# %% ../../nbs/lib/methods/pivotal.ipynb #6cdaeb4d
+# %% ../../nbs/lib/methods/pivotal.ipynb #4ca595a8
 class Pivotal(Method):
     artifact = Lora.artifact
     tag = Lora.tag
@@ -72,8 +73,13 @@ class Pivotal(Method):
     def rate_of(self, name: str) -> float:
         return next(part.rate_of(name) for part in self.parts if part.owns(name))
 
-    def after_update(self, components: Components, lr_share: float) -> dict[str, float]:
-        return self.lora.after_update(components, lr_share) | self.inversion.after_update(components, lr_share)
+    def measure(self, components: Components) -> Tensor:
+        return torch.cat([part.measure(components) for part in self.parts])
+
+    def adjust(self, components: Components, measured: list[float], lr_share: float) -> dict[str, float]:
+        rows = self.settings.vectors * len(self.inversion.tuned)
+        figures = self.lora.adjust(components, measured[:-rows], lr_share)
+        return figures | self.inversion.adjust(components, measured[-rows:], lr_share)
 
     @property
     def files(self) -> list[str]:

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/textual_inversion.ipynb #4d88bb7f
+# %% ../../nbs/lib/methods/textual_inversion.ipynb #e138a257
 import re
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path, PurePosixPath
+from statistics import fmean
 from typing import Any, cast
 
 import torch
@@ -45,7 +46,7 @@ def decay_norms(rows: Tensor, target: float, share: float) -> None:
     norms = rows.norm(dim=-1, keepdim=True)
     rows.mul_((norms + share * (target - norms)) / norms.clamp(min=1e-12))
 
-# %% ../../nbs/lib/methods/textual_inversion.ipynb #ebf59412
+# %% ../../nbs/lib/methods/textual_inversion.ipynb #04baa577
 OPENINGS = ("a photo of", "a picture of", "an image of", "a good photo of", "a close photo of")
 WORKS = ("a picture", "a painting", "a drawing", "an illustration", "an artwork", "a detailed picture", "a scene")
 TEMPLATES = {
@@ -166,12 +167,15 @@ class TextualInversion(Method):
     def rate_of(self, name: str) -> float:
         return self.settings.token_lr or self.settings.lr
 
-    def after_update(self, components: Components, lr_share: float) -> dict[str, float]:
-        rows = self._rows(components)
-        if self.settings.norm_decay:
-            for name in rows:
-                decay_norms(rows[name], self.usual_norms[name], min(1.0, self.settings.norm_decay * lr_share))
-        return {"embedding_norm": torch.cat([own.norm(dim=-1) for own in rows.values()]).mean().item()}
+    def measure(self, components: Components) -> Tensor:
+        return torch.cat([rows.norm(dim=-1) for rows in self._rows(components).values()])
+
+    def adjust(self, components: Components, measured: list[float], lr_share: float) -> dict[str, float]:
+        share = min(1.0, self.settings.norm_decay * lr_share)
+        if share:
+            for name, rows in self._rows(components).items():
+                decay_norms(rows, self.usual_norms[name], share)
+        return {"embedding_norm": (1 - share) * fmean(measured) + share * fmean(self.usual_norms.values())}
 
     def _file_key(self, name: str) -> str:
         return self.file_keys.get(name, self.token)

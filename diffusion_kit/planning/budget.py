@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/budget.ipynb #a66f7ad9
+# %% ../../nbs/lib/planning/budget.ipynb #65cdaee0
 import math
 import shutil
 from collections.abc import Callable, Iterator
@@ -19,7 +19,7 @@ from diffusion_kit.engines.optimizers import OPTIMIZERS
 from diffusion_kit.errors import UserError
 from diffusion_kit.methods.registry import make_method
 from diffusion_kit.planning.memory import FP32_BYTES, Footprint, Placement
-from diffusion_kit.planning.placement import PLACED, USABLE, fits, place, placements
+from diffusion_kit.planning.placement import PLACED, USABLE, fits, place, placements, wants_replay
 from diffusion_kit.settings import Settings
 
 # %% ../../nbs/lib/planning/budget.ipynb #8b375d29
@@ -58,7 +58,7 @@ def _ways_out(footprint: Footprint, placement: Placement) -> Iterator[str]:
     ways = placements(footprint.method, hardware, placement.precision, placement.processes)
     yield f"a device with about {amount(min(map(footprint.peak, ways)) / USABLE)}"
 
-# %% ../../nbs/lib/planning/budget.ipynb #2163e974
+# %% ../../nbs/lib/planning/budget.ipynb #1b401528
 OFFLOAD_BYTES = 20  # of RAM under zero2-offload, for each weight that learns
 
 
@@ -76,6 +76,11 @@ def require_fit(footprint: Footprint, placement: Placement, note: Callable[[str]
             f"Some of the {placement.processes} processes have no picture to work on. "
             "Raise `batch_size` to gain from them."
         )
+    if not placement.replay and (settings.replay or wants_replay(settings, hardware, placement.processes)):
+        reason = "the estimate leaves no room for their pool"
+        if not wants_replay(settings, hardware, placement.processes):
+            reason = "DeepSpeed does not allow it" if settings.deepspeed else "that needs a CUDA GPU"
+        note(f"Passes are not replayed, because {reason}. The updates are the same.")
     if not fits(footprint, placement):
         message = (
             f"This job needs an estimated {amount(footprint.peak(placement))} and some room to spare, and "
@@ -86,13 +91,14 @@ def require_fit(footprint: Footprint, placement: Placement, note: Callable[[str]
             raise UserError(message)
         note(message)
 
-# %% ../../nbs/lib/planning/budget.ipynb #b8590850
+# %% ../../nbs/lib/planning/budget.ipynb #2a14c778
 FREE_DRIVE = 15 * 2**30
 
 
 def disk_needs(footprint: Footprint, placement: Placement) -> dict[str, float]:
     settings, family = footprint.settings, footprint.family
-    saves = math.ceil(settings.steps / settings.checkpoint_every) if settings.checkpoint_every else 1
+    every = 1 if settings.checkpoint_every is None else settings.checkpoint_every  # by time: assume the most
+    saves = math.ceil(settings.steps / every) if every else 1
     previews = math.ceil(settings.steps / settings.preview_every) if settings.preview_every else 0
     each = FP32_BYTES * (2 if settings.ema else 1) + OPTIMIZERS[placement.optimizer].state_bytes
     return {
@@ -118,8 +124,13 @@ def check_disk(needs: dict[str, float], out: Path, note: Callable[[str], object]
     elif written > FREE_DRIVE and "MyDrive" in out.parts:
         note(f"This run writes an estimated {amount(written)}, and a free Google Drive holds 15 GB. {fix}")
 
-# %% ../../nbs/lib/planning/budget.ipynb #7528b3a2
-def describe_placement(footprint: Footprint, placement: Placement, needs: dict[str, float]) -> dict[str, str]:
+# %% ../../nbs/lib/planning/budget.ipynb #94b1ac41
+COMPILE_PAYS = 2000  # pictures for each shape: 11 s of compiling saved SDXL 8 ms a picture on an H100
+
+
+def describe_placement(
+    footprint: Footprint, placement: Placement, needs: dict[str, float], shapes: int = 1
+) -> dict[str, str]:
     split, hardware = placement.split, placement.hardware
     where = f"{placement.precision} on {hardware.name}"
     if placement.processes > 1:
@@ -134,11 +145,18 @@ def describe_placement(footprint: Footprint, placement: Placement, needs: dict[s
         if split.recompute_share
         else "no gradient checkpointing",
         OPTIMIZERS[placement.optimizer].title,
+        "passes replayed" if placement.replay else "",
+        "blocks compiled" if footprint.settings.compile else "",
         "4-bit base model" if placement.quantize else "",
         "encoders offloaded, average in RAM" if placement.offload_ema else "encoders offloaded",
     ]
-    return {
+    summary = {
         "Plan": " · ".join(filter(None, how)),
         "Estimated memory": f"{amount(footprint.peak(placement))} of {amount(hardware.memory)}",
         "Estimated disk": " · ".join(f"{name} {amount(size)}" for name, size in needs.items() if size),
     }
+    settings = footprint.settings
+    has_triton = hardware.device.type == "cuda" and "bf16" in hardware.precisions  # it no longer supports older cards
+    if has_triton and not settings.compile and settings.steps * settings.batch_size >= COMPILE_PAYS * shapes:
+        summary["Tip"] = "This run is long enough to gain from `compile`."
+    return summary

@@ -17,7 +17,7 @@ from diffusion_kit.engines.optimizers import OPTIMIZERS
 from diffusion_kit.loading.weights import numbers_in
 from diffusion_kit.methods.base import Method
 
-# %% ../../nbs/lib/planning/memory.ipynb #4e395423
+# %% ../../nbs/lib/planning/memory.ipynb #4aa52b0c
 @dataclass(frozen=True)
 class Placement:
     hardware: Hardware
@@ -27,6 +27,7 @@ class Placement:
     offload_ema: bool = False
     optimizer: str = "adamw"
     quantize: bool = False
+    replay: bool = False
 
     def settings(self) -> dict[str, Any]:
         "As the run's config records it."
@@ -40,11 +41,12 @@ class Placement:
             "quantize": self.quantize,
         }
 
-# %% ../../nbs/lib/planning/memory.ipynb #9301769a
+# %% ../../nbs/lib/planning/memory.ipynb #f7e440ed
 RUNTIME_BYTES = 0.68 * 2**30  # the libraries in a process, or the CUDA context and kernels on a GPU
 FP32_BYTES = 4
 NF4_BYTES = 0.5 + 4 / 64  # four bits, and a scale for each 64 weights
 AUTOCAST_BYTES = 2.8  # for each kept number: most have 16 bits, and norms keep 32
+HALF_BYTES = 2
 HEAP_BYTES = 2**29  # the most that a CPU's heap keeps of what recomputing frees
 OVERLAP = 0.25  # of the gradients or the activations, whichever is less, that is there beside the other
 
@@ -88,8 +90,7 @@ class Footprint:
         return weights * weights_share + self.learning * (state * state_share + average)
 
     def gradients(self, placement: Placement) -> float:
-        copies = 2 if placement.processes > 1 and not self.settings.deepspeed else 1  # DDP keeps a second
-        return FP32_BYTES * self.learning * self._shares(placement)[1] * copies
+        return FP32_BYTES * self.learning * self._shares(placement)[1]
 
     def activations(self, placement: Placement) -> float:
         share = placement.split.recompute_share
@@ -97,20 +98,28 @@ class Footprint:
         if self.settings.class_prompt:
             pictures *= 2
         factor = self.family.kept_to_learn if self.method.learns_all else 1
-        kept = [block.inputs * block.kept * factor for block in self.blocks]
-        inputs = sum(block.inputs for block in self.blocks)
+        is_wide = placement.precision == "fp32"
+        is_lean = self.settings.is_lean and not self.method.learns_all
+        width = FP32_BYTES if is_wide else HALF_BYTES if is_lean else AUTOCAST_BYTES
+        widening = FP32_BYTES - width if is_lean else 0
+        kept = [block.inputs * (block.kept * factor * width + block.kept_in_fp32 * widening) for block in self.blocks]
+        inputs = width * sum(block.inputs for block in self.blocks)
         working = max(kept) * (2 if share else 1)
-        numbers = pictures * ((1 - share) * sum(kept) + share * inputs + working)
-        if placement.precision == "fp32":
-            return numbers * FP32_BYTES
-        return numbers * AUTOCAST_BYTES + (1 - share) * self.learning * 2  # each layer that learns keeps a 16-bit copy
+        copies = 0 if is_wide else (1 - share) * self.learning * HALF_BYTES  # of each layer that learns
+        return pictures * ((1 - share) * sum(kept) + share * inputs + working) + copies
+
+    def keeps_gradients(self, placement: Placement) -> bool:
+        "Whether they lie in one buffer, which is there between updates too."
+        return not self.settings.deepspeed and (
+            placement.replay or placement.processes > 1 or not self.method.learns_all
+        )
 
     def training(self, placement: Placement) -> float:
         split = placement.split
         gradients, activations = self.gradients(placement), self.activations(placement)
         passing = gradients + activations
-        if split.micro_batch * placement.processes >= self.settings.batch_size and not split.recompute_share:
-            # In a single pass, activations leave as gradients arrive.
+        is_one_pass = split.micro_batch >= self.settings.batch_size and not split.recompute_share
+        if is_one_pass and not self.keeps_gradients(placement):  # activations leave as gradients arrive
             passing = max(gradients, activations) + OVERLAP * min(gradients, activations)
         if placement.hardware.device.type == "cpu":
             freed = self.activations(replace(placement, split=Split(split.micro_batch))) - activations
@@ -130,4 +139,8 @@ class Footprint:
             previews += self.resident(placement) + FP32_BYTES * (self.codec + decoding)
             previews += self.learning * 2 if dtype.itemsize == 2 else 0  # autocast's copies
             previews += self.learning * FP32_BYTES if placement.offload_ema else 0
-        return RUNTIME_BYTES + max(text, FP32_BYTES * (self.codec + encoding), self.training(placement), previews)
+            previews += self.gradients(placement) if self.keeps_gradients(placement) else 0
+        # The pool is held throughout: beside a preview, and beside the warm-up of a new shape.
+        pool = self.activations(placement) if placement.replay else 0
+        loop = pool + max(self.training(placement), previews)
+        return RUNTIME_BYTES + max(text, FP32_BYTES * (self.codec + encoding), loop)

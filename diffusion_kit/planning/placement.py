@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/placement.ipynb #c6cb1085
+# %% ../../nbs/lib/planning/placement.ipynb #3df99f7e
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -16,6 +16,7 @@ from diffusion_kit.engines.ladder import Split, ladder
 from diffusion_kit.methods.base import Method
 from diffusion_kit.planning.memory import Footprint, Placement
 from diffusion_kit.settings import Settings
+from diffusion_kit.update.replay import can_record
 
 # %% ../../nbs/lib/planning/placement.ipynb #b203c41f
 USABLE = 0.9  # of the device: the rest is for fragmentation, and for what the estimate misses
@@ -51,9 +52,14 @@ def placements(method: Method, hardware: Hardware, precision: str, processes: in
         for optimizer, quantize, offload, split in ways
     ]
 
-# %% ../../nbs/lib/planning/placement.ipynb #a01c34a7
+# %% ../../nbs/lib/planning/placement.ipynb #0ff56bd5
 def fits(footprint: Footprint, placement: Placement) -> bool:
     return footprint.peak(placement) <= USABLE * placement.hardware.memory
+
+
+def wants_replay(settings: Settings, hardware: Hardware, processes: int) -> bool:
+    is_asked = processes == 1 if settings.replay is None else settings.replay
+    return is_asked and can_record(hardware.device) and not settings.deepspeed
 
 
 def _as_before(quickest: Placement, settings: Settings, saved: Settings) -> Placement:
@@ -71,4 +77,10 @@ def place(
     ways = placements(footprint.method, hardware, precision, processes)
     if saved:
         ways.insert(0, _as_before(ways[0], footprint.settings, saved))
-    return next((way for way in ways if fits(footprint, way)), ways[-1])
+    way = next((way for way in ways if fits(footprint, way)), ways[-1])
+    if not wants_replay(footprint.settings, hardware, processes):
+        return way
+    # Asked for by name, it is worth a lower rung, but never other numbers.
+    rungs = [replace(way, split=other.split) for other in ways] if footprint.settings.replay else []
+    replayed = (replace(other, replay=True) for other in [way, *rungs])
+    return next((other for other in replayed if fits(footprint, other)), way)

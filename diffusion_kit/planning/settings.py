@@ -71,13 +71,13 @@ def _without(config: Config, reasons: dict[str, str], note: Callable[[str], obje
             note(f"`{name}` is ignored: {reasons[name]}.")
     return config.replace(**{name: about(name).default for name in reasons})
 
-# %% ../../nbs/lib/planning/settings.ipynb #3bacd1d0
+# %% ../../nbs/lib/planning/settings.ipynb #06c10f44
 GENERAL_DEFAULTS = {
     "flip": False,
     "train_text_encoder": False,
-    "checkpoint_every": 50,
     "class_images": 100,
-    # These are chosen later, with the dataset or the placement. They are listed so that a resume inherits them.
+    # These are decided later. They are listed so that a resume inherits them.
+    "checkpoint_every": None,
     "preview_prompts": None,
     "optimizer": None,
     "quantize": None,

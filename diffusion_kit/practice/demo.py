@@ -16,15 +16,16 @@ from diffusion_kit.run import Run
 from diffusion_kit.training.trainer import train
 from diffusion_kit.ui.charts import preview_sheet
 
-# %% ../../nbs/lib/practice/demo.ipynb #b868caed
+# %% ../../nbs/lib/practice/demo.ipynb #cebeeec6
 DEMOS = {"textual_inversion": "practice-sd", "dreambooth": "practice-sd", "lora": "practice-sd3"}
 
 
-def verdict(run: Run, each: int = 3) -> str:
-    pictures = run.sample(run.config.preview_prompts or [], count=each)
+def judged(run: Run, each: int, device: str | None = None) -> tuple[int, int]:
+    "How many pictures are right, and of how many."
+    pictures = run.sample(run.config.preview_prompts or [], count=each, device=device)
     backgrounds = [COLOURS[name] for name in UNSEEN_BACKGROUNDS for _ in range(each)]
     right = sum(matches(picture, SUBJECT, colour) for picture, colour in zip(pictures, backgrounds, strict=True))
-    return f"{right} of {len(pictures)} new pictures show the subject on a background that it was not trained on."
+    return right, len(pictures)
 
 
 def demo(out: Path, steps: int | None = None) -> bool:
@@ -35,7 +36,8 @@ def demo(out: Path, steps: int | None = None) -> bool:
         if run.state != "finished":
             return False
         save_png(preview_sheet(run.previews), run.path / "previews.png")
-        print(verdict(run))
+        right, count = judged(run, each=3)
+        print(f"{right} of {count} new pictures show the subject on a background that it was not trained on.")
         print(f"Previews: {short_path(run.path / 'previews.png')}")
         print(f"Export:   {short_path(run.export())}")
     return True

@@ -27,7 +27,7 @@ def practice_path(name: str) -> Path:
         raise UserError(f"There is no {name}. Choose from {', '.join(PRACTICE_MODELS + PRACTICE_DATA)}.")
     return ASSETS / name
 
-# %% ../../nbs/lib/practice/presets.ipynb #74fd7577
+# %% ../../nbs/lib/practice/presets.ipynb #45f60564
 SHARED: dict[str, Any] = {
     "batch_size": 5,
     "buckets": False,
@@ -35,7 +35,6 @@ SHARED: dict[str, Any] = {
     "preview_steps": 20,
     "preview_guidance": 2.0,
     "class_images": 20,
-    "checkpoint_every": 100,
 }
 BY_METHOD: dict[str, dict[str, Any]] = {
     "textual_inversion": {"steps": 300, "lr": 1e-2},

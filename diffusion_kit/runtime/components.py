@@ -28,7 +28,13 @@ def _turn_dropout_off(model: nn.Module) -> None:
         elif isinstance(vars(layer).get("dropout"), float):
             layer.dropout = 0.0  # type: ignore[assignment]
 
-# %% ../../nbs/lib/runtime/components.ipynb #c0ceb1ca
+# %% ../../nbs/lib/runtime/components.ipynb #2c0b6d8f
+RECOMPUTING: dict[str, Any] = {
+    "use_reentrant": False,
+    "preserve_rng_state": False,
+}  # a recording cannot save that state
+
+
 def _recomputing(share: float) -> Callable[..., Any]:
     places: dict[int, int] = {}
 
@@ -36,17 +42,19 @@ def _recomputing(share: float) -> Callable[..., Any]:
         place = places.setdefault(id(block), len(places))
         if math.ceil((place + 1) * share) == math.ceil(place * share):
             return block(*inputs)
-        return torch.utils.checkpoint.checkpoint(block, *inputs, use_reentrant=False, preserve_rng_state=False)
+        return torch.utils.checkpoint.checkpoint(block, *inputs, **RECOMPUTING)
 
     return run
 
-# %% ../../nbs/lib/runtime/components.ipynb #7fdee9d6
+# %% ../../nbs/lib/runtime/components.ipynb #732b9611
 class Components:
     def __init__(self, family: Family, device: torch.device, precision: str, quantize: bool = False) -> None:
         self.family = family
         self.device = device
         self.dtype = DTYPES[precision]
         self.quantize = quantize
+        self.needs_autocast = not family.settings.is_lean  # or once a model is loaded whose own weights learn
+        self.is_compiled = False
         self.live = nn.ModuleDict()
         self.encoders: dict[str, nn.Module] = {}  # the frozen ones that are loaded now
 
@@ -61,6 +69,7 @@ class Components:
             packed = self.family.packable_layers() if self.quantize and name == self.family.denoiser else []
             model = (source or self.family.source).load_model(name, dtype, self.device, packed)
             _turn_dropout_off(model)
+            self.needs_autocast |= learns
             self.live[name] = model.requires_grad_(learns).train()
         return self.live[name]
 
@@ -103,16 +112,29 @@ class Components:
         # In training, its cache would hold a 16-bit copy of each weight that learns, to be used once.
         return torch.autocast(self.device.type, self.dtype, cache_enabled=not torch.is_grad_enabled())
 
+    def pass_autocast(self) -> AbstractContextManager[Any]:
+        "A frozen 16-bit model needs none, and is quicker and smaller without: autocast runs every norm in fp32."
+        return self.autocast() if self.needs_autocast else nullcontext()
+
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         modes = [(layer, layer.training) for layer in self.live.modules()]
         try:
             self.live.eval()
-            with torch.no_grad():
+            with torch.no_grad(), torch.compiler.set_stance("force_eager") if self.is_compiled else nullcontext():
                 yield
         finally:
             for layer, mode in modes:
                 layer.training = mode
+
+    def compile(self, on: bool = True) -> None:
+        "Each repeated block by itself, so that one compilation serves them all."
+        self.is_compiled = on
+        if on:
+            limits: Any = torch._dynamo.config
+            limits.cache_size_limit = max(limits.cache_size_limit, 64)  # each shape is compiled for itself
+        for block in self.family.repeated_blocks(self.denoiser).values():
+            block.compile(dynamic=False, disable=not on)
 
     def recompute(self, share: float) -> None:
         "Turn gradient checkpointing on, for a `share` of the denoiser's blocks and for all of the text encoders'."
@@ -120,6 +142,6 @@ class Components:
             if name == self.family.denoiser:
                 model.enable_gradient_checkpointing(_recomputing(share))
             elif hasattr(model, "activation_checkpointing_enable"):  # transformers' newer name
-                model.activation_checkpointing_enable()
+                model.activation_checkpointing_enable(dict(RECOMPUTING))
             else:
-                model.gradient_checkpointing_enable()
+                model.gradient_checkpointing_enable(dict(RECOMPUTING))

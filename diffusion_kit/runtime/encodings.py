@@ -23,7 +23,7 @@ from diffusion_kit.families.streaming import StreamedModel
 from diffusion_kit.files import cache_home
 from diffusion_kit.runtime.components import Components
 
-# %% ../../nbs/lib/runtime/encodings.ipynb #abfdb9e8
+# %% ../../nbs/lib/runtime/encodings.ipynb #5f0e85b5
 class TextInputs(NamedTuple):
     tokens: dict[str, Tensors]  # by live encoder
     cached: dict[str, dict[str, Any]]  # by frozen encoder
@@ -36,7 +36,7 @@ def conditioning(components: Components, text: TextInputs) -> dict[str, Any]:
     parts = {}
     for name, encoder in family.text_encoders.items():
         if name in text.tokens:
-            with components.autocast():
+            with components.pass_autocast():
                 parts[name] = encoder.encode(components.live[name], text.tokens[name])
         else:
             parts[name] = text.cached[name]

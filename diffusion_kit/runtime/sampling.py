@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/runtime/sampling.ipynb #89e12b69
+# %% ../../nbs/lib/runtime/sampling.ipynb #e55e8065
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -16,18 +17,32 @@ from accelerate.utils.memory import clear_device_cache
 from PIL import Image
 from torch import Tensor
 
+from diffusion_kit.data.images import Size
 from diffusion_kit.families.base import SampleRequest
 from diffusion_kit.runtime.components import Components
 from diffusion_kit.runtime.encodings import Encodings
 from diffusion_kit.settings import Settings
 
-# %% ../../nbs/lib/runtime/sampling.ipynb #54f950e2
-def _decode(components: Components, latents: Tensor) -> Image.Image:
+# %% ../../nbs/lib/runtime/sampling.ipynb #4b75a09d
+DECODING_MARGIN = 1.5  # for the convolutions' own workspace, and for fragmentation
+
+
+def _free_memory(device: torch.device) -> float:
+    if device.type != "cuda":
+        return math.inf
+    clear_device_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def _decode(components: Components, latents: Tensor, size: Size) -> Image.Image:
     codec = components.family.codec
-    with suppress(torch.OutOfMemoryError):
-        return codec.decode(components.load_codec(), latents, tiled=False)
+    model = components.load_codec()
+    _, numbers = codec.workspace(size, tiled=False)
+    if DECODING_MARGIN * 4 * numbers < _free_memory(components.device):
+        with suppress(torch.OutOfMemoryError):
+            return codec.decode(model, latents, tiled=False)
     clear_device_cache(garbage_collection=True)
-    return codec.decode(components.load_codec(), latents, tiled=True)
+    return codec.decode(model, latents, tiled=True)
 
 
 def sample(encodings: Encodings, request: SampleRequest, on_step: Callable[[], object] = lambda: None) -> Image.Image:
@@ -38,7 +53,7 @@ def sample(encodings: Encodings, request: SampleRequest, on_step: Callable[[], o
             negative = encodings.conditioning([""])
             with components.autocast():
                 latents = components.family.denoise(components.denoiser, text, negative, request, on_step)
-            return _decode(components, latents)
+            return _decode(components, latents, request.size)
     finally:
         components.unload_encoders()
 

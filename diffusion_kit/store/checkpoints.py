@@ -36,7 +36,7 @@ CHECKPOINT_FORMAT = 1
 SHARD_BYTES = 128 * 2**20
 Groups = Mapping[str, Mapping[str, Tensor]]  # "weights", "ema", "adam_exp_avg"... each by parameter name
 
-# %% ../../nbs/lib/store/checkpoints.ipynb #1bf984a0
+# %% ../../nbs/lib/store/checkpoints.ipynb #0807ad8f
 def _shards(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
     shard: dict[str, Tensor] = {}
     size = 0
@@ -44,7 +44,7 @@ def _shards(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
         if shard and size + tensor.nbytes > SHARD_BYTES:
             yield shard
             shard, size = {}, 0
-        shard[name] = tensor.detach().cpu().contiguous()
+        shard[name] = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
         size += tensor.nbytes
         if not shard[name].isfinite().all():
             raise UserError(f"{name} is no longer finite, so it was not saved. Start a new run with a lower `lr`.")

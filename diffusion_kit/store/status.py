@@ -17,7 +17,7 @@ from diffusion_kit.files import json_bytes, read_json, write_file
 from diffusion_kit.store.exports import exported_step
 from diffusion_kit.store.folder import RunFolder
 
-# %% ../../nbs/lib/store/status.ipynb #281b4643
+# %% ../../nbs/lib/store/status.ipynb #abf50571
 STATUS_FORMAT = 1
 INTERVAL = 0.5  # seconds between writes, within one phase
 ENDINGS = ("finished", "stopped", "failed")
@@ -38,6 +38,7 @@ class Progress(TypedDict, total=False):
     plan: dict[str, str]
     engine: str
     processes: int
+    replays: int  # how many passes were replayed
     memory: dict[str, list[int]]  # by kind: bytes used, and in all
     heartbeat: float
     pid: int

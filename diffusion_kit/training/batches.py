@@ -5,12 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/batches.ipynb #89e4994c
+# %% ../../nbs/lib/training/batches.ipynb #6ae983d5
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from diffusion_kit.data.cache import Tensors
 from diffusion_kit.objectives import NoisedBatch, Objective
@@ -53,10 +55,33 @@ def make_batch(encodings: Encodings, objective: Objective, examples: Sequence[Ex
         extra=family.extra_inputs([sample.item for sample in samples], samples[0].shape),
     )
 
-# %% ../../nbs/lib/training/batches.ipynb #da4bd913
+# %% ../../nbs/lib/training/batches.ipynb #37dc91f4
+class Batches:
+    def __init__(self, encodings: Encodings) -> None:
+        self.encodings = encodings
+        self.device = encodings.components.device
+        self.objective = encodings.family.objective()
+        self.ahead: tuple[Sequence[Example], Batch] | None = None
+
+    def _on_host(self, examples: Sequence[Example]) -> Batch:
+        batch = make_batch(self.encodings, self.objective, examples)
+        return tree_map(Tensor.pin_memory, batch) if self.device.type == "cuda" else batch
+
+    def prepare(self, examples: Sequence[Example]) -> None:
+        with suppress(Exception):  # it must not spoil the update that is under way; it will come again at its own time
+            self.ahead = examples, self._on_host(examples)
+
+    def __call__(self, examples: Sequence[Example]) -> Batch:
+        "On the device."
+        is_ready = self.ahead and [e.address for e in self.ahead[0]] == [e.address for e in examples]
+        batch = self.ahead[1] if self.ahead and is_ready else self._on_host(examples)
+        return tree_map(lambda tensor: tensor.to(self.device, non_blocking=self.device.type == "cuda"), batch)
+
+# %% ../../nbs/lib/training/batches.ipynb #6ca7babd
 def losses(components: Components, batch: Batch) -> Tensor:
     "One for each example. `batch` is on the device."
     inputs = conditioning(components, batch.text) | batch.extra
-    with components.autocast():
-        prediction = components.family.predict(components.denoiser, batch.noised.noisy, batch.noised.timesteps, inputs)
+    noisy = batch.noised.noisy if components.needs_autocast else batch.noised.noisy.to(components.dtype)
+    with components.pass_autocast():
+        prediction = components.family.predict(components.denoiser, noisy, batch.noised.timesteps, inputs)
     return batch.noised.losses(prediction, batch.mask) * batch.weights

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/learner.ipynb #d289e78e
+# %% ../../nbs/lib/training/learner.ipynb #20d8d9ec
 import math
 import time
 from collections.abc import Callable
@@ -15,8 +15,8 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from accelerate.utils import send_to_device
 from accelerate.utils.memory import clear_device_cache
+from torch._dynamo.exc import BackendCompilerFailed
 
 from diffusion_kit.ema import EMA
 from diffusion_kit.engines.deepspeed import Zero
@@ -26,14 +26,16 @@ from diffusion_kit.engines.ladder import Split, is_out_of_memory, next_rung
 from diffusion_kit.engines.optimizers import OPTIMIZERS, make_scheduler
 from diffusion_kit.errors import UserError, a_few
 from diffusion_kit.methods.base import Method
-from diffusion_kit.planning.memory import Placement
+from diffusion_kit.planning.memory import FP32_BYTES, Placement
 from diffusion_kit.runtime.encodings import Encodings
 from diffusion_kit.step import StepResult
-from diffusion_kit.store.checkpoints import Checkpoint, Groups, save_checkpoint
+from diffusion_kit.store.checkpoint_writer import CheckpointWriter
+from diffusion_kit.store.checkpoints import Checkpoint, Groups
 from diffusion_kit.store.folder import RunFolder
-from diffusion_kit.training.batches import Batch, losses, make_batch
+from diffusion_kit.training.batches import Batches, losses
 from diffusion_kit.training.examples import Example, Examples, micro_batches
 from diffusion_kit.update.passes import Pass, Passes, share_of
+from diffusion_kit.update.replay import Replay
 
 # %% ../../nbs/lib/training/learner.ipynb #62e8424f
 T = TypeVar("T")
@@ -64,7 +66,7 @@ def _diagnosis(number: int, examples: list[Example], lr: float, precision: str) 
         f"It has not reached the weights. Most likely {cause}."
     )
 
-# %% ../../nbs/lib/training/learner.ipynb #b5048613
+# %% ../../nbs/lib/training/learner.ipynb #24ef844f
 class Learner:
     def __init__(
         self,
@@ -84,7 +86,7 @@ class Learner:
         self.placement = placement
         self.group = group
         self.note = note
-        self.objective = method.family.objective()
+        self.batches = Batches(encodings)
         self.parameters = self.components.trainable()
         self.metrics = checkpoint.metrics() if checkpoint else []
         self.saved_at = len(self.metrics)
@@ -99,7 +101,13 @@ class Learner:
                 checkpoint.load_into({"weights": self.parameters, **self._average()})
             if checkpoint and self.ema:
                 self.ema.load_state_dict(self.ema.state_dict() | {"updates": checkpoint.step})
+        each = FP32_BYTES * (2 if settings.ema else 1) + OPTIMIZERS[placement.optimizer].state_bytes
+        size = each * sum(p.numel() for p in self.parameters.values())
+        self.writer = CheckpointWriter(RunFolder(settings.out).checkpoints, settings.keep_checkpoints, size)
+        if settings.compile:
+            self.components.compile()
         self.engine = self._make_engine()
+        self.replay = Replay(self.components.live, note) if placement.replay else None
         self.optimizer = self.engine.optimizer.optimizer
         self.optimizer.register_step_pre_hook(lambda *_: setattr(self, "is_consistent", False))
         self.step = self.engine.make_step(
@@ -107,6 +115,7 @@ class Learner:
             scheduler=make_scheduler(settings, self.optimizer, len(self.metrics)),
             after_update=[self._after_update] if method.adjusts or settings.ema else [],
             scaler=torch.amp.GradScaler(self.components.device.type, enabled=placement.precision == "fp16"),
+            replay=self.replay or False,
         )
         if checkpoint:
             self.step.load_state_dict(checkpoint.state)
@@ -116,9 +125,10 @@ class Learner:
         self._take(replace(placement.split, micro_batch=min(placement.split.micro_batch, own_share)))
 
     def _make_engine(self) -> Engine:
-        optimizer = OPTIMIZERS[self.placement.optimizer](
-            self.parameters, self.method.rate_of, self.settings.weight_decay
-        )
+        # A whole model's gradients are better made afresh: they then take the place of the activations.
+        flat = self.settings.is_lean and not self.method.learns_all and not self.settings.deepspeed
+        kind = OPTIMIZERS[self.placement.optimizer]
+        optimizer = kind(self.parameters, self.method.rate_of, self.settings.weight_decay, flat)
         parts = self.components.live, partial(losses, self.components), optimizer, self.group, self.components.device
         if not self.settings.deepspeed:
             return Ddp(*parts) if self.group.size > 1 else Engine(*parts)
@@ -142,7 +152,7 @@ class Learner:
         self.lr_share = rates["lr"] / rates["initial_lr"]
         for redraw in REDRAWS:
             examples = self.examples.of_update(number - 1, redraw)
-            result = self._within_memory(examples)
+            result = self._step_somehow(examples)
             self.is_consistent = True
             if result.updated:
                 break
@@ -157,25 +167,47 @@ class Learner:
             self.note(f"Update {number} gave a loss that is not finite, and was done again with other noise.")
         self.metrics.append(line | {"seconds": round(time.perf_counter() - began, 4)})
 
-    def _batch(self, examples: list[Example]) -> Batch:
-        return send_to_device(make_batch(self.encodings, self.objective, examples), self.components.device)
-
-    def _passes(self, examples: list[Example]) -> Passes:
+    def _own_batches(self, examples: list[Example]) -> list[list[Example]]:
         "Class pictures are shared out like the others, so that even a batch of one keeps two processes busy."
         share = share_of(len(examples), self.group.rank, self.group.size)
         size = 1 if self.split.class_apart else self.split.micro_batch * len(self.examples.pools)
-        batches = micro_batches(examples[share.start : share.stop], size)
-        own = [Pass(partial(self._batch, batch), len(batch)) for batch in batches]
-        return Passes(own or [Pass(partial(self._batch, examples[:1]), 1, weight=0.0)], self.settings.batch_size)
+        return list(micro_batches(examples[share.start : share.stop], size))
 
-    def _within_memory(self, examples: list[Example]) -> StepResult:
+    def _prepare_next(self) -> None:
+        following = len(self.metrics) + 1
+        if following < self.settings.steps and (batches := self._own_batches(self.examples.of_update(following))):
+            self.batches.prepare(batches[0])
+
+    def _passes(self, examples: list[Example]) -> Passes:
+        own = [Pass(partial(self.batches, batch), len(batch)) for batch in self._own_batches(examples)]
+        own = own or [Pass(partial(self.batches, examples[:1]), 1, weight=0.0)]
+        measure = partial(self.method.measure, self.components) if self.method.adjusts else None
+        return Passes(own, self.settings.batch_size, self._prepare_next, measure)
+
+    def _step_somehow(self, examples: list[Example]) -> StepResult:
+        "An update that fails for want of memory or of a compiler is done again in a plainer way."
         while True:
+            self.passes = self._passes(examples)
             try:
-                return self.step(self._passes(examples), self.engine.losses)
+                return self.step(self.passes, self.engine.losses)
+            except BackendCompilerFailed as error:
+                if self.group.size > 1:
+                    raise UserError(f"The blocks could not be compiled. Resume without `compile`. {error}") from error
+                self.note(f"The blocks could not be compiled, so they run as they are: {str(error).splitlines()[0]}")
+                self.components.compile(on=False)
+                continue
             except Exception as error:
                 if not (self.is_consistent and is_out_of_memory(error)):
                     raise
-            self._go_down_a_rung()  # outside the `except`, whose traceback would keep the activations alive
+            # Outside the `except`, whose traceback would keep the activations alive.
+            if self.group.size > 1 or not self.free_replays_memory():
+                self._go_down_a_rung()
+
+    def free_replays_memory(self) -> bool:
+        "False if there was none to free."
+        was_on = bool(self.replay and self.replay.give_up("memory is too tight for their pool"))
+        clear_device_cache(garbage_collection=True)
+        return was_on
 
     def _go_down_a_rung(self) -> None:
         rung = next_rung(self.split, bool(self.settings.class_prompt))
@@ -190,12 +222,13 @@ class Learner:
                 "other models are loaded, or resume on a larger GPU, or start a run with a lower `resolution`."
             )
         self.components.unload_encoders()
-        clear_device_cache(garbage_collection=True)
         self.note(f"Out of memory: going on with {rung.change_from(self.split)}. The updates stay the same.")
         self._take(rung)
 
     def _after_update(self) -> None:
-        self.figures = self.method.after_update(self.components, self.lr_share)
+        if self.passes.measure:
+            measured = self.passes.measured or self.passes.measure().tolist()
+            self.figures = self.method.adjust(self.components, measured, self.lr_share)
         if self.ema:
             self.ema.update()
 
@@ -204,17 +237,18 @@ class Learner:
     def _average(self) -> Groups:
         return {"ema": dict(zip(self.parameters, self.ema.state_dict()["shadows"], strict=True))} if self.ema else {}
 
-    def save(self) -> None:
-        "A checkpoint, unless this step has one."
+    def save(self, behind: bool = False) -> None:
+        "A checkpoint, unless this step has one. It is on the disk afterwards, unless it may be written `behind`."
 
         def write(groups: Groups) -> None:
-            folder = RunFolder(self.settings.out).checkpoints
-            groups = {**groups, **self._average()}
-            save_checkpoint(folder, done, groups, self.step.state_dict(), self.metrics, self.settings.keep_checkpoints)
+            self.writer.write(done, {**groups, **self._average()}, self.step.state_dict(), self.metrics, behind)
 
         if (done := len(self.metrics)) > self.saved_at:
             self.engine.save(done, write)
             self.saved_at = done
+        if not behind:
+            with self.group.together():
+                self.writer.wait()
 
     def evaluate(self, action: Callable[[], T]) -> T:
         "The leader does `action` with the whole model, averaged if there is an average. All get the answer."
@@ -224,12 +258,23 @@ class Learner:
                 answer = action()
         return self.group.broadcast(answer)
 
+    def with_room(self, action: Callable[[], T]) -> T:
+        "If `action` runs out of memory beside the replays' pool, the pool goes, and it is tried again."
+        try:
+            return action()
+        except Exception as error:
+            if not (is_out_of_memory(error) and self.replay and self.replay.is_on):
+                raise
+        self.free_replays_memory()
+        return action()
+
     def validation_loss(self) -> float:
         batches = micro_batches(self.examples.for_validation(), self.split.micro_batch)
         with self.components.evaluating():
-            return torch.cat([losses(self.components, self._batch(batch)) for batch in batches]).mean().item()
+            return torch.cat([losses(self.components, self.batches(batch)) for batch in batches]).mean().item()
 
     def close(self) -> None:
         "Let go of the tensors now: a notebook keeps a failed cell's traceback, and with it this object."
+        self.writer.close()
         self.engine.exits.close()
-        vars(self).update(parameters={}, engine=None, optimizer=None, ema=None, step=None)
+        vars(self).update(parameters={}, engine=None, optimizer=None, ema=None, step=None, replay=None)

@@ -110,7 +110,7 @@ def _problem_notes(problems: list[Problem]) -> Iterator[str]:
     if (more := len(problems) - MOST_NOTES) > 0:
         yield f"See data-warnings.txt in the run's folder for {plural(more, 'more warning')}."
 
-# %% ../../nbs/lib/training/plan.ipynb #a63c587f
+# %% ../../nbs/lib/training/plan.ipynb #469af8c7
 def make_plan(
     config: Config, progress: bool = False, group: Group | None = None, hardware: Hardware | None = None
 ) -> Plan:
@@ -158,7 +158,7 @@ def make_plan(
     if not saved:
         check_disk(needs, folder.path, notes.append)
     notes += _problem_notes(dataset.problems)
-    summary = describe_placement(footprint, placement, needs)
+    summary = describe_placement(footprint, placement, needs, len(set(dataset.pool.shapes)))
     return Plan(settings, dataset, identity, placement, method, before, notes, summary)
 
 # %% ../../nbs/lib/training/plan.ipynb #934b960b

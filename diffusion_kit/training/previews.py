@@ -5,8 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/previews.ipynb #496f760d
-from functools import cached_property
+# %% ../../nbs/lib/training/previews.ipynb #e13f303a
+import operator
+from collections.abc import Callable
+from functools import cached_property, partial
 
 from diffusion_kit.data.clips import save_sample
 from diffusion_kit.data.prepared import view
@@ -20,7 +22,7 @@ from diffusion_kit.store.folder import by_step, step_name
 from diffusion_kit.store.previews import PreviewFolder
 from diffusion_kit.store.status import Status
 
-# %% ../../nbs/lib/training/previews.ipynb #05fcc4ec
+# %% ../../nbs/lib/training/previews.ipynb #caf923f2
 MOST_REFERENCES = 200  # training pictures to score against
 
 
@@ -53,14 +55,15 @@ class Previews:
     def exist(self, step: int) -> bool:
         return step in by_step(self.status.folder.previews)
 
-    def draw(self, step: int) -> None:
+    def draw(self, step: int, run: Callable[[Callable[[], None]], None] = operator.call) -> None:
+        "`run` may try the drawing more than once."
         if not self.dataset.preview_prompts:
             return
         previews = self.status.folder.previews
         self.status.publish(previewing=True)
         try:
             previews.mkdir(exist_ok=True)
-            write_folder(previews / step_name(step), lambda new: self._fill(PreviewFolder(new), step))
+            run(partial(write_folder, previews / step_name(step), lambda new: self._fill(PreviewFolder(new), step)))
         except _Abandoned:
             pass
         except Exception as error:
@@ -84,4 +87,4 @@ class Previews:
             folder.scores_file.write_bytes(json_bytes(self.scorer(pictures)))
         if step and not self.method.learns_all:
             weights = self.encodings.components.trainable()
-            self.method.write({name: p.detach().cpu() for name, p in weights.items()}, folder.path)
+            self.method.write({name: p.detach().to("cpu", copy=True) for name, p in weights.items()}, folder.path)

@@ -20,7 +20,7 @@ from diffusion_kit.training.previews import Previews
 def is_due(trainer: Trainer, every: int | None) -> bool:
     return bool(every and (trainer.step % every == 0 or trainer.step == trainer.config.steps))
 
-# %% ../../nbs/lib/training/routine.ipynb #0ce1d7ac
+# %% ../../nbs/lib/training/routine.ipynb #5dc36ef9
 def _plain(value: object) -> object:
     "A callback may log a tensor or a numpy number."
     return value.tolist() if hasattr(value, "tolist") else str(value)
@@ -40,7 +40,7 @@ class Logging(Callback):
     def on_update(self, trainer: Trainer) -> None:
         learner = self.learner
         if learner.examples.held_out.items and is_due(trainer, trainer.config.validate_every):
-            loss = learner.evaluate(learner.validation_loss)
+            loss = learner.evaluate(lambda: learner.with_room(learner.validation_loss))
             trainer.record["val_loss"] = loss if math.isfinite(loss) else None
         with learner.group.together():
             try:
@@ -56,7 +56,7 @@ class Logging(Callback):
             for callback in self.users:
                 callback.on_end(trainer)
 
-# %% ../../nbs/lib/training/routine.ipynb #fe47cf09
+# %% ../../nbs/lib/training/routine.ipynb #df88e127
 @dataclass
 class Saving(Callback):
     learner: Learner
@@ -64,14 +64,20 @@ class Saving(Callback):
 
     def on_start(self, trainer: Trainer) -> None:
         steps = self.learner.settings.steps
-        self.status.report("training", trainer.step, steps, step=trainer.step, loss=trainer.record.get("loss"))
+        replays = self.learner.replay.replays if self.learner.replay else 0
+        self.status.report(
+            "training", trainer.step, steps, step=trainer.step, loss=trainer.record.get("loss"), replays=replays
+        )
 
     def on_update(self, trainer: Trainer) -> None:
         self.on_start(trainer)
-        if self.learner.group.broadcast(
-            self.status.requested("save") or is_due(trainer, trainer.config.checkpoint_every)
+        every, writer, group = trainer.config.checkpoint_every, self.learner.writer, self.learner.group
+        with group.together():
+            writer.poll()
+        if group.broadcast(
+            self.status.requested("save") or (writer.is_due if every is None else is_due(trainer, every))
         ):
-            self.learner.save()
+            self.learner.save(behind=trainer.step < self.learner.settings.steps)
 
     def on_end(self, trainer: Trainer) -> None:
         self.status.report("saving")
@@ -87,6 +93,6 @@ class Previewing(Callback):
         every = trainer.config.preview_every
         wanted = self.previews.status.requested("preview") or is_due(trainer, every)
         if self.learner.group.broadcast(wanted and every and not self.previews.exist(trainer.step)):
-            self.learner.evaluate(lambda: self.previews.draw(trainer.step))
+            self.learner.evaluate(lambda: self.previews.draw(trainer.step, self.learner.with_room))
 
     on_start = on_update  # a resume draws the preview that its stop cut short

@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = ['train', 'Trainer']
 
-# %% ../../nbs/lib/training/trainer.ipynb #4b3506ec
+# %% ../../nbs/lib/training/trainer.ipynb #f241b7ae
 import signal
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 
 from diffusion_kit.config import Config
 from diffusion_kit.engines.deepspeed import require_deepspeed
+from diffusion_kit.engines.determinism import deterministic_kernels
 from diffusion_kit.engines.group import Group, find_group, is_launched
 from diffusion_kit.engines.hardware import memory_use
 from diffusion_kit.engines.ladder import is_out_of_memory
@@ -93,7 +94,7 @@ def _get_ready(plan: Plan, previews: Previews, checkpoint: Checkpoint | None, gr
             previews.draw(0)
     return Learner(method, encodings, examples, plan.placement, group, checkpoint, status.note)
 
-# %% ../../nbs/lib/training/trainer.ipynb #4005845d
+# %% ../../nbs/lib/training/trainer.ipynb #2228e5d9
 def _train_to_checkpoint(
     plan: Plan, previews: Previews, checkpoint: Checkpoint | None, callbacks: list[Callback], group: Group
 ) -> int:
@@ -127,7 +128,7 @@ def _run(plan: Plan, checkpoint: Checkpoint | None, status: Status, callbacks: l
     done = checkpoint.step if checkpoint else 0
     components = Components(family, placement.hardware.device, placement.precision, placement.quantize)
     try:
-        with closing(components):
+        with closing(components), deterministic_kernels() if plan.settings.deterministic else nullcontext():
             if done < steps:
                 previews = Previews(plan.method, Encodings(components), plan.dataset, status)
                 done = _train_to_checkpoint(plan, previews, checkpoint, callbacks, group)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from diffusion_kit.errors import UserError
 
-# %% ../../nbs/lib/update/passes.ipynb #a2a67719
+# %% ../../nbs/lib/update/passes.ipynb #a360bcd0
 LossFn = Callable[[Any], Tensor]
 
 
@@ -28,6 +28,9 @@ class Pass(NamedTuple):
 class Passes:
     own: list[Pass]
     count: int  # what the sum of all the processes' losses is divided by
+    meanwhile: Callable[[], object] = lambda: None  # work for the host, once the device has all the passes
+    measure: Callable[[], Tensor] | None = None  # numbers about the new weights, for the hooks
+    measured: list[float] | None = None  # those numbers, if they could be read in the update's one wait
 
 
 def summed_loss(losses: Tensor, size: int) -> Tensor:

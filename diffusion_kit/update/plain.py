@@ -5,61 +5,118 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/update/plain.ipynb #2e07b626
+# %% ../../nbs/lib/update/plain.ipynb #48b620ba
 import math
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
+from diffusion_kit.update.flat import FlatParameters, PinnedGradients
 from diffusion_kit.update.passes import LossFn, Pass, summed_loss
+from diffusion_kit.update.replay import Replay
 
-# %% ../../nbs/lib/update/plain.ipynb #186c9260
+# %% ../../nbs/lib/update/plain.ipynb #8a084be7
 class Outcome(NamedTuple):
     loss_sum: float  # over all processes
     grad_norm: float  # before clipping
+    measured: list[float] | None = None  # what the update's `measure` gave, if that came in the same wait
 
     @property
     def is_finite(self) -> bool:
         return math.isfinite(self.loss_sum) and math.isfinite(self.grad_norm)
 
-
+# %% ../../nbs/lib/update/plain.ipynb #bfff8799
 class PlainBackend:
-    def __init__(self, model: nn.Module, optimizer: Any, max_grad_norm: float | None, accelerator: Any) -> None:
+    def __init__(
+        self, model: nn.Module, optimizer: Any, max_grad_norm: float | None, accelerator: Any, replay: Replay | None
+    ) -> None:
         self.model = model
         self.optimizer = optimizer
         self.max_grad_norm = max_grad_norm
         self.accelerator = accelerator
+        self.replay = replay if replay and replay.is_on else None
+        has_ddp = any(isinstance(layer, nn.parallel.DistributedDataParallel) for layer in model.modules())
+        is_shared = accelerator and accelerator.num_processes > 1
+        self.averages = is_shared and (self.replay or not has_ddp)
+        self.flat_groups: list[FlatParameters] = getattr(optimizer, "flat_groups", [])  # the trainer's may have these
+        self.pinned = None
+        if (self.replay or self.averages) and not self.flat_groups:
+            self.pinned = PinnedGradients([p for p in self._parameters() if p.requires_grad])
 
-    def clear(self) -> None:
-        self.optimizer.zero_grad()
+    def _parameters(self) -> list[Tensor]:
+        return [p for group in self.optimizer.param_groups for p in group["params"]]
+
+    def begin(self) -> None:
+        for group in self.flat_groups:
+            group.zero_grad()
+        if self.pinned:
+            self.pinned.zero()
+        self.end()
+        if self.replay:
+            self.replay.check()
+
+    def end(self) -> None:
+        "Gradients that are made afresh by each update are freed in between."
+        if not self.pinned and not self.flat_groups:
+            self.optimizer.zero_grad()
 
     def accumulate(self, loss_fn: LossFn, passes: list[Pass], factor: float, ends: bool) -> list[Tensor]:
         "Adds `factor` times each pass's loss to the gradient. Processes share theirs if this `ends` the update."
         sums = []
         for one in passes:
-            shares = not self.accelerator or (ends and one is passes[-1])
-            with nullcontext() if shares else self.accelerator.no_sync(self.model):
-                with self.accelerator.autocast() if self.accelerator else nullcontext():
-                    loss = summed_loss(loss_fn(one.make_input()), one.size) * one.weight
-                (loss * factor).backward()
-            sums.append(loss.detach())
+            syncs = not self.accelerator or (ends and one is passes[-1] and not self.averages)
+            work = partial(self._work, loss_fn, one.size)
+            with nullcontext() if syncs else self.accelerator.no_sync(self.model):
+                if self.replay:  # the factor holds the loss scale, which changes, so it is an input
+                    inputs = one.make_input(), torch.full((), factor * one.weight, device=self.replay.device)
+                    loss = self.replay(work, inputs, name=loss_fn)
+                else:
+                    loss = work((one.make_input(), factor * one.weight))
+            sums.append(loss if one.weight else loss * 0)
         return sums
 
-    def finish(self, loss_sum: Tensor, divisor: float) -> Outcome:
+    def _work(self, loss_fn: LossFn, size: int, inputs: tuple[Any, Tensor | float]) -> Tensor:
+        batch, factor = inputs
+        with self.accelerator.autocast() if self.accelerator else nullcontext():
+            loss = summed_loss(loss_fn(batch), size)
+        (loss * factor).backward()
+        return loss.detach()
+
+    def finish(self, loss_sum: Tensor, divisor: float, measure: Callable[[], Tensor] | None = None) -> Outcome:
         "Divides the gradient by `divisor` and, if all is finite, clips it and steps."
-        learning = [p for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None]
-        gradients = [p.grad for p in learning]
-        if divisor != 1 and gradients:
-            torch._foreach_mul_(gradients, 1 / divisor)
-        norm = nn.utils.get_total_norm(gradients)
-        outcome = Outcome(*torch.stack([loss_sum, norm.to(loss_sum)]).tolist())
+        gradients = [p.grad for p in self._parameters() if p.grad is not None]
+        if self.averages:
+            for flat in self.pinned.flats if self.pinned else gradients:
+                dist.all_reduce(flat)
+            divisor *= self.accelerator.num_processes
+        norm = nn.utils.get_total_norm(gradients).to(loss_sum) / divisor
+        numbers = torch.stack([loss_sum, norm])
+        if measure and self.optimizer.defaults.get("fused"):
+            # A fused optimizer can skip a bad update by itself. So it steps first, and all is read in one wait.
+            self._unscale_and_clip(gradients, norm, divisor)
+            self.optimizer.found_inf = 1 - numbers.isfinite().all().float()
+            self.optimizer.step()
+            del self.optimizer.found_inf
+            loss, grad_norm, *measured = torch.cat([numbers, measure()]).tolist()
+            return Outcome(loss, grad_norm, measured)
+        outcome = Outcome(*numbers.tolist())
         if outcome.is_finite:
-            if self.max_grad_norm and outcome.grad_norm > self.max_grad_norm:
-                nn.utils.clip_grads_with_norm_(learning, self.max_grad_norm, norm)
+            if divisor != 1 or outcome.grad_norm > (self.max_grad_norm or math.inf):
+                self._unscale_and_clip(gradients, norm, divisor)
             self.optimizer.step()
         return outcome
+
+    def _unscale_and_clip(self, gradients: list[Tensor], norm: Tensor, divisor: float) -> None:
+        "Both in one pass over the gradients."
+        limit = self.max_grad_norm or math.inf
+        factor = torch.where(norm > limit, limit / (norm + 1e-6), 1.0) / divisor
+        for device in {gradient.device for gradient in gradients}:
+            torch._foreach_mul_([gradient for gradient in gradients if gradient.device == device], factor.to(device))
 
     def editing(self) -> AbstractContextManager[Any]:
         "Inside this, the weights can be read and changed."

@@ -30,7 +30,7 @@ def gathered(parameters: Iterable[nn.Parameter], edited: bool = True) -> Abstrac
         return deepspeed.zero.GatheredParameters(sliced, modifier_rank=0 if edited else None)
     return nullcontext()
 
-# %% ../../nbs/lib/update/zero.ipynb #7e667d04
+# %% ../../nbs/lib/update/zero.ipynb #39430127
 class ZeroBackend:
     def __init__(self, max_grad_norm: float | None, accelerator: Any) -> None:
         self.accelerator = accelerator
@@ -42,13 +42,15 @@ class ZeroBackend:
         self.zero.check_grad_overflow = True
         self.learning = [p for p in self.engine.module.parameters() if p.requires_grad]
 
-    def clear(self) -> None:
-        "DeepSpeed has done so when it stepped."
+    def begin(self) -> None:
+        self.zero.override_loss_scale(1.0)
+
+    def end(self) -> None:
+        "DeepSpeed has freed the gradients when it stepped."
 
     def accumulate(self, loss_fn: LossFn, passes: list[Pass], factor: float, ends: bool) -> list[Tensor]:
         counts = self.accelerator.gather(torch.tensor([len(passes)], device=self.accelerator.device))
         passes = padded(passes, int(counts.max()))
-        self.zero.override_loss_scale(1.0)
         sums = []
         for one in passes:
             self.engine.set_gradient_accumulation_boundary(ends and one is passes[-1])
@@ -59,7 +61,7 @@ class ZeroBackend:
             sums.append(loss.detach())
         return sums
 
-    def finish(self, loss_sum: Tensor, divisor: float) -> Outcome:
+    def finish(self, loss_sum: Tensor, divisor: float, measure: object = None) -> Outcome:
         self.zero.override_loss_scale(divisor)
         self.engine.step()
         return Outcome(loss_sum.item(), math.inf if self.zero.overflow else float(self.engine.get_global_grad_norm()))

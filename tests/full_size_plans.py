@@ -1,0 +1,101 @@
+"""Plans for the real architectures on described devices, and their models as tensors with shapes and no numbers."""
+
+import copy
+import tempfile
+import weakref
+from functools import cache
+from pathlib import Path
+
+import torch
+from full_size import build
+from helpers import clip, dataset
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from diffusion_kit import Config
+from diffusion_kit.engines.hardware import describe_device
+from diffusion_kit.runtime.components import Components
+from diffusion_kit.training.plan import make_plan
+
+GB = 2**30
+DEVICES = {
+    "T4": describe_device("cuda", "Tesla T4", 14.7 * GB, 7),
+    "P100": describe_device("cuda", "Tesla P100", 15.9 * GB, 6),
+    "L4": describe_device("cuda", "NVIDIA L4", 22 * GB, 8),
+    "A100": describe_device("cuda", "NVIDIA A100", 39.5 * GB, 8),
+    "H100": describe_device("cuda", "NVIDIA H100", 79 * GB, 9),
+    "MPS": describe_device("mps", "Apple's GPU", 10.7 * GB),
+    "CPU": describe_device("cpu", "the CPU", 24 * GB),
+    "large CPU": describe_device("cpu", "the CPU", 500 * GB),
+    "bare T4": describe_device("cuda", "Tesla T4", 14.7 * GB, 7, bitsandbytes=False),
+}
+ROOT = tempfile.TemporaryDirectory()
+
+
+@cache
+def _inputs(model):
+    root = Path(ROOT.name)
+    build(root / model, weights=False)
+    return root / model, clip(root / "a.mp4", range(200)) if model == "cogvideox" else dataset(
+        1, root / "photos", [(1024, 1024)]
+    )
+
+
+def planned(device, model, method="lora", **changes):
+    folder, data = _inputs(model)
+    return make_plan(Config(method=method, model=folder, data=data, prompt="sks", **changes), hardware=DEVICES[device])
+
+
+def fake_components(method, precision, mode):
+    "With what learns attached. Use them inside `mode`, a FakeTensorMode."
+    family = method.family
+    components = Components(family, torch.device("cpu"), precision)
+    network = copy.deepcopy(family.source.outline(family.denoiser))
+    components.live[family.denoiser] = network.requires_grad_(method.learns_all).train()
+    components.needs_autocast |= method.learns_all
+    method.attach(components)
+    with mode:
+        for layer in network.modules():
+            for held in (layer._parameters, layer._buffers):
+                for key, old in held.items():
+                    if old is not None:
+                        dtype = components.dtype if old.is_floating_point() and not old.requires_grad else old.dtype
+                        held[key] = torch.empty(old.shape, dtype=dtype, requires_grad=old.requires_grad)
+    return components
+
+
+class PeakMemory(TorchDispatchMode):
+    "The most bytes that tensors made inside it held at once."
+
+    def __init__(self):
+        super().__init__()
+        self.sizes, self.peak = {}, 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        for tensor in tree_leaves(result):
+            if torch.is_tensor(tensor) and not operation.is_view:
+                storage = tensor.untyped_storage()
+                self.sizes[storage._cdata] = storage.nbytes()
+                weakref.finalize(storage, self.sizes.pop, storage._cdata, None)
+        self.peak = max(self.peak, sum(self.sizes.values()))
+        return result
+
+
+def fake_batch(plan):
+    "One picture's, from an empty cache entry of the right shapes."
+    from diffusion_kit.objectives import NoisedBatch
+    from diffusion_kit.runtime.encodings import TextInputs
+    from diffusion_kit.training.batches import Batch
+
+    family, pool = plan.method.family, plan.dataset.pool
+    cached = {}
+    for name, encoder in family.text_encoders.items():
+        config = family.source.outline(name).config
+        states = torch.ones(1, encoder.length, family.denoiser_config.get("cap_feat_dim", config.hidden_size))
+        cached[name] = encoder.collate([{"states": states, "prompt_embeds": states, "pooled": states[:, 0]}])
+    noisy = torch.ones(family.noise_shape(plan.settings.size))
+    noisy = noisy.transpose(1, 2) if noisy.ndim == 5 else noisy
+    one = torch.ones(1)
+    text = TextInputs({}, cached, one.bool())
+    return Batch(NoisedBatch(noisy, one, noisy, one), one, one, text, family.extra_inputs(pool.items, pool.shapes[0]))
