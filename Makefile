@@ -7,7 +7,7 @@ COLAB_PYTHON ?= $(shell for p in python3.13 $$HOME/.pyenv/versions/3.13*/bin/pyt
 COLAB_TORCH ?= torch==2.11.0
 BIN := .venv/bin
 
-.PHONY: lab demo test test-full test-colab lint export bench dist practice-models clean
+.PHONY: lab demo test test-full test-long test-colab lint export bench dist practice-models clean
 
 lab: .venv/.lab
 	@$(BIN)/python scripts/lab.py $(PORT)
@@ -20,10 +20,13 @@ test: lint
 	$(BIN)/pytest -q -n 2 -m "not slow"
 
 test-full: .venv/.dev .venv/.lab .venv/.deepspeed
-	$(BIN)/pytest -q -n 2 -m "slow and not colab"
+	$(BIN)/pytest -q -n 2 -m "slow and not colab and not long"
 	$(MAKE) test-colab
 
-test-colab: .venv/.dev .venv-colab/.made
+test-long: .venv/.dev
+	$(BIN)/pytest -q -m long
+
+test-colab: .venv/.dev .venv-colab/.made .venv-old/.made
 	$(BIN)/pytest -q -m colab
 
 lint: .venv/.dev
@@ -48,7 +51,7 @@ practice-models: .venv/.dev
 	$(BIN)/jupyter execute --timeout=-1 nbs/rebuild/practice_models.ipynb nbs/rebuild/untrained_models.ipynb
 
 clean:
-	rm -rf .venv .venv-colab build dist *.egg-info
+	rm -rf .venv .venv-colab .venv-old build dist *.egg-info
 
 # A cloud image usually has a torch that matches its driver. If so, the environment is made to see it.
 .venv/.made:
@@ -71,4 +74,11 @@ clean:
 	$(COLAB_PYTHON) -m venv .venv-colab
 	.venv-colab/bin/pip install "$(COLAB_TORCH)" || .venv-colab/bin/pip install "$(or $(TORCH),torch)"
 	.venv-colab/bin/pip install -r $< nbclient pytest
+	@touch $@
+
+# The oldest libraries that exports are tested with. It takes the rest from .venv.
+.venv-old/.made: .venv/.dev
+	$(BIN)/python -m venv .venv-old
+	$(BIN)/python -c 'import site; print(site.getsitepackages()[0])' > "$$(echo .venv-old/lib/*/site-packages)/rest.pth"
+	.venv-old/bin/pip install transformers==4.57.1 diffusers==0.36.0 peft==0.17.1
 	@touch $@

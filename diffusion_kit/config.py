@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Config']
 
-# %% ../nbs/lib/config.ipynb #02ca6822
+# %% ../nbs/lib/config.ipynb #08445b6d
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -17,10 +18,12 @@ from typing import Annotated, Any, Literal, Self, cast, get_args, get_origin
 import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, ValidationInfo, field_validator
 
-from diffusion_kit.errors import UserError, did_you_mean
-from diffusion_kit.files import RUN_MARKER, digest, require_format, write_file
-from diffusion_kit.text import one_line
+from diffusion_kit.errors import UserError, did_you_mean, warn
+from diffusion_kit.files import RUN_MARKER, digest, require_format, with_retries, write_file
+from diffusion_kit.kohya import read_kohya
+from diffusion_kit.text import CaptionLines, one_line, require_encoding, typed_path
 from diffusion_kit.toml_file import read_toml
+from diffusion_kit.translation import translated
 
 # %% ../nbs/lib/config.ipynb #32c55e1c
 CONFIG_FORMAT = 2
@@ -49,7 +52,7 @@ def setting(default: Any, group: str, text: str, **more: Any) -> Any:
     facts: dict[str, Any] = {name: more.pop(name) for name in ("on_resume", "only", "follows") if name in more}
     return Field(default, description=text, json_schema_extra={"group": group, **facts}, **more)
 
-# %% ../nbs/lib/config.ipynb #2cf4c977
+# %% ../nbs/lib/config.ipynb #f2743793
 PATHS = (
     "model",
     "data",
@@ -61,14 +64,23 @@ PATHS = (
     "base_model",
     "init_lora",
     "init_embedding",
+    "start_from",
 )
 SECRET = re.compile(r"hf_[A-Za-z0-9]{30,}")  # a Hugging Face access token
 
 
-def _plain_paths(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_plain_paths(item) for item in value]
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+def _plain_path(value: Any) -> Any:
+    if not isinstance(value, str | os.PathLike):
+        return value
+    text = typed_path(os.fspath(value))
+    if re.search(r"[\ud800-\udfff]", text):
+        raise ValueError("its name is not UTF-8, so it could not be saved; rename it")
+    return text
+
+
+def _plain_paths(entries: Sequence[Any]) -> list[Any]:
+    "A list of pictures, some of them paired with a caption."
+    return [[*map(_plain_path, e[:1]), *e[1:]] if isinstance(e, list | tuple) else _plain_path(e) for e in entries]
 
 
 def _caption_pairs(entries: list[Any]) -> dict[str, str]:
@@ -83,21 +95,24 @@ def _from_text(name: str, text: str, facts: Setting) -> Any:
     if not text.strip():
         return facts.default
     if name in PATHS:
-        if re.search(r"[\x00-\x1f]", text):
+        if re.search(r"[\x00-\x1f]", text := _plain_path(text)):
             raise ValueError("it holds a control character; write a Windows path with / or in 'single quotes'")
-        return text
+        return text or facts.default
     text = one_line(text)
+    if name == "encoding":
+        require_encoding(text)
     if name == "preview_prompts":
         return [text]
     if name == "deepspeed" and text.lower() in ("none", "off"):
         return None
     if facts.choices:
         spelled = {choice.replace("-", "_"): choice for choice in facts.choices}
+        spelled |= {"v": "v_prediction", "eps": "epsilon"} if name == "prediction_type" else {}
         return spelled.get(text.lower().replace("-", "_"), text)
     if name == "resolution" and (sides := re.fullmatch(r"\[?(\d+)\s*[x×, ]\s*(\d+)\]?", text)):
         return sides.groups()
-    if name.endswith("targets"):
-        return text.replace(",", " ").split()
+    if name.endswith(("targets", "resolutions")):
+        return text.strip("[]").replace(",", " ").split()
     return text
 
 
@@ -110,27 +125,11 @@ def _tidied(name: str, value: Any, facts: Setting) -> Any:
         return _caption_pairs(value)
     if isinstance(value, str):
         return _from_text(name, value, facts)
-    return _plain_paths(value) if name in PATHS else value
+    if name in PATHS:
+        return _plain_paths(value) if isinstance(value, list | tuple) else _plain_path(value)
+    return value
 
-# %% ../nbs/lib/config.ipynb #bb599247
-OTHER_NAMES = {  # what diffusers' scripts and kohya call our settings
-    "learning_rate": "lr",
-    "max_train_steps": "steps",
-    "train_batch_size": "batch_size",
-    "gradient_accumulation_steps": "micro_batch",
-    "mixed_precision": "precision",
-    "instance_prompt": "prompt",
-    "instance_data_dir": "data",
-    "train_data_dir": "data",
-    "output_dir": "out",
-    "pretrained_model_name_or_path": "model",
-    "placeholder_token": "token",
-    "initializer_token": "init_word",
-    "network_dim": "rank",
-    "epochs": "steps",
-}
-
-
+# %% ../nbs/lib/config.ipynb #b0afb93a
 class ConfigError(UserError):
     "`problems` maps each wrong setting to its sentence."
 
@@ -138,8 +137,7 @@ class ConfigError(UserError):
 
 
 def unknown_setting(name: str, known: Iterable[str]) -> str:
-    other = OTHER_NAMES.get(name)
-    hint = f" Did you mean `{other}`?" if other else did_you_mean(name, known)
+    hint = f" {advice}" if (advice := translated(name)) else did_you_mean(name, known)
     return f"There is no setting `{name}`.{hint or ' `diffusion-kit train --help` lists them.'}"
 
 
@@ -156,7 +154,7 @@ def _explained(error: ValidationError, known: Collection[str]) -> ConfigError:
     explained.problems = problems
     return explained
 
-# %% ../nbs/lib/config.ipynb #1bf9952d
+# %% ../nbs/lib/config.ipynb #ccf9bb67
 class Config(BaseModel):
     "The settings of one run. The same config and data give the same weights."
 
@@ -168,7 +166,7 @@ class Config(BaseModel):
         on_resume="content",
     )
     data: str | list[Any] | None = setting(
-        None, "What", "A folder or a zip of your pictures, or clips.", on_resume="content"
+        None, "What", "A folder or a zip of your pictures, or clips; or a list of them.", on_resume="content"
     )
     out: str | None = setting(
         None, "What", "The run's folder. Unset: one under runs/ for these settings.", on_resume="free"
@@ -180,6 +178,15 @@ class Config(BaseModel):
         "For a single file: the pipeline with its configs and tokenizers. Unset: recognised.",
         on_resume="content",
     )
+    start_from: str | None = setting(
+        None,
+        "What",
+        "Another run, or one of its checkpoints, to go on from with a changed rate or data.",
+        on_resume="content",
+    )
+    prediction_type: Literal["epsilon", "v_prediction"] | None = setting(
+        None, "What", "SD and SDXL: what the model predicts, if its file does not say."
+    )
 
     prompt: str | None = setting(None, "Data", "The caption for pictures that have none, such as: a photo of sks dog")
     captions: dict[str, str] | None = setting(
@@ -187,10 +194,36 @@ class Config(BaseModel):
     )
     exclude: list[str] | None = setting(None, "Data", "The paths of pictures to leave out.", on_resume="content")
     resolution: Side | tuple[Side, Side] | None = setting(None, "Data", "A side in pixels, or width and height.")
+    resolutions: list[Side] | None = setting(
+        None, "Data", "Several sides, such as 512, 768. An epoch has each picture at each.", min_length=1
+    )
     buckets: bool | None = setting(None, "Data", "Keep each picture's shape, at about the resolution's area.")
     flip: bool | None = setting(None, "Data", "Mirror half of the samples. Bad for faces and writing.")
     trigger: str | None = setting(
-        None, "Data", "The captions' words for the subject. Dropout and shuffling keep them; a new token replaces them."
+        None,
+        "Data",
+        "The subject's word. It replaces [trigger], and leads captions that lack it; a new token replaces it.",
+    )
+    caption_lines: CaptionLines | None = setting(
+        None,
+        "Data",
+        "A caption's lines are one text, a tag each, or captions and {a|b} to choose from.",
+        on_resume="content",
+    )
+    encoding: str | None = setting(
+        None,
+        "Data",
+        "That of caption files that are not Unicode, such as cp932. Unset: Windows-1252.",
+        on_resume="content",
+    )
+    max_token_length: int | None = setting(
+        None, "Data", "SD and SDXL: read this many tokens, such as 150 or 225, in runs of 75.", ge=1, le=1000
+    )
+    clip_skip: int | None = setting(
+        None,
+        "Data",
+        "SD and SDXL: CLIP's layer, from the end, as kohya and ComfyUI count. Unset: 1, and 2 for SDXL.",
+        ge=1,
     )
     caption_dropout: float = setting(0.0, "Data", "The share of samples captioned by the trigger alone.", ge=0, le=1)
     shuffle_tags: bool = setting(False, "Data", "Shuffle a caption's comma-separated tags.")
@@ -208,9 +241,19 @@ class Config(BaseModel):
     cache_dir: str | None = setting(
         None, "Data", "Where they are stored. Unset: ~/.cache/diffusion_kit.", on_resume="free"
     )
+    cache_limit: float = setting(
+        20.0,
+        "Data",
+        "The GB that the cache is trimmed to, oldest first. What this run uses stays.",
+        on_resume="free",
+        ge=0,
+    )
 
     steps: int | None = setting(
         None, "Updates", "How many updates. Raise it to continue a run.", on_resume="free", ge=1
+    )
+    epochs: int | None = setting(
+        None, "Updates", "Passes over the pictures and their repeats, in place of steps.", on_resume="free", ge=1
     )
     batch_size: int | None = setting(None, "Updates", "Pictures in one update.", ge=1)
     lr: float | None = setting(None, "Updates", "The learning rate.", gt=0)
@@ -221,8 +264,10 @@ class Config(BaseModel):
     seed: int = setting(0, "Updates", "Decides everything random in the run.", ge=0, lt=2**63)
     precision: Precision | None = setting(None, "Updates", "What the model computes in. What learns stays in fp32.")
     ema: bool = setting(False, "Updates", "Preview and export a moving average of the weights.")
-    optimizer: Literal["adamw", "adamw8bit"] | None = setting(
-        None, "Updates", "8 bits need a quarter of the memory, and change the numbers a little."
+    optimizer: Literal["adamw", "adamw8bit", "prodigy"] | None = setting(
+        None,
+        "Updates",
+        "8 bits need a quarter of the memory, and change the numbers a little. Prodigy finds its own rate.",
     )
     quantize: bool | None = setting(
         None, "Updates", "Hold the frozen model in 4 bits. It changes the numbers.", only=LORA
@@ -283,6 +328,9 @@ class Config(BaseModel):
 
     preview_every: int | None = setting(None, "Watching", "Updates between previews. 0: never.", on_resume="free", ge=0)
     preview_prompts: list[str] | None = setting(None, "Watching", "What the previews show.", on_resume="free")
+    preview_negative_prompt: str | None = setting(
+        None, "Watching", "What the previews steer away from.", on_resume="free"
+    )
     preview_steps: int | None = setting(None, "Watching", "Denoising steps for a preview.", on_resume="free", ge=1)
     preview_guidance: float | None = setting(None, "Watching", "The previews' guidance scale.", on_resume="free", ge=0)
     score: bool = setting(
@@ -368,6 +416,9 @@ class Config(BaseModel):
     def replace(self, **changes: Any) -> "Config":
         "A copy with some settings changed."
         outdated = {name: None for name in self._automatic if about(name).follows in changes}
+        for given, other in (("steps", "epochs"), ("epochs", "steps")):  # one takes the other's place
+            if changes.get(given):
+                outdated[other] = None
         changes = outdated | changes
         copy = Config(**dict(self) | changes)
         copy._automatic = self._automatic.difference(changes)
@@ -375,12 +426,13 @@ class Config(BaseModel):
 
     def save(self, path: str | Path) -> None:
         "Write a flat TOML file. Pictures given as PIL images cannot be written, and must be given again."
-        write_file(Path(path), _as_toml(self).encode())
+        content = _as_toml(self).encode()
+        with_retries(lambda: write_file(Path(typed_path(path)).expanduser(), content), f"write {path}")
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
         "Read a TOML file. A run's own config.toml points at the folder that it is in now."
-        path = Path(path).expanduser()
+        path = Path(typed_path(path)).expanduser()
         try:
             values, automatic_names = _read_config(path)
             config = cls(**values)
@@ -388,6 +440,20 @@ class Config(BaseModel):
             raise UserError(f"Cannot use the config {path}. {error}") from None
         config._automatic = automatic_names
         return config
+
+    @classmethod
+    def from_kohya(cls, path: str | Path, dataset: str | Path | None = None) -> Self:
+        "From kohya's training TOML, its dataset TOML, or both. A warning lists what could not be carried over."
+
+        def takes(name: str, value: Any) -> bool:
+            with suppress(UserError):
+                return bool(cls(**{name: value}))
+            return False
+
+        settings, lost = read_kohya([path, *filter(None, [dataset])], takes)
+        if lost:
+            warn("\n  ".join([f"Not carried over from {path}:", *lost]))
+        return cls(**settings)
 
 # %% ../nbs/lib/config.ipynb #f6752949
 @cache

@@ -5,18 +5,21 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/files.ipynb #822fa5e2
+# %% ../nbs/lib/files.ipynb #959d8af9
 import errno
 import hashlib
 import json
 import os
+import re
 import shutil
 import time
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
+
+import psutil
 
 from diffusion_kit.errors import UserError
 
@@ -26,7 +29,7 @@ PARTIAL = ".partial-"  # the prefix of anything unfinished
 RETRY_WAITS = (0.5, 1.5, 3.0)  # seconds
 RUN_MARKER = "run.json"  # a folder with this file is a run's
 
-# %% ../nbs/lib/files.ipynb #d8df2fcf
+# %% ../nbs/lib/files.ipynb #fbcf7134
 def digest(value: Any) -> str:
     "A stable name for anything that JSON can hold."
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
@@ -35,6 +38,14 @@ def digest(value: Any) -> str:
 def file_digest(path: str | Path) -> str:
     with Path(path).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def end_digest(path: Path) -> str:
+    "Of a file's size and its last bytes, which are what a machine that goes too soon loses."
+    with path.open("rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(0, size - 2**16))
+        return f"{size}:{hashlib.sha256(file.read()).hexdigest()[:16]}"
 
 
 def cache_home(chosen: str | Path | None = None) -> Path:
@@ -48,7 +59,22 @@ def short_path(path: Path) -> str:
         return path.relative_to(Path.cwd()).as_posix()
     return str(path)
 
-# %% ../nbs/lib/files.ipynb #bfde20ea
+# %% ../nbs/lib/files.ipynb #824f1e2d
+DISK_FULL = "The disk is full: free some space (on Google Drive, empty the trash too), then run this again."
+
+
+def is_disk_full(error: BaseException | None) -> bool:
+    "Also when a library has wrapped the error, or kept only its words."
+    if error is None:
+        return False
+    is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return is_full or "No space left on device" in str(error) or is_disk_full(error.__cause__)
+
+
+def explained(error: BaseException) -> str:
+    return "The disk is full." if is_disk_full(error) else str(error) or type(error).__name__
+
+
 class StorageError(UserError, OSError):
     "The disk would not take, or give back, what we need."
 
@@ -65,15 +91,21 @@ def with_retries(action: Callable[[], T], what: str) -> T:
             elif waits:
                 time.sleep(waits.pop(0))
                 continue
-            elif error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                fix = "The disk is full: free some space (on Google Drive, empty the trash too), then run this again."
+            elif is_disk_full(error):
+                fix = DISK_FULL
             else:
                 fix = "If the folder is on a mounted drive, mount it again, then run this again."
             raise StorageError(f"Could not {what}: {error.strerror or error}. {fix}") from error
 
-# %% ../nbs/lib/files.ipynb #87c01e0f
+# %% ../nbs/lib/files.ipynb #02ec907c
+def _writer(pid: int) -> str:
+    with suppress(psutil.Error):
+        return f"{pid}.{psutil.Process(pid).create_time():.0f}"
+    return ""
+
+
 def _partial(path: Path) -> Path:
-    return path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}")
+    return path.with_name(f"{PARTIAL}{_writer(os.getpid())}-{uuid.uuid4().hex[:8]}")
 
 
 def _flush(path: Path) -> None:
@@ -88,16 +120,22 @@ def _flush(path: Path) -> None:
             os.close(descriptor)
 
 
-def write_file(path: Path, content: bytes, durable: bool = True) -> None:
-    "Replace `path`. Without `durable` it survives a killed process, but perhaps not a power cut."
+@contextmanager
+def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
+    "Gives the file to write. Without `durable` it survives a killed process, but perhaps not a power cut."
     partial = _partial(path)
     try:
-        partial.write_bytes(content)
+        yield partial
         if durable:
             _flush(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_file(path: Path, content: bytes, durable: bool = True) -> None:
+    with replacing(path, durable) as new:
+        new.write_bytes(content)
 
 
 def json_bytes(value: Any) -> bytes:
@@ -110,7 +148,18 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     return {}
 
-# %% ../nbs/lib/files.ipynb #f684c866
+# %% ../nbs/lib/files.ipynb #8cf886c5
+REPLACED = ".replaced-"
+
+
+def _settle(old: Path) -> None:
+    path = old.with_name(old.name.removeprefix(REPLACED))
+    if old.exists() and not path.exists():
+        old.rename(path)
+    elif old.exists():
+        shutil.rmtree(old, ignore_errors=True)
+
+
 def remove_folder(path: Path) -> None:
     with suppress(FileNotFoundError):
         shutil.rmtree(path.rename(_partial(path)), ignore_errors=True)
@@ -118,8 +167,9 @@ def remove_folder(path: Path) -> None:
 
 def write_folder(path: Path, fill: Callable[[Path], object]) -> None:
     "Replace the folder `path` by one that `fill` has filled."
-    partial, old = _partial(path), _partial(path)
+    partial, old = _partial(path), path.with_name(REPLACED + path.name)
     try:
+        _settle(old)
         partial.mkdir()  # never its parents: if they are gone, a mount has dropped
         fill(partial)
         for entry in [*partial.rglob("*"), partial]:
@@ -130,12 +180,18 @@ def write_folder(path: Path, fill: Callable[[Path], object]) -> None:
         _flush(path.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-        shutil.rmtree(old, ignore_errors=True)
+        with suppress(OSError):
+            _settle(old)
 
 
-def sweep(folder: Path) -> None:
-    "Remove what a killed process left unfinished in `folder`."
+def sweep(folder: Path, everyones: bool = False) -> None:
+    "Remove what dead processes left unfinished in `folder`; or `everyones`, where nobody else may be writing."
+    for old in folder.glob(f"{REPLACED}*"):
+        _settle(old)
     for entry in folder.glob(f"{PARTIAL}*"):
+        owner = re.match(r"(\d+)\.\d+", entry.name.removeprefix(PARTIAL))
+        if not everyones and owner and owner[0] == _writer(int(owner[1])):
+            continue
         if entry.is_dir():
             shutil.rmtree(entry, ignore_errors=True)
         else:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['add_lora', 'MaxNormResult', 'apply_max_norm', 'register_lora_hooks']
 
-# %% ../nbs/lib/lora.ipynb #693d7274
+# %% ../nbs/lib/lora.ipynb #58f7fa6d
 import json
 import re
 from collections import defaultdict
@@ -16,10 +16,12 @@ from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import extract_model_from_parallel
+from diffusers.loaders import PeftAdapterMixin
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from diffusion_kit.errors import UserError, a_few, did_you_mean
 from diffusion_kit.files import write_file
@@ -28,11 +30,27 @@ from diffusion_kit.update.zero import gathered
 # %% ../nbs/lib/lora.ipynb #2dd7ca2e
 LORA_FILE = "pytorch_lora_weights.safetensors"  # the name that diffusers looks for
 
-# %% ../nbs/lib/lora.ipynb #3ab99de6
+# %% ../nbs/lib/lora.ipynb #49e53e85
+ALL_LINEAR = "all-linear"
+
+
+def expanded_targets(model: nn.Module, targets: Iterable[str]) -> list[str]:
+    named = list(targets)
+    if ALL_LINEAR not in named:
+        return named
+    # torch's own attention reads its output layer's weight and never calls it, so an adapter there would do nothing.
+    linear = [
+        name
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear) and not isinstance(layer, NonDynamicallyQuantizableLinear)
+    ]
+    return (linear or [ALL_LINEAR]) + [target for target in named if target != ALL_LINEAR]
+
+
 def require_targets(model: nn.Module, targets: Iterable[str]) -> None:
     kinds = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
     layers = [f".{name}" for name, layer in model.named_modules() if isinstance(layer, kinds)]
-    for target in targets:
+    for target in expanded_targets(model, targets):
         if not any(name.endswith(f".{target}") for name in layers):
             ends = sorted({re.sub(r"^.*\.(?=\D)", "", name).lstrip(".") for name in layers})
             raise UserError(
@@ -40,23 +58,27 @@ def require_targets(model: nn.Module, targets: Iterable[str]) -> None:
                 f"{did_you_mean(target, ends)} Its layers' names end in: {a_few(ends, 30)}."
             )
 
-# %% ../nbs/lib/lora.ipynb #a3187dcd
+# %% ../nbs/lib/lora.ipynb #ec663712
 def add_lora(
     model: nn.Module,
-    targets: Iterable[str],  # the ends of layer names, such as "to_q" or "attn.to_out.0"
+    targets: Iterable[str],  # the ends of layer names, such as "to_q" or "attn.to_out.0"; or "all-linear"
     rank: int = 16,
     alpha: float | None = None,  # the adapters are scaled by alpha / rank; by default 1
     *,
     dora: bool = False,
 ) -> None:
     "Add fp32 adapters to `model` in place, and freeze everything else."
-    targets = [targets] if isinstance(targets, str) else list(targets)
+    targets = expanded_targets(model, [targets] if isinstance(targets, str) else targets)
     if any(isinstance(layer, LoraLayer) for layer in model.modules()):
         raise UserError("This model already has adapters. To start again, load the model again.")
     require_targets(model, targets)
     alpha = rank if alpha is None else alpha
     settings = LoraConfig(r=rank, lora_alpha=alpha, target_modules=targets, use_dora=dora, init_lora_weights="gaussian")
-    inject_adapter_in_model(settings, model.requires_grad_(False))
+    model.requires_grad_(False)
+    if isinstance(model, PeftAdapterMixin):  # a diffusers model, whose own adapter methods then work
+        model.add_adapter(settings)
+    else:
+        inject_adapter_in_model(settings, model)
     for p in model.parameters():
         if p.requires_grad:
             p.data = p.data.float()

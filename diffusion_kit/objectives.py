@@ -5,25 +5,41 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/objectives.ipynb #3ccb4782
+# %% ../nbs/lib/objectives.ipynb #ad1d2e87
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-# %% ../nbs/lib/objectives.ipynb #4982a381
+from diffusion_kit.errors import UserError
+
+# %% ../nbs/lib/objectives.ipynb #0d373f05
+Loss = Callable[[Tensor, Tensor, Tensor], Tensor]  # of the prediction, the target and the timesteps
+
+
 class NoisedBatch(NamedTuple):
     noisy: Tensor
     timesteps: Tensor
     target: Tensor
     weights: Tensor
 
-    def losses(self, prediction: Tensor, mask: Tensor | None = None) -> Tensor:
-        "One weighted mean squared error a sample, in fp32."
-        errors = (prediction.float() - self.target).square()
-        return (errors if mask is None else errors * mask).flatten(1).mean(1) * self.weights
+    def losses(self, prediction: Tensor, mask: Tensor | None = None, loss: Loss | None = None) -> Tensor:
+        "One weighted loss a sample, in fp32: by default the mean squared error."
+        prediction = prediction.float()
+        errors = loss(prediction, self.target, self.timesteps) if loss else (prediction - self.target).square()
+        if errors.shape == prediction.shape:
+            errors = (errors if mask is None else errors * mask).flatten(1).mean(1)
+        elif errors.shape != self.weights.shape or mask is not None:
+            wanted = (
+                "each element, so that the mask can weigh it" if mask is not None else "each sample or each element"
+            )
+            raise UserError(
+                f'`loss` gave the shape {tuple(errors.shape)}. It must give a value for {wanted}: use reduction="none".'
+            )
+        return errors * self.weights
 
 
 class Objective(Protocol):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Run']
 
-# %% ../nbs/lib/run.ipynb #13dc6615
+# %% ../nbs/lib/run.ipynb #ff677fbc
 import sys
 import time
 from collections.abc import Sequence
@@ -19,16 +19,20 @@ from diffusion_kit.errors import UserError, warn
 from diffusion_kit.export.advice import recommend
 from diffusion_kit.files import short_path, with_retries
 from diffusion_kit.store.exports import existing_export, exported_step, kept_steps
-from diffusion_kit.store.folder import Metrics, RunFolder, step_name
+from diffusion_kit.store.folder import Metrics, RunFolder, by_step, step_name
 from diffusion_kit.store.previews import Scores, pictures_of, scores_of
 from diffusion_kit.store.status import read_progress, run_state
+from diffusion_kit.text import typed_path
 
-# %% ../nbs/lib/run.ipynb #cc517929
+# %% ../nbs/lib/run.ipynb #3aa98c1b
 class Run:
     "The run in a folder. In a notebook it shows itself as a dashboard."
 
     def __init__(self, path: str | Path) -> None:
-        self._folder = RunFolder(path)
+        self._folder = RunFolder(typed_path(path))
+        self._folder.mend()
+        if by_step(self._folder.checkpoints):
+            self._folder.require_ours()
         if not self._folder.is_run:
             raise UserError(
                 f"{path} is not a run's folder. Give the `out` of a run: the folder with config.toml in it."
@@ -42,7 +46,7 @@ class Run:
     @property
     def config(self) -> Config:
         "The resolved settings. `train(run.config)` resumes."
-        return Config.load(self._folder.config_file)
+        return self._folder.config()
 
     @property
     def metrics(self) -> list[Metrics]:
@@ -108,17 +112,28 @@ class Run:
         from diffusion_kit.export.loading_lines import load_code
         from diffusion_kit.export.writer import saved_method
 
-        return load_code(saved_method(self._folder), short_path(self.export(step).parent))
+        return load_code(
+            saved_method(self._folder), short_path(self.export(step).parent), self._folder.identity().trigger
+        )
 
     def archive(self, step: int | None = None) -> Path:
         "The export as one zip, with a script that loads it."
         from diffusion_kit.export.loading_lines import load_script
         from diffusion_kit.export.writer import saved_method, write_archive
 
-        script = load_script(saved_method(self._folder))
+        script = load_script(saved_method(self._folder), self._folder.identity().trigger)
         folder = self._any_export(step)
         path = self.path / f"{self.path.name}-{step_name(exported_step(folder))}.zip"
         with_retries(lambda: write_archive(folder, script, path), f"write {path}")
+        return path
+
+    def merge(self, step: int | None = None) -> Path:
+        "An SD or SDXL LoRA and its model, as the single file that ComfyUI and Forge load."
+        from diffusion_kit.export.writer import write_merged
+
+        folder = self._any_export(step)
+        path = self.path / f"{self.path.name}-{step_name(exported_step(folder))}.safetensors"
+        write_merged(self._folder, folder, path)
         return path
 
     def sample(
@@ -132,6 +147,7 @@ class Run:
         strength: float = 1.0,  # 0 is the untrained model
         step: int | None = None,  # one of `kept_steps`; unset: the newest
         device: str | None = None,
+        negative_prompt: str | None = None,  # unset: as the previews
     ) -> list[Image.Image]:
         "Pictures from the export. A video model's are animated."
         from diffusion_kit.export.sampler import sample_export
@@ -143,7 +159,9 @@ class Run:
         method = saved_method(self._folder)
         prompts = [text for text in ([prompt] if isinstance(prompt, str) else prompt) for _ in range(count)]
         requests = [
-            preview_request(method.settings, text, seed + index, steps=steps, guidance=guidance)
+            preview_request(
+                method.settings, text, seed + index, steps=steps, guidance=guidance, negative_prompt=negative_prompt
+            )
             for index, text in enumerate(prompts)
         ]
         return sample_export(method, self._any_export(step), requests, device, strength)

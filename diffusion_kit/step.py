@@ -5,23 +5,28 @@
 # %% auto #0
 __all__ = ['StepResult', 'Step']
 
-# %% ../nbs/lib/step.ipynb #32e2180a
+# %% ../nbs/lib/step.ipynb #2bfc7f27
 import math
+import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, cast
 
 import torch
-from torch import nn
+from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.scheduler import AcceleratedScheduler
+from torch import Tensor, nn
 
 from diffusion_kit.errors import UserError, warn
-from diffusion_kit.update.passes import LossFn, Passes, cut, share_of
-from diffusion_kit.update.plain import Outcome, PlainBackend
+from diffusion_kit.update.passes import LossFn, Passes, cut
+from diffusion_kit.update.plain import PlainBackend
 from diffusion_kit.update.replay import Replay
+from diffusion_kit.update.samples import COLUMNS_ADVICE, looks_like_columns, sample_count
 from diffusion_kit.update.scaling import LossScale
+from diffusion_kit.update.sharing import own_share
 from diffusion_kit.update.zero import ZeroBackend
 
-# %% ../nbs/lib/step.ipynb #b1c8cd5a
+# %% ../nbs/lib/step.ipynb #417707fa
 @dataclass(frozen=True)
 class StepResult:
     "What one update did."
@@ -31,9 +36,20 @@ class StepResult:
     clipped_grad_norm: float  # after clipping
     lr: float  # the rate that this update used, in the first parameter group
     overflows: int  # how often it was done again at a lower loss scale
-    updated: bool  # False if the loss or gradient was not finite: then nothing has moved
+    updated: bool  # whether the weights moved: not if the loss or gradient was not finite
+    ended_update: bool = True  # False while accelerate accumulates: `loss` is then this call's, and the norms are NaN
 
-# %% ../nbs/lib/step.ipynb #5ae6b25f
+# %% ../nbs/lib/step.ipynb #70566e7c
+@dataclass
+class _Window:
+    "The calls of one update, so far."
+
+    guess: int  # of `count`
+    count: int = 0
+    loss_sum: Tensor | int = 0
+    calls: list[tuple[LossFn, Passes]] = field(default_factory=list)  # kept only if an overflow may need them again
+
+# %% ../nbs/lib/step.ipynb #1297cad2
 class Step:
     "Call it with one update's samples and a function that gives one loss a sample."
 
@@ -46,64 +62,111 @@ class Step:
         scheduler: Any = None,  # stepped once an update
         after_update: Iterable[Callable[[], object]] = (),  # called in order, once an update
         scaler: torch.amp.GradScaler | None = None,  # for fp16; by default the accelerator's
-        accelerator: Any = None,  # brings its autocast, its scaler and its processes
+        accelerator: Any = None,  # brings its autocast, its scaler, its processes and its accumulation
         replay: bool | Replay = False,  # record each shape's pass as a CUDA graph
     ) -> None:
         kind = accelerator.distributed_type.value if accelerator else "NO"
         if kind in ("FSDP", "MEGATRON_LM", "XLA"):
             raise UserError(f"Step cannot drive {kind}. Use one process, DDP or DeepSpeed.")
         self._accelerator = accelerator
-        self._rank: int = accelerator.process_index if accelerator else 0
         self._processes: int = accelerator.num_processes if accelerator else 1
         self._max_grad_norm = max_grad_norm
         # accelerate's wrappers decide for themselves when to step, and how often.
-        self._optimizer: torch.optim.Optimizer = getattr(optimizer, "optimizer", optimizer)
-        self._scheduler = getattr(scheduler, "scheduler", scheduler)
+        optimizer = optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+        self._scheduler = scheduler.scheduler if isinstance(scheduler, AcceleratedScheduler) else scheduler
         self._after_update = list(after_update)
-        self._scaler = scaler or getattr(accelerator, "scaler", None) or torch.amp.GradScaler("cpu", enabled=False)
+        self._window: _Window | None = None
         self._backend: PlainBackend | ZeroBackend
+        needs_scaler = False
         if kind == "DEEPSPEED":
             self._backend = ZeroBackend(max_grad_norm, accelerator)
+            needs_scaler = self._backend.is_fp16
+            if self._scheduler is self._backend.engine.lr_scheduler:  # DeepSpeed steps it
+                self._scheduler = None
             if replay:
                 warn("Passes are not replayed under DeepSpeed. That is slower, and the updates are the same.")
         else:
             recorder = replay if isinstance(replay, Replay) else Replay(model) if replay else None
-            self._backend = PlainBackend(model, self._optimizer, max_grad_norm, accelerator, recorder)
+            self._backend = PlainBackend(model, optimizer, max_grad_norm, accelerator, recorder)
+        self._scaler = (
+            scaler or getattr(accelerator, "scaler", None) or torch.amp.GradScaler("cpu", enabled=needs_scaler)
+        )
 
     def __call__(self, samples: Any, loss_fn: LossFn, micro_batch: int | None = None) -> StepResult:
-        "With several processes, give each the same `samples`: it takes its own share."
+        "`samples` is a tensor, a list or a dict of them. Several processes may be given the same, or a shard each."
         passes = samples if isinstance(samples, Passes) else self._cut(samples, micro_batch)
-        lr = float(self._optimizer.param_groups[0]["lr"])
+        ends = self._ends_update()
+        lr = float(self._backend.inner.param_groups[0]["lr"])
         scale = LossScale(self._scaler)
+        window, self._window = self._window, None  # an error leaves no part of an update behind
         try:
-            outcome = self._attempt(passes, loss_fn, scale.value)
-            while not outcome.is_finite and math.isfinite(outcome.loss_sum) and scale.lower():
-                outcome = self._attempt(passes, loss_fn, scale.value)
-            clipped = outcome.grad_norm
-            if outcome.is_finite:
-                clipped = min(clipped, self._max_grad_norm or clipped)
-                scale.keep()
-                passes.measured = outcome.measured
-                self._after_step()
+            window = window or self._begin(passes.count, ends)
+            try:
+                loss_sum = self._add(window, loss_fn, passes, scale.value, ends)
+            except (ValueError, IndexError) as error:
+                if type(error) is not UserError and looks_like_columns(samples):
+                    raise UserError(COLUMNS_ADVICE) from error
+                raise
+            if ends:
+                return self._finish(window, passes, scale, lr)
+            self._window = window
+            return StepResult(loss_sum.item() / passes.count, math.nan, math.nan, lr, 0, False, ended_update=False)
         finally:
-            self._backend.end()
-        loss = outcome.loss_sum / passes.count
-        return StepResult(loss, outcome.grad_norm, clipped, lr, scale.overflows, updated=outcome.is_finite)
+            if not self._window:
+                self._backend.end()
+
+    def _ends_update(self) -> bool:
+        accelerator = self._accelerator
+        if not accelerator:
+            return True
+        if accelerator.step:  # `accumulate` has counted a call
+            return accelerator.sync_gradients
+        if accelerator.gradient_accumulation_steps > 1 and not accelerator.gradient_state.end_of_dataloader:
+            warnings.warn(
+                "Each call is a whole update. To accumulate, call Step inside `accelerator.accumulate`.", stacklevel=3
+            )
+        return True
 
     def _cut(self, samples: Any, micro_batch: int | None) -> Passes:
-        count = len(samples)
-        if count == 0 or (micro_batch is not None and micro_batch < 1):
+        if sample_count(samples) == 0 or (micro_batch is not None and micro_batch < 1):
             raise UserError("An update needs at least one sample, and `micro_batch` must be at least 1.")
-        return Passes(cut(samples, share_of(count, self._rank, self._processes), micro_batch or count), count)
+        share, count = own_share(samples, self._accelerator)
+        return Passes(cut(samples, share, micro_batch or count), count)
 
-    def _attempt(self, passes: Passes, loss_fn: LossFn, scale: float) -> Outcome:
+    def _begin(self, count: int, ends: bool) -> _Window:
         self._backend.begin()
-        factor = scale * self._processes / passes.count  # the processes' gradients are averaged
-        loss_sum = torch.stack(self._backend.accumulate(loss_fn, passes.own, factor, ends=True)).sum()
+        return _Window(guess=count if ends else count * self._accelerator.gradient_accumulation_steps)
+
+    def _add(self, window: _Window, loss_fn: LossFn, passes: Passes, scale: float, ends: bool) -> Tensor:
+        factor = scale * self._processes / window.guess  # the processes' gradients are averaged
+        loss_sum = torch.stack(self._backend.accumulate(loss_fn, passes.own, factor, ends)).sum()
         passes.meanwhile()
         if self._processes > 1:
             loss_sum = self._accelerator.reduce(loss_sum, "sum")
-        return self._backend.finish(loss_sum, scale, passes.measure)
+        window.loss_sum = window.loss_sum + loss_sum if window.count else loss_sum
+        window.count += passes.count
+        if self._scaler.is_enabled():
+            window.calls.append((loss_fn, passes))
+        return loss_sum
+
+    def _finish(self, window: _Window, last: Passes, scale: LossScale, lr: float) -> StepResult:
+        while True:
+            divisor = scale.value * window.count / window.guess
+            outcome = self._backend.finish(cast(Tensor, window.loss_sum), divisor, last.measure)
+            if outcome.is_finite or not math.isfinite(outcome.loss_sum) or not scale.lower():
+                break
+            calls, window = window.calls, self._begin(window.count, ends=True)
+            for loss_fn, passes in calls:
+                self._add(window, loss_fn, passes, scale.value, ends=passes is last)
+        clipped = outcome.grad_norm
+        if outcome.is_finite:
+            clipped = min(clipped, self._max_grad_norm or clipped)
+            scale.keep()
+            last.measured = outcome.measured
+            self._after_step()
+        return StepResult(
+            outcome.loss_sum / window.count, outcome.grad_norm, clipped, lr, scale.overflows, outcome.is_finite
+        )
 
     def _after_step(self) -> None:
         if self._scheduler is not None:

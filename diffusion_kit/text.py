@@ -5,102 +5,69 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/text.ipynb #6ce90870
+# %% ../nbs/lib/text.ipynb #d5921dcc
 import codecs
+import os
 import re
 import unicodedata
-from contextlib import suppress
+from collections.abc import Callable
 from pathlib import Path
+from typing import Literal
 
-from diffusion_kit.errors import UserError
+from bs4 import UnicodeDammit
 
-# %% ../nbs/lib/text.ipynb #3504865e
+from diffusion_kit.errors import UserError, warn
+
+# %% ../nbs/lib/text.ipynb #fd33b35c
+CaptionLines = Literal["join", "tags", "choose"]  # what a caption's several lines can mean
 RESAVE = "Save it as plain text in UTF-8 (in Excel: CSV UTF-8)."
-
-# %% ../nbs/lib/text.ipynb #731b73f0
-BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16, whose mark it starts with
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
+NAME_IT = "If that is wrong, set `encoding` (such as cp932, cp1251, mac_roman or utf-16-le), or save it as UTF-8."
 
 
-def _announced_encoding(raw: bytes) -> str | None:
-    for mark, encoding in BOMS.items():
-        if raw.startswith(mark):
-            return encoding
-    if b"\0" in raw:
-        return "utf-16-le" if raw[1::2].count(0) > raw[::2].count(0) else "utf-16-be"
-    return None
-
-# %% ../nbs/lib/text.ipynb #969dc8e2
-ACCENTED = "àáâãäåæçèéêëìíîïñòóôõöøùúûüÿœß"
-CAPITALS = ACCENTED[:-1].upper()
-SIGNS = "‘’“”„–—…«»¿¡°€£¥©®™×·•½¼¾²³µ§±ºª\xa0"
-ODD = re.compile(
-    rf"[^\x00-\x7f{ACCENTED}{CAPITALS}{SIGNS}]"  # a character that Western text has no use for
-    rf"|[a-z{ACCENTED}][{CAPITALS}]"  # a capital inside a word
-    rf"|[A-Z][{CAPITALS}][a-z]"
-    rf"|[{ACCENTED}{CAPITALS}]{{3}}"
-    rf"|[^\W\d][‘“”„«»¿¡°€£¥©®™•½¼¾³§±][^\W\d]"  # a sign inside a word
-    rf"|[^\W\d][¿¡£¥„]|\d[¿¡]|[½¼¾²³][a-z]|[°±§µ][²³½¼¾°±§]|[^\x00-\x7f]{{4}}"
-    rf"|(?<!\S)(?![ÀÉÈ])[{CAPITALS}](?!\S)|(?<!\S)€[a-z]{{2}}"
-)
-# The Mac's ñ, ó and í are Windows' dashes and apostrophe. In these places either could be meant.
-MAC_LETTER = re.compile(
-    r"[a-z]*[aeiou]–[aeiou][a-z]*|[a-z]+—[ns]\b|(?<!\S)…[a-z]{3,}"
-    r"|(?i:[a-z]{3,}(?<!ell)(?<!all)(?<!ull)(?<!qu)’(?!(?:s|t|d|m|ll|re|ve)\b)[a-z]+)"
-    r"|(?i:\b[a-z]+’as?\b(?<!\bl’a)(?<!\bn’a))"
-)
-OTHER_ENCODINGS = ["cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp932", "gbk", "cp949", "big5"]
-
-
-def _decode_legacy(raw: bytes) -> str:
-    western = []
-    for encoding in ("cp1252", "mac_roman"):
-        with suppress(UnicodeDecodeError):
-            text = raw.decode(encoding)
-            plain, other = len(re.findall(r"[A-Za-z\d]", text)), len(re.findall(r"[^\x00-\x7f]", text))
-            if other <= plain and len(ODD.findall(text)) <= other // 20:
-                western.append(text)
-    if len(western) == 2 and (doubt := MAC_LETTER.search(western[0])):
-        windows, mac = (text[doubt.start() : doubt.end()] for text in western)
-        raise UserError(f"It is not UTF-8, and could say {windows!r} (Windows) or {mac!r} (Mac). {RESAVE}")
-    if western:
-        return western[0]
-    from charset_normalizer import from_bytes
-
-    readings = sorted(from_bytes(raw, cp_isolation=OTHER_ENCODINGS), key=lambda reading: -reading.coherence)
-    scores = [reading.coherence for reading in readings] + [0.0, 0.0]
-    if scores[0] - scores[1] >= 0.15 and readings[0].chaos < 0.1:
-        return str(readings[0])
-    raise UserError(f"It is not UTF-8, and its encoding cannot be told for sure. {RESAVE}")
-
-# %% ../nbs/lib/text.ipynb #b753a8f2
-def decode_text(raw: bytes) -> str:
-    "The text in `raw`, with plain line ends and no byte-order marks."
-    announced = _announced_encoding(raw)
+def require_encoding(name: str) -> None:
     try:
-        text = raw.decode(announced or "utf-8")
-    except UnicodeDecodeError:
-        # Valid UTF-8 beside the bad bytes means two encodings in one file.
-        if announced or re.search(rb"\xe2\x80[\x90-\xa6]|[a-z]\xc3[\xa0-\xbc]", raw):
-            raise UserError(f"It is damaged, or mixes two encodings. {RESAVE}") from None
-        text = _decode_legacy(raw)
-    text = text.rstrip("\x1a")  # the end-of-file mark of old Windows tools
+        "a".encode(name)
+    except LookupError:
+        raise UserError(f"There is no text encoding {name}. Name one such as cp1252, cp932 or mac_roman") from None
+
+
+def _quoted(text: str) -> str:
+    "The part around the first character that is not ASCII."
+    first = next((index for index, character in enumerate(text) if not character.isascii()), 0)
+    return repr(" ".join(text[max(0, first - 40) : first + 40].split()))
+
+
+def decode_text(raw: bytes, encoding: str | None = None, remark: Callable[[str], object] = warn) -> str:
+    "The text in `raw`, with plain line ends and no byte-order marks."
+    if not raw:
+        return ""
+    order = ["utf-8", encoding] if encoding else ["utf-8", "windows-1252", "iso-8859-1"]  # the last takes any byte
+    if encoding and b"\0" in raw:  # UTF-16 with no mark can pass for UTF-8
+        order.reverse()
+    decoded = UnicodeDammit(raw, user_encodings=order)
+    text, used = decoded.unicode_markup or "", codecs.lookup(decoded.original_encoding or "utf-8").name
+    marked = decoded.detector.sniffed_encoding
+    if (
+        used not in [codecs.lookup(name).name for name in ([marked] if marked else order)]
+        or decoded.contains_replacement_characters
+    ):
+        raise UserError(f"It is damaged, or not in {marked or encoding}. {RESAVE}")
+    has_zeros = "\0" in text
+    text = text.replace("\0", "").replace("\ufeff", "").rstrip("\x1a")  # the last is the end mark of old Windows tools
     if text.startswith("{\\rtf"):
         raise UserError("It is rich text. In TextEdit choose Format > Make Plain Text, and save it again.")
-    if re.search(r"[\x00-\x08\x0e-\x1f]", text):
-        raise UserError(f"It is not plain text. {RESAVE}")
-    return re.sub(r"\r*\n|\r", "\n", text.replace("\ufeff", ""))
+    if re.search(r"[\x01-\x08\x0e-\x1f]", text):
+        raise UserError(f"It is not plain text. {RESAVE} If it is UTF-16, setting `encoding` to utf-16-le also works.")
+    if has_zeros:
+        remark(f"It has zero bytes, and was read without them: {_quoted(text)}. {NAME_IT}")
+    elif not used.startswith("utf") and not encoding:
+        remark(f"It is not Unicode, and was read as Windows-1252: {_quoted(text)}. {NAME_IT}")
+    return re.sub(r"\r*\n|\r", "\n", text)
 
-
-def read_text(path: str | Path) -> str:
-    "Like `decode_text`. An error does not name the file: the caller knows best what to call it."
+# %% ../nbs/lib/text.ipynb #4c57f7c1
+def read_text(path: str | Path, encoding: str | None = None, remark: Callable[[str], object] = warn) -> str:
     try:
-        return decode_text(Path(path).read_bytes())
+        return decode_text(Path(path).read_bytes(), encoding, remark)
     except OSError as error:
         raise UserError(f"It cannot be read: {error.strerror}.") from error
 
@@ -109,3 +76,9 @@ def one_line(text: str) -> str:
     "A caption in its one spelling: composed accents, single spaces, and no invisible leftovers."
     text = re.sub(r"\x1b\[[\d;]*m|[\x00-\x08\x0e-\x1b\u200b\ufeff]", "", text)
     return " ".join(unicodedata.normalize("NFC", text).split())
+
+# %% ../nbs/lib/text.ipynb #439c9804
+def typed_path(path: str | Path) -> str:
+    text = os.fspath(path)
+    bare = re.sub(r"""^["'“‘](.*)["'”’]$""", r"\1", text.strip()).strip()
+    return text if bare != text and os.path.lexists(os.path.expanduser(text)) else bare  # noqa: PTH111

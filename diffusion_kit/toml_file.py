@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/toml_file.ipynb #10ce3ccf
+# %% ../nbs/lib/toml_file.ipynb #f1951cf6
 import re
 import tomllib
 from pathlib import Path
 from typing import Any
 
-from diffusion_kit.errors import UserError
-from diffusion_kit.text import read_text
+from diffusion_kit.errors import UserError, warn
+from diffusion_kit.text import NAME_IT, read_text
 
-# %% ../nbs/lib/toml_file.ipynb #e7c732ff
+# %% ../nbs/lib/toml_file.ipynb #eff8020e
 def _fix_for(line: str) -> str:
     if re.search("[“”‘’]", line):
         return 'Use straight quotes ("), not curly ones.'
@@ -25,7 +25,9 @@ def _fix_for(line: str) -> str:
 
 def read_toml(path: Path) -> dict[str, Any]:
     "An error does not name the file."
-    text = read_text(path)
+    text = read_text(
+        path, remark=lambda message: warn(f"{path}: {message.replace(NAME_IT, 'If that is wrong, save it as UTF-8.')}")
+    )
     plain_spaces = re.sub(r"(?m)^[^=\n]*=\s*", lambda start: start[0].replace("\xa0", " "), text)
     try:
         return tomllib.loads(plain_spaces)

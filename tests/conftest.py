@@ -9,6 +9,7 @@ import sys
 
 import pytest
 import torch
+from huggingface_hub.constants import HF_HOME
 from hypothesis import HealthCheck, settings
 
 from diffusion_kit import practice_path
@@ -36,6 +37,12 @@ def pytest_runtest_setup(item):
 def own_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def online():
+    "The environment for a process that may download a model, into the usual cache."
+    return os.environ | {"HF_HUB_OFFLINE": "0", "HF_HOME": HF_HOME}
 
 
 def edit_json(path, **changes):

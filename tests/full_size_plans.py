@@ -98,4 +98,6 @@ def fake_batch(plan):
     noisy = noisy.transpose(1, 2) if noisy.ndim == 5 else noisy
     one = torch.ones(1)
     text = TextInputs({}, cached, one.bool())
-    return Batch(NoisedBatch(noisy, one, noisy, one), one, one, text, family.extra_inputs(pool.items, pool.shapes[0]))
+    return Batch(
+        NoisedBatch(noisy, one, noisy, one), one, one, text, family.extra_inputs(pool.items, pool.entries[0][1])
+    )

@@ -46,3 +46,20 @@ def lay_out_inputs():
     shutil.copytree(RELEASED / "class", "class")
     shutil.copytree(practice_path("practice-sd"), "small-sd", ignore=shutil.ignore_patterns("unet"))
     shutil.copytree(RELEASED / "small-unet", Path("small-sd/unet"))
+
+
+# Stopped like the others. Nearly every file of its data is now read in another way.
+REREAD = {"model": "practice-sd", "data": "old-ways", "prompt": "a heart", "trigger": "ohwx", **SMALL_LORA}
+
+
+def lay_out_old_ways():
+    texts = {
+        "0.txt": b"ohwx\nlong hair\nred eyes\n",
+        "1.txt": "über".encode("mac_roman") + b" caf\x8e",
+        "2.json": b'{"caption": "[trigger] at sea"}',
+    }
+    for name, number in {"0": 0, "1": 1, "2": 2, "mask/0": 1, "reg/1_heart/a": 2, "1000_heart/a": 0}.items():
+        Path("old-ways", name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(RELEASED / f"photos/{number}.png", f"old-ways/{name}.png")
+    for name, content in texts.items():
+        Path("old-ways", name).write_bytes(content)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -10,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 COMMIT = "a" * 40
 SCRIPT = """
@@ -27,14 +29,24 @@ for name in ["gated", "missing", "open"]:
 
 @pytest.fixture
 def hub(sd3_with_t5):
-    "Its address, and the paths that were downloaded."
-    fetched, root = [], Path(sd3_with_t5)
+    "Its address, and the paths that were downloaded. Every model has an fp16 variant."
+    fetched, root = [], Path(shutil.copytree(sd3_with_t5, "served"))
+    for file in list(root.glob("*/*.safetensors")):
+        save_file({key: value.half() for key, value in load_file(file).items()}, file.with_suffix(".fp16.safetensors"))
 
     class Hub(BaseHTTPRequestHandler):
         def answer(self):
             address = self.path.split("?")[0]
-            if "owner/open" not in address:
-                return 401, {"X-Error-Code": "GatedRepo" if "gated" in address else "RepoNotFound"}, b""
+            if "owner/fine" in address:
+                advice = "Please enable access to public gated repositories in your fine-grained token settings."
+                return 403, {"X-Error-Message": advice}, b""
+            has_secret = "owner/secret" in address and "hf_added_later" in self.headers.get("Authorization", "")
+            if "owner/open" not in address and not has_secret:
+                return (
+                    401,
+                    {"X-Error-Code": "GatedRepo" if "gated" in address or "secret" in address else "RepoNotFound"},
+                    b"",
+                )
             files = [path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file()]
             if "/tree/" in address:
                 listed = [{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in files]
@@ -69,14 +81,18 @@ def hub(sd3_with_t5):
         server.shutdown()
 
 
-def test_gated_missing_and_open_models(hub, tmp_path):
-    address, fetched = hub
-    settings = {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1"}
-    settings["HF_TOKEN"] = "hf_a_made_up_secret"
-    done = subprocess.run(
-        [sys.executable, "-c", SCRIPT], env=os.environ | settings, capture_output=True, text=True, timeout=300
-    )
+def run_against(address, script, **more):
+    settings = {"HF_ENDPOINT": address, "HF_HOME": f"{Path.cwd()}/hf", "HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1"}
+    command = [sys.executable, "-c", script]
+    done = subprocess.run(command, env=os.environ | settings | more, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_gated_missing_and_open_models(hub):
+    address, fetched = hub
+    done = run_against(address, SCRIPT, HF_TOKEN="hf_a_made_up_secret")
+    assert not any("fp16" in name for name in fetched)
     gated, missing, opened = done.stdout.split("\n", 2)
     assert "is gated. Accept its licence" in gated and "hf auth login" in gated
     assert "no model folder or hub model owner/missing" in missing
@@ -84,3 +100,30 @@ def test_gated_missing_and_open_models(hub, tmp_path):
     assert "vae/diffusion_pytorch_model.safetensors" in fetched and not any("_3/" in name for name in fetched)
     assert json.loads(Path("open/run.json").read_text())["revision"] == COMMIT
     assert not any(b"made_up_secret" in path.read_bytes() for path in Path("open").rglob("*") if path.is_file())
+
+
+ON_COLAB = """
+import sys, types
+from diffusion_kit import Config, UserError, train
+
+secrets = {}
+sys.modules["google.colab.userdata"] = types.SimpleNamespace(get=secrets.__getitem__)
+settings = dict(data="practice-subject", steps=1, preview_every=0, t5=False, max_sequence_length=1, precision="bf16")
+for name in ["fine", "secret", "secret"]:
+    try:
+        run = train(Config(model=f"owner/{name}", **settings), progress=False)
+        print(run.state, run.sample("a heart", steps=1)[0].size, run.load_code())
+    except UserError as error:
+        print(error)
+    if name == "secret":
+        secrets["HF_TOKEN"] = "hf_added_later"
+"""
+
+
+def test_a_secret_that_is_added_later_counts_and_sixteen_bits_download_half(hub):
+    address, fetched = hub
+    fine, refused, opened = run_against(address, ON_COLAB, COLAB_RELEASE_TAG="test").stdout.split("\n", 2)
+    assert "fine-grained token" in fine and "is gated" in refused
+    assert opened.startswith("finished") and 'variant="fp16"' in opened
+    halved = {name.split("/")[0]: "fp16" in name for name in fetched if name.endswith(".safetensors")}
+    assert halved == {"text_encoder": True, "text_encoder_2": True, "transformer": True, "vae": False}

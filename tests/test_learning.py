@@ -1,5 +1,7 @@
 """Real learning, judged on the exported file in stock diffusers."""
 
+from itertools import product
+
 import pytest
 from checks import base_pipeline, check_learned, share_matched
 from helpers import METHODS, go
@@ -12,10 +14,16 @@ def practice_run(method, **changes):
     return go(Config(method=method, model=model, preview_every=0, **{"device": "cpu"} | changes))
 
 
+def sixteen_bit_cases():
+    for method, precision in product(METHODS, ["fp16", "bf16"]):
+        # A CPU has no quick 16-bit convolutions, and DreamBooth's pass is autocast's, not ours.
+        is_long = method == "dreambooth" or (method, precision) == ("textual_inversion", "fp16")
+        yield pytest.param(method, precision, "cpu", marks=pytest.mark.long if is_long else ())
+        yield pytest.param(method, precision, "cuda", marks=pytest.mark.gpu)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("precision", ["fp16", "bf16"])
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(("method", "precision", "device"), list(sixteen_bit_cases()))
 def test_the_subject_is_learned_in_16_bits(method, precision, device):
     "test_notebooks.py has the same in fp32."
     run = practice_run(method, precision=precision, device=device)

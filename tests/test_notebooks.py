@@ -3,14 +3,15 @@
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import nbformat
 import pytest
-from checks import base_pipeline, check_learned, share_matched
+from checks import LEARNED, base_pipeline, check_learned, share_matched
 from helpers import ROOT
 from nbclient import NotebookClient
 
-from diffusion_kit import Run
+from diffusion_kit import Config, Run
 
 
 def execute(notebook):
@@ -53,7 +54,14 @@ OWN_LOOP = [cell for cell in read("train/own_loop").cells if cell.cell_type == "
 @pytest.mark.parametrize("index", range(len(OWN_LOOP)))
 def test_each_cell_of_own_loop_stands_alone(index):
     assert "assert " in OWN_LOOP[index].source
-    assert execute(nbformat.v4.new_notebook(cells=[OWN_LOOP[index]]))
+    outputs = execute(nbformat.v4.new_notebook(cells=[OWN_LOOP[index]]))
+    assert outputs
+    if index == 0:  # the LoRA from a folder
+        assert sum("image/png" in output.get("data", {}) for output in outputs) == 3
+        pipe = base_pipeline("practice-sd")
+        pipe.load_lora_weights("heart-lora", weight_name="pytorch_lora_weights.safetensors")
+        print(share := share_matched(pipe, SimpleNamespace(config=Config())))
+        assert share >= LEARNED["lora"]
 
 
 def test_saved_notebooks_are_small_and_clean():

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 from helpers import distance, go, saved
-from release import NAMED, RELEASED, STOPPED, job, lay_out_inputs
+from release import NAMED, RELEASED, REREAD, STOPPED, job, lay_out_inputs, lay_out_old_ways
 from safetensors.torch import load_file
 
-from diffusion_kit import Config, Run
+from diffusion_kit import Config, Run, UserError
 from diffusion_kit.data.sampling import Order
 from diffusion_kit.randomness import chooser, generator
 from diffusion_kit.training.plan import make_plan
@@ -50,6 +50,20 @@ def test_a_stopped_run_is_found_and_ends_where_it_would_have(name):
     assert [line["loss"] for line in run.metrics] == pytest.approx(PINS["losses"][name], rel=1e-3)
     keys = {path.parent.name + path.name[:6] for path in Path("cache").glob("tensors/*/*")}
     assert keys and keys <= set(PINS["cache"][name].split())
+
+
+def test_a_run_whose_files_now_read_differently_is_found_and_goes_on_with_a_warning():
+    shutil.copytree(RELEASED / "runs", "runs")
+    lay_out_old_ways()
+    with pytest.warns(UserWarning, match="now read differently.*1000_heart/a.png") as said:
+        run = go(job(REREAD))
+    assert (run.path.name, run.state) == ("lora-c1b887f0", "finished")
+    assert any("began before `trigger`" in str(warning.message) for warning in said)
+    assert "read differently" in json.loads((run.path / "run.json").read_text())["warnings"][0]
+    assert go(job(REREAD).replace(steps=5)).path == run.path
+    Path("old-ways/0.txt").write_text("other\nwords\nnow")  # from here on it is held to its data again
+    with pytest.raises(UserError, match="another caption"):
+        go(run.config)
 
 
 def test_a_remembered_form_opens_whole():

@@ -8,7 +8,7 @@ import torch
 from cuda_on_cpu import imitate_graphs
 from helpers import CLI, ROOT
 
-from diffusion_kit import EMA
+from diffusion_kit.ema import EMA
 from diffusion_kit.practice.selftest import CHECKS, selftest
 
 

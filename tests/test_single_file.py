@@ -11,7 +11,7 @@ from helpers import distance, go, quick, saved, stock, stop_at
 from safetensors.torch import load_file, save_file
 
 from diffusion_kit import UserError, practice_path
-from diffusion_kit.families.sdxl import original_name
+from diffusion_kit.families.original import original_name
 from diffusion_kit.loading.single_file import open_source
 from diffusion_kit.training.plan import make_plan
 
@@ -78,7 +78,7 @@ def unet_tensors(unet):
     found = {}
     for key, value in unet.state_dict().items():
         layer, leaf = key.rsplit(".", 1)
-        name = "out.0" if layer == "conv_norm_out" else original_name(layer, unet)
+        name = "out.0" if layer == "conv_norm_out" else original_name(layer, unet.config)
         for pattern, replacement in UNET if "resnets" in layer else ():
             name = re.sub(pattern, replacement, name)
         found[f"model.diffusion_model.{name}.{leaf}"] = value

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/cache.ipynb #fe4f5108
+# %% ../../nbs/lib/data/cache.ipynb #6ed3624f
 import hashlib
+import os
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
@@ -27,7 +28,7 @@ CACHE_FORMAT = 1
 MEMORY_BYTES = 64 * 2**20
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
-# %% ../../nbs/lib/data/cache.ipynb #fe8a5a7b
+# %% ../../nbs/lib/data/cache.ipynb #697b1ef0
 class CacheEntry(NamedTuple):
     "What `Cache.get` takes."
 
@@ -54,6 +55,12 @@ class Cache:
             if hashlib.sha256(content[32:]).digest() == content[:32]:
                 return _loaded(content[32:])
         return None
+
+    def has(self, key: Any) -> bool:
+        "Whether the entry is there and whole. Asking counts as a use, so that trimming spares it."
+        with suppress(OSError):
+            os.utime(self._path(key))
+        return self.read(key) is not None
 
     def write(self, key: Any, tensors: Tensors, what: str) -> Tensors:
         path = self._path(key)

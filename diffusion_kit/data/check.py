@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['check']
 
-# %% ../../nbs/lib/data/check.ipynb #8e36714a
+# %% ../../nbs/lib/data/check.ipynb #d772846a
 import hashlib
 import os
+import posixpath
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -19,26 +19,51 @@ from PIL import Image
 from tqdm.auto import tqdm
 
 from diffusion_kit.data.clips import Timing, is_clip, survey
+from diffusion_kit.data.duplicates import THUMBNAIL, Duplicates
 from diffusion_kit.data.images import FORMAT_NAMES, Size, decode
 from diffusion_kit.data.items import Item, Problem, Report
-from diffusion_kit.data.sources import Source, find_items
+from diffusion_kit.data.sampling import buckets_for, nearest_bucket
+from diffusion_kit.data.sources import Search, Source, find_items
+from diffusion_kit.data.trigger import trigger_problems, with_trigger
 from diffusion_kit.errors import UserError
 from diffusion_kit.files import file_digest
+from diffusion_kit.text import CaptionLines
 
-# %% ../../nbs/lib/data/check.ipynb #6b64a55b
-OnProgress = Callable[[int, int], object]  # done, total
-CLIP_TOKENS = 75  # of 77, between the start and end marks
+# %% ../../nbs/lib/data/check.ipynb #41373025
+def _check_mask(item: Item, alpha: Image.Image | None) -> Problem | None:
+    if item.mask:
+        name = posixpath.normpath(
+            posixpath.join(item.path, Path(os.path.relpath(item.mask, str(item.picture))).as_posix())
+        )
+        try:
+            alpha, _, (width, height) = decode(item.mask, at_least=96, behind="black")
+        except UserError as error:
+            return Problem(name, "error", str(error))
+        if abs(width / height * item.height / item.width - 1) > 0.02:
+            sizes = f"The mask is {width}×{height} and its picture {item.width}×{item.height}."
+            return Problem(name, "error", f"{sizes} Give both the same shape.")
+        item.mask_digest = file_digest(item.mask)
+    elif alpha and alpha.getextrema() != (255, 255):
+        item.mask_digest = hashlib.sha256(alpha.tobytes()).hexdigest()
+    if item.mask_digest and alpha and np.asarray(alpha).max() < 16:
+        return Problem(
+            item.path, "error", "Its mask is all black, so it would teach nothing. Paint what counts in white."
+        )
+    return None
 
-# %% ../../nbs/lib/data/check.ipynb #80f85b96
-def _look_at(item: Item, masks: bool, timing: Timing | None, remarks: dict[str, str]) -> bytes | Problem:
+# %% ../../nbs/lib/data/check.ipynb #0909f9b4
+def _look_at(item: Item, masks: bool, timing: Timing | None) -> tuple[bytes, list[Problem]]:
+    "A thumbnail, which is empty if the item cannot be used; and what there is to say."
+    remarks = []
+    alpha = None
     try:
         if timing and is_clip(item.picture):
-            (picture, item.frames, hdr), alpha = survey(str(item.picture), timing), None
-            said = [f"It is short, and trains as {item.frames} frames, not {timing.frames}."] * (
-                item.frames < timing.frames
-            )
-            remarks[item.path] = " ".join(said + ["It is HDR, so its colours will be dull. Export it as SDR."] * hdr)
+            picture, item.frames, is_hdr = survey(str(item.picture), timing)
             item.width, item.height = picture.size
+            if item.frames < timing.frames:
+                remarks.append(f"It is short, and trains as {item.frames} frames, not {timing.frames}.")
+            if is_hdr:
+                remarks.append("It is HDR, so its colours will be dull. Export it as SDR.")
         else:
             picture, alpha, (item.width, item.height) = decode(item.picture, at_least=96)
             item.frames = 1 if timing else 0
@@ -47,112 +72,79 @@ def _look_at(item: Item, masks: bool, timing: Timing | None, remarks: dict[str, 
         else:
             item.digest = file_digest(item.picture)
     except (UserError, OSError) as error:
-        return Problem(item.path, "error", str(error))
-    if masks and item.mask:
-        name = item.path.rpartition("/")[0] + "/" * ("/" in item.path) + Path(item.mask).name
-        try:
-            alpha, _, (width, height) = decode(item.mask, at_least=96, behind="black")
-        except UserError as error:
-            return Problem(name, "error", str(error))
-        if abs(width / height * item.height / item.width - 1) > 0.02:
-            message = (
-                f"The mask is {width}×{height} and its picture {item.width}×{item.height}. Give both the same shape."
-            )
-            return Problem(name, "error", message)
-        item.mask_digest = file_digest(item.mask)
-    elif masks and alpha and alpha.getextrema() != (255, 255):
-        item.mask_digest = hashlib.sha256(alpha.tobytes()).hexdigest()
-    if item.mask_digest and alpha and np.asarray(alpha).max() < 16:
-        return Problem(
-            item.path, "error", "Its mask is all black, so it would teach nothing. Paint what counts in white."
-        )
-    return picture.resize((6, 6), Image.Resampling.BILINEAR).tobytes()
+        return b"", [Problem(item.path, "error", str(error))]
+    if masks and (problem := _check_mask(item, alpha)):
+        return b"", [problem]
+    thumbnail = picture.resize(THUMBNAIL, Image.Resampling.BILINEAR).tobytes()
+    return thumbnail, [Problem(item.path, "warning", " ".join(remarks))] if remarks else []
 
-
-class _Duplicates:
-    "Finds a copy, also a resized or re-saved one, without comparing all pairs: only near colours are compared."
-
-    def __init__(self) -> None:
-        self.seen: dict[tuple[int, ...], tuple[list[Item], bytearray]] = {}
-
-    def original_of(self, item: Item, thumbnail: bytes) -> Item | None:
-        pixels = np.frombuffer(thumbnail, np.uint8).astype(np.int16)
-        colour = pixels.reshape(-1, 3).mean(0).tolist()
-        for cell in product(*({int(mean - 1) // 8, int(mean + 1) // 8} for mean in colour)):
-            others, thumbnails = self.seen.get(cell, ([], b""))
-            # Only the latest, so that thousands of similar pictures still take linear time.
-            latest = np.frombuffer(thumbnails[-256 * len(pixels) :], np.uint8).reshape(-1, len(pixels))
-            for index in np.flatnonzero(abs(latest - pixels).max(1) <= 3):
-                other = others[index - len(latest)]
-                if abs(item.width / item.height * other.height / other.width - 1) < 0.02:
-                    return other
-        others, stored = self.seen.setdefault(tuple(int(mean) // 8 for mean in colour), ([], bytearray()))
-        others.append(item)
-        stored += thumbnail
-        return None
-
-# %% ../../nbs/lib/data/check.ipynb #5027ba83
-def examine(report: Report, progress: OnProgress, masks: bool = False, timing: Timing | None = None) -> None:
-    "Decode the items that `find_items` found. The bad ones move to the problems."
+# %% ../../nbs/lib/data/check.ipynb #22875ed6
+def examine(report: Report, progress: bool, masks: bool = False, timing: Timing | None = None) -> None:
     items, report.items = report.items, []
-    duplicates, by_digest, remarks = _Duplicates(), dict[str, Item](), dict[str, str]()
-    with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
-        for start in range(0, len(items), 32):  # in batches, so that an interrupt need not wait for them all
-            progress(start, len(items))
+    duplicates = Duplicates()
+    bar = tqdm(total=len(items), desc="Checking", unit="picture", disable=not progress, leave=False, delay=0.5)
+    with bar, ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
+        for start in range(0, len(items), 32):
             batch = items[start : start + 32]
             # One PIL image may be listed twice, and loading it is not safe across threads.
             each = map if any(isinstance(item.picture, Image.Image) for item in batch) else pool.map
-            for item, result in zip(
-                batch, each(lambda item: _look_at(item, masks, timing, remarks), batch), strict=True
+            for item, (thumbnail, problems) in zip(
+                batch, each(lambda item: _look_at(item, masks, timing), batch), strict=True
             ):
-                if isinstance(result, Problem):
-                    report.problems.append(result)
-                    continue
-                report.items.append(item)
-                if message := remarks.pop(item.path, ""):
-                    report.problems.append(Problem(item.path, "warning", message))
-                first = by_digest.setdefault(item.digest, item)
-                if original := (first if first is not item else duplicates.original_of(item, result)):
+                report.problems += problems
+                if thumbnail:
+                    report.items.append(item)
+                if thumbnail and (original := duplicates.original_of(item, thumbnail)):
                     message = f"It looks like a duplicate of {original.path}, so that picture counts twice."
                     report.problems.append(Problem(item.path, "warning", message))
-    progress(len(items), len(items))
+            bar.update(len(batch))
     if not items and not report.errors:
         kind, formats = ("clips", "MP4, MOV, WebM or GIF") if timing else ("pictures", FORMAT_NAMES)
         report.problems.append(Problem(".", "error", f"There are no {kind} here. Add some, as {formats}."))
+
+# %% ../../nbs/lib/data/check.ipynb #e54d09bd
+def cannot_train(what: str, errors: Iterable[Problem], fix: str = "") -> UserError:
+    listed = [f"  {problem.message if problem.path == '.' else problem}" for problem in errors]
+    return UserError("\n".join(filter(None, [f"Cannot train on {what}:", *listed, fix])))
 
 
 def require_usable(
     report: Report, what: str, skip_bad: bool, progress: bool, masks: bool = False, timing: Timing | None = None
 ) -> None:
-    "Examine the items, raise if any is bad, and put them in the order of their content."
-    with tqdm(total=len(report.items), desc="Checking pictures", disable=not progress, leave=False, delay=0.5) as bar:
-        examine(report, lambda done, _: bar.update(done - bar.n), masks, timing)
+    examine(report, progress, masks, timing)
     if report.errors and not (skip_bad and report.items):
-        fix = "\nMend or remove these files, or set `skip_bad` to train without them." if report.items else ""
-        listed = "\n".join(f"  {problem.message if problem.path == '.' else problem}" for problem in report.errors)
-        raise UserError(f"Cannot train on {what}:\n{listed}{fix}")
+        fix = "Mend or remove these files, or set `skip_bad` to train without them." if report.items else ""
+        raise cannot_train(what, report.errors, fix)
     if masks and not any(item.mask_digest for item in report.items):
         raise UserError(
             "`masked_loss` is on, and no picture has a mask. Add transparency, or NAME-masklabel.png files."
         )
-    report.items.sort(key=lambda item: (item.digest, item.caption or "", item.repeats, item.mask_digest))
+    report.items.sort(key=lambda item: (item.digest, item.caption or "", item.repeats, item.mask_digest, item.choices))
 
-
-def advice(items: list[Item], resolution: Size, captions_needed: bool) -> Iterator[Problem]:
-    "Warnings that depend on the run. A missing caption is worth one when nothing stands in, or when others have one."
+# %% ../../nbs/lib/data/check.ipynb #855bfedd
+def advice(items: list[Item], resolution: Size, sizes: Sequence[Size], captions_needed: bool) -> Iterator[Problem]:
     some_captioned = any(item.caption for item in items)
     for item in items:
+        size = f"{item.width}×{item.height}"
         if 4 * item.width * item.height < resolution[0] * resolution[1]:
-            size, wanted = f"{item.width}×{item.height}", f"{resolution[0]}×{resolution[1]}"
+            message = f"It is {size}, far smaller than {resolution[0]}×{resolution[1]}: the model will learn its blur."
+            yield Problem(item.path, "warning", message)
+        width, height = nearest_bucket(item, sizes)
+        stretch = width / height * item.height / item.width
+        if (lost := 1 - min(stretch, 1 / stretch)) > 0.5:
+            fix = "Crop it yourself" if len(sizes) > 1 else "Crop it yourself, or turn `buckets` on"
             yield Problem(
-                item.path, "warning", f"It is {size}, far smaller than {wanted}: the model will learn its blur."
+                item.path, "warning", f"It is {size}, and the crop to {width}×{height} loses {lost:.0%} of it. {fix}."
             )
         if not item.caption and (captions_needed or some_captioned):
             yield Problem(item.path, "warning", "It has no caption, so the run's `prompt` will be used.")
 
-# %% ../../nbs/lib/data/check.ipynb #00b92e47
+# %% ../../nbs/lib/data/check.ipynb #81652321
+CLIP_TOKENS = 75  # of 77, between the start and end marks
+
+# %% ../../nbs/lib/data/check.ipynb #6534a8a6
 def check(
-    data: Source,  # a folder, a zip, or a list of paths or PIL images
+    data: Source,  # a folder, a zip, or a list of those, of paths or of PIL images
     *,
     resolution: int | Size = 512,  # pictures far smaller get a warning
     prompt: str | None = None,  # the caption for pictures that have none
@@ -160,22 +152,23 @@ def check(
     frames: int | None = None,  # check for a video model; unset: only if the data is mostly clips
     fps: float = 8.0,  # that model's rate
     progress: bool = True,
+    trigger: str | None = None,  # this and the next two are as in `Config`
+    caption_lines: CaptionLines | None = None,
+    encoding: str | None = None,
 ) -> Report:
     "What would be trained on, and what is wrong. It needs neither torch nor a model."
     if not fps >= 1 or (frames is not None and frames < 1):
         raise UserError("`frames` and `fps` must be at least 1.")
-    report = find_items(data, clips=True if frames else None)
+    report = find_items(data, Search(clips=True if frames else None, encoding=encoding, caption_lines=caption_lines))
     timing = Timing(frames or 49, fps) if frames or any(is_clip(item.picture) for item in report.items) else None
-    with tqdm(total=len(report.items), desc="Checking", unit="picture", disable=not progress, leave=False) as bar:
-        examine(report, lambda done, _: bar.update(done - bar.n), masked_loss, timing)
+    examine(report, progress, masked_loss, timing)
     size = (resolution, resolution) if isinstance(resolution, int) else resolution
-    report.problems += advice(report.items, size, captions_needed=not prompt)
-    for item in (
-        () if timing else report.items
-    ):  # each word is at least one token; `train` counts exactly, with the model's tokenizers
-        if len(re.findall(r"[^\W\d_]+|\d|[^\w\s]+", item.caption or "")) > CLIP_TOKENS:
-            message = (
-                f"Its caption is longer than the {CLIP_TOKENS} tokens that CLIP reads. Put the trigger word first."
-            )
+    report.problems += advice(report.items, size, buckets_for(size, 8), captions_needed=not (prompt or trigger))
+    report.problems += trigger_problems(report.items, prompt, trigger)
+    for item in report.items:
+        item.caption = item.caption and with_trigger(item.caption, trigger)
+        item.choices = tuple(with_trigger(caption, trigger) for caption in item.choices)
+        if not timing and len(re.findall(r"[^\W\d_]+|\d|[^\w\s]+", item.caption or "")) > CLIP_TOKENS:
+            message = f"Its caption is longer than the {CLIP_TOKENS} tokens that CLIP reads. Raise `max_token_length`."
             report.problems.append(Problem(item.path, "warning", message))
     return report

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Item', 'Problem', 'Report']
 
-# %% ../../nbs/lib/data/items.ipynb #5227066b
+# %% ../../nbs/lib/data/items.ipynb #eac6d795
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -18,7 +19,7 @@ from diffusion_kit.text import one_line
 MAX_CAPTION_BYTES = 64 * 1024
 TOO_LONG = "The caption is longer than 64 KB. Text encoders read a few hundred words at most: shorten it."
 
-# %% ../../nbs/lib/data/items.ipynb #0ca61ff4
+# %% ../../nbs/lib/data/items.ipynb #a4926569
 @dataclass(slots=True)
 class Item:
     "One training picture. Its caption and mask always travel with it."
@@ -33,6 +34,7 @@ class Item:
     digest: str = ""  # of the picture's content
     mask_digest: str = ""  # empty if there is neither a mask file nor an alpha channel
     frames: int = 0  # that a video model will train on; 0 for other models
+    choices: tuple[str, ...] = ()  # its captions as written, if it has several, or {a|b} or |||
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +55,7 @@ class Report:
 
     items: list[Item] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
+    reread: set[str] = field(default_factory=set, init=False, compare=False)  # see `Reader`
 
     @property
     def errors(self) -> list[Problem]:
@@ -77,3 +80,16 @@ def clean_caption(text: str) -> str | None:
     if len(text.encode(errors="replace")) > MAX_CAPTION_BYTES:
         raise UserError(TOO_LONG)
     return one_line(text.encode(errors="replace").decode()) or None  # JSON can hold half of a surrogate pair
+
+# %% ../../nbs/lib/data/items.ipynb #c3e0a50d
+MOST_NOTES = 12
+
+
+def problem_notes(problems: Sequence[Problem], where_all_are: str) -> Iterator[str]:
+    for problem in problems[:MOST_NOTES]:
+        if problem.level == "error":
+            yield f"Left out: {problem}"
+        else:
+            yield problem.message if problem.path == "." else str(problem)
+    if (more := len(problems) - MOST_NOTES) > 0:
+        yield f"See {where_all_are} for {plural(more, 'more warning')}."

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/prepared.ipynb #181b1a82
+# %% ../../nbs/lib/data/prepared.ipynb #efd23473
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from PIL import Image
@@ -46,15 +47,23 @@ def view(item: Item, shape: Shape, rate: float | None) -> Image.Image:
     frames = prepare(item, shape, rate)[0]
     return animated(frames, rate) if rate and len(frames) > 1 else frames[0]
 
-# %% ../../nbs/lib/data/prepared.ipynb #87da2632
+# %% ../../nbs/lib/data/prepared.ipynb #05741c15
 def prepared_tensors(item: Item, shape: Shape, rate: float | None, flip: bool) -> tuple["Tensor", "Tensor | None"]:
     "Pixels from -1 to 1, with a clip's frames after the channels; and the mask, from 0 to 1."
     import torch
 
+    files = {item.picture: item.digest} if isinstance(item.picture, str) else {}
+    if item.mask and item.mask_digest:
+        files[item.mask] = item.mask_digest
     try:
+        if gone := next((file for file in files if not Path(file).exists()), None):
+            where = "the cache, where its zip was unpacked" if "zips" in Path(gone).parts else "its folder"
+            raise UserError(f"It has gone from {where}. Run this again.")
         frames, mask = prepare(item, shape, rate)
-        if isinstance(item.picture, str) and file_digest(item.picture) != item.digest:
-            raise UserError("It was changed while the run was going. Run this again.")
+        if changed := next((file for file, content in files.items() if file_digest(file) != content), None):
+            raise UserError(
+                f"{'Its mask' if changed == item.mask else 'It'} was changed while the run was going. Run this again."
+            )
     except UserError as error:
         raise UserError(f"{item.path}: {error}") from error
 

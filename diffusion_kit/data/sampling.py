@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/sampling.ipynb #745ab250
+# %% ../../nbs/lib/data/sampling.ipynb #d76436ee
 import math
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -18,7 +19,7 @@ from diffusion_kit.randomness import chooser
 # %% ../../nbs/lib/data/sampling.ipynb #c0af9804
 WIDEST = 3.0  # a panorama beyond this ratio is cropped to it
 
-# %% ../../nbs/lib/data/sampling.ipynb #2710f53e
+# %% ../../nbs/lib/data/sampling.ipynb #94f707bb
 def bucket_sizes(resolution: Size, step: int) -> list[Size]:
     "Sides are multiples of `step`."
     area = resolution[0] * resolution[1]
@@ -28,6 +29,11 @@ def bucket_sizes(resolution: Size, step: int) -> list[Size]:
         if long <= WIDEST * short:
             sizes |= {(long, short), (short, long)}
     return sorted(sizes)
+
+
+def buckets_for(resolution: Size, multiple: int) -> list[Size]:
+    "About an eighth of a side apart: 64 pixels for the real models."
+    return bucket_sizes(resolution, multiple * math.ceil(min(64, min(resolution) / 8) / multiple))
 
 
 def nearest_bucket(item: Item, sizes: Sequence[Size]) -> Size:
@@ -45,23 +51,51 @@ def held_out(items: Sequence[Item], share: float, seed: int) -> set[str]:
         raise UserError("`validation_split` needs at least two different pictures. Add some, or set it to 0.")
     return set(digests[: min(max(1, round(share * len(digests))), len(digests) - 1)])
 
-# %% ../../nbs/lib/data/sampling.ipynb #45697f90
+# %% ../../nbs/lib/data/sampling.ipynb #cd413c75
+ROUND_SIZE = 2**14
+
+
 class Order:
     "`order[position]` is the index of an item."
 
-    def __init__(self, repeats: Sequence[int], sizes: Sequence[tuple[int, ...]], run: int, *address: int | str) -> None:
-        self.pool = [index for index, times in enumerate(repeats) for _ in range(times)]
-        self.sizes, self.run, self.address = sizes, run, address
-        self.epoch, self.indices = -1, self.pool
+    def __init__(
+        self,
+        repeats: Sequence[int],
+        sizes: Sequence[tuple[int, ...]],
+        run: int,
+        *address: int | str,
+        in_rounds: bool = True,
+    ) -> None:
+        self.repeats = repeats
+        self.sizes = sizes
+        self.run = run
+        self.address = address
+        self.epoch_size = sum(repeats)
+        self.rounds = math.ceil(self.epoch_size / max(ROUND_SIZE, len(repeats))) if in_rounds else 1
+        self.start = 0  # the position of the round that is at hand
+        self.indices: list[int] = []
+
+    def _dealt(self, rounds: int) -> list[int]:
+        "How often each item has come after so many rounds. Adding its index staggers those with few repeats."
+        return [(rounds * times + index % self.rounds) // self.rounds for index, times in enumerate(self.repeats)]
+
+    def _shuffled(self, number: int) -> list[int]:
+        counts = zip(self._dealt(number), self._dealt(number + 1), strict=True)
+        indices = [index for index, (before, after) in enumerate(counts) for _ in range(before, after)]
+        draw = chooser(*self.address, number)
+        by_size = defaultdict(list)
+        # Sorting by `random()` is the one shuffle that Python promises not to change.
+        for index in sorted(indices, key=lambda _: draw.random()):
+            by_size[self.sizes[index]].append(index)
+        runs = [same[i : i + self.run] for same in by_size.values() for i in range(0, len(same), self.run)]
+        runs.sort(key=lambda run: (len(run) < self.run, draw.random()))
+        return [index for run in runs for index in run]
 
     def __getitem__(self, position: int) -> int:
-        epoch, offset = divmod(position, len(self.pool))
-        if epoch != self.epoch:
-            # Sorting by `random()` is the one shuffle that Python promises not to change.
-            draw, by_size = chooser(*self.address, epoch), defaultdict(list)
-            for index in sorted(self.pool, key=lambda _: draw.random()):
-                by_size[self.sizes[index]].append(index)
-            runs = [same[i : i + self.run] for same in by_size.values() for i in range(0, len(same), self.run)]
-            runs.sort(key=lambda run: (len(run) < self.run, draw.random()))
-            self.epoch, self.indices = epoch, [index for run in runs for index in run]
-        return self.indices[offset]
+        if not 0 <= position - self.start < len(self.indices):
+            first = position // self.epoch_size * self.rounds
+            rounds = range(first, first + self.rounds)
+            number = rounds[bisect_right(rounds, position, key=lambda number: sum(self._dealt(number))) - 1]
+            self.start = sum(self._dealt(number))
+            self.indices = self._shuffled(number)
+        return self.indices[position - self.start]

@@ -5,264 +5,126 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/sources.ipynb #374574e4
+# %% ../../nbs/lib/data/sources.ipynb #d2f958b5
 import os
-import posixpath
-import re
 import sys
-import unicodedata
 import zipfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 from PIL import Image
 
-from diffusion_kit.data.clips import CLIP_SUFFIXES, is_clip
-from diffusion_kit.data.images import FORMAT_NAMES, looks_like_picture
-from diffusion_kit.data.items import MAX_CAPTION_BYTES, TOO_LONG, Item, Problem, Report, clean_caption
-from diffusion_kit.data.metadata import METADATA_FILES, PICTURE_SUFFIXES, prompt_list, read_metadata
-from diffusion_kit.data.tree import LITTER, MAX_FILES, TOO_MANY, leads_outside, unpack, walk
+from diffusion_kit.data.clips import is_clip
+from diffusion_kit.data.folders import give_caption, read_folder
+from diffusion_kit.data.images import looks_like_picture
+from diffusion_kit.data.items import Item, Problem, Report, clean_caption
+from diffusion_kit.data.leftovers import MASK_ENDING
+from diffusion_kit.data.names import CAPTION_SUFFIXES, Names, stem_of
+from diffusion_kit.data.reader import Reader
+from diffusion_kit.data.tree import LITTER, MAX_FILES, TOO_MANY, unpack, walk
 from diffusion_kit.errors import UserError
 from diffusion_kit.files import cache_home
-from diffusion_kit.text import read_text
+from diffusion_kit.text import CaptionLines, typed_path
 
-# %% ../../nbs/lib/data/sources.ipynb #b04b9e3a
+# %% ../../nbs/lib/data/sources.ipynb #46c03941
 Source = str | Path | Sequence[Any]
-CAPTION_SUFFIXES = (".txt", ".caption")
-MASK_ENDING = "-masklabel"
-# Camera raw files start like a TIFF, and would decode to their thumbnail.
-UNSUPPORTED = (
-    ".dng",
-    ".cr2",
-    ".cr3",
-    ".nef",
-    ".arw",
-    ".orf",
-    ".raf",
-    ".rw2",
-    ".pef",
-    ".avi",
-    ".psd",
-    ".jxl",
-    ".jp2",
-    ".svg",
-    ".tga",
-    ".exr",
-    ".pdf",
-)
-
-# %% ../../nbs/lib/data/sources.ipynb #1fb70ae7
-def _loose(name: str) -> str:
-    loose = unicodedata.normalize("NFC", name).lower()
-    return name if loose == name else loose  # the same object, to hold a million names once
 
 
-def _stem(name: str) -> str:
-    stem, suffix = posixpath.splitext(name)
-    return stem if suffix.lower() in PICTURE_SUFFIXES + CLIP_SUFFIXES + CAPTION_SUFFIXES else name
+@dataclass(frozen=True)
+class Search:
+    "How to look for a dataset's items."
+
+    cache_dir: str | Path | None = None
+    without: Collection[Path] = ()  # folders to pass over
+    clips: bool | None = False  # whether they count; None: if the data is mostly clips
+    encoding: str | None = None
+    caption_lines: CaptionLines | None = None
+
+    def reader(self) -> Reader:
+        return Reader(self.encoding, self.caption_lines)
 
 
-class _Names:
-    "Finds files by a name as someone typed it, with or without its extension."
-
-    def __init__(self, names: Sequence[str]) -> None:
-        self.by_stem: dict[str, list[str]] = {}
-        for name in names:
-            self.by_stem.setdefault(_loose(_stem(name)), []).append(name)
-
-    def with_stem(self, stem: str) -> list[str]:
-        found = self.by_stem.get(_loose(stem), [])
-        return [name for name in found if _stem(name) == stem] or found
-
-    def find(self, typed: str) -> list[str]:
-        found = [name for name in self.with_stem(_stem(typed)) if _loose(name) == _loose(typed)]
-        return found or self.with_stem(typed)
+def _is_collection(path: Path) -> bool:
+    return path.is_dir() or path.suffix.lower() == ".zip"
 
 
-def kohya_folder(path: str) -> tuple[int, str | None]:
-    "The repeats and caption of the nearest folder named like `10_sks dog`: not 2024_trip, nor a camera's 100_FUJI."
-    for folder in reversed(path.split("/")[:-1]):
-        if re.fullmatch(r"[1-9]\d\d_[A-Z0-9_]{4}", folder):
-            continue
-        if (match := re.fullmatch(r"(\d{1,3})_(.*[^\W\d_].*)", folder)) and int(match[1]):
-            return int(match[1]), clean_caption(match[2])
-    return 1, None
+def _read_collection(path: Path, search: Search) -> Report:
+    reader = search.reader()
+    problems = reader.report.problems
+    if path.is_dir():
+        read_folder(path, walk(path, problems, search.without), reader, search.clips, path.name)
+    else:
+        root = unpack(path, cache_home(search.cache_dir), problems)
+        read_folder(root, walk(root, problems), reader, search.clips)
+    return reader.finish()
 
-# %% ../../nbs/lib/data/sources.ipynb #fcc5870f
-def _read_sidecar(path: Path) -> str | None:
-    if path.exists() and path.stat().st_size > 4 * MAX_CAPTION_BYTES + 4:  # too long in any encoding
-        raise UserError(TOO_LONG)
-    return clean_caption(read_text(path))
-
-
-def _places(typed: str, beside: str, root: Path) -> Iterator[str]:
-    "What a path in a metadata file may mean, relative to `root`, likeliest first."
-    typed = typed.strip().strip("\"'").replace("\\", "/")
-    inside = typed.removeprefix(f"{root.as_posix()}/")
-    beside = beside if inside == typed else ""
-    if leads_outside(inside, beside):
-        raise UserError(f"The path {typed} leads outside the dataset. Write it relative to the metadata file.")
-    for spelling in (inside, unquote(inside)):
-        for start in (beside, ""):
-            yield posixpath.normpath(posixpath.join(start, spelling))
+# %% ../../nbs/lib/data/sources.ipynb #a1ab44e9
+def _add_collection(typed: Path, caption: str, search: Search, report: Report) -> None:
+    found = _read_collection(typed.expanduser().absolute(), search)
+    for item in found.items:
+        item.path = f"{typed.as_posix()}/{item.path}"
+        item.caption = item.caption or clean_caption(caption)
+    report.items += found.items
+    report.problems += [replace(problem, path=f"{typed.as_posix()}/{problem.path}") for problem in found.problems]
+    if not found.items and not found.errors:
+        report.problems.append(Problem(typed.as_posix(), "error", "There are no pictures here."))
 
 
-def _metadata_captions(
-    root: Path, files: list[str], pictures: list[str], problems: list[Problem]
-) -> dict[str, str | None]:
-    "None stands for a caption that may be in the part of a file that could not be read."
-    captions: dict[str, str | None] = {}
-    broken = []
-    names = _Names(pictures if files else [])
-    for file in files:
-        try:
-            place = None
-            for typed, text, place in read_metadata(root / file):
-                try:
-                    places = _places(typed, posixpath.dirname(file), root)
-                    found, caption = next(filter(None, map(names.find, places)), []), clean_caption(text)
-                    if len(found) > 1:
-                        raise UserError(f"{typed} could be {' or '.join(found)}. Write its name in full.")
-                    if not found:
-                        problems.append(
-                            Problem(file, "warning", f"At {place}, there is no picture {typed!r} for the caption.")
-                        )
-                    elif caption and captions.setdefault(found[0], caption) != caption:
-                        raise UserError(f"{found[0]} already has another caption. Keep one of the two.")
-                except UserError as error:
-                    problems.append(Problem(file, "error", f"At {place}: {error}"))
-            if place is None:
-                problems.append(Problem(file, "warning", "It lists no captions."))
-        except UserError as error:
-            problems.append(Problem(file, "error", str(error)))
-            broken.append(file[: file.rfind("/") + 1])
-    return {name: None for name in pictures if name.startswith(tuple(broken))} | captions
-
-# %% ../../nbs/lib/data/sources.ipynb #0caa1c91
-def _sort_files(root: Path, files: list[str], problems: list[Problem], clips: bool | None) -> dict[str, list[str]]:
-    kinds: dict[str, list[str]] = {"picture": [], "mask": [], "caption": [], "metadata": []}
-    if clips is None:  # a phone puts a short clip beside each live photo
-        clips = sum(map(is_clip, files)) > sum(name.lower().endswith(PICTURE_SUFFIXES) for name in files)
-    lists = {
-        name: found for name in files if name.lower().endswith("videos.txt") and (found := prompt_list(root / name))
-    }
-    for name in files:
-        lower = name.lower()
-        if posixpath.basename(lower) in METADATA_FILES or name in lists:
-            kinds["metadata"].append(name)
-        elif lists and root / name in lists.values():
-            continue
-        elif is_clip(name) and clips:
-            kinds["picture"].append(name)
-        elif is_clip(name):
-            advice = f"Only video models train on clips. To train on it as a picture, export it as {FORMAT_NAMES}."
-            problems.append(Problem(name, "warning", f"It is left out. {advice}"))
-        elif lower.endswith(CAPTION_SUFFIXES):
-            kinds["caption"].append(name)
-        elif lower.endswith(UNSUPPORTED):
-            formats = "MP4" if clips else FORMAT_NAMES
-            problems.append(Problem(name, "warning", f"It is left out. To train on it, export it as {formats}."))
-        elif lower.endswith(PICTURE_SUFFIXES) or looks_like_picture(root / name):
-            kinds["mask" if _stem(lower).endswith(MASK_ENDING) else "picture"].append(name)
-        elif lower.endswith((".csv", ".jsonl", ".xlsx", ".rtf", ".zip")) or re.search(r"(cap|meta)[^/]*\.json$", lower):
-            advice = "Captions come from .txt and .caption files, or from metadata.csv, .jsonl or .json."
-            problems.append(
-                Problem(name, "warning", f"It is not read. {'Unpack it.' if lower.endswith('.zip') else advice}")
-            )
-    return kinds
+def _add_file(typed: Path, caption: str | None, near: Names, reader: Reader) -> None:
+    path = typed.expanduser().absolute()
+    item = Item(typed.as_posix(), str(path))
+    item.mask = next((str(path.with_name(name)) for name in near.with_stem(stem_of(path.name) + MASK_ENDING)), None)
+    files = [name for name in near.beside(path.name) if name.lower().endswith((*CAPTION_SUFFIXES, ".json"))]
+    if caption is not None:
+        item.caption = clean_caption(caption)
+    elif not give_caption(
+        item, {typed.with_name(name).as_posix(): path.with_name(name) for name in files}, None, reader
+    ):
+        return
+    reader.report.items.append(item)
 
 
-def _gather(root: Path, files: list[str], report: Report, clips: bool | None, folder_name: str = "") -> None:
-    problems = report.problems
-    kinds = _sort_files(root, files, problems, clips)
-    listed = _metadata_captions(root, kinds["metadata"], kinds["picture"], problems)
-    sidecars, masks, unclaimed = _Names(kinds["caption"]), _Names(kinds["mask"]), set(kinds["caption"])
-    for name in kinds["picture"]:
-        stems = dict.fromkeys([name, _stem(name), posixpath.splitext(name)[0] if _stem(name) == name else name])
-        beside = [file for stem in stems for file in sorted(sidecars.with_stem(stem), reverse=True)]  # .txt first
-        unclaimed.difference_update(beside)
-        found = {}
-        try:
-            for file in beside:
-                found[file] = _read_sidecar(root / file)
-        except UserError as error:
-            problems.append(Problem(file, "error", str(error)))
-            continue
-        given = {where: text for where, text in (found | {"the metadata": listed.get(name)}).items() if text}
-        if name in listed and not given:
-            continue
-        if len(set(given.values())) > 1:
-            problems.append(
-                Problem(name, "warning", f"Its captions in {' and '.join(given)} differ. The first is used.")
-            )
-        repeats, fallback = kohya_folder(f"{folder_name}/{name}")
-        mask = next((str(root / file) for file in masks.with_stem(_stem(name) + MASK_ENDING)), None)
-        report.items.append(Item(name, str(root / name), next(iter(given.values()), fallback), repeats, mask=mask))
-    classes = {match[1] for name in kinds["picture"] if (match := re.match(r"((?:.*/)?reg\w*)/\d+_", name, re.I))}
-    message = "These look like kohya's class pictures, and would be learned as the subject. Give them as `class_data`."
-    problems += [Problem(folder, "warning", message) for folder in sorted(classes)]
-    problems += [
-        Problem(file, "warning", "This caption has no picture of the same name.") for file in sorted(unclaimed)
-    ]
-
-# %% ../../nbs/lib/data/sources.ipynb #d467f9a8
-def _gather_list(entries: Sequence[Any], report: Report) -> None:
+def _read_list(entries: Sequence[Any], search: Search) -> Report:
     if len(entries) > MAX_FILES:
         raise UserError(TOO_MANY.format("The list", MAX_FILES))
-    neighbours: dict[Path, _Names] = {}
-    folders = {Path(entry).absolute().parent for entry in entries if isinstance(entry, str | os.PathLike)}
+    reader = search.reader()
+    neighbours = cache(lambda folder: Names(file.name for file in folder.glob("*")))
+    folders = {Path(typed_path(e)).expanduser().absolute().parent for e in entries if isinstance(e, str | Path)}
     shared = len(Path(os.path.commonpath(folders)).parts) if folders else sys.maxsize  # what lies above is not litter
     for index, entry in enumerate(entries):
-        paired = isinstance(entry, tuple | list) and len(entry) == 2 and isinstance(entry[1], str)
-        picture, caption = entry if paired else (entry, "")
+        is_pair = isinstance(entry, tuple | list) and len(entry) == 2 and isinstance(entry[1], str)
+        picture, caption = entry if is_pair else (entry, None)
         if isinstance(picture, Image.Image):
-            item = Item(f"data[{index}]", picture)
-        elif isinstance(picture, str | os.PathLike):
-            path = Path(picture).expanduser().absolute()
-            if path.parent not in neighbours:
-                neighbours[path.parent] = _Names([file.name for file in path.parent.glob("*")])
-            near, stem, item = neighbours[path.parent], _stem(path.name), Item(Path(picture).as_posix(), str(path))
-            if stem.lower().endswith(MASK_ENDING) or any(map(LITTER.fullmatch, [path.name, *path.parts[shared:]])):
-                continue
-            item.mask = next((str(path.with_name(name)) for name in near.with_stem(stem + MASK_ENDING)), None)
-            beside = [*near.with_stem(path.name), *sorted(near.with_stem(stem), reverse=True)]
-            sidecar = next((name for name in beside if name.lower().endswith(CAPTION_SUFFIXES)), None)
-            try:
-                item.caption = _read_sidecar(path.with_name(sidecar)) if sidecar and not paired else None
-            except UserError as error:
-                report.problems.append(Problem(Path(picture).with_name(sidecar or "").as_posix(), "error", str(error)))
-                continue
-        else:
+            reader.report.items.append(Item(f"data[{index}]", picture, clean_caption(caption or "")))
+            continue
+        if not isinstance(picture, str | os.PathLike):
             raise UserError(
                 f"data[{index}] is a {type(entry).__name__}. Give a path, a PIL image, or (picture, caption)."
             )
-        item.caption = clean_caption(caption) or item.caption
-        report.items.append(item)
+        typed = Path(typed_path(os.fspath(picture)))
+        path = typed.expanduser().absolute()
+        if any(map(LITTER.fullmatch, [path.name, *path.parts[shared:]])) or stem_of(path.name).lower().endswith(
+            MASK_ENDING
+        ):
+            continue
+        if _is_collection(path):
+            _add_collection(typed, caption or "", search, reader.report)
+        else:
+            _add_file(typed, caption, neighbours(path.parent), reader)
+    return reader.finish()
 
-
-def find_items(
-    data: Source,
-    cache_dir: str | Path | None = None,
-    without: Collection[Path] = (),
-    clips: bool | None = False,  # whether they count; None: if the data is mostly clips
-) -> Report:
-    "The items of `data`, not yet decoded. Folders in `without` are passed over."
-    report = Report()
+# %% ../../nbs/lib/data/sources.ipynb #43970fa9
+def find_items(data: Source, search: Search = Search()) -> Report:  # noqa: B008
     if not isinstance(data, str | Path):
-        _gather_list(data, report)
-        return report
-    path = Path(data).expanduser().absolute()
-    if path.is_dir():
-        _gather(path, walk(path, report.problems, without), report, clips, path.name)
-    elif not path.exists():
+        return _read_list(data, search)
+    path = Path(typed_path(data)).expanduser().absolute()
+    if not path.exists():
         raise UserError(f"There is no folder or zip {data} (looked for {path}). Check the path.")
-    elif path.suffix.lower() == ".zip" or zipfile.is_zipfile(path):
-        root = unpack(path, cache_home(cache_dir), report.problems)
-        _gather(root, walk(root, report.problems), report, clips)
-    elif looks_like_picture(path) or is_clip(path):
-        _gather_list([path], report)
-    else:
-        raise UserError(f"{data} is not a folder, a zip or a picture. Give the folder that holds your pictures.")
-    return report
+    if _is_collection(path) or zipfile.is_zipfile(path):
+        return _read_collection(path, search)
+    if looks_like_picture(path) or is_clip(path):
+        return _read_list([path], search)
+    raise UserError(f"{data} is not a folder, a zip or a picture. Give the folder that holds your pictures.")

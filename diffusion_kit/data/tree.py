@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/tree.ipynb #13ab80b4
+# %% ../../nbs/lib/data/tree.ipynb #552e82bc
 import os
 import re
 import shutil
@@ -17,7 +17,7 @@ from pathlib import Path
 
 from diffusion_kit.data.items import Problem
 from diffusion_kit.errors import UserError
-from diffusion_kit.files import RUN_MARKER, digest, with_retries, write_folder
+from diffusion_kit.files import RUN_MARKER, digest, sweep, with_retries, write_folder
 
 # %% ../../nbs/lib/data/tree.ipynb #6e76d6cb
 MAX_FILES = 1_000_000
@@ -70,7 +70,7 @@ def leads_outside(name: str, start: str = "") -> bool:
     "Whether a path with / is absolute, or from the folder `start` climbs out of the dataset."
     return bool(re.match(r"/|[A-Za-z]:/|\w+://", name)) or ".." in Path(os.path.normpath(Path(start, name))).parts
 
-# %% ../../nbs/lib/data/tree.ipynb #5f7b122e
+# %% ../../nbs/lib/data/tree.ipynb #40cce8a6
 def _entry_name(entry: zipfile.ZipInfo) -> str:
     name = entry.filename
     if not entry.flag_bits & 0x800:  # macOS writes UTF-8 without saying so
@@ -107,8 +107,11 @@ def unpack(path: Path, cache: Path, problems: list[Problem]) -> Path:
         entries = _entries(archive, path)
         target = cache / "zips" / digest([(name, entry.CRC, entry.file_size) for name, entry in entries.items()])[:32]
         if target.is_dir() and all(_intact(target / name, entry) for name, entry in entries.items()):
+            with suppress(OSError):
+                os.utime(target)  # the cache is trimmed by last use
             return target
         with_retries(lambda: target.parent.mkdir(parents=True, exist_ok=True), f"make the cache folder {cache}")
+        sweep(target.parent)
         needed = sum(entry.file_size for entry in entries.values())
         free = shutil.disk_usage(cache).free
         if needed > free:

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/engines/deepspeed.ipynb #81548b87
+# %% ../../nbs/lib/engines/deepspeed.ipynb #14841db5
+import importlib.metadata
 import os
 import shutil
 import sys
@@ -18,6 +19,7 @@ from typing import Any
 
 import torch
 from accelerate import DeepSpeedPlugin
+from packaging.version import Version
 from torch import Tensor, nn
 
 from diffusion_kit.engines.engine import Engine, own_accelerator
@@ -28,9 +30,12 @@ from diffusion_kit.store.checkpoints import Checkpoint, Groups
 from diffusion_kit.update.passes import LossFn
 from diffusion_kit.update.zero import gathered
 
-# %% ../../nbs/lib/engines/deepspeed.ipynb #408ac9f3
+# %% ../../nbs/lib/engines/deepspeed.ipynb #59df50a7
 def build_path() -> str:
     return os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)])
+
+
+LOWEST_DEEPSPEED = "0.20.2"
 
 
 def require_deepspeed(device: torch.device) -> None:
@@ -41,6 +46,10 @@ def require_deepspeed(device: torch.device) -> None:
         raise UserError("DeepSpeed takes the first GPUs. Leave `device` unset, and choose with CUDA_VISIBLE_DEVICES.")
     if not find_spec("deepspeed"):
         raise UserError(f"`deepspeed` is set, and DeepSpeed is not installed. Run: pip install deepspeed. {instead}")
+    if Version(found := importlib.metadata.version("deepspeed")) < Version(LOWEST_DEEPSPEED):
+        raise UserError(
+            f"DeepSpeed {found} cannot save our checkpoints. Run: pip install -U 'deepspeed>={LOWEST_DEEPSPEED}'"
+        )
     if not shutil.which(os.environ.get("CXX", "c++"), path=build_path()):
         raise UserError(f"DeepSpeed needs a C++ compiler, and none was found. Run: apt install g++. {instead}")
     if not shutil.which("ninja", path=build_path()):

@@ -78,14 +78,13 @@ def own_accelerator(group: Group, device: torch.device, **options: Any) -> Itera
             state.clear()
             state.update(values)
 
-# %% ../../nbs/lib/engines/engine.ipynb #2d645c8f
+# %% ../../nbs/lib/engines/engine.ipynb #9738b674
 class Ddp(Engine):
     name = "ddp"
 
     def make_step(self, **options: Any) -> Step:
         accelerator = self.exits.enter_context(own_accelerator(self.group, self.device, cpu=self.device.type == "cpu"))
         for p in self.optimizer.parameters.values():
-            dist.broadcast(
-                p.data, src=0
-            )  # as DDP does: other machines may have rounded their starting values differently
+            # As DDP does: other machines may have rounded their starting values differently.
+            dist.broadcast(p.data, src=0)
         return super().make_step(accelerator=accelerator, **options)

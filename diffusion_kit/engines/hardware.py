@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/engines/hardware.ipynb #10cc8207
+# %% ../../nbs/lib/engines/hardware.ipynb #491b0ae3
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 
@@ -33,7 +35,17 @@ def describe_device(kind: str, name: str, memory: float, capability: int = 0, bi
     precisions = {"cuda": on_gpu, "cpu": ("fp32", "fp16", "bf16")}.get(device.type, ("fp32",))
     return Hardware(device, precisions, name, memory, bitsandbytes and device.type != "mps")
 
-# %% ../../nbs/lib/engines/hardware.ipynb #2485b375
+# %% ../../nbs/lib/engines/hardware.ipynb #b9c6d986
+def require_kernels(name: str, capability: tuple[int, int], built_for: Sequence[str]) -> None:
+    "`built_for` is torch's list of architectures, such as sm_75."
+    numbers = [int(found[1]) for arch in built_for if (found := re.match(r"(?:sm|compute)_(\d+)", arch))]
+    if numbers and 10 * capability[0] + capability[1] < min(numbers):
+        raise UserError(
+            f"This torch cannot run on the {name}, which is too old for it. On Kaggle, choose T4 under Settings > "
+            "Accelerator. Elsewhere, install a torch that supports it."
+        )
+
+
 def find_hardware(name: str | None) -> Hardware:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)]
     present = [*gpus, "mps", "cpu"] if torch.backends.mps.is_available() else [*gpus, "cpu"]
@@ -43,6 +55,7 @@ def find_hardware(name: str | None) -> Hardware:
     has_bitsandbytes = find_spec("bitsandbytes") is not None
     if device in gpus:
         gpu = torch.cuda.get_device_properties(device)
+        require_kernels(gpu.name, (gpu.major, gpu.minor), torch.cuda.get_arch_list())
         return describe_device(device, gpu.name, gpu.total_memory, gpu.major, has_bitsandbytes)
     if device == "mps":
         return describe_device(device, "Apple's GPU", torch.mps.recommended_max_memory())

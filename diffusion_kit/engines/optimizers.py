@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/engines/optimizers.ipynb #29262edd
+# %% ../../nbs/lib/engines/optimizers.ipynb #1528cb9a
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
@@ -17,10 +17,12 @@ from torch import Tensor, nn
 
 from diffusion_kit.config import Config
 from diffusion_kit.engines.hardware import Hardware, require_bitsandbytes
+from diffusion_kit.errors import UserError
+from diffusion_kit.settings import Settings
 from diffusion_kit.store.checkpoints import Checkpoint
 from diffusion_kit.update.flat import FlatParameters
 
-# %% ../../nbs/lib/engines/optimizers.ipynb #44a18566
+# %% ../../nbs/lib/engines/optimizers.ipynb #882f052e
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -49,8 +51,12 @@ class AdamW:
         self.optimizer.flat_groups = self.flats
 
     @classmethod
-    def require(cls, hardware: Hardware, deepspeed: str | None) -> None:
+    def require(cls, hardware: Hardware, settings: Settings, note: Callable[[str], object]) -> None:
         "Raise a `UserError` if it cannot run here."
+
+    def figures(self) -> dict[str, float]:
+        "To log after an update."
+        return {}
 
     def build(self, groups: list[dict[str, Any]], decay: float) -> Any:
         return torch.optim.AdamW(groups, weight_decay=decay, fused=True)
@@ -80,15 +86,15 @@ class AdamW:
     def restore(self, checkpoint: Checkpoint) -> None:
         checkpoint.load_into(self.tensors())
 
-# %% ../../nbs/lib/engines/optimizers.ipynb #7d478f6e
+# %% ../../nbs/lib/engines/optimizers.ipynb #54025909
 class AdamW8bit(AdamW):
     title = "8-bit AdamW"
     state_bytes = 2.03
     can_be_flat = False
 
     @classmethod
-    def require(cls, hardware: Hardware, deepspeed: str | None) -> None:
-        require_bitsandbytes(cls.title, hardware, deepspeed)
+    def require(cls, hardware: Hardware, settings: Settings, note: Callable[[str], object]) -> None:
+        require_bitsandbytes(cls.title, hardware, settings.deepspeed)
 
     def build(self, groups: list[dict[str, Any]], decay: float) -> Any:
         from bitsandbytes import optim
@@ -109,8 +115,56 @@ class AdamW8bit(AdamW):
         for state in self.optimizer.state.values():
             state["step"] = checkpoint.step  # a plain number, so not loaded in place
 
+# %% ../../nbs/lib/engines/optimizers.ipynb #f274b356
+class Prodigy(AdamW):
+    title = "Prodigy"
+    state_bytes = 16
+    ESTIMATES = ("d", "d_max", "d_numerator", "k")
 
-OPTIMIZERS: dict[str, type[AdamW]] = {"adamw": AdamW, "adamw8bit": AdamW8bit}
+    @classmethod
+    def require(cls, hardware: Hardware, settings: Settings, note: Callable[[str], object]) -> None:
+        if settings.deepspeed:
+            raise UserError("Prodigy needs whole gradients, which DeepSpeed slices. Leave `deepspeed` unset.")
+        for name in ("text_encoder_lr", "token_lr"):
+            if getattr(settings, name) not in (None, settings.lr):
+                raise UserError(
+                    f"Prodigy has one rate for all that learns. Set `{name}` to {settings.lr:g}, like `lr`."
+                )
+        if settings.lr < 0.1:
+            note(
+                f"`lr` is {settings.lr:g}, and with Prodigy it only scales the rate that is found. "
+                "Leave it unset, for 1."
+            )
+
+    def build(self, groups: list[dict[str, Any]], decay: float) -> Any:
+        import prodigyopt
+
+        return prodigyopt.Prodigy([group | {"weight_decay": decay} for group in groups])  # given directly, it prints
+
+    def make_state(self, tensors: Iterable[Tensor] | None = None, done: int = 0) -> None:
+        for p in self.optimizer.param_groups[0]["params"]:
+            start = p.detach().flatten().clone()
+            state = {"step": 0, "p0": start, "s": torch.zeros_like(start)}
+            self.optimizer.state[p] = state | {key: torch.zeros_like(p) for key in MOMENTS}
+
+    def figures(self) -> dict[str, float]:
+        return {"step_size": self.optimizer.param_groups[0]["d"]}
+
+    def tensors(self) -> dict[str, dict[str, Tensor]]:
+        group = self.optimizer.param_groups[0]
+        return super().tensors() | {
+            "prodigy": {key: torch.tensor(group[key], dtype=torch.float64) for key in self.ESTIMATES}
+        }
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        super().restore(checkpoint)
+        estimates = {key: value.item() for key, value in checkpoint.group("prodigy").items()}
+        self.optimizer.param_groups[0] |= estimates
+        for state in self.optimizer.state.values():
+            state["step"] = int(estimates["k"])  # it does not count an update at a rate of 0
+
+
+OPTIMIZERS: dict[str, type[AdamW]] = {"adamw": AdamW, "adamw8bit": AdamW8bit, "prodigy": Prodigy}
 
 # %% ../../nbs/lib/engines/optimizers.ipynb #e839213c
 def make_scheduler(config: Config, optimizer: torch.optim.Optimizer, done: int) -> Any:

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/card.ipynb #48278587
-import html
+# %% ../../nbs/lib/export/card.ipynb #b6977a89
 import json
 import re
 import shutil
@@ -16,23 +15,30 @@ from pathlib import Path
 from diffusion_kit.export.headers import shared_name, shared_settings
 from diffusion_kit.export.loading_lines import load_code
 from diffusion_kit.methods.base import Method
+from diffusion_kit.store.identity import Identity
 from diffusion_kit.store.previews import PreviewFolder
 
-# %% ../../nbs/lib/export/card.ipynb #018c501d
+# %% ../../nbs/lib/export/card.ipynb #ff3fe735
 def _text(value: object) -> str:
     "As itself, whatever Markdown or HTML it looks like."
-    return re.sub(r"[\\`*_\[\]|$~!]", lambda mark: f"&#{ord(mark[0])};", html.escape(" ".join(str(value).split())))
+    # Lists and bare links too.
+    marks = r"[\\`*_\[\]|$~!#&<>@:{\x00-\x1f]|^[-+=]|(?<=^www)\.|(?<=\Wwww)\.|(?<=\d)[.)](?=\s|$)"
+    return re.sub(marks, lambda mark: f"&#{ord(mark[0])};", " ".join(str(value).split()))
 
-# %% ../../nbs/lib/export/card.ipynb #10a06c45
+# %% ../../nbs/lib/export/card.ipynb #1285a318
 def _front_matter(method: Method, trigger: str) -> str:
     facts = {"library_name": "diffusers", "pipeline_tag": method.family.task, "tags": [method.tag, "diffusion-kit"]}
     if "/" in (model := shared_name(method.settings.model)):
         facts["base_model"] = model
     if trigger:
         facts["instance_prompt"] = trigger
-    return "\n".join(
-        ["---", *(f"{name}: {json.dumps(value, ensure_ascii=False)}" for name, value in facts.items()), "---"]
-    )
+    return "\n".join(["---", *(f"{name}: {_yaml(value)}" for name, value in facts.items()), "---"])
+
+
+def _yaml(value: object) -> str:
+    "JSON is YAML, once odd characters are escaped. Dashes are too: some readers look for `---` anywhere."
+    text = json.dumps(value, ensure_ascii=False).replace("---", r"\x2d\x2d\x2d")
+    return "".join(character if character.isprintable() else f"\\U{ord(character):08x}" for character in text)
 
 
 def _copy_previews(previews: PreviewFolder, folder: Path) -> Iterator[str]:
@@ -48,13 +54,16 @@ def _copy_previews(previews: PreviewFolder, folder: Path) -> Iterator[str]:
 
 
 def write_card(
-    method: Method, trigger: str, step: int, previews: PreviewFolder | None, notes: list[str], folder: Path
+    method: Method, identity: Identity, step: int, previews: PreviewFolder | None, notes: list[str], folder: Path
 ) -> None:
-    settings = method.settings
+    settings, trigger = method.settings, identity.trigger
     model = _text(shared_name(settings.model))
-    code = load_code(method, ".", shared=True)
+    code = load_code(method, ".", trigger, shared=True)
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", code)))
-    rows = [f"| `{name}` | {_text(value)} |" for name, value in shared_settings(settings, step).items()]
+    rows = [
+        f"| `{name}` | {_text(value)} |"
+        for name, value in shared_settings(settings, step, identity.uses_prompt).items()
+    ]
     paragraphs = [
         _front_matter(method, trigger),
         f"# {_text(trigger or settings.method)}",

@@ -5,28 +5,31 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/headers.ipynb #765b3b44
+# %% ../../nbs/lib/export/headers.ipynb #ed8428dc
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import load, save
+import torch
+from safetensors.torch import load
 
+from diffusion_kit.loading.writing import write_tensors
 from diffusion_kit.methods.base import Method
 from diffusion_kit.settings import Settings, learning_settings
 from diffusion_kit.store.identity import Identity
 
-# %% ../../nbs/lib/export/headers.ipynb #abe79a97
+# %% ../../nbs/lib/export/headers.ipynb #d93de239
 def shared_name(model: str) -> str:
     return Path(model).name if Path(model).is_absolute() else model
 
 
-def shared_settings(settings: Settings, step: int) -> dict[str, Any]:
+def shared_settings(settings: Settings, step: int, uses_prompt: bool = True) -> dict[str, Any]:
     "Those that make this export again. Under a constant rate, it does not matter how long the run went on."
-    return {"steps": step if settings.lr_schedule == "constant" else settings.steps} | learning_settings(settings)
+    shared = {name: value for name, value in learning_settings(settings).items() if name != "prompt" or uses_prompt}
+    return {"steps": step if settings.lr_schedule == "constant" else settings.steps} | shared
 
-# %% ../../nbs/lib/export/headers.ipynb #594c5cce
+# %% ../../nbs/lib/export/headers.ipynb #09651b80
 def run_header(method: Method, identity: Identity, step: int) -> dict[str, object]:
     settings = method.settings
     return {
@@ -41,15 +44,11 @@ def run_header(method: Method, identity: Identity, step: int) -> dict[str, objec
         "ss_steps": step,
         "ss_tag_frequency": json.dumps({"data": identity.tags}, sort_keys=True),
         "diffusion_kit.settings": json.dumps(
-            {"method": settings.method} | shared_settings(settings, step), sort_keys=True
+            {"method": settings.method} | shared_settings(settings, step, identity.uses_prompt), sort_keys=True
         ),
     }
 
 
 def stamp(path: Path, header: Mapping[str, object]) -> None:
-    "safetensors writes a header's keys in any order. Sorted, the same run gives the same bytes."
-    content = save(load(path.read_bytes()), {name: str(value) for name, value in header.items()})
-    end = 8 + int.from_bytes(content[:8], "little")
-    ordered = json.dumps(json.loads(content[8:end]), sort_keys=True, separators=(",", ":")).encode()
-    ordered += b" " * (-len(ordered) % 8)
-    path.write_bytes(len(ordered).to_bytes(8, "little") + ordered + content[end:])
+    tensors = sorted(load(path.read_bytes()).items())
+    write_tensors(path, tensors, tensors, torch.float32, header)

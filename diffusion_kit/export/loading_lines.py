@@ -5,21 +5,20 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/loading_lines.ipynb #e28e870f
+# %% ../../nbs/lib/export/loading_lines.ipynb #d86de16b
 from pathlib import PurePosixPath
 
 from diffusion_kit.export.headers import shared_name
 from diffusion_kit.families.base import Family
 from diffusion_kit.loading.single_file import SingleFile
-from diffusion_kit.loading.source import DTYPE_KEYWORD
 from diffusion_kit.methods.base import Method
 from diffusion_kit.practice.presets import PRACTICE_MODELS
 
-# %% ../../nbs/lib/export/loading_lines.ipynb #db02e5b9
+# %% ../../nbs/lib/export/loading_lines.ipynb #7f1afa19
 def _from_pretrained(model: str, arguments: list[str]) -> tuple[str, list[str]]:
     "An import, and the lines that make `pipe`. The arguments are Python too."
     lines = [f"    {argument}," for argument in (model, *arguments)]
-    return "from diffusers import DiffusionPipeline", ["pipe = DiffusionPipeline.from_pretrained(", *lines, ")"]
+    return "import diffusers", ["pipe = diffusers.DiffusionPipeline.from_pretrained(", *lines, ")"]
 
 
 def _from_single_file(
@@ -29,17 +28,23 @@ def _from_single_file(
     for name in family.components:
         if not file.prefix(name):
             kind = ".".join(file.index[name])
-            arguments.append(f"{name}={kind}.from_pretrained({base}, subfolder={name!r}, {DTYPE_KEYWORD}=dtype)")
-    arguments += more
+            arguments.append(f"{name}={kind}.from_pretrained({base}, subfolder={name!r}, **in_dtype)")
     arguments += [f"{name}=None" for name in ("safety_checker", "feature_extractor") if name in file.index]
+    arguments += more
     lines = [f"pipe = diffusers.{family.pipeline}.from_single_file(", *(f"    {a}," for a in arguments), ")"]
     if file.schedule:
         lines.append(f"pipe.scheduler = {'.'.join(file.index['scheduler'])}.from_config(pipe.scheduler.config,")
         lines.append(f"    **{file.schedule})")
     return "import diffusers, transformers", lines
 
-# %% ../../nbs/lib/export/loading_lines.ipynb #57f325c1
-def load_code(method: Method, folder: str, shared: bool = False) -> str:
+# %% ../../nbs/lib/export/loading_lines.ipynb #20309f24
+DTYPE_LINES = [
+    'is_newer = tuple(map(int, diffusers.__version__.split(".")[:2])) >= (0, 43)',
+    'in_dtype = {"dtype" if is_newer else "torch_dtype": dtype}',
+]
+
+
+def load_code(method: Method, folder: str, trigger: str = "", shared: bool = False) -> str:
     "`folder` holds the export. If `shared`, they name no other folder of this machine."
     settings, family, source = method.settings, method.family, method.family.source
 
@@ -48,34 +53,38 @@ def load_code(method: Method, folder: str, shared: bool = False) -> str:
             return f"practice_path({model!r})"
         return repr(shared_name(model) if shared else model)
 
-    more = [f"{DTYPE_KEYWORD}=dtype", *(f"{name}=None" for name in family.absent_components())]
+    more = [*(f"{name}=None" for name in family.absent_components()), "**in_dtype"]
     if method.learns_all:
         imports, making = _from_pretrained(repr(str(PurePosixPath(folder, method.artifact))), more)
     elif isinstance(source, SingleFile):
         base = named(settings.base_model or source.name)
         imports, making = _from_single_file(family, source, named(settings.model), base, more)
     else:
-        imports, making = _from_pretrained(named(settings.model), more)
+        variant = ['variant="fp16"'] if source.repository.takes_fp16(family.denoiser) else []
+        imports, making = _from_pretrained(named(settings.model), variant + more)
     if any("practice_path(" in line for line in making):
         imports += "\nfrom diffusion_kit import practice_path"
     arguments = {"width": settings.size[0], "height": settings.size[1]} | family.pipeline_arguments()
     arguments |= {"num_inference_steps": settings.preview_steps, "guidance_scale": settings.preview_guidance}
-    call = f"pipe(prompt=prompt, {', '.join(f'{name}={value!r}' for name, value in arguments.items())})"
+    preparing, text = family.prompt_lines(settings.preview_negative_prompt)
+    call = f"pipe({', '.join([*text, *(f'{name}={value!r}' for name, value in arguments.items())])})"
     half = "bfloat16" if settings.precision == "bf16" else "float16"
     lines = [
         "import torch",
         imports,
         "",
         f'device, dtype = ("cuda", torch.{half}) if torch.cuda.is_available() else ("cpu", torch.float32)',
+        *DTYPE_LINES,
         *making,
         *method.loading_lines(PurePosixPath(folder)),
         *family.placing_lines(),
-        f"prompt = {(settings.preview_prompts or [settings.prompt or ''])[0]!r}",
+        *preparing,
+        f"prompt = {(settings.preview_prompts or [trigger])[0]!r}",
         family.drawing_lines(call)[0],
     ]
     return "\n".join(lines)
 
 
-def load_script(method: Method) -> str:
+def load_script(method: Method, trigger: str = "") -> str:
     "It runs in the export's folder, and saves what it draws."
-    return f"{load_code(method, '.')}\n{method.family.drawing_lines('')[1]}\n"
+    return f"{load_code(method, '.', trigger)}\n{method.family.drawing_lines('')[1]}\n"

@@ -19,7 +19,7 @@ from diffusion_kit.runtime.components import Components
 from diffusion_kit.runtime.encodings import Encodings
 from diffusion_kit.runtime.sampling import sample
 
-# %% ../../nbs/lib/export/sampler.ipynb #6fdf79d8
+# %% ../../nbs/lib/export/sampler.ipynb #52d0845b
 def sample_export(
     method: Method, folder: Path, requests: Sequence[SampleRequest], device: str | None, strength: float
 ) -> list[Image.Image]:
@@ -30,7 +30,7 @@ def sample_export(
     with closing(Components(method.family, hardware.device, precision, quantize)) as components:
         encodings = Encodings(components)
         method.prepare()
-        texts = sorted({"", *(request.prompt for request in requests)})
+        texts = sorted({text for request in requests for text in (request.prompt, request.negative_prompt)})
         for name in method.family.text_encoders.keys() - method.tuned:
             for entry in encodings.text_entries(name, texts):
                 encodings.cache.get(*entry)

@@ -5,37 +5,47 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/writer.ipynb #929735c8
+# %% ../../nbs/lib/export/writer.ipynb #56486ab5
 import shutil
 import zipfile
+from contextlib import suppress
 from pathlib import Path
+
+from safetensors.torch import load_file
 
 from diffusion_kit.errors import UserError, a_few, warn
 from diffusion_kit.export.card import write_card
 from diffusion_kit.export.headers import run_header, stamp
-from diffusion_kit.files import with_retries, write_folder
+from diffusion_kit.files import replacing, sweep, with_retries, write_folder
 from diffusion_kit.loading.single_file import open_source
+from diffusion_kit.loading.weights import open_safetensors
+from diffusion_kit.lora import LORA_FILE
 from diffusion_kit.methods.base import Method
+from diffusion_kit.methods.lora_files import COMFY_FILE
 from diffusion_kit.methods.registry import make_method
-from diffusion_kit.store.checkpoints import Checkpoint, newest_checkpoint
+from diffusion_kit.methods.whole_model import merged, write_single_file
+from diffusion_kit.store.checkpoints import Checkpoint, DamagedCheckpoint, newest_checkpoint
 from diffusion_kit.store.exports import (
     MANIFEST,
     existing_export,
     exported_step,
     kept_steps,
     retire_export,
+    set_aside,
     write_manifest,
 )
 from diffusion_kit.store.folder import RunFolder, by_step, step_name
 from diffusion_kit.store.previews import previews_of
 
-# %% ../../nbs/lib/export/writer.ipynb #a4510ba2
+# %% ../../nbs/lib/export/writer.ipynb #5ea8400a
 def write_export(
     method: Method, run: RunFolder, source: Checkpoint | Path, step: int, folder: Path, averaged: bool
 ) -> Path:
     "`source` is a checkpoint, or a folder with weights that are already in the exported form."
     identity = run.identity()
     previews = previews_of(run).get(step) if averaged == method.settings.ema else None
+
+    header = run_header(method, identity, step)
 
     def fill(new: Path) -> None:
         if isinstance(source, Path):
@@ -44,12 +54,13 @@ def write_export(
                 copy(source / name, new / name)
         else:
             method.write(source.group("ema" if averaged else "weights"), new)
-        write_card(method, identity.trigger, step, previews, method.write_others(new), new)
-        for name, header in method.headers().items():
-            if (new / name).exists():
-                stamp(new / name, run_header(method, identity, step) | header)
+        write_card(method, identity, step, previews, method.write_others(new, header), new)
+        for name, own in method.headers().items():
+            stamp(new / name, header | own)
         write_manifest(new, step, averaged, method.artifact)
 
+    set_aside(folder, run)
+    sweep(folder.parent)
     with_retries(lambda: write_folder(folder, fill), f"export to {folder} (the checkpoint is intact)")
     return folder / method.artifact
 
@@ -60,17 +71,18 @@ def export_result(method: Method, run: RunFolder, step: int) -> Path:
     retire_export(run)
     return write_export(method, run, checkpoint, step, run.export, method.settings.ema)
 
-# %% ../../nbs/lib/export/writer.ipynb #99feb219
+# %% ../../nbs/lib/export/writer.ipynb #7c635a2a
 def saved_method(run: RunFolder) -> Method:
     settings, identity = run.settings(), run.identity()
     method = make_method(open_source(settings.model, identity.revision, settings.base_model), settings)
+    method.choose_files()
     if method.family.identity() != identity.model:
         raise UserError(
             f"The files of {settings.model} have changed since this run. Put the model that it trained on back."
         )
     return method
 
-# %% ../../nbs/lib/export/writer.ipynb #b5c79c34
+# %% ../../nbs/lib/export/writer.ipynb #db60deb9
 def export_newest(run: RunFolder, ema: bool = True) -> Path:
     has_average = run.settings().ema
     newest = max([*by_step(run.checkpoints), exported_step(run.export)])
@@ -83,31 +95,66 @@ def export_newest(run: RunFolder, ema: bool = True) -> Path:
     return export_result(saved_method(run), run, checkpoint.step)
 
 
+def _source_of(run: RunFolder, step: int, averaged: bool, raw: bool) -> Checkpoint | Path:
+    "The first whole one of: the run's result, a checkpoint, and the weights beside a preview."
+    checkpoints, preview = by_step(run.checkpoints), previews_of(run).get(step)
+    reason = f"Step {step} was not kept."
+    if existing_export(run.export, step, averaged):
+        return run.export
+    if step in checkpoints:
+        try:
+            return Checkpoint(checkpoints[step])
+        except DamagedCheckpoint as error:
+            reason = str(error)
+    if preview and not raw and (files := sorted(preview.path.glob("*.safetensors"))):
+        with suppress(UserError):
+            if preview.has_weights and all(map(open_safetensors, files)):
+                return preview.path
+        reason = f"{' or '.join(map(str, files))} is damaged."
+    others = [str(kept) for kept in (checkpoints if raw else kept_steps(run)) if kept != step]
+    raise UserError(f"{reason} Choose from those kept: {a_few(others, 20) or 'none'}.")
+
+
 def export_step(run: RunFolder, step: int, ema: bool = True) -> Path:
     has_average = run.settings().ema
     averaged, raw = has_average and ema, has_average and not ema
     folder = run.exports / (f"{step_name(step)}-raw" if raw else step_name(step))
     if found := existing_export(folder, step, averaged):
         return found
-    checkpoints, preview = by_step(run.checkpoints), previews_of(run).get(step)
-    source: Checkpoint | Path
-    if existing_export(run.export, step, averaged):
-        source = run.export
-    elif step in checkpoints:
-        source = Checkpoint(checkpoints[step])
-    elif preview and preview.has_weights and not raw:
-        source = preview.path
-    else:
-        choices = a_few(map(str, checkpoints if raw else kept_steps(run)), 20) or "none"
-        raise UserError(f"Step {step} was not kept. Choose from those kept: {choices}.")
+    source = _source_of(run, step, averaged, raw)
     method = saved_method(run)
     with_retries(lambda: run.exports.mkdir(exist_ok=True), f"write to {run.path}")
     return write_export(method, run, source, step, folder, averaged)
 
-# %% ../../nbs/lib/export/writer.ipynb #83be98b7
+# %% ../../nbs/lib/export/writer.ipynb #88405fdb
 def write_archive(folder: Path, script: str, path: Path) -> None:
-    with zipfile.ZipFile(path, "w") as archive:  # weights hardly compress
+    left_out = [MANIFEST, "load.py"]
+    if (folder / COMFY_FILE).exists() and open_safetensors(folder / COMFY_FILE).keys() == open_safetensors(
+        folder / LORA_FILE
+    ).keys():
+        left_out.append(COMFY_FILE)
+    sweep(path.parent)
+    with replacing(path) as new, zipfile.ZipFile(new, "w") as archive:  # weights hardly compress
         archive.writestr("load.py", script)
         for file in sorted(folder.rglob("*")):
-            if file.name not in (MANIFEST, "load.py"):
+            if file.name not in left_out:
                 archive.write(file, file.relative_to(folder))
+
+# %% ../../nbs/lib/export/writer.ipynb #b3523f70
+def write_merged(run: RunFolder, export: Path, path: Path) -> None:
+    method = saved_method(run)
+    family = method.family
+    if not (family.has_single_file and (export / LORA_FILE).exists()):
+        raise UserError(
+            "Only a LoRA of SD or SDXL can be merged. Their DreamBooth exports have a model.safetensors already."
+        )
+    if len(method.files) > 1:
+        warn(f"A new token cannot be merged. Use {export / method.files[1]} beside the merged file.")
+    adapters, header = load_file(export / LORA_FILE), run_header(method, run.identity(), exported_step(export))
+
+    def write() -> None:
+        with replacing(path) as new:
+            write_single_file(family, lambda name: merged(family.source.tensors(name), adapters, name), new, header)
+
+    sweep(path.parent)
+    with_retries(write, f"write {path}")

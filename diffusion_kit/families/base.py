@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/base.ipynb #cf20e084
+# %% ../../nbs/lib/families/base.ipynb #137b497b
 import inspect
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
@@ -32,7 +32,7 @@ from diffusion_kit.objectives import Objective
 from diffusion_kit.randomness import generator
 from diffusion_kit.settings import Settings
 
-# %% ../../nbs/lib/families/base.ipynb #2b6200f0
+# %% ../../nbs/lib/families/base.ipynb #0f9a0d6a
 @dataclass(frozen=True)
 class SampleRequest:
     prompt: str
@@ -40,19 +40,22 @@ class SampleRequest:
     size: Size
     steps: int
     guidance: float
+    negative_prompt: str = ""
 
-# %% ../../nbs/lib/families/base.ipynb #b982593d
+# %% ../../nbs/lib/families/base.ipynb #7a1bcaee
 class Family(ABC):
     "A kind of model. Subclass it, and give the class to `register_family`."
 
     title: ClassVar[str]
     pipeline: ClassVar[str]  # the class that a model's index names
     denoiser: ClassVar[str]  # the component that denoises
+    denoiser_class: ClassVar[str] = ""  # by which `save_lora` knows the family
     block_class: ClassVar[str] = "TransformerBlock"  # how the class names of its repeated blocks end
     task: ClassVar[str] = "text-to-image"
     own_settings: ClassVar[tuple[str, ...]] = ()  # those that mean nothing to some other families
     first_settings: ClassVar[tuple[str, ...]] = ()  # those of them that the form shows first
     embedding_keys: ClassVar[dict[str, str] | None] = None  # of a new token's file, by encoder; None: it takes none
+    has_single_file: ClassVar[bool] = False  # whether `single_file` is filled in
     empty_is_zeros = False  # whether the empty prompt is given as zeros, rather than encoded
     kept_to_learn: ClassVar[float] = 1.7  # how much more a block keeps when its own weights learn
 
@@ -78,6 +81,11 @@ class Family(ABC):
 
     @abstractmethod
     def blocks(self, size: Size) -> list[Block]: ...
+
+    @property
+    def model(self) -> Any:
+        "The denoiser's config, with its class's defaults filled in."
+        return self.source.outline(self.denoiser).config
 
     @cached_property
     def scheduler(self) -> Any:
@@ -116,6 +124,11 @@ class Family(ABC):
     @property
     def largest(self) -> tuple[float, float]:
         return math.inf, math.inf
+
+    @property
+    def buckets_sizes(self) -> bool:
+        "Whether pictures keep their shapes."
+        return bool(self.settings.buckets)
 
     @property
     def timing(self) -> Timing | None:
@@ -199,9 +212,18 @@ class Family(ABC):
         "Its name in a file's header: modelspec's, and kohya's."
         return self.pipeline, self.pipeline
 
-    def lora_names(self, component: str, layer: str) -> list[str]:
+    @classmethod
+    def has_denoiser(cls, denoiser: Any) -> bool:
+        return any(kind.__name__ == cls.denoiser_class for kind in type(denoiser).__mro__)
+
+    @classmethod
+    def lora_names(cls, model: Any, component: str, layer: str) -> list[str]:
         "What other tools call a layer's adapter. The first goes into the file for ComfyUI; none means diffusers' own."
         return []
+
+    def single_file(self, weights: Mapping[str, Mapping[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        "The components' tensors, under the names that they have in one file."
+        raise NotImplementedError
 
     def absent_components(self) -> tuple[str, ...]:
         "Those that `from_pretrained` must be told to do without."
@@ -210,6 +232,10 @@ class Family(ABC):
     def placing_lines(self) -> list[str]:
         "Python that puts the stock `pipe` on its `device`."
         return ["pipe.to(device)"]
+
+    def prompt_lines(self, negative: str | None) -> tuple[list[str], list[str]]:
+        "Python that gets `prompt` ready, and the arguments that give it to the pipeline."
+        return [], ["prompt=prompt", *([f"negative_prompt={negative!r}"] if negative else [])]
 
     def drawing_lines(self, call: str) -> tuple[str, str]:
         "Python that takes the result of `call`, and Python that saves it."

@@ -95,14 +95,23 @@ class VideoVae(ImageVae):
         decoding = VIDEO_DECODER_MAPS * self.config["block_out_channels"][:2][-1] * tile
         return frames * encoding, frames * decoding
 
-# %% ../../nbs/lib/families/cogvideox.ipynb #d50f7d44
+# %% ../../nbs/lib/families/cogvideox.ipynb #cd8a48ee
 BLOCK_KEEPS = 16
+COMFY_LAYERS = {  # what ComfyUI calls the parts that it names differently
+    "transformer_blocks.": "blocks.",
+    "attn1.to_out.0": "attn_out",
+    "attn1.to_": "",
+    "ff.net.0.proj": "ff_proj",
+    "ff.net.2": "ff_out",
+    "time_embedding.": "time_embedding_",
+}
 
 
 class CogVideoX(Family):
     title = "CogVideoX"
     pipeline = "CogVideoXPipeline"
     denoiser = "transformer"
+    denoiser_class = "CogVideoXTransformer3DModel"
     block_class = "CogVideoXBlock"
     task = "text-to-video"
     own_settings = ("frames", "fps", "max_sequence_length", "min_snr_gamma")
@@ -127,10 +136,6 @@ class CogVideoX(Family):
             "preview_guidance": 6.0,
         }
 
-    @property
-    def model(self) -> Any:
-        return self.source.outline("transformer").config
-
     def make_text_encoders(self) -> list[TextEncoder]:
         return [T5(self.source, "text_encoder", self.settings.max_sequence_length, output="prompt_embeds")]
 
@@ -148,6 +153,11 @@ class CogVideoX(Family):
         if not self.model.patch_size_t:
             return super().largest
         return self.model.sample_width * self.codec.factor, self.model.sample_height * self.codec.factor
+
+    @property
+    def buckets_sizes(self) -> bool:
+        "2B and 5B know only one size, so just a clip's length is bucketed."
+        return super().buckets_sizes and (bool(self.model.patch_size_t) or self.settings.began_in == 1)
 
     @property
     def timing(self) -> Timing:
@@ -200,6 +210,12 @@ class CogVideoX(Family):
     @property
     def architecture(self) -> tuple[str, str]:
         return "cogvideox", "cogvideox"
+
+    @classmethod
+    def lora_names(cls, model: Any, component: str, layer: str) -> list[str]:
+        for ours, theirs in COMFY_LAYERS.items():
+            layer = layer.replace(ours, theirs)
+        return [f"diffusion_model.{layer}"]
 
     def placing_lines(self) -> list[str]:
         return ["pipe.vae.enable_tiling()", *OFFLOADING_LINES]

@@ -5,11 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/sd.ipynb #e87a49d8
+# %% ../../nbs/lib/families/sd.ipynb #3c743ffa
 import math
 import re
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, ClassVar, cast
 
+import torch
 from diffusers import DDPMScheduler
 from torch import Tensor, nn
 
@@ -18,19 +21,41 @@ from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import ATTENTION, Family, native_resolution
 from diffusion_kit.families.blocks import Block, unet_blocks
 from diffusion_kit.families.codecs import Codec, ImageVae
+from diffusion_kit.families.original import NamedTensors, original_clip, original_sd2_clip, original_unet, original_vae
 from diffusion_kit.families.text_encoders import Clip, TextEncoder
 from diffusion_kit.loading.quiet import quiet
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.objectives import Diffusion
 
-# %% ../../nbs/lib/families/sd.ipynb #65bc9f4c
+# %% ../../nbs/lib/families/sd.ipynb #eedf11d8
+LONGER = "Raise `max_token_length`, to 150 or 225."
+ENCODING_LINES = """\
+@torch.no_grad()
+def encode(text, tokenizer, encoder):
+    "As in training: {chunks} × {size} tokens, read at layer {skip} from the end."
+    text = pipe.maybe_convert_prompt(text, tokenizer)
+    ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+    runs = [[tokenizer.bos_token_id, *ids[i : i + {size}], tokenizer.eos_token_id] for i in range(0, {room}, {size})]
+    runs = [run + [tokenizer.pad_token_id] * ({window} - len(run)) for run in runs]
+    output = encoder(torch.tensor(runs, device=device), output_hidden_states=True)
+    return {result}"""
+
+
+def encoding_lines(clip: Clip, result: str) -> list[str]:
+    facts = {name: getattr(clip, name) for name in ("chunks", "skip", "room", "window")}
+    return ENCODING_LINES.format(size=clip.window - 2, result=result, **facts).split("\n")
+
+# %% ../../nbs/lib/families/sd.ipynb #1e5d34e4
 class StableDiffusion(Family):
     title = "Stable Diffusion 1.x and 2.x"
     pipeline = "StableDiffusionPipeline"
     denoiser = "unet"
-    own_settings = ("min_snr_gamma",)
+    denoiser_class = "UNet2DConditionModel"
+    own_settings = ("min_snr_gamma", "clip_skip", "max_token_length", "prediction_type")
     embedding_keys = {}  # its one tensor is named by the token
+    has_single_file = True
     kept_to_learn = 1.15
+    addition: ClassVar[str | None] = None  # what the UNet is told beside the text
     kohya_prefixes: ClassVar[dict[str, str]] = {"unet": "lora_unet", "text_encoder": "lora_te"}
 
     @classmethod
@@ -39,7 +64,14 @@ class StableDiffusion(Family):
         return {"resolution": resolution, "targets": ATTENTION, "preview_steps": 25, "preview_guidance": 7.5}
 
     def make_text_encoders(self) -> list[TextEncoder]:
-        return [Clip(self.source, "text_encoder")]
+        clip = Clip(self.source, "text_encoder", self.settings.clip_skip, self.settings.max_token_length)
+        clip.advice = LONGER
+        return [clip]
+
+    @cached_property
+    def scheduler(self) -> Any:
+        kind = self.settings.prediction_type
+        return self.source.load("scheduler", **{"prediction_type": kind} if kind else {})
 
     def make_codec(self) -> Codec:
         return ImageVae(self.source)
@@ -54,6 +86,9 @@ class StableDiffusion(Family):
     def check(self) -> None:
         if (kind := self.scheduler.config.get("prediction_type", "epsilon")) not in ("epsilon", "v_prediction"):
             raise UserError(f"{self.source.name} predicts {kind!r}. Choose a model that predicts epsilon or v.")
+        layers = min(self.source.outline(name).config.num_hidden_layers for name in self.text_encoders)
+        if (self.settings.clip_skip or 0) > layers:
+            raise UserError(f"`clip_skip` is {self.settings.clip_skip}, and CLIP has {layers} layers. 2 is usual.")
 
     def objective(self) -> Diffusion:
         with quiet():
@@ -72,7 +107,43 @@ class StableDiffusion(Family):
             return "stable-diffusion-v2-768-v", "sd_v2_v"
         return "stable-diffusion-v2-512", "sd_v2"
 
-    def lora_names(self, component: str, layer: str) -> list[str]:
-        if component != self.denoiser:  # transformers has dropped `text_model`, and kohya's names keep it
+    def single_file(self, weights: Mapping[str, Mapping[str, Tensor]]) -> NamedTensors:
+        yield from original_unet(weights["unet"], self.model)
+        yield from original_vae(weights["vae"], self.source.outline("vae").config)
+        yield from self._original_encoders(weights)
+        is_v = self.objective().predicts_v
+        markers = {"v_pred": is_v, "ztsnr": is_v and self.scheduler.config.get("rescale_betas_zero_snr")}
+        yield from ((name, torch.zeros(0)) for name, is_so in markers.items() if is_so)
+
+    def _original_encoders(self, weights: Mapping[str, Mapping[str, Tensor]]) -> NamedTensors:
+        if self.architecture[1] == "sd_v1":
+            return original_clip(weights["text_encoder"], "cond_stage_model")
+        return original_sd2_clip(weights["text_encoder"], self.source.outline("text_encoder").config)
+
+    def placing_lines(self) -> list[str]:
+        kind = self.settings.prediction_type
+        line = f"pipe.scheduler = pipe.scheduler.from_config(pipe.scheduler.config, prediction_type={kind!r})"
+        return [*([line] if kind else []), *super().placing_lines()]
+
+    def prompt_lines(self, negative: str | None) -> tuple[list[str], list[str]]:
+        clip = cast(Clip, self.text_encoders["text_encoder"])
+        if clip.chunks == 1 and clip.skip == clip.usual_skip:
+            return super().prompt_lines(negative)
+        return self._embedding_lines(clip, negative or "")
+
+    def _embedding_lines(self, clip: Clip, negative: str) -> tuple[list[str], list[str]]:
+        norm = 'getattr(encoder, "text_model", encoder).final_layer_norm'
+        states = f"{norm}(output.hidden_states[-{clip.skip}])" if clip.skip > 1 else "output[0]"
+        texts = {"prompt_embeds": "prompt", "negative_prompt_embeds": repr(negative)}
+        arguments = [f"{name}=encode({text}, pipe.tokenizer, pipe.text_encoder)" for name, text in texts.items()]
+        return encoding_lines(clip, f"{states}.flatten(0, 1)[None]"), arguments
+
+    @classmethod
+    def has_denoiser(cls, denoiser: Any) -> bool:
+        return super().has_denoiser(denoiser) and denoiser.config.addition_embed_type == cls.addition
+
+    @classmethod
+    def lora_names(cls, model: Any, component: str, layer: str) -> list[str]:
+        if component != cls.denoiser:  # transformers has dropped `text_model`, and kohya's names keep it
             layer = re.sub(r"^(?=encoder\.)", "text_model.", layer)
-        return [f"{self.kohya_prefixes[component]}.{layer}".replace(".", "_")]
+        return [f"{cls.kohya_prefixes[component]}.{layer}".replace(".", "_")]

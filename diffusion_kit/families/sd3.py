@@ -23,7 +23,7 @@ from diffusion_kit.families.text_encoders import PenultimateClip, TextEncoder
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.objectives import FlowMatching
 
-# %% ../../nbs/lib/families/sd3.ipynb #9ab978e4
+# %% ../../nbs/lib/families/sd3.ipynb #30c829b4
 CLIPS = ("text_encoder", "text_encoder_2")
 T5_NAME = "text_encoder_3"
 JOINT_ATTENTION = (*ATTENTION, "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
@@ -35,6 +35,7 @@ class StableDiffusion3(Family):
     title = "Stable Diffusion 3 and 3.5"
     pipeline = "StableDiffusion3Pipeline"
     denoiser = "transformer"
+    denoiser_class = "SD3Transformer2DModel"
     own_settings = ("t5", "max_sequence_length", *FLOW_DEFAULTS)
 
     @classmethod
@@ -110,6 +111,10 @@ class StableDiffusion3(Family):
             return "stable-diffusion-v3-medium", "sd3_3-medium"
         size = "large" if self.denoiser_config["num_layers"] > 24 else "medium"
         return f"stable-diffusion-v3.5-{size}", f"sd3_5-{size}"
+
+    @classmethod
+    def lora_names(cls, model: Any, component: str, layer: str) -> list[str]:
+        return [f"lora_te{CLIPS.index(component) + 1}_text_projection"] if layer == "text_projection" else []
 
     def absent_components(self) -> tuple[str, ...]:
         return () if self.settings.t5 else (T5_NAME, "tokenizer_3")

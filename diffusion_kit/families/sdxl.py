@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/sdxl.ipynb #48b37a07
-import re
-from collections.abc import Sequence
+# %% ../../nbs/lib/families/sdxl.ipynb #1214aa19
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,49 +15,17 @@ from torch import Tensor, nn
 from diffusion_kit.data.items import Item
 from diffusion_kit.data.prepared import Shape
 from diffusion_kit.errors import UserError
-from diffusion_kit.families.sd import StableDiffusion
-from diffusion_kit.families.text_encoders import PenultimateClip, TextEncoder
+from diffusion_kit.families.original import NamedTensors, original_clip, original_name, original_open_clip
+from diffusion_kit.families.sd import LONGER, StableDiffusion, encoding_lines
+from diffusion_kit.families.text_encoders import Clip, PenultimateClip, TextEncoder
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.settings import Settings
 
-# %% ../../nbs/lib/families/sdxl.ipynb #dfe7a41a
-OUTER_LAYERS = {
-    "conv_in": "input_blocks.0.0",
-    "conv_out": "out.2",
-    "time_embedding.linear_1": "time_embed.0",
-    "time_embedding.linear_2": "time_embed.2",
-    "add_embedding.linear_1": "label_emb.0.0",
-    "add_embedding.linear_2": "label_emb.0.2",
-}
-RESNET_LAYERS = {
-    "conv1": "in_layers.2",
-    "conv2": "out_layers.3",
-    "time_emb_proj": "emb_layers.1",
-    "conv_shortcut": "skip_connection",
-}
-
-
-def original_name(layer: str, unet: Any) -> str:
-    if not (match := re.fullmatch(r"(down|mid|up)_blocks?\.(?:(\d+)\.)?([a-z]+)\.(\d+)\.(.+)", layer)):
-        return OUTER_LAYERS.get(layer, layer)
-    half, stage, kind, number, rest = match.groups("0")
-    first = (unet.config.layers_per_block + 1) * int(stage)  # of this stage's blocks
-    last = first + unet.config.layers_per_block
-    is_attention = kind == "attentions"
-    rest = RESNET_LAYERS.get(rest, rest)
-    if half == "mid":
-        return f"middle_block.{1 if is_attention else 2 * int(number)}.{rest}"
-    if kind == "downsamplers":
-        return f"input_blocks.{last + 1}.0.op"
-    if kind == "upsamplers":
-        return f"output_blocks.{last}.{2 if hasattr(unet.up_blocks[int(stage)], 'attentions') else 1}.conv"
-    block = f"input_blocks.{first + int(number) + 1}" if half == "down" else f"output_blocks.{first + int(number)}"
-    return f"{block}.{int(is_attention)}.{rest}"
-
-# %% ../../nbs/lib/families/sdxl.ipynb #8442d5be
+# %% ../../nbs/lib/families/sdxl.ipynb #5c8d59c6
 class StableDiffusionXL(StableDiffusion):
     title = "Stable Diffusion XL"
     pipeline = "StableDiffusionXLPipeline"
+    addition = "text_time"
     embedding_keys = {"text_encoder": "clip_l", "text_encoder_2": "clip_g"}
     kohya_prefixes = {"unet": "lora_unet", "text_encoder": "lora_te1", "text_encoder_2": "lora_te2"}
 
@@ -71,10 +38,13 @@ class StableDiffusionXL(StableDiffusion):
         return super().defaults(source) | {"preview_guidance": 5.0}
 
     def make_text_encoders(self) -> list[TextEncoder]:
-        return [
-            PenultimateClip(self.source, "text_encoder", pooled=False),
-            PenultimateClip(self.source, "text_encoder_2", pooled=True),
-        ]
+        encoders: list[TextEncoder] = []
+        for name, pooled in {"text_encoder": False, "text_encoder_2": True}.items():
+            encoders.append(
+                PenultimateClip(self.source, name, pooled, self.settings.clip_skip, self.settings.max_token_length)
+            )
+            encoders[-1].advice = LONGER
+        return encoders
 
     def check(self) -> None:
         if self.source.config("vae").get("latents_mean") or self.source.index["scheduler"][1].startswith("EDM"):
@@ -106,8 +76,32 @@ class StableDiffusionXL(StableDiffusion):
     def architecture(self) -> tuple[str, str]:
         return "stable-diffusion-xl-v1-base", "sdxl_base_v1-0"
 
-    def lora_names(self, component: str, layer: str) -> list[str]:
-        names = super().lora_names(component, layer)
-        if component == self.denoiser:
-            return super().lora_names(component, original_name(layer, self.source.outline(component))) + names
+    def _original_encoders(self, weights: Mapping[str, Mapping[str, Tensor]]) -> NamedTensors:
+        first = "conditioner.embedders.0"
+        yield from original_clip(weights["text_encoder"], first)
+        positions = torch.arange(self.source.outline("text_encoder").config.max_position_embeddings)
+        yield f"{first}.transformer.text_model.embeddings.position_ids", positions[None]
+        yield from original_open_clip(weights["text_encoder_2"], "conditioner.embedders.1")
+
+    def _embedding_lines(self, clip: Clip, negative: str) -> tuple[list[str], list[str]]:
+        lines = encoding_lines(clip, f"output.hidden_states[-{clip.skip}].flatten(0, 1)[None], output[0][:1]")
+        lines += [
+            "def embeddings(text, prefix):",
+            "    first, _ = encode(text, pipe.tokenizer, pipe.text_encoder)",
+            "    second, pooled = encode(text, pipe.tokenizer_2, pipe.text_encoder_2)",
+            (
+                '    return {f"{prefix}prompt_embeds": '
+                'torch.cat([first, second], -1), f"{prefix}pooled_prompt_embeds": pooled}'
+            ),
+        ]
+        arguments = ['**embeddings(prompt, "")']
+        if negative or not self.empty_is_zeros:
+            arguments.append(f'**embeddings({negative!r}, "negative_")')
+        return lines, arguments
+
+    @classmethod
+    def lora_names(cls, model: Any, component: str, layer: str) -> list[str]:
+        names = super().lora_names(model, component, layer)
+        if component == cls.denoiser:
+            return super().lora_names(model, component, original_name(layer, model)) + names
         return names

@@ -54,11 +54,13 @@ class StreamedT5(StreamedModel):
         with self.loaded("encoder.final_layer_norm", ids.device) as norm:
             return (torch.cat([norm(state) for state in states]),)
 
-# %% ../../nbs/lib/families/streaming.ipynb #430ed274
+# %% ../../nbs/lib/families/streaming.ipynb #b5ed3d68
 STREAMING_BYTES = 4 + 2  # for each weight of one block: in fp32, and as it was read
 
 
 class T5(TextEncoder):
+    advice = "Shorten it, or raise `max_sequence_length`."
+
     def __init__(self, source: ModelSource, name: str, length: int, output: str) -> None:
         super().__init__(source, name, length)
         self.output = output  # the result's name in the cache

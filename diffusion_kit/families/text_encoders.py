@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/text_encoders.ipynb #e061a532
+# %% ../../nbs/lib/families/text_encoders.ipynb #ac4d037c
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
@@ -21,9 +22,11 @@ from diffusion_kit.families.blocks import TRANSFORMER_KEEPS, Block
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.loading.weights import numbers_in
 
-# %% ../../nbs/lib/families/text_encoders.ipynb #798116d3
+# %% ../../nbs/lib/families/text_encoders.ipynb #384057d1
 class TextEncoder(ABC):
     "One of a pipeline's text encoders, with its tokenizer."
+
+    advice = "Shorten it."  # for a caption that is too long
 
     def __init__(self, source: ModelSource, name: str, length: int | None = None) -> None:
         self.source = source
@@ -65,6 +68,10 @@ class TextEncoder(ABC):
         "Whatever shapes the result besides the files, the dtype, the length and the prompt."
         return ()
 
+    def cached_numbers(self) -> int:
+        "At most how many one prompt's result has."
+        return self.length * self.source.outline(self.name).config.hidden_size
+
     def dtype(self, precision: torch.dtype) -> torch.dtype:
         "What it computes in while it is frozen."
         return precision
@@ -77,9 +84,36 @@ class TextEncoder(ABC):
         "The bytes that `load` needs on the device."
         return dtype.itemsize * numbers_in(self.source.outline(self.name))
 
-# %% ../../nbs/lib/families/text_encoders.ipynb #4a9eea33
+# %% ../../nbs/lib/families/text_encoders.ipynb #3db4c981
 class Clip(TextEncoder):
+    usual_skip = 1
+    pooled = False
     has_new_token = False
+
+    def __init__(self, source: ModelSource, name: str, skip: int | None = None, tokens: int | None = None) -> None:
+        "`skip` counts layers from the end, from 1. `tokens` is how many it must be able to read."
+        super().__init__(source, name)
+        self.skip = skip or self.usual_skip
+        self.tokens = tokens
+
+    @property
+    def window(self) -> int:
+        return self.tokenizer.model_max_length
+
+    @property
+    def chunks(self) -> int:
+        return math.ceil(self.tokens / (self.window - 2)) if self.tokens else 1
+
+    @property
+    def length(self) -> int:
+        return self.chunks * self.window
+
+    @property
+    def room(self) -> int:
+        return self.chunks * (self.window - 2)
+
+    def cache_key(self) -> tuple[object, ...]:
+        return () if self.skip == self.usual_skip else ("skip", self.skip)
 
     def add_token(self, token: str, vectors: int) -> None:
         tokenizer = self.tokenizer
@@ -102,9 +136,27 @@ class Clip(TextEncoder):
             return TextualInversionLoaderMixin().maybe_convert_prompt(prompt, self.tokenizer)
         return prompt
 
+    def tokenize(self, prompts: Sequence[str]) -> Tensors:
+        if self.chunks == 1:
+            return super().tokenize(prompts)
+        tokenizer, size = self.tokenizer, self.window - 2
+        chunks = [
+            [tokenizer.bos_token_id, *ids[start : start + size], tokenizer.eos_token_id]
+            for ids in tokenizer(list(map(self.template, prompts)), add_special_tokens=False, verbose=False).input_ids
+            for start in range(0, self.room, size)
+        ]
+        ids = torch.tensor([chunk + [tokenizer.pad_token_id] * (self.window - len(chunk)) for chunk in chunks])
+        mask = torch.arange(self.window) < torch.tensor([[len(chunk)] for chunk in chunks])
+        return {"input_ids": ids.view(len(prompts), -1), "attention_mask": mask.long().view(len(prompts), -1)}
+
     def encode(self, model: Any, tokens: Tensors) -> Tensors:
-        mask = tokens["attention_mask"] if getattr(model.config, "use_attention_mask", False) else None
-        return {"prompt_embeds": model(tokens["input_ids"], attention_mask=mask)[0]}
+        ids, mask = (tokens[name].view(-1, self.window) for name in ("input_ids", "attention_mask"))
+        uses_mask = getattr(model.config, "use_attention_mask", False)
+        output = model(ids, attention_mask=mask if uses_mask else None, output_hidden_states=self.skip > 1)
+        states = output[0]
+        if self.skip > 1:
+            states = getattr(model, "text_model", model).final_layer_norm(output.hidden_states[-self.skip])
+        return {"prompt_embeds": states.reshape(len(tokens["input_ids"]), self.length, -1)}
 
     def blocks(self) -> list[Block]:
         config = self.source.outline(self.name).config
@@ -112,21 +164,23 @@ class Clip(TextEncoder):
 
     def unused_layers(self) -> tuple[str, ...]:
         "Parts of the names of parameters that never reach the loss, and so must not learn."
-        return ()
+        count = self.source.outline(self.name).config.num_hidden_layers
+        return tuple(f".layers.{index}." for index in range(count - self.skip + 1, count))
 
-# %% ../../nbs/lib/families/text_encoders.ipynb #efa1002e
+# %% ../../nbs/lib/families/text_encoders.ipynb #dfcae4c4
 class PenultimateClip(Clip):
-    def __init__(self, source: ModelSource, name: str, pooled: bool) -> None:
-        super().__init__(source, name)
+    usual_skip = 2
+
+    def __init__(
+        self, source: ModelSource, name: str, pooled: bool, skip: int | None = None, tokens: int | None = None
+    ) -> None:
+        super().__init__(source, name, skip, tokens)
         self.pooled = pooled
 
     def encode(self, model: Any, tokens: Tensors) -> Tensors:
-        output = model(tokens["input_ids"], output_hidden_states=True)
-        states = {"states": output.hidden_states[-2]}
-        return states | {"pooled": output.text_embeds} if self.pooled else states
+        output = model(tokens["input_ids"].view(-1, self.window), output_hidden_states=True)
+        states = {"states": output.hidden_states[-self.skip].reshape(len(tokens["input_ids"]), self.length, -1)}
+        return states | {"pooled": output.text_embeds[:: self.chunks]} if self.pooled else states
 
     def unused_layers(self) -> tuple[str, ...]:
-        if self.pooled:
-            return ()
-        last = self.source.outline(self.name).config.num_hidden_layers - 1
-        return f".layers.{last}.", ".final_layer_norm."
+        return () if self.pooled else (*super().unused_layers(), ".final_layer_norm.")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/loading/repository.ipynb #ae99bb89
+# %% ../../nbs/lib/loading/repository.ipynb #5829a559
 import hashlib
 import re
 from collections.abc import Iterable
@@ -20,9 +20,10 @@ from huggingface_hub import get_cached_repo_tree, snapshot_download
 from tqdm.auto import tqdm
 
 from diffusion_kit.errors import UserError
-from diffusion_kit.files import digest, file_digest, read_json
+from diffusion_kit.files import DISK_FULL, StorageError, digest, file_digest, is_disk_full, read_json
+from diffusion_kit.loading.tokens import read_secret_token
 
-# %% ../../nbs/lib/loading/repository.ipynb #a9b304f2
+# %% ../../nbs/lib/loading/repository.ipynb #2cc0e21a
 INDEX = "model_index.json"
 LOG_IN = "log in with `hf auth login`, or set HF_TOKEN (in Colab and Kaggle, as a secret)"
 
@@ -32,6 +33,11 @@ def _hub_error(name: str, error: BaseException) -> UserError:
     while cause := causes[-1].__cause__:
         causes.append(cause)
     status = next((e.response.status_code for e in causes if isinstance(e, hub_errors.HfHubHTTPError)), None)
+    if is_disk_full(error):
+        return StorageError(f"Could not download {name}. {DISK_FULL}")
+    if status == 403 and "fine-grained" in " ".join(map(str, causes)):
+        fix = "Enable access to public gated repositories in its settings, at https://huggingface.co/settings/tokens"
+        return UserError(f"{name} is gated, and your fine-grained token may not read it. {fix}")
     if any(isinstance(e, hub_errors.GatedRepoError) for e in causes):
         return UserError(f"{name} is gated. Accept its licence at https://huggingface.co/{name}, then {LOG_IN}.")
     if any(isinstance(e, hub_errors.RepositoryNotFoundError) for e in causes):
@@ -57,7 +63,7 @@ def sampled_digest(path: Path) -> str:
             hasher.update(file.read(4096))
     return f"{size}:{hasher.hexdigest()}"
 
-# %% ../../nbs/lib/loading/repository.ipynb #d2ba96a5
+# %% ../../nbs/lib/loading/repository.ipynb #542e4844
 class _NoBar(tqdm):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options | {"disable": True})
@@ -69,6 +75,8 @@ class Repository:
         self.is_local = path.is_dir()
         self.name = str(path.resolve()) if self.is_local else name
         self.revision = None if self.is_local else revision
+        self.token: str | None = None  # unset: the one that the hub's client finds
+        self.halved: set[str] = set()  # the components for which fp16 files will do
         self._fingerprints: dict[str, str] = {}
         if self.is_local:
             self.root = path.resolve()
@@ -84,8 +92,15 @@ class Repository:
     def _download(self, names: list[str]) -> Path:
         bar = None if any(name.endswith(".safetensors") for name in names) else _NoBar
         try:
-            return Path(snapshot_download(self.name, revision=self.revision, allow_patterns=names, tqdm_class=bar))
+            return Path(
+                snapshot_download(
+                    self.name, revision=self.revision, allow_patterns=names, tqdm_class=bar, token=self.token
+                )
+            )
         except Exception as error:  # the network raises all kinds
+            if (secret := read_secret_token()) not in (None, self.token):  # it may have been added since
+                self.token = secret
+                return self._download(names)
             raise _hub_error(self.name, error) from error
 
     @cached_property
@@ -110,9 +125,15 @@ class Repository:
             raise UserError(f"{self.name} has no readable {name}. Give the folder of a whole diffusers pipeline.")
         return values
 
+    def takes_fp16(self, component: str) -> bool:
+        "In a folder, there is no download to save."
+        has_fp16 = (re.fullmatch(rf"{component}/.*(fp16.*\.safetensors)", name) for name in self.sizes)
+        return component in self.halved and not self.is_local and any(has_fp16)
+
     def weight_files(self, component: str) -> list[str]:
         "Empty if the component is not stored as safetensors, under the usual names."
-        for variant, stem in product(("", ".fp16"), ("model", "diffusion_pytorch_model")):
+        variants = (".fp16", "") if self.takes_fp16(component) else ("", ".fp16")
+        for variant, stem in product(variants, ("model", "diffusion_pytorch_model")):
             if (single := f"{component}/{stem}{variant}.safetensors") in self.sizes:
                 return [single]
             if (index := f"{component}/{stem}.safetensors.index{variant}.json") in self.sizes:
@@ -122,7 +143,7 @@ class Repository:
 
     def fingerprint(self, component: str) -> str:
         if not self.is_local:
-            return f"{self.name}@{self.revision}/{component}"
+            return f"{self.name}@{self.revision}/{component}{'.fp16' if self.takes_fp16(component) else ''}"
         if component not in self._fingerprints:
             files = sorted(filter(Path.is_file, (self.root / component).glob("[!.]*")))
             self._fingerprints[component] = digest([(file.name, sampled_digest(file)) for file in files])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/loading/single_file.ipynb #caecf400
+# %% ../../nbs/lib/loading/single_file.ipynb #5b36ca1f
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -19,7 +19,7 @@ from diffusion_kit.errors import UserError, a_few
 from diffusion_kit.files import digest
 from diffusion_kit.loading.quiet import quiet
 from diffusion_kit.loading.repository import sampled_digest
-from diffusion_kit.loading.source import ModelSource
+from diffusion_kit.loading.source import CLIP_PREFIX, ModelSource
 from diffusion_kit.loading.weights import Shards, open_safetensors
 from diffusion_kit.practice.presets import PRACTICE_MODELS, practice_path
 
@@ -56,7 +56,7 @@ def _renamed(component: str, outline: Any, tensors: dict[str, Tensor], prefix: s
         found.setdefault("text_projection.weight", torch.eye(outline.config.hidden_size))
     return {name: found[short] for name in outline.state_dict() if (short := name.removeprefix("text_model.")) in found}
 
-# %% ../../nbs/lib/loading/single_file.ipynb #0397fbf3
+# %% ../../nbs/lib/loading/single_file.ipynb #57cbf5ce
 def _predicts_v(file: Shards) -> bool:
     return "v_pred" in file or file.header.get("modelspec.prediction_type") == "v"
 
@@ -67,6 +67,15 @@ def _require_readable(path: Path, file: Shards, base: str | None) -> None:
             f"{path} holds no SD, SDXL or SD3 denoiser. If it is a LoRA or an embedding, give it as `init_lora` or "
             "`init_embedding`, and the model that it was made for as `model`."
         )
+    if any(name.startswith(("edm_mean", "edm_std", "edm_vpred.")) for name in file):
+        raise UserError(
+            f"{path} is an EDM model, such as Playground 2.5 or CosXL, whose noise is not done here. Choose another."
+        )
+    first = f"{DENOISER}input_blocks.0.0.weight"
+    if first in file and file.shape(first)[1] != 4:
+        raise UserError(
+            f"{path} is an inpainting or editing model: it takes a picture beside the noise. Choose a plain one."
+        )
     if any(name.endswith(("scaled_fp8", ".scale_weight", ".weight_scale")) for name in file):
         raise UserError(f"{path} holds scaled fp8 weights, which diffusers cannot read. Use the fp16 file.")
     if not (base or _predicts_v(file)) and any(name.startswith("cond_stage_model.model.") for name in file):
@@ -75,7 +84,7 @@ def _require_readable(path: Path, file: Shards, base: str | None) -> None:
             "differently. Set `base_model` to a pipeline of its kind."
         )
 
-# %% ../../nbs/lib/loading/single_file.ipynb #8d7e631d
+# %% ../../nbs/lib/loading/single_file.ipynb #21724baf
 class SingleFile(ModelSource):
     def __init__(self, path: Path, base: str | None, revision: str | None = None) -> None:
         self.path = path.resolve()
@@ -112,6 +121,11 @@ class SingleFile(ModelSource):
 
     def download_bytes(self, components: Iterable[str]) -> int:
         return super().download_bytes([name for name in components if not self.prefix(name)])
+
+    def stored_prefix(self, component: str) -> str:
+        if not self.prefix(component):
+            return super().stored_prefix(component)
+        return CLIP_PREFIX if hasattr(self.outline(component), "final_layer_norm") else ""
 
     def load(self, component: str, **options: Any) -> Any:
         return super().load(component, **options | (self.schedule if component == "scheduler" else {}))

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/loading/source.ipynb #2d5c479b
+# %% ../../nbs/lib/loading/source.ipynb #88bdc831
 import importlib
 import re
+import sys
 from collections.abc import Collection, Iterable, Mapping
 from importlib.util import find_spec
 from typing import Any
@@ -19,15 +20,18 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from diffusion_kit.errors import UserError, a_few
-from diffusion_kit.files import digest
+from diffusion_kit.files import DISK_FULL, digest, is_disk_full
 from diffusion_kit.loading.quiet import quiet
 from diffusion_kit.loading.repository import INDEX, Repository
 from diffusion_kit.loading.weights import Shards, load_weights
 from diffusion_kit.randomness import seeded
 
-# %% ../../nbs/lib/loading/source.ipynb #46f4fd36
+# %% ../../nbs/lib/loading/source.ipynb #eea33e10
 # Older diffusers would ignore the newer keyword, and newer ones warn about the older.
 DTYPE_KEYWORD = "dtype" if tuple(map(int, diffusers.__version__.split(".")[:2])) >= (0, 43) else "torch_dtype"
+
+
+CLIP_PREFIX = "text_model."  # which its tensors had before transformers 5.6
 
 
 class ModelSource:
@@ -58,11 +62,16 @@ class ModelSource:
 
     def class_of(self, component: str) -> Any:
         library, name = self.index.get(component) or ("", "")
-        if library not in ("diffusers", "transformers") or not hasattr(importlib.import_module(library), name):
+        # A model's index never makes us import anything else. A family of the user's own brings its classes with it.
+        module = (
+            importlib.import_module(library) if library in ("diffusers", "transformers") else sys.modules.get(library)
+        )
+        kind = getattr(module, name, None)
+        if not hasattr(kind, "from_pretrained"):
             raise UserError(
                 f"The {component} of {self.name} is {name}, which neither diffusers nor transformers has here."
             )
-        return getattr(importlib.import_module(library), name)
+        return kind
 
     def outline(self, component: str) -> Any:
         "The model's layers and shapes, from its config alone. It is shared: read it, and do not fill it."
@@ -88,7 +97,11 @@ class ModelSource:
             kind = self.class_of(component)
             try:
                 return kind.from_pretrained(
-                    self.name, subfolder=component, revision=self.repository.revision, **options
+                    self.name,
+                    subfolder=component,
+                    revision=self.repository.revision,
+                    token=self.repository.token,
+                    **options,
                 )
             except torch.OutOfMemoryError:
                 raise
@@ -96,7 +109,9 @@ class ModelSource:
                 fix = "Check the connection and the free disk."
                 if self.repository.is_local:
                     fix = "Check that the folder is complete."
-                if component.startswith("tokenizer") and not find_spec("sentencepiece"):
+                if is_disk_full(error):
+                    fix = DISK_FULL
+                elif component.startswith("tokenizer") and not find_spec("sentencepiece"):
                     fix += " If it is T5's, run: pip install sentencepiece protobuf"
                 raise UserError(f"Could not load the {component} of {self.name}: {error} {fix}") from error
 
@@ -107,10 +122,21 @@ class ModelSource:
             shards = Shards(self.repository.fetch(self.repository.weight_files(component)))
         except (FileNotFoundError, SafetensorError):
             return None
-        if f"text_model.{next(iter(shapes))}" in shards:  # as CLIP was stored before transformers 5.6
-            shards = Shards(shards.paths, "text_model.")
+        if CLIP_PREFIX + next(iter(shapes)) in shards:
+            shards = Shards(shards.paths, CLIP_PREFIX)
         needed = shapes.keys() - set(optional)
         return shards if all(name in shards and shards.shape(name) == shapes[name] for name in needed) else None
+
+    def tensors(self, component: str) -> Mapping[str, Tensor]:
+        "The same, read whole if there is no other way. A tied weight may be missing."
+        tied = getattr(self.outline(component), "_tied_weights_keys", None) or ()
+        return self.weights(component, tied) or self.load_model(component, torch.float32).state_dict()
+
+    def stored_prefix(self, component: str) -> str:
+        "What the files have in front of the outline's names."
+        if not hasattr(self.outline(component), "final_layer_norm"):
+            return ""
+        return getattr(self.weights(component), "prefix", CLIP_PREFIX)
 
     def load_model(
         self, component: str, dtype: torch.dtype, device: str | torch.device = "cpu", packed: Collection[str] = ()

@@ -5,22 +5,23 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/base.ipynb #eb0f29cf
+# %% ../../nbs/lib/methods/base.ipynb #04c79fb4
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from diffusion_kit.data.items import Item
-from diffusion_kit.errors import UserError
+from diffusion_kit.config import automatic
+from diffusion_kit.data.items import Item, Problem
+from diffusion_kit.data.trigger import PLACEHOLDER, captions_of, trigger_problems, written_captions
 from diffusion_kit.families.base import Family
 from diffusion_kit.families.text_encoders import Clip
 from diffusion_kit.runtime.components import Components
 
-# %% ../../nbs/lib/methods/base.ipynb #ddcdb4ed
+# %% ../../nbs/lib/methods/base.ipynb #daeddf36
 class Method(ABC):
     defaults: ClassVar[dict[str, Any]]  # what practitioners use on the real models
     first_settings: ClassVar[tuple[str, ...]] = ("prompt", "class_prompt")  # those that the form shows first
@@ -47,7 +48,10 @@ class Method(ABC):
 
     @property
     def trigger(self) -> str | None:
-        return self.settings.trigger
+        trigger, prompt = self.settings.trigger, self.settings.prompt
+        # A preset's, beside another prompt.
+        is_stale = trigger and "trigger" in automatic(self.settings) and trigger not in str(prompt)
+        return None if is_stale and self.settings.began_in > 1 else trigger
 
     def file_defaults(self) -> dict[str, Any]:
         "Defaults that follow from a file to start from. They come before all others."
@@ -56,6 +60,12 @@ class Method(ABC):
     def derived_defaults(self) -> dict[str, Any]:
         "Defaults that follow from other settings."
         return {}
+
+    def choose_files(self) -> None:
+        "A 16-bit run takes a hub model's fp16 files, but not for the codec or for what learns whole: those are fp32."
+        if self.settings.precision != "fp32" and self.settings.began_in > 1:
+            exact = [self.family.codec.component, *(self.tuned if self.learns_all else ())]
+            self.family.source.repository.halved = set(self.family.components).difference(exact)
 
     def prepare(self) -> None:  # noqa: B027
         "Set up, or refuse, what both training and sampling need."
@@ -66,15 +76,20 @@ class Method(ABC):
 
     def captions(self, item: Item) -> list[str]:
         "A sample of `item` gets one of these."
-        if caption := item.caption or self.settings.prompt:
-            return [caption]
-        raise UserError(
-            f"{item.path} has no caption, and there is no `prompt`. Set `prompt` to something like "
-            '"a photo of sks dog", or put a .txt file beside each picture.'
-        )
+        return captions_of(item, self.settings.prompt, self.trigger if self.settings.began_in > 1 else None)
 
-    def caption_warning(self, item: Item) -> str | None:
-        return None
+    def trigger_problems(self, items: Sequence[Item]) -> list[Problem]:
+        prompt = self.settings.prompt
+        problems = list(trigger_problems(items, prompt, self.trigger))
+        if self.settings.began_in > 1:
+            return problems
+        if problems or any(PLACEHOLDER.search(text) for item in items for text in written_captions(item, prompt)):
+            message = (
+                "This run began before `trigger` was put into captions, and goes on as it began. "
+                "`start_from` would apply it."
+            )
+            return [Problem(".", "warning", message)]
+        return []
 
     @abstractmethod
     def learning_count(self, name: str) -> int:
@@ -131,7 +146,7 @@ class Method(ABC):
     def write(self, weights: Mapping[str, Tensor], folder: Path) -> None:
         "Export `weights`, which are named as in a checkpoint."
 
-    def write_others(self, folder: Path) -> list[str]:
+    def write_others(self, folder: Path, header: Mapping[str, object]) -> list[str]:
         "Add the files for other tools to an export. Returns what its model card should say about them."
         return []
 

@@ -5,24 +5,21 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/dreambooth.ipynb #6411ed0f
+# %% ../../nbs/lib/methods/dreambooth.ipynb #a7388070
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
-from diffusion_kit.files import json_bytes
-from diffusion_kit.loading.quiet import quiet
-from diffusion_kit.loading.repository import INDEX
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.loading.weights import numbers_in
+from diffusion_kit.loading.writing import LazyTensors
 from diffusion_kit.methods.base import Method
+from diffusion_kit.methods.whole_model import SINGLE_FILE, single_file_dtype, write_pipeline, write_single_file
 from diffusion_kit.runtime.components import Components
 
-# %% ../../nbs/lib/methods/dreambooth.ipynb #018e0df9
+# %% ../../nbs/lib/methods/dreambooth.ipynb #3e158318
 class DreamBooth(Method):
     defaults = {"steps": 800, "batch_size": 1, "lr": 2e-6, "weight_decay": 1e-2}
     artifact = "pipeline"
@@ -42,37 +39,27 @@ class DreamBooth(Method):
         self.freeze_unused(components)
 
     def write(self, weights: Mapping[str, Tensor], folder: Path) -> None:
-        family, source = self.family, self.family.source
-        path = folder / self.artifact
-        for name in family.components:
-            self._write_model(name, weights, path / name)
-        weightless = ["scheduler", *(encoder.tokenizer_name for encoder in family.text_encoders.values())]
-        for name in weightless:
-            source.load(name).save_pretrained(path / name)
-        index = {
-            name: [None, None] if isinstance(value, list) and name not in family.components + weightless else value
-            for name, value in source.index.items()
-            if name not in ("_name_or_path", "_ignore_files")
-        }
-        if "safety_checker" in index:
-            index["requires_safety_checker"] = False
-        (path / INDEX).write_bytes(json_bytes(index))
+        def weights_of(name: str) -> Mapping[str, Tensor]:
+            base = self.family.source.tensors(name)
+            return LazyTensors(base, lambda key: weights[f"{name}.{key}"] if f"{name}.{key}" in weights else base[key])
 
-    def _write_model(self, name: str, weights: Mapping[str, Tensor], path: Path) -> None:
-        model: Any = self.family.source.load_model(name, torch.float32)
-        for key, p in model.named_parameters(name):
-            if name in self.tuned and self.is_used(key):
-                p.data = weights[key]
-        if hasattr(model, "register_to_config"):
-            model.register_to_config(_name_or_path="")  # or diffusers would record where the base model lies
-        try:
-            with quiet():
-                model.save_pretrained(path, max_shard_size="10GB")
-        except SafetensorError as error:  # how it reports a full disk
-            raise OSError(str(error)) from error
+        write_pipeline(self.family, weights_of, folder / self.artifact)
+
+    def write_others(self, folder: Path, header: Mapping[str, object]) -> list[str]:
+        family, notes = self.family, []
+        if family.has_single_file:
+            write_single_file(family, ModelSource(str(folder / self.artifact)).tensors, folder / SINGLE_FILE, header)
+            notes.append(f"For ComfyUI and Forge, use {SINGLE_FILE}.")
+        if any(not clip.pooled and not family.source.stored_prefix(name) for name, clip in self.clips.items()):
+            notes.append(
+                "Like its base model, the pipeline needs transformers 5.6 or later. "
+                "An older one loads a random text encoder."
+            )
+        return notes
 
     def export_bytes(self, previews: int) -> float:
-        return 4 * sum(numbers_in(self.family.source.outline(name)) for name in self.family.components)
+        each = 4 + (single_file_dtype(self.settings).itemsize if self.family.has_single_file else 0)
+        return each * sum(numbers_in(self.family.source.outline(name)) for name in self.family.components)
 
     def attach_export(self, components: Components, folder: Path, strength: float) -> None:
         trained = ModelSource(str(folder / self.artifact)) if strength else None

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/lora.ipynb #0f56226b
+# %% ../../nbs/lib/methods/lora.ipynb #121aa4b6
 import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from diffusion_kit.errors import UserError, a_few
 from diffusion_kit.families.base import Family
-from diffusion_kit.lora import LORA_FILE, MaxNorm, add_lora, require_targets
+from diffusion_kit.lora import LORA_FILE, MaxNorm, add_lora, expanded_targets, require_targets
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.lean import make_lean
 from diffusion_kit.methods.lora_files import COMFY_FILE, Adapters, comfy_tensors, read_lora
@@ -30,11 +30,8 @@ from diffusion_kit.runtime.components import Components
 def _targets_covering(layers: Iterable[str]) -> list[str]:
     return sorted({re.sub(r"^.*(blocks|layers|attentions|resnets|samplers)\.\d+\.", "", layer) for layer in layers})
 
-# %% ../../nbs/lib/methods/lora.ipynb #e676d9e4
+# %% ../../nbs/lib/methods/lora.ipynb #91aee752
 CLIP_TARGETS = ["q_proj", "k_proj", "v_proj", "out_proj"]
-NO_DORA = (
-    f"There is no {COMFY_FILE}: other tools define DoRA's magnitudes differently, so it would mean something else."
-)
 
 
 class Lora(Method):
@@ -56,7 +53,7 @@ class Lora(Method):
     def scale(self) -> float:
         return self.settings.alpha / self.settings.rank
 
-    def targets(self, name: str) -> list[str]:
+    def _named_targets(self, name: str) -> list[str]:
         if name == self.family.denoiser:
             return self.settings.targets
         wanted = self.settings.text_encoder_targets or CLIP_TARGETS
@@ -64,8 +61,15 @@ class Lora(Method):
             return wanted
         return [target for target in wanted if target != "text_projection"] or wanted
 
+    @cached_property
+    def targets(self) -> dict[str, list[str]]:
+        "By tuned component."
+        return {
+            name: expanded_targets(self.family.source.outline(name), self._named_targets(name)) for name in self.tuned
+        }
+
     def is_target(self, name: str, layer: str) -> bool:
-        return name in self.tuned and f".{layer}".endswith(tuple(f".{target}" for target in self.targets(name)))
+        return any(f".{layer}".endswith(f".{target}") for target in self.targets.get(name, []))
 
     def file_defaults(self) -> dict[str, Any]:
         if not self.initial:
@@ -83,7 +87,7 @@ class Lora(Method):
 
     def prepare(self) -> None:
         for name in self.tuned:
-            require_targets(self.family.source.outline(name), self.targets(name))
+            require_targets(self.family.source.outline(name), self.targets[name])
 
     def check(self) -> list[str]:
         if self.initial and self.settings.dora:
@@ -99,7 +103,7 @@ class Lora(Method):
                     f"These settings would drop part of `init_lora`, in {name}: {a_few(dropped, 3)}. Leave `rank`, "
                     "`targets`, `text_encoder_targets` and `train_text_encoder` unset, to follow the file."
                 )
-        return [NO_DORA] if self.settings.dora else []
+        return []
 
     def learning_count(self, name: str) -> int:
         layers = self.family.source.outline(name).named_modules()
@@ -113,7 +117,7 @@ class Lora(Method):
             # Stock diffusers drops a text encoder's DoRA magnitudes when it loads them, so those get plain LoRA.
             dora = settings.dora and name == self.family.denoiser
             with seeded(settings.seed, "adapters", name):
-                add_lora(model, self.targets(name), settings.rank, alpha or settings.alpha, dora=dora)
+                add_lora(model, self.targets[name], settings.rank, alpha or settings.alpha, dora=dora)
             if settings.is_lean and settings.deepspeed != "zero3":  # which fetches a matrix when its layer is called
                 make_lean(model)
         self.freeze_unused(components)
@@ -147,11 +151,20 @@ class Lora(Method):
         folded = {key: value * self.scale if ".lora_B." in key else value for key, value in weights.items()}
         (folder / LORA_FILE).write_bytes(save(folded, {"format": "pt"}))
 
-    def write_others(self, folder: Path) -> list[str]:
-        if self.settings.dora:
-            return [NO_DORA]
-        (folder / COMFY_FILE).write_bytes(save(comfy_tensors(self.family, load_file(folder / LORA_FILE))))
-        return [f"For ComfyUI and kohya-style loaders, use {COMFY_FILE}. It has the same strength."]
+    def write_others(self, folder: Path, header: Mapping[str, object]) -> list[str]:
+        family, weights = self.family, load_file(folder / LORA_FILE)
+        base = family.source.tensors(family.denoiser) if self.settings.dora else {}
+        tensors = comfy_tensors(type(family), family.model, weights, lambda _, layer: base[f"{layer}.weight"])
+        (folder / COMFY_FILE).write_bytes(save(tensors))
+        if tensors.keys() == weights.keys():
+            return [f"ComfyUI loads {LORA_FILE} as it is."]
+        notes = [f"For ComfyUI and kohya-style loaders, use {COMFY_FILE}. It has the same strength."]
+        if any(key.startswith("text_encoder.encoder.") for key in weights):
+            notes.append(
+                f"{LORA_FILE} names CLIP's layers as transformers does from 5.6 on. "
+                f"With an older one, use the lines above, or {COMFY_FILE}."
+            )
+        return notes
 
     def headers(self) -> dict[str, dict[str, object]]:
         header: dict[str, object] = {
@@ -170,4 +183,13 @@ class Lora(Method):
             p.lerp_(saved[key].to(p), 1.0 if ".lora_A." in key else strength)  # B starts at zero
 
     def loading_lines(self, folder: PurePosixPath) -> list[str]:
-        return [f"pipe.load_lora_weights({str(folder)!r}, weight_name={LORA_FILE!r})"]
+        if "text_encoder" not in self.tuned or self.clips["text_encoder"].pooled:
+            return [f"pipe.load_lora_weights({str(folder)!r}, weight_name={LORA_FILE!r})"]
+        return [
+            "from safetensors.torch import load_file",
+            f"weights = load_file({str(folder / LORA_FILE)!r})",
+            'if hasattr(pipe.text_encoder, "text_model"):  # as it has in transformers before 5.6',
+            '    flat, nested = "text_encoder.encoder.", "text_encoder.text_model.encoder."',
+            "    weights = {key.replace(flat, nested): value for key, value in weights.items()}",
+            "pipe.load_lora_weights(weights)",
+        ]

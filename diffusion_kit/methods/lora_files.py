@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/lora_files.ipynb #bb9fe66b
+# %% ../../nbs/lib/methods/lora_files.ipynb #7fad7413
 import json
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,25 +22,36 @@ from diffusion_kit.families.base import Family
 from diffusion_kit.families.text_encoders import Clip
 from diffusion_kit.loading.weights import open_safetensors
 
-# %% ../../nbs/lib/methods/lora_files.ipynb #603ee561
+# %% ../../nbs/lib/methods/lora_files.ipynb #febf9762
 COMFY_FILE = "lora_comfy.safetensors"
+MAGNITUDE = ".lora_magnitude_vector"
 
 
-def comfy_tensors(family: Family, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    tensors = {}
-    for key, value in weights.items():
-        component, path = key.split(".", 1)
-        layer, side, _ = path.rsplit(".", 2)
-        if not (names := family.lora_names(component, layer)):
-            tensors[key] = value
-        elif side == "lora_A":
-            tensors[f"{names[0]}.lora_down.weight"] = value
-            tensors[f"{names[0]}.alpha"] = torch.tensor(float(len(value)))
+def _dora_scale(magnitude: Tensor, base: Tensor, down: Tensor, up: Tensor) -> Tensor:
+    rows = base.float().flatten(1)
+    ratio = rows.norm(dim=1) / (rows + up.flatten(1) @ down.flatten(1)).norm(dim=1)
+    return (magnitude.flatten() * ratio).view(-1, *[1] * (base.ndim - 1))
+
+
+def comfy_tensors(
+    family: type[Family], model: Any, weights: Mapping[str, Tensor], base_weight: Callable[[str, str], Tensor]
+) -> dict[str, Tensor]:
+    "`model` is the denoiser's config. `base_weight` takes a component and a layer, and is called only for DoRA."
+    tensors: dict[str, Tensor] = {}
+    for key in (key.removesuffix(".lora_A.weight") for key in weights if key.endswith(".lora_A.weight")):
+        component, layer = key.split(".", 1)
+        down, up = weights[f"{key}.lora_A.weight"], weights[f"{key}.lora_B.weight"]
+        name = next(iter(family.lora_names(model, component, layer)), key)
+        if name == key:
+            parts = {"lora_A.weight": down, "lora_B.weight": up}
         else:
-            tensors[f"{names[0]}.lora_up.weight"] = value
+            parts = {"lora_down.weight": down, "lora_up.weight": up, "alpha": torch.tensor(float(len(down)))}
+        if key + MAGNITUDE in weights:
+            parts["dora_scale"] = _dora_scale(weights[key + MAGNITUDE], base_weight(component, layer), down, up)
+        tensors |= {f"{name}.{part}": value for part, value in parts.items()}
     return tensors
 
-# %% ../../nbs/lib/methods/lora_files.ipynb #d0b8b67e
+# %% ../../nbs/lib/methods/lora_files.ipynb #abc29281
 class Layer(NamedTuple):
     component: str
     name: str
@@ -57,14 +68,24 @@ def _layers_by_spelling(family: Family) -> dict[str, Layer]:
     for component in (*encoders, family.denoiser):
         for name, module in family.source.outline(component).named_modules():
             if isinstance(module, nn.Linear | nn.Conv2d):
-                spellings = [f"{component}.{name}", *family.lora_names(component, name)]
+                spellings = [f"{component}.{name}", *family.lora_names(family.model, component, name)]
                 if component == family.denoiser:
                     spellings += [name, f"diffusion_model.{name}"]
                 found |= dict.fromkeys(map(_plain, spellings), Layer(component, name, module.weight.shape))
     return found
 
-# %% ../../nbs/lib/methods/lora_files.ipynb #b56e404d
+# %% ../../nbs/lib/methods/lora_files.ipynb #9c3b5bf0
 KEY = re.compile(r"(.+?)[._](?:lora(?:_linear_layer)?[._](A|B|down|up)(?:\.default)?\.weight|(alpha))")
+OTHER_KINDS = {  # by a part of their tensors' names
+    r"^model\.diffusion_model\..*(?<!lora_[AB])(?<!lora_up)(?<!lora_down)\.weight$": "a whole model",
+    r"^bundle_emb\.": "a LoRA bundled with embeddings",
+    r"\.hada_": "a LyCORIS LoHa",
+    r"\.lokr_": "a LyCORIS LoKr",
+    r"\.lora_mid\.": "a LyCORIS LoCon with Tucker cores",
+    r"\.oft_": "an OFT",
+    r"\.(diff|diff_b|on_input|[ab][12]\.weight|[wb]_norm)$": "a LyCORIS file",
+    r"magnitude|dora_scale": "a DoRA",
+}
 Adapters = dict[str, dict[str, tuple[Tensor, Tensor]]]  # by component and layer: down and up
 
 
@@ -92,8 +113,9 @@ def _adapter(path: Path, header: Mapping[str, str], layer: Layer, parts: Tensors
 
 def read_lora(path: Path, family: Family) -> Adapters:
     file = open_safetensors(path)
-    if any("magnitude" in key or "dora_scale" in key for key in file):
-        raise UserError(f"{path} is a DoRA, which cannot be a starting point. Give a plain LoRA.")
+    for pattern, kind in OTHER_KINDS.items():
+        if any(re.search(pattern, key) for key in file):
+            raise UserError(f"{path} is {kind}, which cannot be a starting point. Give a plain LoRA.")
     layers = _layers_by_spelling(family)
     parts: dict[Layer, Tensors] = defaultdict(dict)
     unmatched = []

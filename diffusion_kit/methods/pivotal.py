@@ -5,22 +5,22 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/pivotal.ipynb #723fdeb0
-from collections.abc import Mapping
+# %% ../../nbs/lib/methods/pivotal.ipynb #4be6dee1
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from diffusion_kit.data.items import Item
+from diffusion_kit.data.items import Item, Problem
 from diffusion_kit.families.base import Family
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.lora import Lora
 from diffusion_kit.methods.textual_inversion import TextualInversion
 from diffusion_kit.runtime.components import Components
 
-# %% ../../nbs/lib/methods/pivotal.ipynb #4ca595a8
+# %% ../../nbs/lib/methods/pivotal.ipynb #831e3133
 class Pivotal(Method):
     artifact = Lora.artifact
     tag = Lora.tag
@@ -56,8 +56,8 @@ class Pivotal(Method):
     def captions(self, item: Item) -> list[str]:
         return self.inversion.captions(item)
 
-    def caption_warning(self, item: Item) -> str | None:
-        return self.inversion.caption_warning(item)
+    def trigger_problems(self, items: Sequence[Item]) -> list[Problem]:
+        return self.inversion.trigger_problems(items)
 
     def learning_count(self, name: str) -> int:
         return sum(part.learning_count(name) for part in self.parts if name in part.tuned)
@@ -89,8 +89,8 @@ class Pivotal(Method):
         for part in self.parts:
             part.write({key: weights[key] for key in weights if part.owns(key)}, folder)
 
-    def write_others(self, folder: Path) -> list[str]:
-        return self.lora.write_others(folder) + self.inversion.write_others(folder)
+    def write_others(self, folder: Path, header: Mapping[str, object]) -> list[str]:
+        return self.lora.write_others(folder, header) + self.inversion.write_others(folder, header)
 
     def headers(self) -> dict[str, dict[str, object]]:
         return self.lora.headers() | self.inversion.headers()

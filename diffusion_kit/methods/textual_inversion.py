@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/textual_inversion.ipynb #e138a257
+# %% ../../nbs/lib/methods/textual_inversion.ipynb #bab75dc4
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from statistics import fmean
@@ -17,8 +17,9 @@ import torch
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
-from diffusion_kit.data.items import Item
-from diffusion_kit.errors import UserError
+from diffusion_kit.data.items import Item, Problem
+from diffusion_kit.data.trigger import PLACEHOLDER, trigger_pattern, written_captions
+from diffusion_kit.errors import UserError, plural
 from diffusion_kit.families.base import Family
 from diffusion_kit.loading.weights import open_safetensors
 from diffusion_kit.methods.base import Method
@@ -46,7 +47,7 @@ def decay_norms(rows: Tensor, target: float, share: float) -> None:
     norms = rows.norm(dim=-1, keepdim=True)
     rows.mul_((norms + share * (target - norms)) / norms.clamp(min=1e-12))
 
-# %% ../../nbs/lib/methods/textual_inversion.ipynb #04baa577
+# %% ../../nbs/lib/methods/textual_inversion.ipynb #abb53b0d
 OPENINGS = ("a photo of", "a picture of", "an image of", "a good photo of", "a close photo of")
 WORKS = ("a picture", "a painting", "a drawing", "an illustration", "an artwork", "a detailed picture", "a scene")
 TEMPLATES = {
@@ -91,8 +92,13 @@ class TextualInversion(Method):
         if not (path := self.settings.init_embedding):
             return {}
         file = open_safetensors(Path(path).expanduser())
-        keys = self.file_keys or dict.fromkeys(self.tuned, next(iter(file), ""))
-        found = {name: torch.atleast_2d(file[key]).float() for name, key in keys.items() if key in file}
+        if len(file) > 2 * len(self.tuned):
+            raise UserError(f"{path} has {len(file)} tensors: it is a LoRA, a bundle or a model, and not an embedding.")
+        # Tools name the tensors in many ways. The encoders' widths tell them apart, and otherwise their order.
+        named = [key for key in self.file_keys.values() if key in file]
+        rows = [torch.atleast_2d(file[key]).float() for key in (named if len(named) == len(file) else sorted(file))]
+        rows.sort(key=lambda one: one.shape[-1] != self.width(self.tuned[0]))
+        found = dict(zip(self.tuned, rows, strict=False))
         count = min(map(len, found.values()), default=0)
         wanted = {name: (count, self.width(name)) for name in self.tuned}
         if len(file) != len(wanted) or {name: rows.shape for name, rows in found.items()} != wanted:
@@ -120,24 +126,32 @@ class TextualInversion(Method):
             raise UserError(f"`vectors` is {vectors}, and `init_embedding` has {count}. Leave `vectors` unset.")
         return []
 
-    def _own_caption(self, item: Item) -> str:
+    def _with_token(self, caption: str) -> str:
         "Captions that were written for another method serve too: the token takes the trigger's place."
-        caption = item.caption or self.settings.prompt or ""
-        if (trigger := self.settings.trigger) and self.token not in caption:
-            return re.sub(rf"(?<!\w){re.escape(trigger)}(?!\w)", lambda _: self.token, caption)
-        return caption
+        trigger, is_first_format = self.settings.trigger, self.settings.began_in == 1
+        if trigger and self.token not in caption:
+            pattern = rf"(?<!\w){re.escape(trigger)}(?!\w)" if is_first_format else trigger_pattern(trigger)
+            caption = re.sub(pattern, lambda _: self.token, caption)
+        return caption if is_first_format else PLACEHOLDER.sub(lambda _: self.token, caption)
 
     def captions(self, item: Item) -> list[str]:
-        if caption := self._own_caption(item):
-            return [caption if self.token in caption else f"{self.token}, {caption}"]
-        return [template.format(self.token) for template in TEMPLATES[self.settings.template]]
+        own = map(self._with_token, written_captions(item, self.settings.prompt))
+        captions = [caption if self.token in caption else f"{self.token}, {caption}" for caption in own]
+        return captions or [template.format(self.token) for template in TEMPLATES[self.settings.template]]
 
-    def caption_warning(self, item: Item) -> str | None:
-        if self.token in (self._own_caption(item) or self.token):
-            return None
-        return (
-            f"Its caption lacks {self.token}, so the token is put in front. `trigger` can name words for it to replace."
+    def trigger_problems(self, items: Sequence[Item]) -> list[Problem]:
+        prompt = self.settings.prompt
+        led = [
+            item
+            for item in items
+            if any(self.token not in self._with_token(text) for text in written_captions(item, prompt))
+        ]
+        message = (
+            f"Its caption lacks {self.token}, so the token is put in front: "
+            f"{len(led):,} of the {plural(len(items), 'picture')}. "
+            "`trigger` can name words for it to replace."
         )
+        return [Problem(led[0].path, "warning", message)] if led else []
 
     def learning_count(self, name: str) -> int:
         return self.settings.vectors * self.width(name)
@@ -153,6 +167,13 @@ class TextualInversion(Method):
                 start = start.mean(0).expand(vectors, -1)
             self.usual_norms[name] = table.weight.float().norm(dim=-1).median().item()
             model.set_input_embeddings(NewRows(table, len(clip.tokenizer) - vectors, start))
+            for layer in model.modules():
+                if self._pools_at_end(name) and hasattr(layer, "eos_token_id"):
+                    layer.eos_token_id = clip.tokenizer.eos_token_id
+
+    def _pools_at_end(self, name: str) -> bool:
+        "As ComfyUI, Forge and kohya do. CLIP's old configs pool at the highest id, which a new token would be."
+        return self.clips[name].pooled and self.settings.began_in > 1
 
     def _rows(self, components: Components) -> dict[str, Tensor]:
         return {name: cast(Any, components.live[name]).get_input_embeddings().rows.data for name in self.tuned}
@@ -184,7 +205,7 @@ class TextualInversion(Method):
         tensors = {self._file_key(key.split(".")[0]): rows for key, rows in weights.items()}
         (folder / self.artifact).write_bytes(save(tensors, {"format": "pt"}))
 
-    def write_others(self, folder: Path) -> list[str]:
+    def write_others(self, folder: Path, header: Mapping[str, object]) -> list[str]:
         return [f"In ComfyUI, write embedding:learned_embeds for {self.token}, or whatever you rename the file to."]
 
     def headers(self) -> dict[str, dict[str, object]]:
@@ -204,4 +225,9 @@ class TextualInversion(Method):
         for name, key in self.file_keys.items():
             parts = f"pipe.{self.clips[name].tokenizer_name}, pipe.{name}"
             lines.append(f"pipe.load_textual_inversion(vectors[{key!r}], {self.token!r}, {parts})")
+            if self._pools_at_end(name):
+                lines.append("# Pool at the end token, as in training.")
+                lines.append(
+                    f"pipe.{name}.text_model.eos_token_id = pipe.{self.clips[name].tokenizer_name}.eos_token_id"
+                )
         return lines

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/budget.ipynb #65cdaee0
+# %% ../../nbs/lib/planning/budget.ipynb #6497f0c0
 import math
 import shutil
 from collections.abc import Callable, Iterator
@@ -14,19 +14,20 @@ from pathlib import Path
 
 import psutil
 
+from diffusion_kit.data.cache import DTYPES
+from diffusion_kit.data.cache_size import amount
 from diffusion_kit.engines.hardware import Hardware, require_bitsandbytes
 from diffusion_kit.engines.optimizers import OPTIMIZERS
 from diffusion_kit.errors import UserError
+from diffusion_kit.files import cache_home
+from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.registry import make_method
+from diffusion_kit.planning.dataset import TrainingData
 from diffusion_kit.planning.memory import FP32_BYTES, Footprint, Placement
 from diffusion_kit.planning.placement import PLACED, USABLE, fits, place, placements, wants_replay
 from diffusion_kit.settings import Settings
 
-# %% ../../nbs/lib/planning/budget.ipynb #8b375d29
-def amount(size: float) -> str:
-    return f"{size / 2**30:.1f} GB" if size >= 2**30 / 10 else f"{math.ceil(size / 2**20)} MB"
-
-
+# %% ../../nbs/lib/planning/budget.ipynb #e734332d
 def _ways_out(footprint: Footprint, placement: Placement) -> Iterator[str]:
     settings, family, hardware = footprint.settings, footprint.family, placement.hardware
 
@@ -47,7 +48,7 @@ def _ways_out(footprint: Footprint, placement: Placement) -> Iterator[str]:
     step = family.size_step
     for share in (0.75, 0.5, 0.25):
         width, height = (max(step, int(side * share) // step * step) for side in settings.size)
-        if would_fit(resolution=(width, height)):
+        if would_fit(resolution=(width, height), resolutions=None):
             yield f"`resolution` {width}x{height}"
             break
     if hardware.device.type == "cuda":
@@ -58,13 +59,13 @@ def _ways_out(footprint: Footprint, placement: Placement) -> Iterator[str]:
     ways = placements(footprint.method, hardware, placement.precision, placement.processes)
     yield f"a device with about {amount(min(map(footprint.peak, ways)) / USABLE)}"
 
-# %% ../../nbs/lib/planning/budget.ipynb #1b401528
+# %% ../../nbs/lib/planning/budget.ipynb #89087a2a
 OFFLOAD_BYTES = 20  # of RAM under zero2-offload, for each weight that learns
 
 
 def require_fit(footprint: Footprint, placement: Placement, note: Callable[[str], object]) -> None:
     settings, hardware = footprint.settings, placement.hardware
-    OPTIMIZERS[placement.optimizer].require(hardware, settings.deepspeed)
+    OPTIMIZERS[placement.optimizer].require(hardware, settings, note)
     if placement.quantize:
         require_bitsandbytes("`quantize`", hardware, settings.deepspeed)
     offloaded = OFFLOAD_BYTES * footprint.learning
@@ -91,7 +92,7 @@ def require_fit(footprint: Footprint, placement: Placement, note: Callable[[str]
             raise UserError(message)
         note(message)
 
-# %% ../../nbs/lib/planning/budget.ipynb #2a14c778
+# %% ../../nbs/lib/planning/budget.ipynb #4aa948ec
 FREE_DRIVE = 15 * 2**30
 
 
@@ -108,13 +109,33 @@ def disk_needs(footprint: Footprint, placement: Placement) -> dict[str, float]:
     }
 
 
+def cache_bytes(method: Method, dataset: TrainingData) -> float:
+    "At most: only what the run's updates use is encoded."
+    settings, family = method.settings, method.family
+    samples = settings.steps * settings.batch_size
+    class_pictures = min(settings.class_images, samples) if settings.class_prompt else 0
+    texts = min(dataset.pool.most_texts, samples) + len(dataset.validation.items) + len(dataset.preview_prompts)
+    views = min(len(dataset.pool.views()), samples) + len(dataset.validation.items) + class_pictures
+    each_text = sum(
+        encoder.cached_numbers() for name, encoder in family.text_encoders.items() if name not in method.tuned
+    )
+    each_view = 2 * math.prod(family.noise_shape(settings.size))  # a mean and a spread
+    return (texts * each_text + views * each_view) * DTYPES[settings.cache_precision].itemsize
+
+
 def _free(path: Path) -> int:
     return shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free
 
 
-def check_disk(needs: dict[str, float], out: Path, note: Callable[[str], object]) -> None:
+def check_disk(needs: dict[str, float], settings: Settings, note: Callable[[str], object]) -> None:
     from huggingface_hub.constants import HF_HUB_CACHE
 
+    out, cache = Path(settings.out), cache_home(settings.cache_dir).absolute()
+    if needs["cache"] > (free := _free(cache)):
+        note(
+            f"The cache needs up to {amount(needs['cache'])}, and the disk of {cache} has {amount(free)} free. "
+            "Move `cache_dir`, set `cache_precision` to bf16, or run `diffusion-kit cache --trim 0`."
+        )
     if needs["download"] > (free := _free(Path(HF_HUB_CACHE))):
         note(f"The download is {amount(needs['download'])}, and its disk has {amount(free)} free.")
     written = needs["checkpoints"] + needs["exports"]

@@ -5,66 +5,77 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/dataset.ipynb #917b0339
+# %% ../../nbs/lib/planning/dataset.ipynb #cf20b399
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-from diffusion_kit.data.captions import Variants, find_trigger, overlong
-from diffusion_kit.data.check import advice
+from diffusion_kit.config import automatic, chosen
+from diffusion_kit.data.captions import Variants, overlong
+from diffusion_kit.data.check import advice, cannot_train
+from diffusion_kit.data.choices import all_choices, with_choices, without_marks
 from diffusion_kit.data.images import Size
-from diffusion_kit.data.items import Item, Problem, Report
+from diffusion_kit.data.items import MOST_NOTES, Item, Problem, Report
+from diffusion_kit.data.names import has_own_caption
 from diffusion_kit.data.pool import Pool
-from diffusion_kit.data.sampling import bucket_sizes, held_out
-from diffusion_kit.data.sources import kohya_folder
+from diffusion_kit.data.sampling import buckets_for, held_out
+from diffusion_kit.data.trigger import UNUSED_PROMPT, find_trigger, uses_prompt, written_captions
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import Family
 from diffusion_kit.methods.base import Method
 from diffusion_kit.practice.presets import preview_prompts
+from diffusion_kit.settings import Settings
 
-# %% ../../nbs/lib/planning/dataset.ipynb #edc79623
-def training_sizes(family: Family) -> list[Size]:
-    "The buckets, or the one size."
-    size, step = family.settings.size, family.size_step
+# %% ../../nbs/lib/planning/dataset.ipynb #d82ae2e5
+def _sizes_at(size: Size, family: Family) -> list[Size]:
+    step = family.size_step
+    name = "resolutions" if family.settings.resolutions else "resolution"
 
     def is_possible(size: Size) -> bool:
         return size[0] <= family.largest[0] and size[1] <= family.largest[1]
 
     if any(side % step for side in size):
         near = "x".join(str(max(step, round(side / step) * step)) for side in size)
-        raise UserError(f"`resolution` is {size[0]}x{size[1]}, and this model needs multiples of {step}. Try {near}.")
+        raise UserError(f"`{name}` is {size[0]}x{size[1]}, and this model needs multiples of {step}. Try {near}.")
     if not is_possible(size):
         most = "x".join(map(str, family.largest))
-        raise UserError(f"`resolution` is {size[0]}x{size[1]}. Lower it: this model takes at most {most}.")
-    if not family.settings.buckets:
-        return [size]
-    return list(filter(is_possible, bucket_sizes(size, step * math.ceil(min(64, min(size) / 8) / step))))
+        raise UserError(f"`{name}` is {size[0]}x{size[1]}. Lower it: this model takes at most {most}.")
+    return list(filter(is_possible, buckets_for(size, step))) if family.buckets_sizes else [size]
 
-# %% ../../nbs/lib/planning/dataset.ipynb #7bcdcc1d
+
+def training_sizes(family: Family) -> list[list[Size]]:
+    "For each resolution, the largest last: its buckets, or the one size."
+    sides = sorted(set(family.settings.resolutions or []))
+    return [_sizes_at(size, family) for size in [(side, side) for side in sides] or [family.settings.size]]
+
+# %% ../../nbs/lib/planning/dataset.ipynb #442dda90
 def trigger_of(method: Method, items: list[Item]) -> str:
-    prompt = method.settings.prompt
-    return method.trigger or find_trigger(filter(None, [*(item.caption or prompt for item in items), prompt]))
+    return method.trigger or find_trigger(
+        [text for item in items for text in written_captions(item, method.settings.prompt)]
+    )
 
-
-def caption_problems(method: Method, items: list[Item], trigger: str) -> list[Problem]:
+# %% ../../nbs/lib/planning/dataset.ipynb #11e28e0e
+def length_problems(method: Method, items: list[Item], trigger: str) -> list[Problem]:
     "A cut-off trigger comes first."
     encoders = sorted(method.family.text_encoders.values(), key=lambda encoder: encoder.length)
-    too_long, others = [], []
+    problems = []
     for item in items:
-        caption = max(method.captions(item), key=len)
-        cuts = (overlong(e.template(caption), e.name, e.tokenizer, e.room, trigger) for e in encoders)
+        caption = without_marks(max(method.captions(item), key=len))
+        if method.settings.caption_lines == "choose":
+            caption = with_choices(caption, lambda options: max(options, key=len))
+        cuts = (overlong(e.template(caption), e.name, e.tokenizer, e.room, trigger, e.advice) for e in encoders)
         if message := next(filter(None, cuts), None):
-            too_long.append(Problem(item.path, "warning", message))
-        if message := method.caption_warning(item):
-            others.append(Problem(item.path, "warning", message))
-    return sorted(too_long, key=lambda problem: "the trigger" not in problem.message) + others
+            problems.append(Problem(item.path, "warning", message))
+    return sorted(problems, key=lambda problem: "the trigger" not in problem.message)
 
 
-def _folder_captions(prompt: str | None, items: list[Item]) -> Iterator[Problem]:
-    "A folder that only happens to be called `02_cropped` should not replace the prompt in silence."
-    named = (item for item in items if item.caption == kohya_folder(Path(str(item.picture)).as_posix())[1])
-    for caption, item in {item.caption: item for item in named if prompt and item.caption}.items():
+def _prompt_problems(settings: Settings, items: list[Item]) -> Iterator[Problem]:
+    if "prompt" not in chosen(settings):
+        return
+    if not uses_prompt(items):
+        yield UNUSED_PROMPT
+    # A folder that only happens to be called `02_cropped` should not replace the prompt in silence.
+    for caption, item in {item.caption: item for item in items if item.caption and not has_own_caption(item)}.items():
         yield Problem(
             item.path,
             "warning",
@@ -73,12 +84,18 @@ def _folder_captions(prompt: str | None, items: list[Item]) -> Iterator[Problem]
         )
 
 
-def _class_problems(method: Method, report: Report) -> list[Problem]:
+def _class_problems(method: Method, report: Report, sizes: list[Size]) -> list[Problem]:
     items = [replace(item, caption=item.caption or method.settings.class_prompt) for item in report.items]
-    found = [*report.problems, *caption_problems(method, items, ""), *advice(items, method.settings.size, False)]
+    found = [*report.problems, *length_problems(method, items, ""), *advice(items, method.settings.size, sizes, False)]
     return [replace(problem, path=f"class picture {problem.path}") for problem in found if problem.level == "warning"]
 
-# %% ../../nbs/lib/planning/dataset.ipynb #95536125
+# %% ../../nbs/lib/planning/dataset.ipynb #3f037849
+def steps_for(epochs: int, settings: Settings, items: list[Item]) -> int:
+    held = held_out(items, settings.validation_split, settings.seed)
+    samples = sum(item.repeats for item in items if item.digest not in held) * len(set(settings.resolutions or [0]))
+    return math.ceil(epochs * samples / settings.batch_size)
+
+# %% ../../nbs/lib/planning/dataset.ipynb #66f387c6
 @dataclass(frozen=True)
 class TrainingData:
     pool: Pool
@@ -91,22 +108,38 @@ class TrainingData:
 def make_dataset(method: Method, report: Report, class_report: Report, trigger: str) -> TrainingData:
     settings, items = method.settings, report.items
     sizes = training_sizes(method.family)
+    about_trigger = Report(problems=method.trigger_problems(items))
+    if about_trigger.errors:
+        raise cannot_train("these captions", about_trigger.errors[:MOST_NOTES])
     problems = [
         *report.errors,
         *class_report.errors,
-        *_folder_captions(settings.prompt, items),
-        *caption_problems(method, items, trigger),
+        *about_trigger.problems,
+        *_prompt_problems(settings, items),
+        *length_problems(method, items, trigger),
         *(problem for problem in report.problems if problem.level == "warning"),
-        *advice(items, settings.size, captions_needed=False),
-        *_class_problems(method, class_report),
+        *advice(items, settings.size, sizes[-1], captions_needed=False),
+        *_class_problems(method, class_report, sizes[-1]),
     ]
     prompts = settings.preview_prompts
     if prompts is None:
-        caption = method.captions(replace(items[0], caption=None) if settings.prompt else items[0])[0]
+        shown = next((item for item in items if not item.caption), items[0])
+        if "prompt" in automatic(settings):  # the practice subject's, which names no background
+            shown = replace(shown, caption=None)
+        caption = without_marks(method.captions(shown)[0])
+        if settings.caption_lines == "choose":
+            caption = next(all_choices(caption))
         prompts = preview_prompts(caption, settings.model, settings.data)
     held = held_out(items, settings.validation_split, settings.seed)
-    variants = Variants(trigger, settings.caption_dropout, settings.shuffle_tags, settings.seed)
+    variants = Variants(
+        trigger, settings.caption_dropout, settings.shuffle_tags, settings.seed, settings.caption_lines == "choose"
+    )
     trained = [item for item in items if item.digest not in held]
     pool = Pool(trained, sizes, method.captions, variants, bool(settings.flip))
-    validation = Pool([item for item in items if item.digest in held], sizes, lambda item: method.captions(item)[:1])
+    validation = Pool(
+        [item for item in items if item.digest in held],
+        sizes[-1:],
+        lambda item: method.captions(item)[:1],
+        Variants(chooses=variants.chooses),
+    )
     return TrainingData(pool, validation, class_report.items, prompts, problems)

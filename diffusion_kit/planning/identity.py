@@ -5,25 +5,49 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/identity.ipynb #243d3e09
+# %% ../../nbs/lib/planning/identity.ipynb #b9686922
+import inspect
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from diffusion_kit.config import Config, about, chosen, used_by
+from diffusion_kit.data.choices import without_marks
 from diffusion_kit.data.items import Item
+from diffusion_kit.data.trigger import uses_prompt
 from diffusion_kit.errors import UserError, a_few
-from diffusion_kit.files import file_digest
+from diffusion_kit.files import RUN_MARKER, digest, file_digest
 from diffusion_kit.methods.base import Method
+from diffusion_kit.objectives import Loss
 from diffusion_kit.planning.dataset import trigger_of
 from diffusion_kit.planning.settings import base_defaults, idle_settings
 from diffusion_kit.settings import Settings
 from diffusion_kit.store.folder import RunFolder
-from diffusion_kit.store.identity import Identity, Listing, default_name, listing
+from diffusion_kit.store.identity import Identity, Listing, default_name, listing, read_identity
 
-# %% ../../nbs/lib/planning/identity.ipynb #97fb379c
+# %% ../../nbs/lib/planning/identity.ipynb #5e65f14f
+def loss_identity(loss: Any) -> str:
+    values: list[Any] = []
+    while isinstance(loss, partial):
+        values += [*loss.args, *loss.keywords.values()]
+        loss = loss.func
+    if not inspect.isroutine(loss):  # an object that can be called
+        values += vars(loss).values()
+        loss = getattr(loss, "forward", loss.__call__)
+    names: list[str] = []
+    if code := getattr(loss, "__code__", None):
+        names += code.co_names
+        outer = inspect.getclosurevars(loss)
+        values += [*code.co_consts, *(loss.__defaults__ or ()), *outer.nonlocals.values(), *outer.globals.values()]
+    numbers = sorted({float(value) for value in values if isinstance(value, int | float)})
+    return f"{loss.__name__}:{digest([sorted(names), numbers])[:8]}"
+
+# %% ../../nbs/lib/planning/identity.ipynb #d70aaec8
 class SavedRun(NamedTuple):
     settings: Settings
     identity: Identity
@@ -35,11 +59,14 @@ def saved_run(folder: RunFolder) -> SavedRun | None:
     return SavedRun(folder.settings(), folder.identity()) if folder.is_run and folder.has_work else None
 
 
-def make_identity(method: Method, items: list[Item], class_items: list[Item], saved: SavedRun | None) -> Identity:
+def make_identity(
+    method: Method, items: list[Item], class_items: list[Item], saved: SavedRun | None, loss: Loss | None = None
+) -> Identity:
     settings, family, source = method.settings, method.family, method.family.source
-
     usual = base_defaults(settings.method, source)
-    tags = Counter(tag.strip() for item in items for tag in method.captions(item)[0].split(",") if tag.strip())
+    tags = Counter(
+        tag.strip() for item in items for tag in without_marks(method.captions(item)[0]).split(",") if tag.strip()
+    )
     identity = Identity(
         model=family.identity(),
         revision=source.repository.revision,
@@ -49,21 +76,24 @@ def make_identity(method: Method, items: list[Item], class_items: list[Item], sa
         start=[file_digest(Path(path).expanduser()) for path in (settings.init_lora, settings.init_embedding) if path],
         trigger=trigger_of(method, items),
         tags=dict(tags.most_common(100)),
+        loss=loss_identity(loss) if loss else "",
+        uses_prompt=uses_prompt(items),
+        parent={"path": str(Path(settings.start_from).expanduser().absolute())} if settings.start_from else {},
     )
-    kept = ("revision", "class_sampling", "drawn", "schedule_changes", "began_in")
-    return replace(identity, **{name: getattr(saved.identity, name) for name in kept}) if saved else identity
-
-# %% ../../nbs/lib/planning/identity.ipynb #076bf39e
-def default_folder(request: Config, settings: Settings, identity: Identity) -> RunFolder:
-    named = settings.replace(
-        precision=request.precision, optimizer=request.optimizer, quantize=request.quantize or None
+    if not saved:
+        return identity
+    kept = (
+        "revision",
+        "class_sampling",
+        "drawn",
+        "schedule_changes",
+        "trigger",
+        "parent",
+        "warnings",
+        "first_listings",
+        "began_in",
     )
-    runs = Path(request.runs_dir or "runs")
-    # The first release let idle settings into the name.
-    idle = {name: value for name, value in chosen(request).items() if name in idle_settings(settings)}
-    idle = {name: value for name, value in idle.items() if used_by(name, settings.method)}
-    earlier = RunFolder(runs / default_name(named.replace(**idle), identity))
-    return earlier if earlier.is_run else RunFolder(runs / default_name(named, identity))
+    return replace(identity, **{name: getattr(saved.identity, name) for name in kept})
 
 # %% ../../nbs/lib/planning/identity.ipynb #284e9f07
 def data_changes(before: Listing, now: Listing) -> Iterator[str]:
@@ -82,14 +112,59 @@ def data_changes(before: Listing, now: Listing) -> Iterator[str]:
         if paths:
             yield f"{kind}: {a_few(paths)}"
 
-# %% ../../nbs/lib/planning/identity.ipynb #e9d98848
-def require_same_run(saved: SavedRun, settings: Settings, identity: Identity) -> None:
-    def shown(value: object) -> str:
-        return "unset" if value is None else repr(value)
+# %% ../../nbs/lib/planning/identity.ipynb #8c56f106
+def with_new_reading(stored: Identity, now: Identity, reread: Collection[str]) -> Identity:
+    "`stored`, as if the files that are `reread` had always been read as they are now."
+    if stored.began_in > 1 or stored.first_listings:
+        return stored
 
+    def updated(before: Listing, rows: Listing) -> Listing:
+        pictures = {picture for picture, _, path in rows if path in reread}
+        same = [row for row in before if row[2] not in reread and row[0] not in pictures]
+        return same + [row for row in rows if row[0] in pictures]
+
+    data, class_data = updated(stored.data, now.data), updated(stored.class_data, now.class_data)
+    changes = "; ".join([*data_changes(stored.data, data), *data_changes(stored.class_data, class_data)])
+    warning = (
+        "Some files are now read differently than when this run began, and it goes on with the new reading "
+        f"({changes})."
+    )
+    first = [stored.data, stored.class_data]
+    return replace(
+        stored, data=data, class_data=class_data, first_listings=first, warnings=[warning] if changes else []
+    )
+
+# %% ../../nbs/lib/planning/identity.ipynb #3027e671
+def default_folder(request: Config, settings: Settings, identity: Identity, reread: Collection[str] = ()) -> RunFolder:
+    named = settings.replace(
+        precision=request.precision, optimizer=request.optimizer, quantize=request.quantize or None
+    )
+    runs = Path(request.runs_dir or "runs").expanduser()
+    # Format 1 let idle settings into the name.
+    idle = {name: value for name, value in chosen(request).items() if name in idle_settings(settings)}
+    earlier = named.replace(**{name: value for name, value in idle.items() if used_by(name, settings.method)})
+    usual = RunFolder(runs / default_name(named, identity))
+    for marker in [] if usual.is_run else sorted(runs.glob(f"{settings.method}-*/{RUN_MARKER}")):
+        with suppress(UserError):
+            stored = with_new_reading(read_identity(marker), identity, reread)
+            is_same_data = not any(
+                chain(data_changes(stored.data, identity.data), data_changes(stored.class_data, identity.class_data))
+            )
+            name = default_name(earlier, replace(identity, first_listings=stored.first_listings))
+            if stored.began_in == 1 and is_same_data and marker.parent.name == name:
+                return RunFolder(marker.parent)
+    return usual
+
+# %% ../../nbs/lib/planning/identity.ipynb #5f881fe0
+def setting_change(name: str, old: Config, new: Config) -> str:
+    before, now = ("unset" if value is None else repr(value) for value in (getattr(old, name), getattr(new, name)))
+    return f"{name}: was {before}, now {now}"
+
+
+def require_same_run(saved: SavedRun, settings: Settings, identity: Identity) -> None:
     old, idle = saved.settings, idle_settings(settings)
     changes = [
-        f"{name}: was {shown(getattr(old, name))}, now {shown(value)}"
+        setting_change(name, old, settings)
         for name, value in settings
         if about(name).on_resume == "fixed" and name not in idle and value != getattr(old, name)
     ]
@@ -98,13 +173,20 @@ def require_same_run(saved: SavedRun, settings: Settings, identity: Identity) ->
         changes.append(
             "model: its files have changed" if is_same_name else f"model: was {old.model}, now {settings.model}"
         )
+    if saved.identity.loss != identity.loss:
+        changes.append(
+            f"`train`'s loss: was {saved.identity.loss or 'the usual one'}, now {identity.loss or 'the usual one'}"
+        )
     if saved.identity.start != identity.start:
         changes.append("init_lora or init_embedding: not the file that the run started from")
+    if settings.start_from and Path(settings.start_from).name != Path(saved.identity.parent.get("path", "")).name:
+        changes.append(f"start_from: was {saved.identity.parent.get('path', 'unset')}, now {settings.start_from}")
     changes += [f"data, {change}" for change in data_changes(saved.identity.data, identity.data)]
     changes += [f"class_data, {change}" for change in data_changes(saved.identity.class_data, identity.class_data)]
     if changes:
         raise UserError(
             f"{settings.out} holds a run that differs from this one:\n"
             + "".join(f"  {change}\n" for change in changes)
-            + "Nothing was changed. To resume it, put these back. To start a new run, choose another `out`."
+            + "Nothing was changed. To resume it, put these back. To start a new run, choose another `out`. "
+            + f"To go on from its weights with these changes, also set `start_from` to {settings.out}"
         )

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/pictures.ipynb #91113c92
+# %% ../../nbs/lib/planning/pictures.ipynb #72e634dd
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,16 +15,20 @@ from typing import Any
 from diffusion_kit.config import Config
 from diffusion_kit.data.check import require_usable
 from diffusion_kit.data.clips import Timing
-from diffusion_kit.data.items import Problem, Report, clean_caption
-from diffusion_kit.data.sources import find_items
+from diffusion_kit.data.items import Problem, Report
+from diffusion_kit.data.sources import Search, find_items
 from diffusion_kit.errors import UserError
 from diffusion_kit.practice.presets import PRACTICE_DATA, practice_path
 
-# %% ../../nbs/lib/planning/pictures.ipynb #53c74c99
+# %% ../../nbs/lib/planning/pictures.ipynb #1c8e12e8
+def search_of(config: Config, clips: bool | None = False, without: Iterable[str | None] = ()) -> Search:
+    others = [Path(folder).expanduser() for folder in without if folder]
+    return Search(config.cache_dir, others, clips, config.encoding, config.caption_lines)
+
+
 def find_data(config: Config, clips: bool | None = False) -> Report:
     data: Any = practice_path(str(config.data)) if config.data in PRACTICE_DATA else config.data
-    without = [Path(config.class_data).expanduser()] if config.class_data else []
-    return find_items(data, config.cache_dir, clips=clips, without=without)
+    return find_items(data, search_of(config, clips, without=[config.class_data]))
 
 
 def _known_name(name: str, known: Collection[str]) -> str:
@@ -43,12 +47,14 @@ def with_edits(config: Config, found: Report) -> Report:
     problems = [problem for problem in found.problems if problem.path not in excluded]
     for path in sorted((captions.keys() | excluded) - known):
         problems.append(Problem(path, "warning", "`captions` or `exclude` names it, and there is no such picture."))
-    items = [
-        replace(item, caption=clean_caption(captions[item.path])) if item.path in captions else item
-        for item in found.items
-        if item.path not in excluded
-    ]
-    return Report(items, problems)
+    reader = search_of(config).reader()
+    edited = Report([replace(item) for item in found.items if item.path not in excluded], problems)
+    for item in edited.items:
+        if item.path in captions:
+            text = captions[item.path]
+            reader.set_caption(item, text if config.caption_lines else " ".join(text.split()))
+    edited.reread = found.reread | reader.report.reread
+    return edited
 
 # %% ../../nbs/lib/planning/pictures.ipynb #bb56a81e
 def read_data(config: Config, progress: bool, timing: Timing | None = None) -> Report:
@@ -57,7 +63,7 @@ def read_data(config: Config, progress: bool, timing: Timing | None = None) -> R
     require_usable(report, what, config.skip_bad, progress, config.masked_loss, timing)
     return report
 
-# %% ../../nbs/lib/planning/pictures.ipynb #f8fdb0af
+# %% ../../nbs/lib/planning/pictures.ipynb #360dd04f
 def is_generated(path: str) -> bool:
     return bool(re.fullmatch(r"class-[0-9a-f]{8}-\d{4,}\.png", path.rpartition("/")[2]))
 
@@ -72,9 +78,10 @@ def read_class_data(config: Config, progress: bool) -> Report:
         return Report()  # a folder is made for the generated ones
     if isinstance(config.data, str) and Path(config.data).expanduser().resolve() == path.resolve():
         raise UserError("`class_data` is the same folder as `data`. Give the class pictures a folder of their own.")
-    report = find_items(path, config.cache_dir)
+    report = find_items(path, search_of(config))
     report.items = [item for item in report.items if not is_generated(item.path)]
     if not report.items and not report.errors:
         return Report()
     require_usable(report, f"the class pictures in {config.class_data}", config.skip_bad, progress)
-    return Report(report.items[: config.class_images], report.problems)
+    report.items = report.items[: config.class_images]
+    return report

@@ -20,11 +20,13 @@ from diffusion_kit.methods.registry import METHODS, make_method, unused_by_metho
 from diffusion_kit.practice.presets import PRACTICE_DATA, PRACTICE_MODELS, preset, subject_settings
 from diffusion_kit.settings import RUN_FORMAT, Settings
 
-# %% ../../nbs/lib/planning/settings.ipynb #ce3e3bb6
+# %% ../../nbs/lib/planning/settings.ipynb #341d3255
 def read_request(config: Config) -> Config:
     if not isinstance(config, Config):
         raise UserError(f"Give a Config, not a {type(config).__name__}. For a file, use Config.load(path).")
     request = Config(**chosen(config))
+    if request.steps and request.epochs:
+        raise UserError("`steps` and `epochs` both say how long to train. Set one of the two.")
     if request.data == IN_MEMORY:
         raise UserError(
             "This config's pictures were given from Python as PIL images, which a file cannot hold. "
@@ -43,7 +45,7 @@ def read_request(config: Config) -> Config:
     request = request.replace(model=request.model or "practice-sd", data=request.data or subject["data"])
     return with_automatic(request, subject)
 
-# %% ../../nbs/lib/planning/settings.ipynb #f2d46abb
+# %% ../../nbs/lib/planning/settings.ipynb #4e4204d3
 def unused_settings(config: Config, source: ModelSource) -> dict[str, str]:
     "Each with the reason."
     family = family_class(source)
@@ -60,6 +62,8 @@ def idle_settings(config: Config) -> dict[str, str]:
         idle |= dict.fromkeys(("text_encoder_lr", "text_encoder_targets"), "`train_text_encoder` is off")
     if config.timestep_sampling != "logit_normal":
         idle |= dict.fromkeys(("logit_mean", "logit_std"), "`timestep_sampling` is not logit_normal")
+    if config.resolutions:
+        idle["resolution"] = "`resolutions` is set"
     if config.init_embedding:
         idle["init_word"] = "the token starts from `init_embedding`"
     return idle
@@ -71,7 +75,7 @@ def _without(config: Config, reasons: dict[str, str], note: Callable[[str], obje
             note(f"`{name}` is ignored: {reasons[name]}.")
     return config.replace(**{name: about(name).default for name in reasons})
 
-# %% ../../nbs/lib/planning/settings.ipynb #06c10f44
+# %% ../../nbs/lib/planning/settings.ipynb #3ea664cd
 GENERAL_DEFAULTS = {
     "flip": False,
     "train_text_encoder": False,
@@ -111,6 +115,10 @@ def resolve_settings(
     if saved and saved.precision not in precisions:  # the run keeps its own, and `precision` may name a fallback
         config = config.replace(precision=None)
     defaults = base_defaults(config.method, source) | {"precision": precisions[0]}
+    if config.resolutions:
+        defaults["resolution"] = max(config.resolutions)  # for previews, and for the memory estimate
+    if config.optimizer == "prodigy":
+        defaults["lr"] = 1.0
     config = with_automatic(config, make_method(source, Settings(filled(config, defaults))).file_defaults())
     config = filled(_without(config, idle_settings(filled(config, defaults)), note), defaults)
 
@@ -123,7 +131,7 @@ def resolve_settings(
     }
     return Settings(filled(config, derived | method.derived_defaults()), saved.began_in if saved else RUN_FORMAT)
 
-# %% ../../nbs/lib/planning/settings.ipynb #e1c0aa9d
+# %% ../../nbs/lib/planning/settings.ipynb #96b5798b
 def with_absolute_paths(request: Config, source: ModelSource, out: Path) -> Config:
     def absolute(entry: Any) -> Any:
         if isinstance(entry, list):  # a picture and its caption
@@ -133,7 +141,8 @@ def with_absolute_paths(request: Config, source: ModelSource, out: Path) -> Conf
         return entry
 
     paths = {
-        name: absolute(getattr(request, name)) for name in ("init_lora", "init_embedding", "class_data", "cache_dir")
+        name: absolute(getattr(request, name))
+        for name in ("init_lora", "init_embedding", "class_data", "cache_dir", "start_from")
     }
     paths["data"] = [*map(absolute, request.data)] if isinstance(request.data, list) else absolute(request.data)
     if request.model not in PRACTICE_MODELS:

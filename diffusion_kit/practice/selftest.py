@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/practice/selftest.ipynb #b7ff02ce
+# %% ../../nbs/lib/practice/selftest.ipynb #be0cac80
 import importlib.metadata
 import platform
 import shutil
@@ -25,8 +25,8 @@ import torch
 from safetensors.torch import load_file
 
 from diffusion_kit.config import Config
+from diffusion_kit.data.cache_size import amount
 from diffusion_kit.engines.hardware import find_hardware
-from diffusion_kit.planning.budget import amount
 from diffusion_kit.planning.memory import RUNTIME_BYTES, Footprint
 from diffusion_kit.practice.demo import judged
 from diffusion_kit.practice.presets import PRACTICE_SUBJECT, practice_path

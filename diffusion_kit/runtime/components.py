@@ -28,11 +28,9 @@ def _turn_dropout_off(model: nn.Module) -> None:
         elif isinstance(vars(layer).get("dropout"), float):
             layer.dropout = 0.0  # type: ignore[assignment]
 
-# %% ../../nbs/lib/runtime/components.ipynb #2c0b6d8f
-RECOMPUTING: dict[str, Any] = {
-    "use_reentrant": False,
-    "preserve_rng_state": False,
-}  # a recording cannot save that state
+# %% ../../nbs/lib/runtime/components.ipynb #8cbada91
+# A recording cannot save that state.
+RECOMPUTING: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
 
 
 def _recomputing(share: float) -> Callable[..., Any]:

@@ -23,7 +23,7 @@ from diffusion_kit.runtime.components import Components
 from diffusion_kit.runtime.encodings import Encodings
 from diffusion_kit.settings import Settings
 
-# %% ../../nbs/lib/runtime/sampling.ipynb #4b75a09d
+# %% ../../nbs/lib/runtime/sampling.ipynb #2b03d5e8
 DECODING_MARGIN = 1.5  # for the convolutions' own workspace, and for fragmentation
 
 
@@ -50,14 +50,21 @@ def sample(encodings: Encodings, request: SampleRequest, on_step: Callable[[], o
     try:
         with components.evaluating():
             text = encodings.conditioning([request.prompt])
-            negative = encodings.conditioning([""])
+            negative = encodings.conditioning([request.negative_prompt])
             with components.autocast():
                 latents = components.family.denoise(components.denoiser, text, negative, request, on_step)
             return _decode(components, latents, request.size)
     finally:
         components.unload_encoders()
 
-# %% ../../nbs/lib/runtime/sampling.ipynb #2e7ba9b5
+# %% ../../nbs/lib/runtime/sampling.ipynb #8d7f42d3
 def preview_request(settings: Settings, prompt: str, seed: int, **changes: Any) -> SampleRequest:
-    request = SampleRequest(prompt, seed, settings.size, settings.preview_steps, settings.preview_guidance)
+    request = SampleRequest(
+        prompt,
+        seed,
+        settings.size,
+        settings.preview_steps,
+        settings.preview_guidance,
+        settings.preview_negative_prompt or "",
+    )
     return replace(request, **{name: value for name, value in changes.items() if value is not None})

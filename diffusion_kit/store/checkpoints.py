@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/checkpoints.ipynb #92e9501e
+# %% ../../nbs/lib/store/checkpoints.ipynb #6b34571d
 import hashlib
 import json
 import os
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -130,6 +131,18 @@ class Checkpoint:
                 raise UserError(f"{self.path} does not fit this model: {a_few(odd, 3)}. Choose another `out`.")
             for name, tensor in tensors.items():
                 tensor.copy_(saved[name])
+
+# %% ../../nbs/lib/store/checkpoints.ipynb #f9addbe0
+def copy_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
+    def fill(new: Path) -> None:
+        for name in (*checkpoint.files, "checkpoint.json"):
+            shutil.copyfile(checkpoint.path / name, new / name)
+
+    def write() -> None:
+        folder.mkdir(exist_ok=True)
+        write_folder(folder / step_name(checkpoint.step), fill)
+
+    with_retries(write, f"copy {checkpoint.path}")
 
 # %% ../../nbs/lib/store/checkpoints.ipynb #5c1a614f
 def newest_checkpoint(folder: Path, note: Callable[[str], object], set_aside: bool = False) -> Checkpoint | None:

@@ -5,23 +5,48 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/exports.ipynb #f0dc156d
+# %% ../../nbs/lib/store/exports.ipynb #8dddee99
+import filecmp
+import itertools
+import json
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
-from diffusion_kit.files import json_bytes, read_json, remove_folder, require_format, with_retries
+from diffusion_kit.errors import warn
+from diffusion_kit.files import end_digest, json_bytes, read_json, remove_folder, require_format, with_retries
 from diffusion_kit.store.folder import RunFolder, by_step, step_name
 from diffusion_kit.store.previews import previews_of
 
-# %% ../../nbs/lib/store/exports.ipynb #0733c638
+# %% ../../nbs/lib/store/exports.ipynb #1d43102c
 EXPORT_FORMAT = 1
 MANIFEST = "export.json"
 
 
 def write_manifest(folder: Path, step: int, averaged: bool, artifact: str) -> None:
-    sizes = {file.relative_to(folder).as_posix(): file.stat().st_size for file in sorted(folder.rglob("*.safetensors"))}
+    files = {
+        *folder.glob("*.safetensors"),
+        *(file for file in (folder / artifact).rglob("*.*") if file.suffix != ".json"),
+    }
+    sizes = {file.relative_to(folder).as_posix(): file.stat().st_size for file in sorted(files)}
     manifest = {"format": EXPORT_FORMAT, "step": step, "ema": averaged, "artifact": artifact, "sizes": sizes}
-    (folder / MANIFEST).write_bytes(json_bytes(manifest))
+    (folder / MANIFEST).write_bytes(
+        json_bytes(manifest | {"ends": {name: end_digest(folder / name) for name in sizes}})
+    )
+
+
+def whole_export(folder: Path) -> dict[str, Any]:
+    "Its manifest; or nothing, if there is no export or it is torn."
+    manifest = read_json(folder / MANIFEST)
+    require_format(manifest.get("format", EXPORT_FORMAT), EXPORT_FORMAT, folder)
+    with suppress(OSError, KeyError, ValueError):
+        for file in (folder / manifest["artifact"]).rglob("*.json"):
+            json.loads(file.read_bytes())
+        has_sizes = all((folder / name).stat().st_size == size for name, size in manifest["sizes"].items())
+        if has_sizes and all(end_digest(folder / name) == end for name, end in manifest.get("ends", {}).items()):
+            return manifest
+    return {}
 
 
 def exported_step(folder: Path) -> int:
@@ -31,29 +56,55 @@ def exported_step(folder: Path) -> int:
 
 def existing_export(folder: Path, step: int | None, averaged: bool) -> Path | None:
     "The path to load, if `folder` holds that very export, whole."
-    manifest = read_json(folder / MANIFEST)
-    require_format(manifest.get("format", EXPORT_FORMAT), EXPORT_FORMAT, folder)
-    with suppress(OSError, KeyError):
-        is_whole = all((folder / name).stat().st_size == size for name, size in manifest["sizes"].items())
-        if is_whole and (manifest["step"], manifest["ema"]) == (step, averaged):
-            return folder / manifest["artifact"]
-    return None
+    manifest = whole_export(folder)
+    return (
+        folder / manifest["artifact"] if manifest and (manifest["step"], manifest["ema"]) == (step, averaged) else None
+    )
 
-# %% ../../nbs/lib/store/exports.ipynb #955864a0
+# %% ../../nbs/lib/store/exports.ipynb #3d715e07
 def kept_steps(run: RunFolder) -> list[int]:
     previewed = [step for step, preview in previews_of(run).items() if preview.has_weights]
-    return sorted({*by_step(run.checkpoints), *by_step(run.exports), *previewed, exported_step(run.export)} - {0})
+    exported = [whole_export(folder).get("step", 0) for folder in (*by_step(run.exports).values(), run.export)]
+    return sorted({*by_step(run.checkpoints), *exported, *previewed} - {0})
 
-# %% ../../nbs/lib/store/exports.ipynb #6eea00ae
+# %% ../../nbs/lib/store/exports.ipynb #12863288
+def unused_name(path: Path) -> Path:
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    return next(name for name in chain([path], numbered) if not name.exists())
+
+
+def set_aside(folder: Path, run: RunFolder) -> None:
+    def move() -> Path:
+        run.exports.mkdir(exist_ok=True)
+        return folder.rename(unused_name(run.exports / f"damaged-{folder.name}"))
+
+    if folder.exists():
+        moved = with_retries(move, f"move {folder}")
+        warn(f"{folder} was not whole, and is written again. What it held is in {moved}")
+
+# %% ../../nbs/lib/store/exports.ipynb #5f4b5079
+def _add_differences(folder: Path, target: Path) -> None:
+    for file in sorted(filter(Path.is_file, folder.rglob("*"))):
+        twin = target / file.relative_to(folder)
+        if not twin.is_file() or not filecmp.cmp(file, twin, shallow=False):
+            twin.parent.mkdir(parents=True, exist_ok=True)
+            file.rename(unused_name(twin))
+    remove_folder(folder)
+
+
 def retire_export(run: RunFolder) -> None:
+    if not (manifest := whole_export(run.export)):
+        set_aside(run.export, run)
+        return
+    target = run.exports / step_name(manifest["step"])
+    if not whole_export(target):
+        set_aside(target, run)
+
     def move() -> None:
-        if run.export.exists():
-            target = run.exports / step_name(exported_step(run.export))
-            run.exports.mkdir(exist_ok=True)
-            target.mkdir(exist_ok=True)
-            for entry in sorted(run.export.iterdir(), key=lambda entry: entry.name == MANIFEST):
-                if not (target / entry.name).exists():
-                    entry.rename(target / entry.name)
-            remove_folder(run.export)
+        run.exports.mkdir(exist_ok=True)
+        if target.exists():
+            _add_differences(run.export, target)
+        else:
+            run.export.rename(target)
 
     with_retries(move, f"move {run.export}")

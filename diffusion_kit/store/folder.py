@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/folder.ipynb #0443db85
+# %% ../../nbs/lib/store/folder.ipynb #2169620d
 import json
 import os
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,8 @@ from diffusion_kit.config import Config
 from diffusion_kit.errors import UserError
 from diffusion_kit.files import RUN_MARKER, digest, read_json, sweep, with_retries, write_file
 from diffusion_kit.settings import Settings
-from diffusion_kit.store.identity import Identity, read_identity, write_identity
+from diffusion_kit.store.identity import WAY_OUT, Identity, is_identity, read_identity, write_identity
+from diffusion_kit.store.mending import SPARES, mend, spare_of, write_with_spare
 
 # %% ../../nbs/lib/store/folder.ipynb #1db7391d
 LAUNCH_LOG = "launch.log"
@@ -49,7 +51,7 @@ def _lock_in(folder: Path) -> FileLock:
             path = Path(tempfile.gettempdir(), f"diffusion_kit-{digest(str(folder.resolve()))[:16]}.lock")
     return FileLock(path)
 
-# %% ../../nbs/lib/store/folder.ipynb #1075f6d6
+# %% ../../nbs/lib/store/folder.ipynb #8614c0aa
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
@@ -72,23 +74,43 @@ class RunFolder:
         "Whether there is anything to lose. A run that failed before its first update may be tried with other settings."
         return bool(by_step(self.checkpoints) or self.export.exists() or self.metrics())
 
+    def mend(self) -> None:
+        mend(self.identity_file, is_identity)
+        mend(self.config_file)
+
     def identity(self) -> Identity:
+        self.mend()
         return read_identity(self.identity_file)
 
+    def config(self) -> Config:
+        self.mend()
+        spare = spare_of(self.config_file)
+        way_out = f"{spare} has it as it was." if spare.exists() else WAY_OUT
+        try:
+            config = Config.load(self.config_file)
+        except UserError as error:
+            raise UserError(f"{error}\n{way_out}") from None
+        if None in (config.model, config.steps, config.lr, config.preview_guidance):  # a run's own has them all
+            raise UserError(f"{self.config_file} lacks some of the run's settings. {way_out}")
+        return config
+
     def settings(self) -> Settings:
-        return Settings(Config.load(self.config_file), self.identity().began_in)
+        return Settings(self.config(), self.identity().began_in)
 
     def record(self, config: Config, identity: Identity) -> None:
         def write() -> None:
-            write_identity(identity, self.identity_file)
-            config.save(self.config_file)
+            write_with_spare(self.identity_file, partial(write_identity, identity))
+            write_with_spare(self.config_file, config.save)
 
         with_retries(write, f"write to {self.path}")
 
     def require_ours(self) -> None:
+        self.mend()
         if self.path.exists() and not self.is_run:
             visible = [entry.name for entry in self.path.glob("[!.]*") if entry.name != LAUNCH_LOG]
             half_made = visible == [RUN_MARKER] and "data" in read_json(self.path / RUN_MARKER)
+            if by_step(self.checkpoints):
+                raise UserError(f"{self.path} has lost its {RUN_MARKER} or its config.toml. {WAY_OUT}")
             if not self.path.is_dir() or (visible and not half_made):
                 raise UserError(f"{self.path} already exists and is not a run. Set `out` to a new or empty folder.")
 
@@ -103,8 +125,9 @@ class RunFolder:
                 f"Another trainer is using {self.path}. Wait for it, stop it, or choose another `out`."
             ) from None
         try:
-            # Not `exports`: another process may be writing one.
-            for folder in (self.path, self.checkpoints, self.previews):
+            for folder in (self.checkpoints, self.previews, self.path / SPARES):
+                sweep(folder, everyones=True)
+            for folder in (self.path, self.exports):  # where another process may be writing an export
                 sweep(folder)
             yield
         finally:
@@ -121,15 +144,21 @@ class RunFolder:
 
     def request(self, what: str) -> None:
         "Ask a live trainer to `stop`, `save` or `preview`."
-        if self.is_live:
+
+        def write() -> None:
             self.requests.mkdir(exist_ok=True)
             (self.requests / what).touch()
+
+        if self.is_live:
+            with_retries(write, f"ask the run to {what}")
 
     def metrics(self) -> list[Metrics]:
         lines = []
         with suppress(FileNotFoundError, ValueError):  # the last line may be half written
             for line in self.metrics_file.read_bytes().splitlines():
                 lines.append(json.loads(line))
+        if (saved := by_step(self.checkpoints)) and len(lines) < max(saved):  # the file has lost its end
+            return list(read_json(saved[max(saved)] / "metrics.json") or lines)
         return lines
 
     def log(self, metrics: list[Metrics], rewrite: bool = False) -> None:

@@ -17,17 +17,18 @@ from diffusion_kit.errors import UserError
 from diffusion_kit.files import digest, json_bytes, read_json, require_format, write_file
 from diffusion_kit.settings import RUN_FORMAT, learning_settings
 
-# %% ../../nbs/lib/store/identity.ipynb #c5343270
+# %% ../../nbs/lib/store/identity.ipynb #040c9269
 Listing = list[list[str]]
 
 
 def listing(items: Sequence[Item]) -> Listing:
     "For each item: its picture, the rest of what it teaches, and its path."
     return [
-        [item.digest[:24], digest([item.caption, item.repeats, item.mask_digest])[:12], item.path] for item in items
+        [item.digest[:24], digest([item.caption, item.repeats, item.mask_digest, *item.choices])[:12], item.path]
+        for item in items
     ]
 
-# %% ../../nbs/lib/store/identity.ipynb #12730a8c
+# %% ../../nbs/lib/store/identity.ipynb #5a24417f
 @dataclass(frozen=True)
 class Identity:
     model: str
@@ -40,6 +41,11 @@ class Identity:
     schedule_changes: list[dict[str, int]] = field(default_factory=list)
     trigger: str = ""
     tags: dict[str, int] = field(default_factory=dict)  # the commonest, for the exports' headers
+    loss: str = ""  # the user's own loss function, if there is one
+    uses_prompt: bool = True  # whether any picture is captioned by it
+    parent: dict[str, Any] = field(default_factory=dict)  # the `path` and `step` of `start_from`
+    warnings: list[str] = field(default_factory=list)  # of whatever makes it differ from a run made today
+    first_listings: list[Listing] = field(default_factory=list)  # as format 1 had `data` and `class_data`
     began_in: int = RUN_FORMAT
 
 
@@ -47,13 +53,28 @@ def write_identity(identity: Identity, path: Path) -> None:
     write_file(path, json_bytes({"format": RUN_FORMAT} | vars(identity)))
 
 
+WAY_OUT = "To go on from its last checkpoint, give the same settings, this folder as `start_from`, and another `out`."
+
+
+def is_identity(path: Path) -> bool:
+    return isinstance(values := read_json(path), dict) and "format" in values
+
+
 def read_identity(path: Path) -> Identity:
-    if not (values := read_json(path)):
-        raise UserError(f"{path} is damaged. The run's exports are still good; to train, choose another `out`.")
+    if not is_identity(path):
+        raise UserError(f"{path} is damaged. {WAY_OUT}")
+    values = read_json(path)
     require_format(version := values.pop("format", None), RUN_FORMAT, path)
     return Identity(**{"began_in": version} | values)
 
-# %% ../../nbs/lib/store/identity.ipynb #8aace4d2
+# %% ../../nbs/lib/store/identity.ipynb #f9450090
 def default_name(config: Config, identity: Identity) -> str:
-    content = [[row[:2] for row in rows] for rows in (identity.data, identity.class_data)]
-    return f"{config.method}-{digest([learning_settings(config), identity.model, content, *identity.start])[:8]}"
+    content = [[row[:2] for row in rows] for rows in identity.first_listings or (identity.data, identity.class_data)]
+    facts = [
+        learning_settings(config),
+        identity.model,
+        content,
+        *identity.start,
+        *filter(None, [identity.loss, identity.parent.get("path")]),
+    ]
+    return f"{config.method}-{digest(facts)[:8]}"

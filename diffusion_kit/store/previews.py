@@ -5,14 +5,15 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/previews.ipynb #c230d224
+# %% ../../nbs/lib/store/previews.ipynb #c76d8a31
+from contextlib import suppress
 from pathlib import Path
 from typing import TypedDict
 
-from diffusion_kit.files import read_json
+from diffusion_kit.files import end_digest, json_bytes, read_json
 from diffusion_kit.store.folder import RunFolder, by_step
 
-# %% ../../nbs/lib/store/previews.ipynb #a3e20ac5
+# %% ../../nbs/lib/store/previews.ipynb #b0987458
 class Scores(TypedDict):
     likeness: float
     variety: float | None  # None with only one preview
@@ -25,6 +26,7 @@ class PreviewFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.prompts_file = path / "prompts.json"
+        self.ends_file = path / ".ends.json"
         self.scores_file = path / "scores.json"
 
     def picture(self, index: int) -> Path:
@@ -32,7 +34,9 @@ class PreviewFolder:
 
     @property
     def pictures(self) -> list[Path]:
-        return sorted(self.path.glob("*.png"))
+        return sorted(
+            (path for path in self.path.glob("*.png") if path.stem.isdigit()), key=lambda path: int(path.stem)
+        )
 
     @property
     def prompts(self) -> list[str]:
@@ -42,9 +46,19 @@ class PreviewFolder:
     def scores(self) -> Scores | None:
         return read_json(self.scores_file) or None
 
+    def _ends(self) -> dict[str, str]:
+        return {file.name: end_digest(file) for file in self.path.glob("*.safetensors")}
+
+    def seal(self) -> None:
+        "Note how the weights end, so that torn ones are never exported."
+        self.ends_file.write_bytes(json_bytes(self._ends()))
+
     @property
     def has_weights(self) -> bool:
-        return any(self.path.glob("*.safetensors"))
+        with suppress(OSError):
+            ends = self._ends()
+            return bool(ends) and read_json(self.ends_file) in ({}, ends)
+        return False
 
 
 def previews_of(run: RunFolder) -> dict[int, PreviewFolder]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/status.ipynb #a75e7b1c
+# %% ../../nbs/lib/store/status.ipynb #aff0cf69
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any, TypedDict, TypeVar, Unpack, cast
 
 from diffusion_kit.errors import warn
-from diffusion_kit.files import json_bytes, read_json, write_file
+from diffusion_kit.files import explained, json_bytes, read_json, write_file
 from diffusion_kit.store.exports import exported_step
 from diffusion_kit.store.folder import RunFolder
 
@@ -61,7 +61,7 @@ def run_state(folder: RunFolder) -> str:
         return "finished"
     return "failed" if read_progress(folder).get("phase") == "failed" else "stopped"
 
-# %% ../../nbs/lib/store/status.ipynb #99a31bd0
+# %% ../../nbs/lib/store/status.ipynb #abe8a718
 class Status:
     def __init__(self, folder: RunFolder, silent: bool = False) -> None:
         "In a group, all but the leader are `silent`."
@@ -94,8 +94,12 @@ class Status:
         self._written_at = time.monotonic()
         self.progress |= {"heartbeat": time.time(), "pid": os.getpid(), "memory": self.memory()}
         write_progress(self.folder, self.progress)
-        if self.watcher:
-            self.watcher(self.progress)
+        try:
+            if self.watcher:
+                self.watcher(self.progress)
+        except Exception as error:
+            self.watcher = None
+            warn(f"The progress display failed, and training goes on without it: {explained(error)}")
 
     def each(self, phase: str, things: Sequence[T]) -> Iterator[T]:
         for done, thing in enumerate(things):

@@ -5,26 +5,26 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/batches.ipynb #6ae983d5
+# %% ../../nbs/lib/training/batches.ipynb #555000ef
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map_only
 
 from diffusion_kit.data.cache import Tensors
-from diffusion_kit.objectives import NoisedBatch, Objective
+from diffusion_kit.objectives import Loss, NoisedBatch, Objective
 from diffusion_kit.randomness import generator
 from diffusion_kit.runtime.components import Components
 from diffusion_kit.runtime.encodings import Encodings, TextInputs, conditioning
 from diffusion_kit.training.examples import Example
 
-# %% ../../nbs/lib/training/batches.ipynb #3b163b86
+# %% ../../nbs/lib/training/batches.ipynb #cad064b8
 class Batch(NamedTuple):
     noised: NoisedBatch
-    mask: Tensor
+    mask: Tensor | None
     weights: Tensor
     text: TextInputs
     extra: dict[str, Any]  # the family's own inputs
@@ -47,15 +47,16 @@ def make_batch(encodings: Encodings, objective: Objective, examples: Sequence[Ex
     entries = [encodings.cache.get(*encodings.latent_entry(s.item, s.shape, s.flip)) for s in samples]
     drawn = [_latents_and_noise(*pair, family.settings.noise_offset) for pair in zip(entries, examples, strict=True)]
     clean, noise = map(torch.cat, zip(*drawn, strict=True))
+    masks = (entry.get("mask", torch.ones_like(entry["mean"][:, :1])).float() for entry in entries)
     return Batch(
         noised=objective(clean, noise, torch.tensor([example.quantile for example in examples])),
-        mask=torch.cat([entry.get("mask", torch.ones_like(entry["mean"][:, :1])).float() for entry in entries]),
+        mask=torch.cat([*masks]) if family.settings.masked_loss else None,
         weights=torch.tensor([example.weight for example in examples]),
         text=encodings.text_inputs([sample.caption for sample in samples]),
         extra=family.extra_inputs([sample.item for sample in samples], samples[0].shape),
     )
 
-# %% ../../nbs/lib/training/batches.ipynb #37dc91f4
+# %% ../../nbs/lib/training/batches.ipynb #d3dbb243
 class Batches:
     def __init__(self, encodings: Encodings) -> None:
         self.encodings = encodings
@@ -65,7 +66,7 @@ class Batches:
 
     def _on_host(self, examples: Sequence[Example]) -> Batch:
         batch = make_batch(self.encodings, self.objective, examples)
-        return tree_map(Tensor.pin_memory, batch) if self.device.type == "cuda" else batch
+        return tree_map_only(Tensor, Tensor.pin_memory, batch) if self.device.type == "cuda" else batch
 
     def prepare(self, examples: Sequence[Example]) -> None:
         with suppress(Exception):  # it must not spoil the update that is under way; it will come again at its own time
@@ -75,13 +76,15 @@ class Batches:
         "On the device."
         is_ready = self.ahead and [e.address for e in self.ahead[0]] == [e.address for e in examples]
         batch = self.ahead[1] if self.ahead and is_ready else self._on_host(examples)
-        return tree_map(lambda tensor: tensor.to(self.device, non_blocking=self.device.type == "cuda"), batch)
+        return tree_map_only(
+            Tensor, lambda tensor: tensor.to(self.device, non_blocking=self.device.type == "cuda"), batch
+        )
 
-# %% ../../nbs/lib/training/batches.ipynb #6ca7babd
-def losses(components: Components, batch: Batch) -> Tensor:
+# %% ../../nbs/lib/training/batches.ipynb #48bd0a81
+def losses(components: Components, batch: Batch, loss: Loss | None = None) -> Tensor:
     "One for each example. `batch` is on the device."
     inputs = conditioning(components, batch.text) | batch.extra
     noisy = batch.noised.noisy if components.needs_autocast else batch.noised.noisy.to(components.dtype)
     with components.pass_autocast():
         prediction = components.family.predict(components.denoiser, noisy, batch.noised.timesteps, inputs)
-    return batch.noised.losses(prediction, batch.mask) * batch.weights
+    return batch.noised.losses(prediction, batch.mask, loss) * batch.weights

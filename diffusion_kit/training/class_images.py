@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/class_images.ipynb #ab36d85b
+# %% ../../nbs/lib/training/class_images.ipynb #1a1f8afc
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,12 +18,13 @@ from diffusion_kit.engines.group import Group
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import SampleRequest
 from diffusion_kit.files import digest, file_digest, with_retries
+from diffusion_kit.planning.pictures import is_generated
 from diffusion_kit.runtime.encodings import Encodings
 from diffusion_kit.runtime.sampling import sample
 from diffusion_kit.store.identity import Identity
 from diffusion_kit.store.status import Status
 
-# %% ../../nbs/lib/training/class_images.ipynb #5d98dd2e
+# %% ../../nbs/lib/training/class_images.ipynb #54b76afb
 def _is_whole(path: Path) -> bool:
     with suppress(UserError):
         return bool(decode(path))
@@ -35,9 +36,11 @@ def _draw(encodings: Encodings, indices: Sequence[int], identity: Identity, stat
     prompt, size = str(settings.class_prompt), settings.size
     own = status.folder.path / "class_images"
     given = Path(settings.class_data or own)
-    is_writable = not given.exists() or (given.is_dir() and os.access(given, os.W_OK))
+    has_users_files = any(not is_generated(entry.name) for entry in given.glob("[!.]*"))
+    is_writable = not given.exists() or (given.is_dir() and os.access(given, os.W_OK) and not has_users_files)
     lengths = {name: encoder.length for name, encoder in family.text_encoders.items()}
-    key = digest([identity.model, prompt, size, identity.class_sampling, lengths, settings.precision])[:8]
+    reading = filter(None, [settings.clip_skip, settings.prediction_type])
+    key = digest([identity.model, prompt, size, identity.class_sampling, lengths, settings.precision, *reading])[:8]
     items = []
     for index in status.each("drawing class images", indices):
         name = f"class-{key}-{index:04d}.png"

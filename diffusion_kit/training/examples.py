@@ -5,20 +5,24 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/examples.ipynb #f9dcd89c
+# %% ../../nbs/lib/training/examples.ipynb #9c7b38fb
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+from diffusion_kit.data.captions import Variants
 from diffusion_kit.data.items import Item
-from diffusion_kit.data.pool import Pool, Sample
+from diffusion_kit.data.pool import Sample
 from diffusion_kit.data.prepared import Shape
+from diffusion_kit.data.trigger import written_captions
 from diffusion_kit.planning.dataset import TrainingData
 from diffusion_kit.randomness import chooser
 from diffusion_kit.settings import Settings
 
-# %% ../../nbs/lib/training/examples.ipynb #6e677683
+# %% ../../nbs/lib/training/examples.ipynb #5ca2abe9
 VALIDATION_LEVELS = 4  # noise levels for each held-out picture
+PLENTY = 20  # with so many samples for each variant, all are taken to be used
 
 
 class Example(NamedTuple):
@@ -28,17 +32,35 @@ class Example(NamedTuple):
     weight: float = 1.0
 
 
+class Needs(NamedTuple):
+    texts: set[str]
+    views: dict[tuple[object, ...], tuple[Item, Shape, bool]]  # each picture, shape and flip once
+
+    def add(self, samples: Iterable[Sample]) -> None:
+        for item, shape, flip, caption in samples:
+            self.texts.add(caption)
+            self.views[item.digest, item.mask_digest, shape, flip] = item, shape, flip
+
+
 class Examples:
     def __init__(self, settings: Settings, dataset: TrainingData, class_items: list[Item]) -> None:
         self.settings = settings
         self.held_out = dataset.validation
         self.pools = {"own": dataset.pool}
         if class_items:
-            self.pools["class"] = Pool(class_items, dataset.pool.sizes, self._class_captions, flip=dataset.pool.flip)
-        self.orders = {kind: pool.order(settings.batch_size, settings.seed, kind) for kind, pool in self.pools.items()}
+            self.pools["class"] = replace(
+                dataset.pool,
+                items=class_items,
+                captions=self._class_captions,
+                variants=Variants(chooses=dataset.pool.variants.chooses),
+            )
+        self.orders = {
+            kind: pool.order(settings.batch_size, settings.seed, kind, in_rounds=settings.began_in > 1)
+            for kind, pool in self.pools.items()
+        }
 
     def _class_captions(self, item: Item) -> list[str]:
-        return [item.caption or str(self.settings.class_prompt)]
+        return written_captions(item, self.settings.class_prompt)
 
     def _example(self, kind: str, update: int, slot: int, redraw: int) -> Example:
         address = (self.settings.seed, kind, update, slot)
@@ -64,12 +86,21 @@ class Examples:
             for level in range(VALIDATION_LEVELS)
         ]
 
-    def texts(self) -> set[str]:
-        return {text for pool in (*self.pools.values(), self.held_out) for text in pool.texts()}
-
-    def views(self) -> Iterator[tuple[Item, Shape, bool]]:
-        for pool in (*self.pools.values(), self.held_out):
-            yield from pool.views()
+    def needs(self, start: int) -> Needs:
+        "What the updates from `start` on will use, and validation."
+        needs = Needs(set(), {})
+        needs.add(example.sample for example in self.for_validation())
+        updates = range(start, self.settings.steps)
+        for kind, pool in self.pools.items():
+            views = pool.views()
+            if len(updates) * self.settings.batch_size > PLENTY * max(pool.most_texts, len(views)):
+                needs.texts.update(pool.texts())
+                any_text = next(iter(needs.texts))
+                needs.add(Sample(*view, any_text) for view in views)
+            else:
+                slots = range(self.settings.batch_size)
+                needs.add(self._example(kind, update, slot, 0).sample for update in updates for slot in slots)
+        return needs
 
 # %% ../../nbs/lib/training/examples.ipynb #ee2f957a
 def micro_batches(examples: Sequence[Example], size: int) -> Iterator[list[Example]]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/job.ipynb #c935c4c9
+# %% ../../nbs/lib/training/job.ipynb #8a78bd4d
 import pickle
 import sys
 from dataclasses import dataclass
@@ -13,14 +13,17 @@ from pathlib import Path
 
 from diffusion_kit.config import Config
 from diffusion_kit.engines.ladder import Split
+from diffusion_kit.families.base import Family
+from diffusion_kit.families.registry import register_family
 from diffusion_kit.files import write_file
 
-# %% ../../nbs/lib/training/job.ipynb #4317856f
+# %% ../../nbs/lib/training/job.ipynb #d3a074bf
 @dataclass(frozen=True)
 class Job:
     folder: Path
     config: Config
     parent: int | None  # the process whose end means save and stop; None if the run is detached
+    family: type[Family] | None = None  # which may have been registered from outside
     split: Split | None = None  # in place of the plan's, after running out of memory
 
     @property
@@ -37,4 +40,7 @@ class Job:
 
 
 def load_job(folder: str | Path) -> Job:
-    return pickle.loads(Path(folder, "job").read_bytes())
+    job = pickle.loads(Path(folder, "job").read_bytes())
+    if job.family:
+        register_family(job.family)
+    return job

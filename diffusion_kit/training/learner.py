@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/learner.ipynb #20d8d9ec
+# %% ../../nbs/lib/training/learner.ipynb #212a0fae
 import math
 import time
 from collections.abc import Callable
@@ -26,6 +26,7 @@ from diffusion_kit.engines.ladder import Split, is_out_of_memory, next_rung
 from diffusion_kit.engines.optimizers import OPTIMIZERS, make_scheduler
 from diffusion_kit.errors import UserError, a_few
 from diffusion_kit.methods.base import Method
+from diffusion_kit.objectives import Loss
 from diffusion_kit.planning.memory import FP32_BYTES, Placement
 from diffusion_kit.runtime.encodings import Encodings
 from diffusion_kit.step import StepResult
@@ -66,7 +67,7 @@ def _diagnosis(number: int, examples: list[Example], lr: float, precision: str) 
         f"It has not reached the weights. Most likely {cause}."
     )
 
-# %% ../../nbs/lib/training/learner.ipynb #24ef844f
+# %% ../../nbs/lib/training/learner.ipynb #b0234fbe
 class Learner:
     def __init__(
         self,
@@ -77,6 +78,7 @@ class Learner:
         group: Group,
         checkpoint: Checkpoint | None,
         note: Callable[[str], object],
+        loss: Loss | None = None,
     ) -> None:
         self.method = method
         self.settings = settings = method.settings
@@ -87,6 +89,7 @@ class Learner:
         self.group = group
         self.note = note
         self.batches = Batches(encodings)
+        self.losses = partial(losses, self.components, loss=loss)
         self.parameters = self.components.trainable()
         self.metrics = checkpoint.metrics() if checkpoint else []
         self.saved_at = len(self.metrics)
@@ -95,10 +98,12 @@ class Learner:
         self.lr_share = 1.0
         self.ema: EMA | None = None
         with group.together():
+            if checkpoint:
+                checkpoint.load_into({"weights": self.parameters})
             if settings.ema and group.leads:
                 self.ema = EMA(self.parameters.values(), device="cpu" if placement.offload_ema else None)
-            if checkpoint:
-                checkpoint.load_into({"weights": self.parameters, **self._average()})
+            if checkpoint and self.ema and checkpoint.group("ema"):  # a parent may have had none
+                checkpoint.load_into(self._average())
             if checkpoint and self.ema:
                 self.ema.load_state_dict(self.ema.state_dict() | {"updates": checkpoint.step})
         each = FP32_BYTES * (2 if settings.ema else 1) + OPTIMIZERS[placement.optimizer].state_bytes
@@ -129,7 +134,7 @@ class Learner:
         flat = self.settings.is_lean and not self.method.learns_all and not self.settings.deepspeed
         kind = OPTIMIZERS[self.placement.optimizer]
         optimizer = kind(self.parameters, self.method.rate_of, self.settings.weight_decay, flat)
-        parts = self.components.live, partial(losses, self.components), optimizer, self.group, self.components.device
+        parts = self.components.live, self.losses, optimizer, self.group, self.components.device
         if not self.settings.deepspeed:
             return Ddp(*parts) if self.group.size > 1 else Engine(*parts)
         # transformers hooks an encoder when it first runs, and stage 3 needs the same hooks on every process.
@@ -159,7 +164,7 @@ class Learner:
         else:
             raise NotFinite(_diagnosis(number, examples, self.settings.lr, self.placement.precision))
         line = {"step": number, "loss": result.loss, "lr": result.lr, "grad_norm": result.grad_norm}
-        line |= {"clipped_grad_norm": result.clipped_grad_norm} | self.figures
+        line |= {"clipped_grad_norm": result.clipped_grad_norm} | self.figures | self.engine.optimizer.figures()
         if scaler := self.step.state_dict()["scaler"]:
             line |= {"loss_scale": scaler["scale"], "overflows": result.overflows}
         if redraw:
@@ -271,7 +276,7 @@ class Learner:
     def validation_loss(self) -> float:
         batches = micro_batches(self.examples.for_validation(), self.split.micro_batch)
         with self.components.evaluating():
-            return torch.cat([losses(self.components, self.batches(batch)) for batch in batches]).mean().item()
+            return torch.cat([self.losses(self.batches(batch)) for batch in batches]).mean().item()
 
     def close(self) -> None:
         "Let go of the tensors now: a notebook keeps a failed cell's traceback, and with it this object."

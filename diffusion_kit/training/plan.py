@@ -5,36 +5,46 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/plan.ipynb #7d360d86
-from collections.abc import Iterator
+# %% ../../nbs/lib/training/plan.ipynb #d9ba242f
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from diffusion_kit.config import Config, used_by, with_automatic
 from diffusion_kit.data.clips import is_clip
-from diffusion_kit.data.items import Problem
+from diffusion_kit.data.items import problem_notes
 from diffusion_kit.engines.group import Group, uses_gpus
 from diffusion_kit.engines.hardware import Hardware, find_hardware
-from diffusion_kit.errors import UserError, plural, warn
+from diffusion_kit.errors import UserError, warn
 from diffusion_kit.families.registry import family_class
 from diffusion_kit.files import digest
 from diffusion_kit.loading.single_file import open_source
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.registry import make_method
-from diffusion_kit.planning.budget import check_disk, describe_placement, disk_needs, require_fit
-from diffusion_kit.planning.dataset import TrainingData, make_dataset
-from diffusion_kit.planning.identity import SavedRun, default_folder, make_identity, require_same_run, saved_run
+from diffusion_kit.objectives import Loss
+from diffusion_kit.planning.budget import cache_bytes, check_disk, describe_placement, disk_needs, require_fit
+from diffusion_kit.planning.dataset import TrainingData, make_dataset, steps_for
+from diffusion_kit.planning.identity import (
+    SavedRun,
+    default_folder,
+    make_identity,
+    require_same_run,
+    saved_run,
+    with_new_reading,
+)
 from diffusion_kit.planning.memory import Footprint, Placement
+from diffusion_kit.planning.parent import Parent, find_parent, require_same_weights, with_inherited
 from diffusion_kit.planning.pictures import find_data, read_class_data, read_data
 from diffusion_kit.planning.placement import place
 from diffusion_kit.planning.settings import read_request, resolve_settings, with_absolute_paths
+from diffusion_kit.planning.summary import describe_training
 from diffusion_kit.settings import Settings, learning_settings
-from diffusion_kit.store.exports import existing_export
-from diffusion_kit.store.folder import RunFolder
+from diffusion_kit.store.exports import existing_export, exported_step
+from diffusion_kit.store.folder import RunFolder, by_step
 from diffusion_kit.store.identity import Identity
 
-# %% ../../nbs/lib/training/plan.ipynb #56e7352c
+# %% ../../nbs/lib/training/plan.ipynb #350041d3
 @dataclass(frozen=True)
 class Plan:
     settings: Settings
@@ -45,6 +55,8 @@ class Plan:
     saved: Settings | None  # of the run that this one continues
     notes: list[str]
     summary: dict[str, str]  # how it will run, and what it will need
+    loss: Loss | None = None  # the user's own
+    parent: Parent | None = None  # if its checkpoint is still to be copied
 
     @property
     def folder(self) -> RunFolder:
@@ -66,6 +78,7 @@ class Plan:
 
 def report_finished(plan: Plan) -> None:
     plan.folder.record(plan.config, plan.identity)  # the model or the data may have moved
+    plan.folder.log(plan.folder.metrics(), rewrite=True)  # from the checkpoint, if the file was torn
     warn(
         f"The run in {plan.folder.path} has already finished its {plan.settings.steps} steps. "
         "To continue it, raise `steps`."
@@ -89,10 +102,7 @@ def _open_model(request: Config, saved: SavedRun | None, progress: bool) -> Mode
             read_data(request, progress)
         raise
 
-# %% ../../nbs/lib/training/plan.ipynb #c61978b4
-MOST_NOTES = 12  # about single files; the rest are in the run's data-warnings.txt
-
-
+# %% ../../nbs/lib/training/plan.ipynb #7bcbce45
 def _precision_notes(request: Config, settings: Settings, placement: Placement, resumes: bool) -> Iterator[str]:
     best = placement.hardware.precisions[0]
     if placement.precision != settings.precision:
@@ -103,16 +113,28 @@ def _precision_notes(request: Config, settings: Settings, placement: Placement, 
     elif resumes and not request.precision and placement.precision == "fp32" != best:
         yield f"This run began in fp32, and stays so. A new `out` would use {best}: far quicker."
 
+# %% ../../nbs/lib/training/plan.ipynb #afa6ef80
+def _parent_of(
+    request: Config, saved: SavedRun | None, folder: RunFolder, note: Callable[[str], object]
+) -> Parent | None:
+    if not saved:
+        return find_parent(request.start_from, note) if request.start_from else None
+    if not saved.identity.parent or by_step(folder.checkpoints) or exported_step(folder.export) == request.steps:
+        return None
+    parent = find_parent(request.start_from or saved.identity.parent["path"], note)
+    if parent.step != saved.identity.parent["step"]:
+        raise UserError(
+            f"{folder.path} has no checkpoint left, and the one that it started from has gone. Choose another `out`."
+        )
+    return parent
 
-def _problem_notes(problems: list[Problem]) -> Iterator[str]:
-    for problem in problems[:MOST_NOTES]:
-        yield f"Left out: {problem}" if problem.level == "error" else str(problem)
-    if (more := len(problems) - MOST_NOTES) > 0:
-        yield f"See data-warnings.txt in the run's folder for {plural(more, 'more warning')}."
-
-# %% ../../nbs/lib/training/plan.ipynb #469af8c7
+# %% ../../nbs/lib/training/plan.ipynb #6bf4e005
 def make_plan(
-    config: Config, progress: bool = False, group: Group | None = None, hardware: Hardware | None = None
+    config: Config,
+    progress: bool = False,
+    group: Group | None = None,
+    hardware: Hardware | None = None,
+    loss: Loss | None = None,
 ) -> Plan:
     request = read_request(config)
     group = group or Group()
@@ -129,21 +151,34 @@ def make_plan(
     draft.family.check()
     report = read_data(draft.settings, progress, draft.family.timing)
     class_report = read_class_data(draft.settings, progress)
+    reread = report.reread | class_report.reread
     if request.out:
         folder = RunFolder(request.out)
     else:
-        folder = default_folder(request, draft.settings, make_identity(draft, report.items, class_report.items, None))
+        folder = default_folder(
+            request, draft.settings, make_identity(draft, report.items, class_report.items, None, loss), reread
+        )
         saved = saved_run(folder)
         if saved and saved.identity.revision != source.repository.revision:
             source = _open_model(request, saved, progress)
 
     before = saved.settings if saved else None
-    request = with_absolute_paths(request, source, folder.path)
+    parent = _parent_of(request, saved, folder, notes.append)
+    request = with_inherited(with_absolute_paths(request, source, folder.path), parent)
+    if request.epochs:
+        request = with_automatic(request, {"steps": steps_for(request.epochs, draft.settings, report.items)})
     settings = resolve_settings(request, source, before, hardware.precisions, notes.append)
     method = make_method(source, settings)
-    identity = make_identity(method, report.items, class_report.items, saved)
+    method.choose_files()
+    identity = make_identity(method, report.items, class_report.items, saved, loss)
     if saved:
-        require_same_run(saved, settings, identity)
+        stored = with_new_reading(saved.identity, identity, reread)
+        require_same_run(SavedRun(saved.settings, stored), settings, identity)
+        identity = replace(identity, first_listings=stored.first_listings, warnings=stored.warnings)
+        notes += identity.warnings
+    if parent:
+        identity = replace(identity, parent=identity.parent | {"step": parent.step})
+        require_same_weights(parent, settings, identity)
     method.prepare()
     notes += method.check()
     dataset = make_dataset(method, report, class_report, identity.trigger)
@@ -151,22 +186,23 @@ def make_plan(
     footprint = Footprint(method)
     precision = hardware.nearest(str(request.precision or settings.precision))
     placement = place(footprint, hardware, precision, processes, before)
-    needs = disk_needs(footprint, placement)
+    needs = disk_needs(footprint, placement) | {"cache": cache_bytes(method, dataset)}
     notes += _precision_notes(request, settings, placement, resumes=bool(saved))
     if not _is_finished(settings, before):
         require_fit(footprint, placement, notes.append)
     if not saved:
-        check_disk(needs, folder.path, notes.append)
-    notes += _problem_notes(dataset.problems)
-    summary = describe_placement(footprint, placement, needs, len(set(dataset.pool.shapes)))
-    return Plan(settings, dataset, identity, placement, method, before, notes, summary)
+        check_disk(needs, settings, notes.append)
+    notes += problem_notes(dataset.problems, "data-warnings.txt in the run's folder")
+    summary = describe_training(settings, dataset, identity)
+    summary |= describe_placement(footprint, placement, needs, len({shape for _, shape in dataset.pool.entries}))
+    return Plan(settings, dataset, identity, placement, method, before, notes, summary, loss, parent)
 
-# %% ../../nbs/lib/training/plan.ipynb #934b960b
-def make_shared_plan(config: Config, progress: bool, group: Group) -> Plan:
+# %% ../../nbs/lib/training/plan.ipynb #84eb5f86
+def make_shared_plan(config: Config, progress: bool, group: Group, loss: Loss | None = None) -> Plan:
     for leaders_turn in (True, False):
         with group.together():
             if group.leads == leaders_turn:
-                plan = make_plan(config, progress, group)
+                plan = make_plan(config, progress, group, loss=loss)
     own = plan.placement
     plan = replace(plan, placement=replace(group.broadcast(own), hardware=own.hardware))  # the devices may differ
     facts = digest([learning_settings(plan.config), vars(plan.identity), plan.settings.steps, own.precision])

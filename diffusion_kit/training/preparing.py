@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/preparing.ipynb #15eeb134
+# %% ../../nbs/lib/training/preparing.ipynb #3f84a7ec
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -18,9 +18,9 @@ from diffusion_kit.files import with_retries, write_folder
 from diffusion_kit.planning.dataset import TrainingData
 from diffusion_kit.runtime.encodings import Encodings
 from diffusion_kit.store.status import Status
-from diffusion_kit.training.examples import Examples
+from diffusion_kit.training.examples import Needs
 
-# %% ../../nbs/lib/training/preparing.ipynb #f2d11d65
+# %% ../../nbs/lib/training/preparing.ipynb #3c689319
 def _fill_cache(
     encodings: Encodings, entries: Callable[[], Iterable[CacheEntry]], phase: str, status: Status, group: Group
 ) -> None:
@@ -29,7 +29,7 @@ def _fill_cache(
         with group.together():
             for done, entry in enumerate(islice(entries(), first, None, stride)):
                 status.report(phase, done * stride, total)
-                if encodings.cache.read(entry.key) is None:
+                if not encodings.cache.has(entry.key):
                     encodings.cache.write(entry.key, entry.compute(), entry.what)
     encodings.components.unload_encoders()
 
@@ -44,15 +44,15 @@ def encode_texts(encodings: Encodings, names: list[str], texts: Iterable[str], s
     _fill_cache(encodings, entries, "encoding captions", status, group)
 
 
-def encode_pictures(encodings: Encodings, examples: Examples, status: Status, group: Group) -> None:
+def encode_pictures(encodings: Encodings, needs: Needs, status: Status, group: Group) -> None:
     def entries() -> Iterator[CacheEntry]:
-        return (encodings.latent_entry(*view) for view in examples.views())
+        return (encodings.latent_entry(*view) for view in needs.views.values())
 
     _fill_cache(encodings, entries, "encoding pictures", status, group)
 
-# %% ../../nbs/lib/training/preparing.ipynb #eb9c56ce
+# %% ../../nbs/lib/training/preparing.ipynb #547d8e5c
 def save_prepared(dataset: TrainingData, fps: float | None, status: Status) -> None:
-    views = [pair for pool in (dataset.pool, dataset.validation) for pair in zip(pool.items, pool.shapes, strict=True)]
+    views = dataset.pool.entries + dataset.validation.entries
 
     def fill(new: Path) -> None:
         for index, (item, shape) in enumerate(status.each("saving the prepared data", views)):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/previews.ipynb #e13f303a
+# %% ../../nbs/lib/training/previews.ipynb #e5725614
 import operator
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -13,7 +13,7 @@ from functools import cached_property, partial
 from diffusion_kit.data.clips import save_sample
 from diffusion_kit.data.prepared import view
 from diffusion_kit.export.scoring import Scorer
-from diffusion_kit.files import json_bytes, write_folder
+from diffusion_kit.files import explained, json_bytes, write_folder
 from diffusion_kit.methods.base import Method
 from diffusion_kit.planning.dataset import TrainingData
 from diffusion_kit.runtime.encodings import Encodings
@@ -22,7 +22,7 @@ from diffusion_kit.store.folder import by_step, step_name
 from diffusion_kit.store.previews import PreviewFolder
 from diffusion_kit.store.status import Status
 
-# %% ../../nbs/lib/training/previews.ipynb #caf923f2
+# %% ../../nbs/lib/training/previews.ipynb #9fe8aa4e
 MOST_REFERENCES = 200  # training pictures to score against
 
 
@@ -67,7 +67,7 @@ class Previews:
         except _Abandoned:
             pass
         except Exception as error:
-            self.status.note(f"The preview at step {step} failed, and training goes on: {error}")
+            self.status.note(f"The preview at step {step} failed, and training goes on: {explained(error)}")
         self.status.publish(previewing=False)
 
     def _abandon_if_stopping(self) -> None:
@@ -88,3 +88,4 @@ class Previews:
         if step and not self.method.learns_all:
             weights = self.encodings.components.trainable()
             self.method.write({name: p.detach().to("cpu", copy=True) for name, p in weights.items()}, folder.path)
+            folder.seal()

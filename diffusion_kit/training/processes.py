@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/processes.ipynb #3175a95f
+# %% ../../nbs/lib/training/processes.ipynb #c024adcd
+import inspect
 import json
 import os
 import signal
@@ -26,6 +27,7 @@ from diffusion_kit.config import Config
 from diffusion_kit.engines.deepspeed import require_deepspeed
 from diffusion_kit.engines.group import require_devices
 from diffusion_kit.errors import UserError, warn
+from diffusion_kit.families.base import Family
 from diffusion_kit.files import with_retries
 from diffusion_kit.practice.presets import ASSETS
 from diffusion_kit.run import Run, in_notebook, show_dashboard
@@ -37,23 +39,30 @@ from diffusion_kit.training.plan import make_plan, report_finished
 from diffusion_kit.training.progress_bar import ProgressBar
 from diffusion_kit.training.supervisor import LOOPBACK, Failure
 
-# %% ../../nbs/lib/training/processes.ipynb #784a3d67
-def _environment(processes: int, device: torch.device) -> dict[str, str]:
+# %% ../../nbs/lib/training/processes.ipynb #1d26eb8c
+def _import_root(family: type[Family]) -> Path:
+    "The folder from which a family's module is imported."
+    if family.__module__ == "__main__" or "<locals>" in family.__qualname__:
+        raise UserError(
+            f"Other processes cannot see {family.__name__}. Put it at the top level of a module, and import that."
+        )
+    file = Path(inspect.getfile(family))
+    return file.parents[family.__module__.count(".") + (file.stem == "__init__")]
+
+
+def _environment(processes: int, device: torch.device, family: type[Family]) -> dict[str, str]:
     threads = max(1, torch.get_num_threads() // processes)
     usual = {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
     if device.type == "cuda" and not check_cuda_p2p_ib_support():
         usual |= {"NCCL_P2P_DISABLE": "1", "NCCL_IB_DISABLE": "1"}  # as `accelerate launch` does for these cards
     if token := get_token():  # only the kernel can read a Colab secret
         usual["HF_TOKEN"] = token
-    paths = [os.environ.get("PYTHONPATH")]
-    if not (home := ASSETS.parents[1]).name.endswith(
-        "-packages"
-    ):  # a kernel may have found the package by its own path
-        paths.append(str(home))
+    homes = dict.fromkeys([ASSETS.parents[1], _import_root(family)])  # a kernel may have found these by its own path
+    paths = [os.environ.get("PYTHONPATH"), *(str(home) for home in homes if not home.name.endswith("-packages"))]
     own = {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
     return usual | dict(os.environ) | own
 
-# %% ../../nbs/lib/training/processes.ipynb #1975b2ef
+# %% ../../nbs/lib/training/processes.ipynb #01a76d95
 def start(config: Config, detach: bool, progress: bool) -> tuple[Run, subprocess.Popen[bytes] | None]:
     "Returns once the run has begun. There is no process if it had finished already."
     if sys.platform == "win32":
@@ -67,15 +76,17 @@ def start(config: Config, detach: bool, progress: bool) -> tuple[Run, subprocess
         with folder.claimed():
             report_finished(plan)
         return Run(folder.path), None
+    family = type(plan.method.family)
+    environment = _environment(config.processes or 1, device, family)
     log = folder.path / LAUNCH_LOG
     with_retries(lambda: folder.path.mkdir(parents=True, exist_ok=True), f"make the run folder {folder.path}")
     with with_retries(lambda: log.open("ab"), f"write {log}") as output:
         private = Path(tempfile.mkdtemp(prefix="diffusion_kit-"))
-        job = Job(private, config.replace(out=folder.path), parent=None if detach else os.getpid())
+        job = Job(private, config.replace(out=folder.path), None if detach else os.getpid(), family)
         job.save()
         process = subprocess.Popen(
             job.command("supervisor"),
-            env=_environment(config.processes or 1, device),
+            env=environment,
             start_new_session=True,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

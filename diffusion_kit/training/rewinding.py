@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/rewinding.ipynb #c42c4253
+# %% ../../nbs/lib/training/rewinding.ipynb #f0a54b76
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -13,17 +13,17 @@ from diffusion_kit.errors import UserError
 from diffusion_kit.files import remove_folder
 from diffusion_kit.settings import Settings
 from diffusion_kit.store.checkpoints import Checkpoint, newest_checkpoint
-from diffusion_kit.store.exports import exported_step, retire_export
+from diffusion_kit.store.exports import exported_step, retire_export, unused_name
 from diffusion_kit.store.folder import RunFolder, by_step
 from diffusion_kit.store.identity import Identity
 
-# %% ../../nbs/lib/training/rewinding.ipynb #4198743a
+# %% ../../nbs/lib/training/rewinding.ipynb #cf839d8b
 def _set_aside_later_exports(folder: RunFolder, done: int, old_steps: int) -> None:
     if exported_step(folder.export) > done:
         retire_export(folder)
     for step, path in by_step(folder.exports).items():
         if step > done:
-            path.rename(path.with_name(f"{path.name}-of-{old_steps}"))
+            path.rename(unused_name(path.with_name(f"{path.name}-of-{old_steps}")))
 
 # %% ../../nbs/lib/training/rewinding.ipynb #6de36709
 def rewind(

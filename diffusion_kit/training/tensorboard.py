@@ -5,37 +5,59 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/tensorboard.ipynb #334b102b
+# %% ../../nbs/lib/training/tensorboard.ipynb #bead7fc9
+from collections.abc import Callable
 from importlib.util import find_spec
 
 import numpy as np
 
 from diffusion_kit.data.images import load_image
-from diffusion_kit.errors import UserError
+from diffusion_kit.errors import UserError, warn
+from diffusion_kit.files import explained
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.store.previews import previews_of
 from diffusion_kit.training.callbacks import Callback, Trainer
 
-# %% ../../nbs/lib/training/tensorboard.ipynb #f23344b9
+# %% ../../nbs/lib/training/tensorboard.ipynb #2642975e
 class TensorBoard(Callback):
     def __init__(self) -> None:
         if not find_spec("tensorboard"):
             raise UserError("`tensorboard` is on, and TensorBoard is not installed. Run: pip install tensorboard")
+        self.has_failed = False
+
+    def _try(self, action: Callable[[Trainer], None], trainer: Trainer) -> None:
+        try:
+            if not self.has_failed:
+                action(trainer)
+        except Exception as error:
+            self.has_failed = True
+            warn(f"TensorBoard could not write, and training goes on without it: {explained(error)}")
 
     def on_start(self, trainer: Trainer) -> None:
+        self._try(self._open, trainer)
+
+    def on_update(self, trainer: Trainer) -> None:
+        self._try(self._log, trainer)
+
+    def on_end(self, trainer: Trainer) -> None:
+        self._try(self._close, trainer)
+
+    def _open(self, trainer: Trainer) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         self.folder = RunFolder(str(trainer.config.out))
-        self.writer = SummaryWriter(self.folder.path / "tensorboard", purge_step=trainer.step + 1, flush_secs=10)
+        # With a full queue, a writer whose thread has died would wait for ever.
+        options = {"purge_step": trainer.step + 1, "flush_secs": 10, "max_queue": 100_000}
+        self.writer = SummaryWriter(self.folder.path / "tensorboard", **options)
         self.shown = set(previews_of(self.folder)) if trainer.step else set()
 
-    def on_update(self, trainer: Trainer) -> None:
+    def _log(self, trainer: Trainer) -> None:
         for name, value in trainer.record.items():
             if name != "step" and isinstance(value, int | float):
                 self.writer.add_scalar(name, value, trainer.step)
         self._add_previews()
 
-    def on_end(self, trainer: Trainer) -> None:
+    def _close(self, trainer: Trainer) -> None:
         self._add_previews()
         self.writer.close()
 

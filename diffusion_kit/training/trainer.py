@@ -5,14 +5,16 @@
 # %% auto #0
 __all__ = ['train', 'Trainer']
 
-# %% ../../nbs/lib/training/trainer.ipynb #f241b7ae
+# %% ../../nbs/lib/training/trainer.ipynb #b8fe6c1c
 import signal
+import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 
 from diffusion_kit.config import Config
+from diffusion_kit.data.cache_size import GIGABYTE, trim_cache
 from diffusion_kit.engines.deepspeed import require_deepspeed
 from diffusion_kit.engines.determinism import deterministic_kernels
 from diffusion_kit.engines.group import Group, find_group, is_launched
@@ -20,12 +22,13 @@ from diffusion_kit.engines.hardware import memory_use
 from diffusion_kit.engines.ladder import is_out_of_memory
 from diffusion_kit.errors import UserError
 from diffusion_kit.export.writer import export_result
-from diffusion_kit.files import StorageError, write_file
+from diffusion_kit.files import StorageError, explained, write_file
 from diffusion_kit.methods.registry import make_method
+from diffusion_kit.objectives import Loss
 from diffusion_kit.run import Run, in_notebook, show_dashboard
 from diffusion_kit.runtime.components import Components
 from diffusion_kit.runtime.encodings import Encodings
-from diffusion_kit.store.checkpoints import Checkpoint
+from diffusion_kit.store.checkpoints import Checkpoint, copy_checkpoint
 from diffusion_kit.store.status import Status
 from diffusion_kit.training.callbacks import Callback, Trainer, as_callback
 from diffusion_kit.training.class_images import generate_class_images
@@ -59,19 +62,26 @@ def training_loop(
     for callback in reversed(callbacks):
         callback.on_end(trainer)
 
-# %% ../../nbs/lib/training/trainer.ipynb #1a45de40
+# %% ../../nbs/lib/training/trainer.ipynb #29854e9a
+RECENT = 3600  # seconds: cache entries used since may be this run's zip, or another run's
+
+
 def _get_ready(plan: Plan, previews: Previews, checkpoint: Checkpoint | None, group: Group) -> Learner:
     settings, dataset, method = plan.settings, plan.dataset, plan.method
     encodings, status = previews.encodings, previews.status
     examples = Examples(settings, dataset, dataset.class_items)
-    texts = examples.texts()
+    began, done = time.time(), checkpoint.step if checkpoint else 0
+    needs = examples.needs(done)
+    texts = needs.texts
     if settings.class_prompt:
         texts |= {"", settings.class_prompt}
     if settings.preview_every:
-        texts |= {"", *dataset.preview_prompts}
+        texts |= {settings.preview_negative_prompt or "", *dataset.preview_prompts}
     frozen = [name for name in method.family.text_encoders if name not in method.tuned]
     encode_texts(encodings, frozen, texts, status, group)
-    encode_pictures(encodings, examples, status, group)
+    encode_pictures(encodings, needs, status, group)
+    if group.leads:
+        trim_cache(encodings.cache.folder, settings.cache_limit * GIGABYTE, keep_since=began - RECENT)
 
     status.report("loading the model")
     with group.together():
@@ -83,7 +93,7 @@ def _get_ready(plan: Plan, previews: Previews, checkpoint: Checkpoint | None, gr
                 digests = {item.path: item.digest for item in drawn}
                 plan.folder.record(plan.config, replace(plan.folder.identity(), drawn=digests))
         examples = Examples(settings, dataset, dataset.class_items + drawn)
-        encode_pictures(encodings, examples, status, group)
+        encode_pictures(encodings, examples.needs(done), status, group)
 
     with group.together():
         method.start(encodings.components)
@@ -92,9 +102,9 @@ def _get_ready(plan: Plan, previews: Previews, checkpoint: Checkpoint | None, gr
         if group.leads and settings.preview_every and not previews.exist(0):
             status.report("drawing the untrained preview")
             previews.draw(0)
-    return Learner(method, encodings, examples, plan.placement, group, checkpoint, status.note)
+    return Learner(method, encodings, examples, plan.placement, group, checkpoint, status.note, plan.loss)
 
-# %% ../../nbs/lib/training/trainer.ipynb #2228e5d9
+# %% ../../nbs/lib/training/trainer.ipynb #c5a66971
 def _train_to_checkpoint(
     plan: Plan, previews: Previews, checkpoint: Checkpoint | None, callbacks: list[Callback], group: Group
 ) -> int:
@@ -137,14 +147,14 @@ def _run(plan: Plan, checkpoint: Checkpoint | None, status: Status, callbacks: l
                 status.report("exporting")
                 export_result(make_method(family.source, plan.config), plan.folder, done)
     except Exception as error:
-        status.report("failed", error=str(error) or type(error).__name__)
+        status.report("failed", error=str(error) if isinstance(error, UserError) else explained(error))
         raise
     except BaseException:
         status.report("stopped", error=None)
         raise
     status.report("finished" if done == steps else "stopped", done, steps, step=done)
 
-# %% ../../nbs/lib/training/trainer.ipynb #e4ba5144
+# %% ../../nbs/lib/training/trainer.ipynb #c1610151
 def _open_status(plan: Plan, notes: list[str], progress: bool, group: Group) -> Status:
     status = Status(plan.folder, silent=not group.leads)
     status.memory = partial(memory_use, plan.placement.hardware.device)
@@ -162,6 +172,9 @@ def _open_status(plan: Plan, notes: list[str], progress: bool, group: Group) -> 
 def _begin(plan: Plan, notes: list[str], group: Group) -> Checkpoint | None:
     checkpoint = None
     with group.together():
+        if group.leads and plan.parent:
+            plan.folder.record(plan.config, plan.identity)
+            copy_checkpoint(plan.parent.checkpoint, plan.folder.checkpoints)
         if group.leads:
             checkpoint = rewind(plan.config, plan.saved, plan.identity, notes.append)
             lines = "".join(f"{problem}\n" for problem in plan.dataset.problems)
@@ -174,12 +187,12 @@ def _begin(plan: Plan, notes: list[str], group: Group) -> Checkpoint | None:
 
 
 def train_here(
-    config: Config, callbacks: list[Callback], progress: bool, job: Job | None = None
+    config: Config, callbacks: list[Callback], progress: bool, job: Job | None = None, loss: Loss | None = None
 ) -> tuple[Run, list[int]]:
     "Train in this process, with any group that it belongs to. Returns the signals that came, too."
     group = find_group(getattr(config, "device", None))
     progress = progress and group.leads
-    plan = make_shared_plan(config, progress, group)
+    plan = make_shared_plan(config, progress, group, loss)
     folder, notes, signals = plan.folder, list(plan.notes), []
     if job and job.split:
         change = job.split.change_from(plan.placement.split)
@@ -212,23 +225,25 @@ def train_here(
     group.gather(None)  # the leader has let go of the folder
     return Run(folder.path), signals
 
-# %% ../../nbs/lib/training/trainer.ipynb #8dc7d5bc
+# %% ../../nbs/lib/training/trainer.ipynb #8153dac3
 def train(
     config: Config,
     callbacks: Iterable[Callback | Callable[[Trainer], object]] = (),
     *,
     progress: bool = True,  # the dashboard in a notebook, and a bar elsewhere
+    loss: Loss | None = None,  # takes the prediction, the target and the timesteps
 ) -> Run:
     "Train, or resume the run that `config.out` holds, and wait for it. An interrupt saves and returns the stopped run."
     hooks = [as_callback(callback) for callback in callbacks]
     if isinstance(config, Config) and ((config.processes or 1) > 1 or config.deepspeed) and not is_launched():
-        if hooks:
+        if hooks or loss:
             raise UserError(
-                "Callbacks cannot follow a run into other processes. Leave `processes` and `deepspeed` unset, "
+                "Callbacks and `loss` cannot follow a run into other processes. "
+                "Leave `processes` and `deepspeed` unset, "
                 "or put this call in a script and start that with torchrun."
             )
         return launch_and_watch(config, progress)
-    run, signals = train_here(config, hooks, progress)
+    run, signals = train_here(config, hooks, progress, loss=loss)
     if signal.SIGTERM in signals:
         raise SystemExit(128 + signal.SIGTERM)  # the process was told to end: a script must not start its next run
     return run

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['choose_step']
 
-# %% ../../nbs/lib/ui/choose.ipynb #8507a456
+# %% ../../nbs/lib/ui/choose.ipynb #42f50d85
 import base64
 import html
 from pathlib import Path
@@ -13,8 +13,8 @@ from pathlib import Path
 import ipywidgets as widgets
 
 from diffusion_kit.files import short_path
+from diffusion_kit.loading.tokens import host
 from diffusion_kit.run import Run
-from diffusion_kit.ui.host import host
 from diffusion_kit.ui.html import ACCENT, MUTED, button, code, escape, line, notice, panel
 
 # %% ../../nbs/lib/ui/choose.ipynb #e2ae811b

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/dashboard.ipynb #c4a5d420
+# %% ../../nbs/lib/ui/dashboard.ipynb #446b1771
 import os
 import threading
 import time
@@ -23,12 +23,13 @@ from diffusion_kit.data.clips import load_sample
 from diffusion_kit.errors import UserError, plural
 from diffusion_kit.export.advice import recommend
 from diffusion_kit.files import read_json, short_path
+from diffusion_kit.loading.tokens import host
 from diffusion_kit.store.exports import kept_steps
 from diffusion_kit.store.folder import RunFolder, by_step
 from diffusion_kit.store.previews import pictures_of, scores_of
 from diffusion_kit.store.status import ENDINGS, Progress, run_state
 from diffusion_kit.ui.charts import preview_sheet, score_chart, training_chart
-from diffusion_kit.ui.host import clicks_reach_a_running_cell, host, unbind_from_cell
+from diffusion_kit.ui.host import clicks_reach_a_running_cell, unbind_from_cell
 from diffusion_kit.ui.html import ACCENT, MUTED, button, chart_widget, escape, line, notice, pair, panel, row
 
 # %% ../../nbs/lib/ui/dashboard.ipynb #5c18a1fa

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Gallery']
 
-# %% ../../nbs/lib/ui/gallery.ipynb #52371996
+# %% ../../nbs/lib/ui/gallery.ipynb #c0232795
 import math
 from collections import defaultdict
 from collections.abc import Callable
@@ -25,19 +25,19 @@ from diffusion_kit.data.items import Item, Report
 from diffusion_kit.data.prepared import shape_of, view
 from diffusion_kit.errors import UserError, plural
 from diffusion_kit.files import short_path
+from diffusion_kit.loading.tokens import host
 from diffusion_kit.methods.base import Method
-from diffusion_kit.planning.dataset import caption_problems, training_sizes, trigger_of
+from diffusion_kit.planning.dataset import length_problems, training_sizes, trigger_of
 from diffusion_kit.planning.pictures import find_data
 from diffusion_kit.planning.settings import draft_method, read_request
 from diffusion_kit.ui.form import NEWEST, Form
-from diffusion_kit.ui.host import host
 from diffusion_kit.ui.html import MUTED, button, card, line, notice, panel
 from diffusion_kit.ui.uploads import LIMITS, store, uploaded_files
 
 # %% ../../nbs/lib/ui/gallery.ipynb #d37c1cd3
 PAGE, SIDE = 10, 148
 
-# %% ../../nbs/lib/ui/gallery.ipynb #4c2d702d
+# %% ../../nbs/lib/ui/gallery.ipynb #a0b410d9
 class _Dataset:
     def __init__(self, config: Config) -> None:
         self.config = config = read_request(config)
@@ -53,7 +53,7 @@ class _Dataset:
             method = draft_method(config, self.notes.append)
             self.size, self.sizes, self.timing = (
                 method.settings.size,
-                training_sizes(method.family),
+                training_sizes(method.family)[-1],
                 method.family.timing,
             )
             method.prepare()
@@ -69,11 +69,14 @@ class _Dataset:
 
     def check(self, items: list[Item], progress: Callable[[int, int], object] = lambda *_: None) -> None:
         report = Report(list(items))
-        examine(report, progress, self.config.masked_loss, self.timing)
+        examine(report, False, self.config.masked_loss, self.timing)
         names = {item.path for item in items}
         for name in names:
             self.problems[name] = []
-        for problem in [*report.problems, *advice([replace(i, caption="any") for i in report.items], self.size, False)]:
+        for problem in [
+            *report.problems,
+            *advice([replace(i, caption="any") for i in report.items], self.size, self.sizes, False),
+        ]:
             if problem.path in names:
                 self.problems[problem.path].append(problem.message)
             elif items and str(problem) not in self.notes:  # a mask's
@@ -87,7 +90,7 @@ class _Dataset:
         if self.method is None:
             return item.caption or self.config.prompt or "", []
         try:
-            found = caption_problems(self.method, [item], self.trigger)
+            found = length_problems(self.method, [item], self.trigger) + self.method.trigger_problems([item])
         except UserError:
             return "", ["It has no caption, and there is no prompt. Type one here, or fill in prompt."]
         return self.method.captions(item)[0], [problem.message for problem in found]

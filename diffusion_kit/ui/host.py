@@ -5,10 +5,8 @@
 # %% auto #0
 __all__ = ['set_up']
 
-# %% ../../nbs/lib/ui/host.ipynb #d900bad3
-import os
+# %% ../../nbs/lib/ui/host.ipynb #66dd6ae6
 import shutil
-import sys
 import warnings
 from contextlib import suppress
 from pathlib import Path
@@ -19,16 +17,11 @@ from IPython.display import HTML, display
 
 from diffusion_kit.errors import UserError
 from diffusion_kit.files import short_path
+from diffusion_kit.loading.tokens import host, read_secret_token
 from diffusion_kit.ui.html import notice, table
 
-# %% ../../nbs/lib/ui/host.ipynb #194dcff1
+# %% ../../nbs/lib/ui/host.ipynb #a8372dd4
 DRIVE = Path("/content/drive")
-
-
-def host() -> str:
-    if "KAGGLE_KERNEL_RUN_TYPE" in os.environ:  # first, because Kaggle's image is built on Colab's
-        return "Kaggle"
-    return "Colab" if "COLAB_RELEASE_TAG" in os.environ or "google.colab" in sys.modules else "Jupyter"
 
 # %% ../../nbs/lib/ui/host.ipynb #042f8c80
 def clicks_reach_a_running_cell() -> bool:
@@ -40,15 +33,11 @@ def clicks_reach_a_running_cell() -> bool:
 def unbind_from_cell(widget: Any) -> None:
     getattr(widget.comm, "__dict__", {}).pop("_reply_subshell_id", None)
 
-# %% ../../nbs/lib/ui/host.ipynb #e7f99da1
+# %% ../../nbs/lib/ui/host.ipynb #858bade7
 def _is_logged_in() -> bool:
     from huggingface_hub import get_token
 
-    if host() == "Kaggle" and not get_token():
-        with suppress(Exception):  # no such secret, or no internet
-            from kaggle_secrets import UserSecretsClient
-
-            os.environ["HF_TOKEN"] = UserSecretsClient().get_secret("HF_TOKEN")
+    read_secret_token()
     with warnings.catch_warnings(action="ignore"):  # Colab warns at length when there is no secret
         return bool(get_token())
 

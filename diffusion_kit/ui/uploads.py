@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/uploads.ipynb #097e7a12
+# %% ../../nbs/lib/ui/uploads.ipynb #8d53948b
 import itertools
 import tempfile
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from typing import Any
 
 from diffusion_kit.data.items import Problem
 from diffusion_kit.data.metadata import METADATA_FILES
-from diffusion_kit.data.sources import CAPTION_SUFFIXES
+from diffusion_kit.data.names import CAPTION_SUFFIXES
 from diffusion_kit.data.tree import unpack, walk
 from diffusion_kit.errors import UserError
 from diffusion_kit.files import with_retries, write_file

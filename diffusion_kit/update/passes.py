@@ -5,16 +5,18 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/update/passes.ipynb #ef6e0c8a
+# %% ../../nbs/lib/update/passes.ipynb #012253e6
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from diffusion_kit.errors import UserError
+from diffusion_kit.update.samples import sample_count, sliced
 
-# %% ../../nbs/lib/update/passes.ipynb #a360bcd0
+# %% ../../nbs/lib/update/passes.ipynb #bbb985d6
 LossFn = Callable[[Any], Tensor]
 
 
@@ -33,22 +35,27 @@ class Passes:
     measured: list[float] | None = None  # those numbers, if they could be read in the update's one wait
 
 
+class LossShapeError(UserError):
+    pass
+
+
 def summed_loss(losses: Tensor, size: int) -> Tensor:
     if losses.shape != (size,):
-        raise UserError(
+        kind = LossShapeError if losses.ndim == 1 else UserError  # one of another length may be the batch's fault
+        raise kind(
             f"`loss_fn` must give one loss a sample, of shape ({size},), not {tuple(losses.shape)}. "
             'Use reduction="none", then .flatten(1).mean(1).'
         )
     return losses.float().sum()
 
-# %% ../../nbs/lib/update/passes.ipynb #bf983bf6
+# %% ../../nbs/lib/update/passes.ipynb #50fcd97c
 def share_of(count: int, rank: int, processes: int) -> range:
     return range(count * rank // processes, count * (rank + 1) // processes)
 
 
 def cut(samples: Any, share: range, micro_batch: int) -> list[Pass]:
     def piece(start: int, stop: int) -> Pass:
-        return Pass(lambda: samples[start:stop], stop - start)
+        return Pass(partial(sliced, samples, slice(start, stop), sample_count(samples)), stop - start)
 
     pieces = [piece(start, min(start + micro_batch, share.stop)) for start in share[::micro_batch]]
     return pieces or [piece(0, 1)._replace(weight=0.0)]

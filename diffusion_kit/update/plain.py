@@ -30,13 +30,14 @@ class Outcome(NamedTuple):
     def is_finite(self) -> bool:
         return math.isfinite(self.loss_sum) and math.isfinite(self.grad_norm)
 
-# %% ../../nbs/lib/update/plain.ipynb #bfff8799
+# %% ../../nbs/lib/update/plain.ipynb #ce66c212
 class PlainBackend:
     def __init__(
         self, model: nn.Module, optimizer: Any, max_grad_norm: float | None, accelerator: Any, replay: Replay | None
     ) -> None:
         self.model = model
         self.optimizer = optimizer
+        self.inner = optimizer if hasattr(optimizer, "param_groups") else optimizer.optimizer  # of a bare wrapper
         self.max_grad_norm = max_grad_norm
         self.accelerator = accelerator
         self.replay = replay if replay and replay.is_on else None
@@ -49,7 +50,7 @@ class PlainBackend:
             self.pinned = PinnedGradients([p for p in self._parameters() if p.requires_grad])
 
     def _parameters(self) -> list[Tensor]:
-        return [p for group in self.optimizer.param_groups for p in group["params"]]
+        return [p for group in self.inner.param_groups for p in group["params"]]
 
     def begin(self) -> None:
         for group in self.flat_groups:
@@ -63,7 +64,7 @@ class PlainBackend:
     def end(self) -> None:
         "Gradients that are made afresh by each update are freed in between."
         if not self.pinned and not self.flat_groups:
-            self.optimizer.zero_grad()
+            self.inner.zero_grad()
 
     def accumulate(self, loss_fn: LossFn, passes: list[Pass], factor: float, ends: bool) -> list[Tensor]:
         "Adds `factor` times each pass's loss to the gradient. Processes share theirs if this `ends` the update."

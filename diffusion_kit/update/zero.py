@@ -30,17 +30,22 @@ def gathered(parameters: Iterable[nn.Parameter], edited: bool = True) -> Abstrac
         return deepspeed.zero.GatheredParameters(sliced, modifier_rank=0 if edited else None)
     return nullcontext()
 
-# %% ../../nbs/lib/update/zero.ipynb #39430127
+# %% ../../nbs/lib/update/zero.ipynb #e7ebb4d3
 class ZeroBackend:
     def __init__(self, max_grad_norm: float | None, accelerator: Any) -> None:
         self.accelerator = accelerator
         self.engine: Any = getattr(accelerator.deepspeed_engine_wrapped, "engine", None)
         if self.engine is None or not self.engine.zero_optimization():
             raise UserError("Step needs ZeRO stage 1, 2 or 3, and the model and optimizer prepared together.")
-        self.zero = self.engine.optimizer
+        self.zero = self.inner = self.engine.optimizer
         self.zero.clip_grad = max_grad_norm or 0.0  # `clip_grad_norm_` does nothing under DeepSpeed
         self.zero.check_grad_overflow = True
         self.learning = [p for p in self.engine.module.parameters() if p.requires_grad]
+
+    @property
+    def is_fp16(self) -> bool:
+        autocasts = self.engine.torch_autocast_enabled() and self.engine.torch_autocast_dtype() == torch.float16
+        return self.engine.fp16_enabled() or autocasts
 
     def begin(self) -> None:
         self.zero.override_loss_scale(1.0)
