@@ -1,6 +1,7 @@
 """The real architectures with random weights, written a shard at a time. Run: python benchmarks/full_size.py FOLDER"""
 
 import json
+import shutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -82,6 +83,28 @@ def cogvideox() -> dict[str, Any]:
     return parts | {"text_encoder": sd3(whole=True)["text_encoder_3"]}
 
 
+def qwen(kind: Any) -> Any:
+    "4B."
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+    sizes = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36}
+    return kind(transformers.Qwen3Config(**heads, **sizes, tie_word_embeddings=True))
+
+
+def klein() -> dict[str, Any]:
+    "4B."
+    shape = {"num_layers": 5, "num_single_layers": 20, "num_attention_heads": 24, "joint_attention_dim": 7680}
+    return {
+        "transformer": diffusers.Flux2Transformer2DModel(**shape, guidance_embeds=False),
+        "vae": diffusers.AutoencoderKLFlux2(),
+        "text_encoder": qwen(transformers.Qwen3ForCausalLM),
+    }
+
+
+def zimage() -> dict[str, Any]:
+    parts = {"transformer": diffusers.ZImageTransformer2DModel(), "text_encoder": qwen(transformers.Qwen3Model)}
+    return parts | {"vae": sd3(whole=False)["vae"]}
+
+
 PNDM = diffusers.PNDMScheduler(1000, 0.00085, 0.012, "scaled_linear", skip_prk_steps=True, steps_offset=1)
 FLOW = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
 MODELS = {
@@ -89,6 +112,8 @@ MODELS = {
     "sdxl": ("StableDiffusionXLPipeline", sdxl, PNDM),
     "sd3-cut": ("StableDiffusion3Pipeline", lambda: sd3(whole=False), FLOW),
     "sd35": ("StableDiffusion3Pipeline", lambda: sd3(whole=True), FLOW),
+    "klein": ("Flux2KleinPipeline", klein, diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)),
+    "zimage": ("ZImagePipeline", zimage, FLOW),
     "cogvideox": ("CogVideoXPipeline", cogvideox, diffusers.CogVideoXDDIMScheduler(prediction_type="v_prediction")),
 }
 
@@ -105,8 +130,8 @@ def write_weights(model: Any, folder: Path) -> None:
         shards[-1][name] = tensor.shape
 
     def values(name: str, shape: torch.Size) -> torch.Tensor:
-        if len(shape) == 1:
-            return torch.full(shape, float(name.endswith("weight")), dtype=torch.float16)
+        if len(shape) <= 1:
+            return torch.full(shape, float(name.endswith(("weight", "running_var"))), dtype=torch.float16)
         noise = (pool.roll(int(torch.randint(2**22, ()))) * 0.5 / shape[1:].numel() ** 0.5).half()
         return noise.repeat(shape.numel() // len(pool) + 1)[: shape.numel()].view(shape).clone()
 
@@ -119,8 +144,11 @@ def write_weights(model: Any, folder: Path) -> None:
         (folder / f"{stem}.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
 
 
-def write_tokenizer(folder: Path, t5: bool) -> str:
-    if t5:
+def write_tokenizer(folder: Path, model_type: str) -> str:
+    if model_type == "qwen3":
+        shutil.copytree(practice_path("untrained-flux2") / "tokenizer", folder)
+        return "Qwen2TokenizerFast"
+    if model_type == "t5":
         pieces = ["<pad>", "</s>", "<unk>", "▁", *"abcdefghijklmnopqrstuvwxyz"]
         transformers.T5Tokenizer(vocab=[(piece, 0.0) for piece in pieces], extra_ids=0).save_pretrained(folder)
         return "T5TokenizerFast"
@@ -156,7 +184,7 @@ def build(folder: Path, weights: bool = True) -> None:
         index[name] = [type(model).__module__.split(".")[0], type(model).__name__]
         if name.startswith("text"):
             tokenizer = name.replace("text_encoder", "tokenizer")
-            index[tokenizer] = ["transformers", write_tokenizer(folder / tokenizer, t5=model.config.model_type == "t5")]
+            index[tokenizer] = ["transformers", write_tokenizer(folder / tokenizer, model.config.model_type)]
     (folder / "model_index.json").write_text(json.dumps(index))
 
 

@@ -22,7 +22,7 @@ from diffusion_kit.store.status import Status
 from diffusion_kit.ui.dashboard import Dashboard
 from diffusion_kit.update.plain import PlainBackend
 
-UPDATES = 100  # the charts are redrawn most often at the start
+UPDATES = 100
 spent: Counter[str] = Counter()
 profile = torch.profiler.profile()
 
@@ -43,7 +43,9 @@ def watch(trainer: Any) -> None:
     "The first update warms up, the last is profiled, and those between are timed."
     if trainer.step == 1:
         status = trainer._stop.__self__
-        status.watcher = Dashboard(trainer.config.out).refresh
+        dashboard = Dashboard(trainer.config.out)
+        dashboard.in_cell = True
+        status.watcher = dashboard.refresh
         status.publish()
         spent.clear()
         spent["all"] -= time.perf_counter()

@@ -62,7 +62,7 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
         if "_" in name:
             add(f"--{name}", help=argparse.SUPPRESS, **options)
 
-# %% ../nbs/lib/cli.ipynb #a54e7c96
+# %% ../nbs/lib/cli.ipynb #b0959a24
 def _path(text: str) -> Path:
     return Path(typed_path(text)).expanduser()
 
@@ -97,7 +97,7 @@ def make_parser() -> argparse.ArgumentParser:
     check.add_argument("--masked-loss", action="store_true", help="check the masks too")
     check.add_argument("--frames", type=int, help="check clips for a video model that takes this many (default: 49)")
     check.add_argument("--fps", type=float, default=8.0, help="that model's rate (default: 8)")
-    for name in ("trigger", "caption_lines", "encoding"):
+    for name in ("trigger", "caption_lines", "encoding", "reference_data"):
         check.add_argument(f"--{name.replace('_', '-')}", help=about(name).help)
 
     caption = command(caption_command, "Write a .txt caption beside each picture that has none.")
@@ -117,6 +117,7 @@ def make_parser() -> argparse.ArgumentParser:
     sample.add_argument("--out", type=_path, help="a folder (default: RUN/samples)")
     sample.add_argument("--step", type=int, help="a kept step of training (default: the newest)")
     sample.add_argument("--negative-prompt", help="default: as the previews")
+    sample.add_argument("--reference", metavar="PICTURE", help="for editing: the picture to change")
 
     export = command(export_command, "Export a run, and print the path to load.")
     export.add_argument("run", metavar="RUN", help="the run's folder")

@@ -52,13 +52,15 @@ def setting(default: Any, group: str, text: str, **more: Any) -> Any:
     facts: dict[str, Any] = {name: more.pop(name) for name in ("on_resume", "only", "follows") if name in more}
     return Field(default, description=text, json_schema_extra={"group": group, **facts}, **more)
 
-# %% ../nbs/lib/config.ipynb #f2743793
+# %% ../nbs/lib/config.ipynb #fc0d54b7
 PATHS = (
     "model",
     "data",
     "out",
     "runs_dir",
     "class_data",
+    "reference_data",
+    "training_adapter",
     "cache_dir",
     "score_model",
     "base_model",
@@ -154,7 +156,7 @@ def _explained(error: ValidationError, known: Collection[str]) -> ConfigError:
     explained.problems = problems
     return explained
 
-# %% ../nbs/lib/config.ipynb #ccf9bb67
+# %% ../nbs/lib/config.ipynb #a771813f
 class Config(BaseModel):
     "The settings of one run. The same config and data give the same weights."
 
@@ -184,10 +186,22 @@ class Config(BaseModel):
         "Another run, or one of its checkpoints, to go on from with a changed rate or data.",
         on_resume="content",
     )
+    training_adapter: str | None = setting(
+        None,
+        "What",
+        "Z-Image: a frozen LoRA that is on only while training, or none. Unset: Turbo's, for Turbo.",
+        on_resume="content",
+    )
     prediction_type: Literal["epsilon", "v_prediction"] | None = setting(
         None, "What", "SD and SDXL: what the model predicts, if its file does not say."
     )
 
+    reference_data: str | None = setting(
+        None,
+        "Data",
+        "FLUX.2: to teach an edit, the pictures before it, under the same names. Captions are the instructions.",
+        on_resume="content",
+    )
     prompt: str | None = setting(None, "Data", "The caption for pictures that have none, such as: a photo of sks dog")
     captions: dict[str, str] | None = setting(
         None, "Data", "Captions to use in place of the files' own, by path.", on_resume="content"
@@ -236,7 +250,7 @@ class Config(BaseModel):
     frames: int | None = setting(None, "Data", "Video: frames from the start of each clip, such as 17 or 49.", ge=1)
     fps: float | None = setting(None, "Data", "Video: the rate that clips are resampled to.", ge=1, le=120)
     t5: bool | None = setting(None, "Data", "SD3: use the T5 encoder. Without it, much less to download and hold.")
-    max_sequence_length: int | None = setting(None, "Data", "How many tokens T5 reads.", ge=1, le=512)
+    max_sequence_length: int | None = setting(None, "Data", "How many tokens T5 or Qwen reads.", ge=1, le=512)
     cache_precision: Precision = setting("fp32", "Data", "How latents and text embeddings are stored.")
     cache_dir: str | None = setting(
         None, "Data", "Where they are stored. Unset: ~/.cache/diffusion_kit.", on_resume="free"
@@ -273,15 +287,17 @@ class Config(BaseModel):
         None, "Updates", "Hold the frozen model in 4 bits. It changes the numbers.", only=LORA
     )
 
-    min_snr_gamma: float | None = setting(None, "Loss", "Min-SNR loss weighting; not for SD3. 5 is usual.", gt=0)
+    min_snr_gamma: float | None = setting(
+        None, "Loss", "Min-SNR loss weighting; not for flow models. 5 is usual.", gt=0
+    )
     noise_offset: float = setting(0.0, "Loss", "Add this much noise that is constant over each channel.", ge=0)
     timestep_sampling: Literal["logit_normal", "uniform", "mode"] | None = setting(
-        None, "Loss", "SD3: how noise levels are drawn."
+        None, "Loss", "Flow models: how noise levels are drawn."
     )
-    logit_mean: float | None = setting(None, "Loss", "SD3: the centre of logit_normal. Higher is noisier.")
-    logit_std: float | None = setting(None, "Loss", "SD3: the width of logit_normal.", gt=0)
+    logit_mean: float | None = setting(None, "Loss", "The centre of logit_normal. Higher is noisier.")
+    logit_std: float | None = setting(None, "Loss", "The width of logit_normal.", gt=0)
     loss_weighting: Literal["none", "sigma_squared", "sigma_sqrt", "cosmap"] | None = setting(
-        None, "Loss", "SD3: how noise levels are weighted."
+        None, "Loss", "Flow models: how noise levels are weighted."
     )
 
     token_lr: float | None = setting(
@@ -315,7 +331,7 @@ class Config(BaseModel):
         None, "Tuning", "Adapters are scaled by alpha / rank. Unset: rank.", only=LORA, follows="rank", gt=0
     )
     targets: list[str] | None = setting(
-        None, "Tuning", "The ends of the names of the layers to adapt.", only=LORA, min_length=1
+        None, "Tuning", "The ends of the names of the layers to adapt. * stands for any part.", only=LORA, min_length=1
     )
     text_encoder_targets: list[str] | None = setting(
         None, "Tuning", "The same for the text encoders. Unset: their attention.", only=LORA, min_length=1

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['add_lora', 'MaxNormResult', 'apply_max_norm', 'register_lora_hooks']
 
-# %% ../nbs/lib/lora.ipynb #58f7fa6d
+# %% ../nbs/lib/lora.ipynb #35efe974
 import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,12 +31,16 @@ from diffusion_kit.update.zero import gathered
 # %% ../nbs/lib/lora.ipynb #2dd7ca2e
 LORA_FILE = "pytorch_lora_weights.safetensors"  # the name that diffusers looks for
 
-# %% ../nbs/lib/lora.ipynb #49e53e85
+# %% ../nbs/lib/lora.ipynb #68a8a129
 ALL_LINEAR = "all-linear"
 
 
 def expanded_targets(model: nn.Module, targets: Iterable[str]) -> list[str]:
-    named = list(targets)
+    names = [name for name, layer in model.named_modules() if hasattr(layer, "weight")]
+    named = []
+    for target in targets:
+        matching = [name for name in names if fnmatchcase(name, target)] if "*" in target else []
+        named += matching or [target]
     if ALL_LINEAR not in named:
         return named
     # torch's own attention reads its output layer's weight and never calls it, so an adapter there would do nothing.

@@ -5,16 +5,19 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/randomness.ipynb #e68c252e
+# %% ../nbs/lib/randomness.ipynb #a5b9c531
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-import torch
+from typing import TYPE_CHECKING
 
 from diffusion_kit.files import digest
 
-# %% ../nbs/lib/randomness.ipynb #388164e6
+# %% ../nbs/lib/randomness.ipynb #2a9bdcdf
+if TYPE_CHECKING:  # `check` uses `chooser`, and must start without torch
+    from torch import Generator
+
+
 def _seed(address: tuple[int | str, ...]) -> int:
     return int(digest(address)[:15], 16)
 
@@ -24,13 +27,17 @@ def chooser(*address: int | str) -> random.Random:
     return random.Random(_seed(address))
 
 
-def generator(*address: int | str) -> torch.Generator:
+def generator(*address: int | str) -> "Generator":
     "For tensors. Always on the CPU, so that every device sees the same numbers."
+    import torch
+
     return torch.Generator().manual_seed(_seed(address))
 
-# %% ../nbs/lib/randomness.ipynb #126a8dd7
+# %% ../nbs/lib/randomness.ipynb #0df19c05
 @contextmanager
 def seeded(*address: int | str) -> Iterator[None]:
+    import torch
+
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(_seed(address))
         yield

@@ -5,26 +5,29 @@
 # %% auto #0
 __all__ = ['Run']
 
-# %% ../nbs/lib/run.ipynb #ff677fbc
+# %% ../nbs/lib/run.ipynb #dd009275
 import sys
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
 from diffusion_kit.config import Config
+from diffusion_kit.data.images import load_image
 from diffusion_kit.errors import UserError, warn
 from diffusion_kit.export.advice import recommend
 from diffusion_kit.files import short_path, with_retries
+from diffusion_kit.store.drawings import Drawing, ask, takes_drawings
 from diffusion_kit.store.exports import existing_export, exported_step, kept_steps
 from diffusion_kit.store.folder import Metrics, RunFolder, by_step, step_name
 from diffusion_kit.store.previews import Scores, pictures_of, scores_of
 from diffusion_kit.store.status import read_progress, run_state
 from diffusion_kit.text import typed_path
 
-# %% ../nbs/lib/run.ipynb #3aa98c1b
+# %% ../nbs/lib/run.ipynb #f6e0557b
 class Run:
     "The run in a folder. In a notebook it shows itself as a dashboard."
 
@@ -112,9 +115,9 @@ class Run:
         from diffusion_kit.export.loading_lines import load_code
         from diffusion_kit.export.writer import saved_method
 
-        return load_code(
-            saved_method(self._folder), short_path(self.export(step).parent), self._folder.identity().trigger
-        )
+        is_to_come = step is None and self._folder.is_live and not by_step(self._folder.checkpoints)
+        folder = self._folder.export if is_to_come else self.export(step).parent
+        return load_code(saved_method(self._folder), short_path(folder), self._folder.identity().trigger)
 
     def archive(self, step: int | None = None) -> Path:
         "The export as one zip, with a script that loads it."
@@ -148,23 +151,25 @@ class Run:
         step: int | None = None,  # one of `kept_steps`; unset: the newest
         device: str | None = None,
         negative_prompt: str | None = None,  # unset: as the previews
+        reference: str | Path | Image.Image | None = None,  # for editing: the picture to change
     ) -> list[Image.Image]:
-        "Pictures from the export. A video model's are animated."
+        "Pictures from the export. A video model's are animated. A live run draws them, unless `device` is given."
         from diffusion_kit.export.sampler import sample_export
         from diffusion_kit.export.writer import saved_method
         from diffusion_kit.runtime.sampling import preview_request
 
         if count < 1 or (steps is not None and steps < 1):
             raise UserError("`count` and `steps` must be at least 1.")
-        method = saved_method(self._folder)
         prompts = [text for text in ([prompt] if isinstance(prompt, str) else prompt) for _ in range(count)]
-        requests = [
-            preview_request(
-                method.settings, text, seed + index, steps=steps, guidance=guidance, negative_prompt=negative_prompt
-            )
-            for index, text in enumerate(prompts)
-        ]
-        return sample_export(method, self._any_export(step), requests, device, strength)
+        options: dict[str, Any] = {"steps": steps, "guidance": guidance, "negative_prompt": negative_prompt}
+        before = None if reference is None else load_image(reference)
+        drawing = Drawing(self._any_export(step), strength, prompts, seed, options, before)
+        while device is None and takes_drawings(self._folder):
+            if pictures := ask(self._folder, drawing):
+                return pictures
+        method = saved_method(self._folder)
+        requests = drawing.requests(partial(preview_request, method.settings))
+        return sample_export(method, drawing.export, requests, device, strength)
 
     def _any_export(self, step: int | None) -> Path:
         "The folder with that step's export. If it is the run's result, no copy is made."

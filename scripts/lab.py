@@ -7,6 +7,8 @@ import socket
 import sys
 from pathlib import Path
 
+UPLOAD_MB = 500
+
 
 def is_free(port: int) -> bool:
     with socket.socket() as probe:
@@ -26,6 +28,9 @@ let_clicks_reach_running_cells()
 port = next(port for port in range(int(sys.argv[1]), 65536) if is_free(port))
 command = [sys.executable, "-m", "jupyterlab", "--ip=127.0.0.1", f"--port={port}", "--ServerApp.port_retries=0"]
 command += ["--LabApp.default_url=/lab/tree/nbs/index.ipynb"]
+# The upload button sends all of its files as one message, and the server drops any over 10 MB.
+os.environ["DIFFUSION_KIT_UPLOAD_MB"] = str(UPLOAD_MB)
+command += [f"--ServerApp.tornado_settings={{'websocket_max_message_size': {UPLOAD_MB * 2**20}}}"]
 if os.geteuid() == 0:
     command.append("--allow-root")
 has_screen = sys.platform == "darwin" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")

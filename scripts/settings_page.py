@@ -46,7 +46,9 @@ for group, names in groupby(Config.model_fields, lambda name: about(name).group)
             meaning += f" One of {', '.join(f'`{word}`' for word in facts.choices)}."
         if facts.only:
             meaning += f" Only for {' and '.join(facts.only)}."
-        allowed = "" if name in ("out", "captions", "exclude") else ON_RESUME[facts.on_resume]
+        allowed = (
+            "" if name in ("out", "captions", "exclude", "caption_lines", "encoding") else ON_RESUME[facts.on_resume]
+        )
         default = "" if facts.default is None else f"`{str(facts.default).lower()}`"
         print(f"| `{name}` | {default} | {meaning} | {allowed} |")
     print()

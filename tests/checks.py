@@ -102,6 +102,11 @@ def outputs(models):
                 ).sample
             elif name == "transformer" and "sample_frames" in model.config:
                 answers[name] = model(torch.stack([latents, -latents], 1), text[..., :16], torch.tensor([500])).sample
+            elif name == "transformer" and "cap_feat_dim" in model.config:
+                answers[name] = model([latents.transpose(0, 1)], torch.tensor([0.5]), [text[0, :, :16]]).sample[0]
+            elif name == "transformer" and "num_single_layers" in model.config:
+                ids = {"img_ids": torch.arange(64).view(16, 4), "txt_ids": torch.arange(100).view(25, 4)}
+                answers[name] = model(latents.view(1, 16, 16), text[..., :48], torch.tensor([0.5]), **ids).sample
             elif name == "transformer":
                 answers[name] = model(latents, text, text[:, 0, :128], torch.tensor([500.0])).sample
             else:  # the last two rows are a new token's, if there is one

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from diffusion_kit import Config
 from diffusion_kit.engines.hardware import describe_device
+from diffusion_kit.families.zimage import USUAL_TOKENS, UnpaddedQwen
 from diffusion_kit.runtime.components import Components
 from diffusion_kit.training.plan import make_plan
 
@@ -43,7 +44,7 @@ def _inputs(model):
 
 def planned(device, model, method="lora", **changes):
     folder, data = _inputs(model)
-    return make_plan(Config(method=method, model=folder, data=data, prompt="sks", **changes), hardware=DEVICES[device])
+    return make_plan(Config(method=method, model=folder, data=data, **changes), hardware=DEVICES[device])
 
 
 def fake_components(method, precision, mode):
@@ -92,7 +93,8 @@ def fake_batch(plan):
     cached = {}
     for name, encoder in family.text_encoders.items():
         config = family.source.outline(name).config
-        states = torch.ones(1, encoder.length, family.denoiser_config.get("cap_feat_dim", config.hidden_size))
+        length = USUAL_TOKENS if isinstance(encoder, UnpaddedQwen) else encoder.length
+        states = torch.ones(1, length, config.hidden_size * len(getattr(encoder, "layers", [0])))
         cached[name] = encoder.collate([{"states": states, "prompt_embeds": states, "pooled": states[:, 0]}])
     noisy = torch.ones(family.noise_shape(plan.settings.size))
     noisy = noisy.transpose(1, 2) if noisy.ndim == 5 else noisy

@@ -38,6 +38,10 @@ CASES = {  # the later families and methods, for the tests that every one must p
     "sdxl-pivotal": ("lora", {"model": "untrained-sdxl", "token_lr": 0.01, "token": "<toy>", "vectors": 2}),
     "sd-pivotal": ("lora", {"model": "practice-sd", "token_lr": 0.01, "train_text_encoder": False}),
     "cogvideox": ("lora", {"model": "untrained-cogvideox", "train_text_encoder": False}),
+    "flux2-lora": ("lora", {"model": "untrained-flux2", "train_text_encoder": False}),
+    "flux2-dreambooth": ("dreambooth", {"model": "untrained-flux2", "train_text_encoder": False, "lr": 1e-4}),
+    "zimage-lora": ("lora", {"model": "untrained-zimage", "train_text_encoder": False}),
+    "zimage-dreambooth": ("dreambooth", {"model": "untrained-zimage", "train_text_encoder": False, "lr": 1e-4}),
 }
 
 

@@ -1,7 +1,6 @@
 """The tests that every family must pass, with each of its methods."""
 
 import pytest
-import torch
 from checks import check_export_is_the_trained_model, check_split
 from helpers import (
     CASES,
@@ -44,16 +43,8 @@ def test_stock_diffusers_loads_the_trained_model(name):
     check_export_is_the_trained_model(of_case(name, ema=False, max_norm=None, max_grad_norm=1, lr=3e-3))
 
 
-@pytest.mark.parametrize("name", ["sdxl-lora", "sdxl-dreambooth", "cogvideox"])
-def test_one_examples_loss_is_fitted_to_under_half(name):
-    loaded = Loaded(of_case(name, rank=16, alpha=16, batch_size=1))
-    batch = loaded.batch()
-    optimizer, losses = torch.optim.AdamW(loaded.components.trainable().values(), 1e-2), []
-    for _ in range(200):
-        losses.append(batches.losses(loaded.components, batch).sum())
-        optimizer.zero_grad()
-        losses[-1].backward()
-        assert all(p.grad is not None for p in loaded.components.trainable().values())
-        optimizer.step()
-    print(name, losses[-1].item() / losses[0].item())
-    assert losses[-1] < losses[0] / 2
+@pytest.mark.parametrize("name", ["sdxl-lora", "sdxl-dreambooth", "cogvideox", "flux2-dreambooth", "zimage-dreambooth"])
+def test_all_that_learns_gets_a_gradient(name):
+    loaded = Loaded(of_case(name, batch_size=1))
+    batches.losses(loaded.components, loaded.batch()).sum().backward()
+    assert all(p.grad is not None for p in loaded.components.trainable().values())

@@ -162,7 +162,7 @@ def test_ending_the_command_saves_and_stops_every_rank(number, code):
 def test_what_cannot_work_is_refused_before_anything_starts(monkeypatch, loads):
     from diffusion_kit.engines import deepspeed as zero
 
-    with pytest.raises(UserError, match="Callbacks cannot follow"):
+    with pytest.raises(UserError, match="cannot follow a run"):
         go(quick(processes=2), print)
     monkeypatch.setattr(zero, "find_spec", lambda name: None)
     with pytest.raises(UserError, match="pip install deepspeed"):

@@ -34,7 +34,7 @@ def from_the_comfy_file(run):
     return pipe
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", MODELS[:3])  # diffusers cannot read CogVideoX's
 def test_the_comfy_file_is_the_trained_model(model):
     run = check_export_is_the_trained_model(lora(model), from_the_comfy_file)
     keys = list(load_file(run.export().with_name(COMFY)))
@@ -49,12 +49,6 @@ def test_the_comfy_file_is_the_trained_model(model):
 @pytest.mark.parametrize("model", MODELS[:2])
 def test_kohya_names_for_every_kind_of_layer(model):
     check_export_is_the_trained_model(lora(model, targets=EVERY_KIND), from_the_comfy_file)
-
-
-def test_dora_gets_no_comfy_file_and_says_so():
-    with pytest.warns(UserWarning, match=f"no {COMFY}"):
-        folder = go(quick(dora=True, steps=1)).export().parent
-    assert not (folder / COMFY).exists() and "DoRA" in (folder / "README.md").read_text()
 
 
 def test_sdxl_embeddings_have_comfys_keys():

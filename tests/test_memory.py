@@ -94,7 +94,10 @@ def test_a_job_that_cannot_fit_says_what_would():
 
 
 def test_a_run_too_large_for_a_free_drive_is_warned_of():
-    assert any("estimated 18" in note for note in planned("T4", "sd15", "dreambooth", out="MyDrive/run").notes)
+    assert any(
+        "estimated 20" in note and "Google Drive" in note
+        for note in planned("T4", "sd15", "dreambooth", out="MyDrive/run").notes
+    )
 
 
 def test_the_disk_estimate_is_what_a_run_writes():
@@ -115,6 +118,10 @@ def test_the_disk_estimate_is_what_a_run_writes():
         ("sd35", "lora", "bf16"),
         ("sd35", "dreambooth", "fp32"),
         ("cogvideox", "lora", "bf16"),
+        ("klein", "lora", "bf16"),
+        ("klein", "dreambooth", "fp32"),
+        ("zimage", "lora", "fp16"),
+        ("zimage", "dreambooth", "fp32"),
     ],
 )
 def test_the_estimated_activations_are_what_autograd_keeps_at_full_size(model, method, precision):

@@ -144,19 +144,17 @@ def drawn(monkeypatch):
 
 
 def test_class_images_are_drawn_once_and_resumably(drawn):
-    config = quick("dreambooth", class_data=dataset(1, "class", caption=None), class_images=5)
+    config = quick("dreambooth", class_data="class", class_images=4)
     drawn.append("interrupt the third")
     with pytest.raises(KeyboardInterrupt):
         go(config)
-    assert len(list(Path("class").glob("*.png"))) == 3
+    assert len(list(Path("class").glob("*.png"))) == 2
     drawn.clear()
     resumed = go(config)
-    assert len(drawn) == 2 and len(list(Path("class").glob("*.png"))) == 5
+    assert len(drawn) == 2 and len(list(Path("class").glob("*.png"))) == 4
     go(config.replace(out="second", seed=1))
     assert len(drawn) == 2
-    assert_identical(
-        resumed, go(config.replace(out="fresh", class_data=dataset(1, "other", caption=None), preview_steps=7))
-    )
+    assert_identical(resumed, go(config.replace(out="fresh", class_data="other", preview_steps=7)))
 
 
 def test_a_changed_class_image_is_refused_and_a_deleted_one_is_drawn_again():

@@ -134,7 +134,7 @@ def encoded(monkeypatch):
 
     def train(**changes):
         written.clear()
-        go(quick(**{"data": "photos", "steps": 1, "flip": True} | changes))
+        go(quick(**{"data": "photos", "steps": 1} | changes))
         return dict(Counter(written))
 
     monkeypatch.setattr(cache.Cache, "write", recording)
@@ -143,18 +143,18 @@ def encoded(monkeypatch):
 
 def test_a_change_recomputes_just_what_it_affects(encoded, loads):
     dataset(3)
-    assert encoded() == {"text": 6, "latent": 6}
+    assert encoded() == {"text": 6, "latent": 3}
     loads.clear()
     assert encoded(seed=1, data=shutil.copytree("photos", "copy")) == {} and loads == ["transformer"]
     picture(9).save("photos/1.png")
-    assert encoded() == {"latent": 2}
+    assert encoded() == {"latent": 1}
     Path("photos/2.txt").write_text("a new caption")
     assert encoded() == {"text": 2}
-    assert encoded(resolution=16) == {"latent": 6}
+    assert encoded(resolution=16) == {"latent": 3}
 
     model = Path(shutil.copytree(practice_path("practice-sd3"), "model"))
     assert encoded(model=model) == {}
-    for file, expected in {"vae/diffusion_pytorch_model": {"latent": 6}, "text_encoder_2/model": {"text": 3}}.items():
+    for file, expected in {"vae/diffusion_pytorch_model": {"latent": 3}, "text_encoder_2/model": {"text": 3}}.items():
         path = model / f"{file}.safetensors"
         save_file({key: value * 1.01 for key, value in load_file(path).items()}, path)
         assert encoded(model=model) == expected
@@ -172,7 +172,9 @@ def test_a_full_a_damaged_and_a_vanishing_cache_give_the_same_weights(precision,
     assert_identical(cold, go(config.replace(out="damaged")))
     assert [path.read_bytes() for path in entries] == good
     monkeypatch.setattr(cache, "MEMORY_BYTES", 0)
-    assert_identical(cold, go(config.replace(out="vanishing"), lambda trainer: shutil.rmtree("cache")))
+    assert_identical(
+        cold, go(config.replace(out="vanishing"), lambda trainer: shutil.rmtree("cache", ignore_errors=True))
+    )
 
 
 @pytest.mark.parametrize(("value", "cause"), [(torch.nan, "not finite"), (1e6, "too large for fp16")])

@@ -73,7 +73,7 @@ def test_every_engine_gives_the_one_process_run(engine):
 @pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3"])
 def test_the_later_families_give_the_one_process_run(engine):
     shared = {"batch_size": 5, "micro_batch": 2, "preview_every": 4, "preview_prompts": ["a heart"]}
-    names = ["sdxl-pivotal", "sdxl-dreambooth", "cogvideox"]
+    names = ["sdxl-pivotal", "sdxl-dreambooth", "cogvideox", "flux2-lora", "zimage-dreambooth"]
     configs = {name: of_case(name, **shared | (clips() if name == "cogvideox" else {})) for name in names}
     if engine == "ddp":
         configs["packed"] = of_case("sd-pivotal", quantize=True, **shared)

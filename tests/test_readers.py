@@ -14,9 +14,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from diffusion_kit import Config, UserError, check
-from diffusion_kit.text import decode_text
 
-UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
 WESTERN = [
     "a dog’s café",
     "“sks” toy – 5 €",
@@ -33,7 +32,7 @@ line_ends = st.sampled_from(["\n", "\r\n", "\r"])
 NAMES = ["a.png", "sub folder/é.PNG", "shot.1.png"]
 
 
-def read(files, pictures=("a.png", "b.png")):
+def read(files, pictures=("a.png", "b.png"), **options):
     "The captions by path, and the problems, of a new dataset."
     folder = Path(tempfile.mkdtemp(dir="."))
     for i, name in enumerate(pictures):
@@ -41,7 +40,7 @@ def read(files, pictures=("a.png", "b.png")):
         Image.new("L", (8, 8), 40 * i).save(folder / name, "PNG")
     for name, content in files.items():
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    report = check(folder, resolution=8, prompt="given", progress=False)
+    report = check(folder, resolution=8, prompt="given", progress=False, **options)
     return {item.path: item.caption for item in report.items}, [
         p for p in report.problems if "has no caption" not in p.message
     ]
@@ -56,13 +55,20 @@ def read(files, pictures=("a.png", "b.png")):
 )
 def test_a_sidecar_in_any_spelling(caption, encoding, end, form, name):
     saved = unicodedata.normalize(form, f" {caption.replace(' ', end, 1)}\xa0{end}{end}")
-    assert read({name: saved.encode(encoding)}, ["a.png"]) == ({"a.png": caption}, [])
+    assert read({name: saved.encode(encoding)}, ["a.png"], caption_lines="join") == ({"a.png": caption}, [])
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "mac_roman"])
 @pytest.mark.parametrize("caption", WESTERN)
-def test_older_western_encodings(caption, encoding):
-    assert decode_text(caption.encode(encoding)) == caption
+def test_windows_1252_is_read_right_and_quoted(caption):
+    found, [problem] = read({"a.txt": caption.encode("cp1252")}, ["a.png"])
+    assert found == {"a.png": caption} and problem.level == "warning" and repr(caption) in problem.message
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_with_no_mark(encoding):
+    found, [problem] = read({"a.txt": "sks toy".encode(encoding)}, ["a.png"])
+    assert found == {"a.png": "sks toy"} and "zero bytes" in problem.message
+    assert read({"a.txt": "sks 犬".encode(encoding)}, ["a.png"], encoding=encoding) == ({"a.png": "sks 犬"}, [])
 
 
 @pytest.mark.parametrize(
@@ -74,7 +80,7 @@ def test_older_western_encodings(caption, encoding):
         ("공원에서 놀고 있는 작은 강아지의 사진입니다", "cp949"),
         ("niño pequeño", "mac_roman"),
         ("una habitación", "mac_roman"),
-        ("blue–orange", "cp1252"),
+        *[(text, "mac_roman") for text in WESTERN],
         *[(text, "mac_roman") for text in ("de María", "día", "jardín", "Österreich", "a dog — big", "30° angle")],
         ("sks 개", "cp949"),
         ("фото собаки", "cp1251"),
@@ -83,11 +89,11 @@ def test_older_western_encodings(caption, encoding):
         ("μια φωτογραφία ενός σκύλου", "cp1253"),
     ],
 )
-def test_other_encodings_are_read_right_or_refused(caption, encoding):
-    found, problems = read({"a.txt": caption.encode(encoding)}, ["a.png"])
-    assert found == {"a.png": caption} or (
-        not found and "UTF-8" in problems[0].message and problems[0].level == "error"
-    )
+def test_other_encodings_are_warned_of_and_read_right_once_named(caption, encoding):
+    files = {"a.txt": caption.encode(encoding)}
+    [problem] = read(files, ["a.png"])[1]
+    assert "was read as Windows-1252" in problem.message and "`encoding`" in problem.message
+    assert read(files, ["a.png"], encoding=encoding) == ({"a.png": caption}, [])
 
 
 def spelled(name, how):
@@ -160,18 +166,29 @@ def test_nonsense_never_crashes_a_reader(name, content):
     [
         ("metadata.csv", "file_name, text\na.png, a toy, on grass\n", "a toy, on grass"),
         ("metadata.csv", "a.png;a toy, red\nb.png;other\n", "a toy, red"),
-        ("metadata.csv", 'file_name,text\na.png,"two\nlines"\n', "two lines"),
         ("metadata.jsonl", '{"file_name": "a.png", "tags": ["sks", "red"]}', "sks, red"),
         ("metadata.jsonl", '{"file_name": "a.png", "text": null}', None),
         ("metadata.jsonl", '{"file_name": "a.png", "text": NaN}', None),
         ("metadata.csv", "file_name,text,caption\na.png,,a toy\n", "a toy"),
-        ("metadata.csv", "file_name,text,\na.png,a toy,a note to self\n", "a toy"),
         ("a.txt", " \r\n", None),
     ],
 )
 def test_files_typed_by_hand(name, content, caption):
     found, problems = read({name: content})
     assert (found["a.png"], problems) == (caption, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "caption", "said"),
+    [
+        ("metadata.csv", 'file_name,text\na.png,"two\nlines"\n', "two lines", "`caption_lines`"),
+        ("metadata.csv", "file_name,text,\na.png,a toy,a note\n", "a toy, a note", "column with no name"),
+        ("a.txt", "café ".encode() + b"caf\xe9", "cafÃ© café", "'cafÃ© café'"),
+    ],
+)
+def test_what_could_be_read_in_two_ways_is_warned_of(name, content, caption, said):
+    found, [problem] = read({name: content})
+    assert found["a.png"] == caption and problem.level == "warning" and said in problem.message
 
 
 @pytest.mark.parametrize(
@@ -189,7 +206,6 @@ def test_files_typed_by_hand(name, content, caption):
         ("metadata.jsonl", '{"file_name": "a.png", "text": "x"}\n{"file_name": “b.png”}', "line 2.*straight"),
         ("metadata.jsonl", '{"file_name": "a.png", "words": "x"}', "no caption among: file_name, words"),
         ("a.txt", "{\\rtf1\\ansi a toy}", "Make Plain Text"),
-        ("a.txt", "café ".encode() + b"caf\xe9", "two encodings"),
         pytest.param("a.txt", "x" * (64 * 1024 + 1), "64 KB", id="long sidecar"),
         pytest.param("metadata.csv", "file_name,text\na.png," + "x" * 70_000, "64 KB", id="long cell"),
         pytest.param("metadata.csv", "file_name,text\na.png," + "x" * 200_000, "64 KB", id="very long cell"),
@@ -228,7 +244,7 @@ def test_a_config_in_any_spelling(prompt, encoding, end):
         ("steps = 1\nlr = 0,001\n", "line 2"),
         ("[training]\nsteps = 1", "flat"),
         ("Batch-Size = 1", "Did you mean `batch_size`"),
-        ("learning_rate = 1e-4", "Did you mean `lr`"),
+        ("learning_rate = 1e-4", "Use `lr`"),
         ("steps = true", "`steps` cannot be True"),
         ("lr = nan", "`lr` cannot be nan"),
         ("self = 1", "no setting `self`"),

@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import importlib.util
+import json
 import re
 
 import pytest
@@ -17,10 +18,10 @@ TREES = {
     for path in sorted(PACKAGE.rglob("[!_]*.py"))
 }
 LAYERS = [
-    {"errors", "files", "text", "toml_file", "randomness"},
+    {"errors", "files", "text", "toml_file", "randomness", "translation"},
     {"practice.presets", "practice.shapes"},
     {"data", "step", "update", "ema", "lora", "objectives"},
-    {"config", "settings"},  # above the reusable parts, which must not know them
+    {"config", "settings", "kohya"},  # above the reusable parts, which must not know them
     {"loading"},
     {"store"},
     {"families"},
@@ -29,9 +30,9 @@ LAYERS = [
     {"engines"},
     {"planning"},
     {"run", "export"},
-    {"training"},
+    {"training", "captioner", "runs"},
     {"__init__"},
-    {"ui", "cli", "practice.demo"},
+    {"ui", "cli", "commands", "practice.demo", "practice.selftest"},
 ]
 
 
@@ -49,7 +50,7 @@ def imported(module, tree):
         elif isinstance(node, ast.ImportFrom):
             base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             names = [f"{base}.{alias.name}" for alias in node.names]
-        elif isinstance(node, ast.Call) and re.search("import_module|__import__", ast.unparse(node.func)):
+        elif isinstance(node, ast.Call) and re.search("(import_module|__import__)$", ast.unparse(node.func)):
             names = [getattr(node.args[0], "value", "")]
         for name in names:
             if isinstance(name, str) and name.split(".")[0] == "diffusion_kit":
@@ -94,3 +95,31 @@ def test_only_families_and_methods_know_which_one_it_is():
                 assert getattr(node, "id", None) not in names, module
                 if isinstance(node, ast.Compare):
                     assert not words & {getattr(part, "value", None) for part in ast.walk(node)}, module
+
+
+def test_no_module_reaches_the_private_members_of_another():
+    "Those of libraries are not meant: DeepSpeed, for one, has no public way to do all that we need."
+    private = {}
+    for module, tree in TREES.items():
+        nodes = list(ast.walk(tree))
+        names = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+        stored = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
+        names |= {getattr(node, "attr", None) or getattr(node, "id", "") for node in stored}
+        private[module] = {name for name in names if re.match("_[a-zA-Z]", name)}
+    for module, tree in TREES.items():
+        used = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+        used |= {alias.name for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) for alias in node.names}
+        assert not used & set().union(*private.values()) - private[module], module
+
+
+def test_no_private_class_is_only_the_half_of_another():
+    classes = [node for tree in TREES.values() for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+    bases = [ast.unparse(base) for node in classes for base in node.bases]
+    assert not [base for base in bases if base.startswith("_") and bases.count(base) == 1]
+
+
+def test_each_notebook_explains_first_and_shows_its_code_working():
+    for path in (ROOT / "nbs/lib").rglob("[!.]*.ipynb"):
+        cells = [(cell["cell_type"], "".join(cell["source"])) for cell in json.loads(path.read_bytes())["cells"]]
+        kinds = "".join("m" if kind == "markdown" else "x" if text.startswith("#|") else "s" for kind, text in cells)
+        assert kinds.startswith("m") and "s" in kinds[kinds.rindex("x") :], path

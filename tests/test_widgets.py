@@ -13,17 +13,20 @@ from datetime import datetime
 from pathlib import Path
 
 import ipywidgets as widgets
+import numpy as np
 import pytest
-from helpers import CLI, assert_identical, dataset, go, picture, quick
+from helpers import CLI, assert_identical, dataset, full, go, of_case, picture, quick, stop_at
 
-from diffusion_kit import Config, Run, UserError
+from diffusion_kit import Config, Run, UserError, check, launch
 from diffusion_kit.data import images
-from diffusion_kit.ui import dashboard, host
+from diffusion_kit.ui import host
 from diffusion_kit.ui.choose import choose_step
 from diffusion_kit.ui.dashboard import Dashboard
 from diffusion_kit.ui.form import Form, as_python
 from diffusion_kit.ui.gallery import Gallery
 from diffusion_kit.ui.playground import compare, try_prompt
+from diffusion_kit.ui.state import as_typed
+from diffusion_kit.ui.watch import train_and_watch
 
 START = Config(model="practice-sd3", device="cpu")
 SECRET = "hf_" + "x" * 34
@@ -45,8 +48,18 @@ def click(view, name):
 def filled_in(start=START, **values):
     form = Form(start, "owner/real")
     for name, value in values.items():
-        form._fields[name].value = value
+        type_in(form, name, value)
     return form
+
+
+def type_in(form, name, value):
+    form._fields[name].input.value = as_typed(name, value)
+
+
+def upload(gallery, files):
+    facts = {"type": "", "size": 1, "last_modified": datetime.now()}
+    button = next(part for part in parts(gallery) if isinstance(part, widgets.FileUpload))
+    button.value = [facts | {"name": name, "content": memoryview(content)} for name, content in files.items()]
 
 
 def test_choices_survive_a_new_kernel_and_newer_code_wins():
@@ -66,9 +79,10 @@ def test_choices_survive_a_new_kernel_and_newer_code_wins():
 def test_presets_toml_and_python():
     form = filled_in(rank=4, prompt='it\'s "sks"')
     click(form, "Quick trial")
-    assert form.config.steps == 20
     click(form, "Style")
-    assert (form.config.steps, form.config.flip, form.config.rank) == (None, True, 4)
+    assert (form.config.steps, form.config.flip, form.config.rank) == (20, True, 4)
+    click(form, "Quick trial")
+    assert form.config.steps is None
     chosen, names = form.config, {}
     exec(as_python(chosen).removesuffix("run = train(config)"), names)
     click(form, "Save")
@@ -81,6 +95,102 @@ def test_presets_toml_and_python():
     form._toml.value = "notes.txt"
     click(form, "Save")
     assert Path("notes.txt").read_text() == "not a config" and "Cannot use the config" in html(form)
+
+
+def test_a_preset_keeps_typed_values_and_says_what_it_did():
+    form = filled_in(caption_dropout=0.2)
+    click(form, "Style")
+    assert (form.config.caption_dropout, form.config.shuffle_tags) == (0.2, True) and "stays 0.2" in html(form)
+    click(form, "Subject")
+    assert (form.config.caption_dropout, form.config.shuffle_tags, form.config.flip) == (0.2, False, False)
+    assert "<code>shuffle_tags</code> is unset again" in html(form)
+
+
+def test_a_quick_trial_works_after_a_longer_run():
+    form = filled_in(quick(out=None, batch_size=1), steps=21)
+    longer = go(form.config)
+    click(form, "Quick trial")
+    assert (go(form.config).step, longer.step) == (20, 21)
+
+
+def test_a_swap_of_the_model_is_announced_and_a_chosen_one_stays():
+    form = filled_in(data="photos")
+    assert form.config.model == "owner/real" and "is now owner/real" in html(form)
+    for name, value in [("model", "practice-sd3"), ("data", ""), ("data", "photos")]:
+        type_in(form, name, value)
+    assert form.config.model == "practice-sd3"
+
+
+def test_settings_of_another_notebook_load_with_a_note():
+    Config(method="textual_inversion", model="practice-sd", seed=5, template="style", lr=0.01).save("lora.toml")
+    click(form := Form(START), "Load")
+    assert form.config == Config(model="practice-sd", seed=5)
+    assert "Dropped: <code>template</code>, <code>lr</code>" in html(form)
+
+
+@pytest.mark.parametrize(
+    ("typed", "beside", "said"),
+    [
+        ({"data": "nowhere"}, "data", "no folder or zip"),
+        ({"data": "photos"}, "prompt", "caption"),
+        ({"resolution": 501}, "resolution", "multiples of"),
+        ({"targets": ["nothing"]}, "targets", "nothing"),
+        ({"device": "cuda:9"}, "device", "no device"),
+        ({"steps": 5, "epochs": 2}, "steps", "one of the two"),
+        ({"model": "no/where"}, "model", "no/where"),
+    ],
+)
+def test_a_wrong_value_is_explained_beside_its_field(typed, beside, said):
+    dataset(1, caption=None)
+    form = Form(START)
+    for name, value in typed.items():
+        type_in(form, name, value)
+    message = form._fields[beside].message.value
+    assert said in message and "dk-notice" in message and "`" not in message
+
+
+def test_automatic_values_are_shown_and_useless_fields_hidden():
+    form = Form(START)
+    fields = form._fields
+    assert (
+        fields["steps"].input.placeholder == "automatic: 400" and fields["precision"].input.label == "automatic: fp32"
+    )
+    assert [fields[name].widget.layout.display for name in ("frames", "clip_skip", "t5")] == ["none", "none", None]
+    type_in(form, "model", "untrained-cogvideox")
+    assert fields["frames"].widget.layout.display is None and form.config.precision is None
+
+
+def test_the_gallery_follows_the_form_and_edits_follow_the_pictures():
+    dataset(2)
+    form = Form(START)
+    gallery = Gallery(form)
+    type_in(form, "data", "photos")
+    assert "2 pictures" in html(gallery) and "black.png" not in html(gallery)
+    gallery._tiles[0].use.value = False
+    for spelling in ("photos/", f'"{Path.cwd()}/photos"', "./photos "):
+        type_in(form, "data", spelling)
+        assert form.config.exclude == ["0.png"] and not gallery._tiles[0].use.value
+    type_in(form, "trigger", "ohwx")
+    assert "Trained as: ohwx, sks heart" in html(gallery)
+    click(form, "Reset all")
+    assert "black.png" in html(gallery)
+
+
+def test_uploads_keep_their_captions_and_their_subjects_apart():
+    form = Form(START)
+    gallery, first, second = Gallery(form), *(images.png_bytes(picture(seed)) for seed in (0, 1))
+    upload(gallery, {"00.png": first, "00.txt": b"first"})
+    upload(gallery, {"00.png": second})
+    upload(gallery, {"00.txt": b"second"})
+    read = {item.path: item.caption for item in check(form.config.data, progress=False).items}
+    assert read == {"00.png": "first", "upload 2/00.png": "second"}
+    gallery._uploader.sets.value = ""
+    upload(gallery, {"cat.png": first})
+    assert form.config.data == "runs/uploads/lora-2" and "1 picture<" in html(gallery)
+    click(gallery, "Delete set")
+    assert Path("runs/uploads/lora-2").exists()
+    click(gallery, "Really delete 1 file?")
+    assert os.listdir("runs/uploads") == ["lora"] and form.config.data is None
 
 
 def test_an_access_token_is_never_shown_or_stored(monkeypatch, capsys):
@@ -116,10 +226,10 @@ def test_gallery_edits_train_as_edited_files_would_and_touch_nothing():
     start = quick(data="photos")
     gallery = Gallery(Form(start))
     assert "not a readable" in html(gallery)
-    first, second, _, bad = gallery._tiles.children
-    first.children[1].value = "sks heart, edited"
+    first, second, _, bad = gallery._tiles
+    first.text.value = "sks heart, edited"
     form = Form(start)  # its cell is run again, and the gallery's is not
-    second.children[2].value = bad.children[2].value = False
+    second.use.value = bad.use.value = False
     edited = go(form.config)
     assert {path: path.read_bytes() for path in Path("photos").iterdir()} == before
     assert (
@@ -162,9 +272,7 @@ def test_an_uploaded_zip_becomes_the_data():
     gallery = Gallery(form)
     with zipfile.ZipFile(buffer, "w") as archive:
         archive.writestr("3_sks toy/a.png", images.png_bytes(picture(0)))
-    gallery._upload.value = [
-        {"name": "my.zip", "type": "", "size": 1, "content": buffer.getbuffer(), "last_modified": datetime.now()}
-    ]
+    upload(gallery, {"my.zip": buffer.getvalue()})
     assert (form.config.data, form.config.model) == ("runs/uploads/lora", "owner/real")
     assert "my/3_sks toy/a.png" in html(gallery) and "about 10 MB" in html(gallery)
 
@@ -206,10 +314,13 @@ def live_run():
 
 def test_the_dashboard_follows_another_process_and_its_buttons_work(live_run):
     view = Dashboard(live_run.path).show()
-    until(lambda: "Training" in html(view) and "RAM" in html(view) and " left" in html(view))
+    until(lambda: "Training" in html(view) and "RAM" in html(view) and "steps/s" in html(view))
     assert view.buttons.layout.display is None
+    assert train_and_watch(Config.load("run.toml")).path == live_run.path
+    with pytest.raises(UserError, match="Another run is training"):
+        train_and_watch(quick("dreambooth", out=None, runs_dir="."))
     click(view, "Preview now")
-    until(lambda: len(view.slider.options) == 2)
+    until(lambda: len(view.previews.rows) == 2)
     click(view, "Save now")
     until(lambda: "saved at step" in html(view))
     click(view, "Stop")
@@ -220,11 +331,10 @@ def test_the_dashboard_follows_another_process_and_its_buttons_work(live_run):
 def test_in_colab_the_cell_follows_and_an_interrupt_stops_the_run(live_run, monkeypatch):
     monkeypatch.setenv("COLAB_RELEASE_TAG", "imitation")
     view, shown = Dashboard(live_run.path), []
-    monkeypatch.setattr(dashboard, "display", shown.append)
 
     def interrupt():
         try:
-            until(lambda: "Training" in html(view) and view.chart.value)
+            until(lambda: "Training" in html(view) and view.charts.value)
             shown.append(view.buttons.layout.display)
         finally:
             os.kill(os.getpid(), signal.SIGINT)
@@ -235,9 +345,54 @@ def test_in_colab_the_cell_follows_and_an_interrupt_stops_the_run(live_run, monk
         view.show()
     finally:
         signal.signal(signal.SIGINT, before)
-    assert (
-        live_run.state == "stopped" and shown[1] == "none" and shown[2].size[0] > 700
-    )  # no dead button; a plain picture
+    assert live_run.state == "stopped" and shown == ["none"]  # no dead button
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [lambda: of_case("sd-pivotal", dora=True), lambda: full("dreambooth")])
+def test_a_live_run_draws_for_its_watchers_and_ends_the_same(make, loads):
+    config = make().replace(steps=100_000, batch_size=1, lr_schedule="constant", checkpoint_every=0)
+    go(config, stop_at(2)).export(step=2)
+    run = launch(config, detach=False)
+    loads.clear()
+    asked = {strength: {"prompt": "a heart", "step": 2, "strength": strength} for strength in (0, 0.5, 1)}
+    try:
+        live = [run.sample(**options)[0] for options in asked.values()]
+        assert not loads and run.state == "running"
+    finally:
+        run.stop()
+    reached = run.wait().step
+    for drawn, options in zip(live, asked.values(), strict=True):
+        assert np.abs(np.asarray(drawn, int) - np.asarray(run.sample(**options)[0], int)).max() <= 1
+    assert live[0].tobytes() != live[2].tobytes()
+    assert_identical(go(config.replace(steps=reached + 1)), go(config.replace(steps=reached + 1, out="undisturbed")))
+
+
+def test_afterwards(tiny_scorer):
+    config = quick(data=dataset(3), preview_every=2, resolution=32)
+    run = go(config)
+    assert "turn on <code>score</code>" in html(choose_step(run))
+    with pytest.warns(UserWarning, match="could not be loaded"):
+        go(config.replace(score=True, score_model="owner/unreachable"))
+    assert "owner/unreachable could not be loaded" in html(choose_step(run))
+    with pytest.warns(UserWarning, match="already finished"):
+        go(config.replace(score=True, score_model=tiny_scorer))
+    chooser = choose_step(run)
+    assert list(run.scores) == [0, 2, 4] and chooser.children[1].children[0].value == run.recommend()[0]
+
+    other = go(config.replace(out="other", captions={"0.png": "sks, edited"}, exclude=["1.png"]))
+    shown = html(compare(run, other, steps=(2, 4)))
+    assert all(text in shown for text in ("sks, edited", "left out", f"{run.path.name}, step 2", "other, step 4"))
+
+    playground = try_prompt(run)
+    prompt = playground.children[0].children[0]
+    prompt.value = "a star"
+    prompt._handle_custom_msg({"event": "submit"}, [])
+    assert "a star · seed 0" in html(playground)
+    run.path.rename("moved")
+    click(chooser, "Export")
+    click(playground, "Draw")
+    assert "moved or deleted" in html(chooser) and "moved or deleted" in html(playground)
 
 
 def test_scores_advise_and_change_nothing(tiny_scorer):

@@ -13,13 +13,15 @@ from typing import NamedTuple
 
 from diffusion_kit.files import remove_folder
 
-# %% ../../nbs/lib/data/cache_size.ipynb #35b94634
+# %% ../../nbs/lib/data/cache_size.ipynb #063c28fa
 CACHE_KINDS = {"latents and text embeddings": "tensors/*/*", "unpacked zips": "zips/*"}
 GIGABYTE = 2**30
 
 
 def amount(size: float) -> str:
-    return f"{size / GIGABYTE:.1f} GB" if size >= GIGABYTE / 10 else f"{math.ceil(size / 2**20)} MB"
+    if size >= GIGABYTE / 10:
+        return f"{size / GIGABYTE:.1f} GB"
+    return f"{math.ceil(size / 2**20)} MB" if size >= 2**20 else f"{math.ceil(size / 2**10)} KB"
 
 
 class Stored(NamedTuple):

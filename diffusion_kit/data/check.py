@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check']
 
-# %% ../../nbs/lib/data/check.ipynb #d772846a
+# %% ../../nbs/lib/data/check.ipynb #c18f7bfa
 import hashlib
 import os
 import posixpath
@@ -22,12 +22,13 @@ from diffusion_kit.data.clips import Timing, is_clip, survey
 from diffusion_kit.data.duplicates import THUMBNAIL, Duplicates
 from diffusion_kit.data.images import FORMAT_NAMES, Size, decode
 from diffusion_kit.data.items import Item, Problem, Report
+from diffusion_kit.data.pairs import pair_up
 from diffusion_kit.data.sampling import buckets_for, nearest_bucket
 from diffusion_kit.data.sources import Search, Source, find_items
 from diffusion_kit.data.trigger import trigger_problems, with_trigger
 from diffusion_kit.errors import UserError
 from diffusion_kit.files import file_digest
-from diffusion_kit.text import CaptionLines
+from diffusion_kit.text import CaptionLines, typed_path
 
 # %% ../../nbs/lib/data/check.ipynb #41373025
 def _check_mask(item: Item, alpha: Image.Image | None) -> Problem | None:
@@ -51,7 +52,7 @@ def _check_mask(item: Item, alpha: Image.Image | None) -> Problem | None:
         )
     return None
 
-# %% ../../nbs/lib/data/check.ipynb #0909f9b4
+# %% ../../nbs/lib/data/check.ipynb #4046ff23
 def _look_at(item: Item, masks: bool, timing: Timing | None) -> tuple[bytes, list[Problem]]:
     "A thumbnail, which is empty if the item cannot be used; and what there is to say."
     remarks = []
@@ -75,6 +76,12 @@ def _look_at(item: Item, masks: bool, timing: Timing | None) -> tuple[bytes, lis
         return b"", [Problem(item.path, "error", str(error))]
     if masks and (problem := _check_mask(item, alpha)):
         return b"", [problem]
+    if before := item.reference:
+        if failed := _look_at(before, False, None)[1]:
+            return b"", [Problem(item.path, "error", f"Its before picture {before.path}: {failed[0].message}")]
+        if abs(before.width / before.height * item.height / item.width - 1) > 0.05:
+            sizes = f"It is {item.width}×{item.height}, and its before picture {before.width}×{before.height}."
+            remarks.append(f"{sizes} Their crops will show different parts.")
     thumbnail = picture.resize(THUMBNAIL, Image.Resampling.BILINEAR).tobytes()
     return thumbnail, [Problem(item.path, "warning", " ".join(remarks))] if remarks else []
 
@@ -102,7 +109,7 @@ def examine(report: Report, progress: bool, masks: bool = False, timing: Timing 
         kind, formats = ("clips", "MP4, MOV, WebM or GIF") if timing else ("pictures", FORMAT_NAMES)
         report.problems.append(Problem(".", "error", f"There are no {kind} here. Add some, as {formats}."))
 
-# %% ../../nbs/lib/data/check.ipynb #e54d09bd
+# %% ../../nbs/lib/data/check.ipynb #ff3d259a
 def cannot_train(what: str, errors: Iterable[Problem], fix: str = "") -> UserError:
     listed = [f"  {problem.message if problem.path == '.' else problem}" for problem in errors]
     return UserError("\n".join(filter(None, [f"Cannot train on {what}:", *listed, fix])))
@@ -119,6 +126,7 @@ def require_usable(
         raise UserError(
             "`masked_loss` is on, and no picture has a mask. Add transparency, or NAME-masklabel.png files."
         )
+    report.items.sort(key=lambda item: item.reference.digest if item.reference else "")
     report.items.sort(key=lambda item: (item.digest, item.caption or "", item.repeats, item.mask_digest, item.choices))
 
 # %% ../../nbs/lib/data/check.ipynb #855bfedd
@@ -142,7 +150,7 @@ def advice(items: list[Item], resolution: Size, sizes: Sequence[Size], captions_
 # %% ../../nbs/lib/data/check.ipynb #81652321
 CLIP_TOKENS = 75  # of 77, between the start and end marks
 
-# %% ../../nbs/lib/data/check.ipynb #6534a8a6
+# %% ../../nbs/lib/data/check.ipynb #b813e221
 def check(
     data: Source,  # a folder, a zip, or a list of those, of paths or of PIL images
     *,
@@ -152,14 +160,18 @@ def check(
     frames: int | None = None,  # check for a video model; unset: only if the data is mostly clips
     fps: float = 8.0,  # that model's rate
     progress: bool = True,
-    trigger: str | None = None,  # this and the next two are as in `Config`
+    trigger: str | None = None,  # this and the next three are as in `Config`
     caption_lines: CaptionLines | None = None,
     encoding: str | None = None,
+    reference_data: str | Path | None = None,
 ) -> Report:
     "What would be trained on, and what is wrong. It needs neither torch nor a model."
     if not fps >= 1 or (frames is not None and frames < 1):
         raise UserError("`frames` and `fps` must be at least 1.")
-    report = find_items(data, Search(clips=True if frames else None, encoding=encoding, caption_lines=caption_lines))
+    others = [Path(typed_path(reference_data)).expanduser()] if reference_data else []
+    report = find_items(data, Search(None, others, True if frames else None, encoding, caption_lines))
+    if reference_data:
+        pair_up(report, find_items(reference_data))
     timing = Timing(frames or 49, fps) if frames or any(is_clip(item.picture) for item in report.items) else None
     examine(report, progress, masked_loss, timing)
     size = (resolution, resolution) if isinstance(resolution, int) else resolution

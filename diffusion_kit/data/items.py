@@ -19,7 +19,7 @@ from diffusion_kit.text import one_line
 MAX_CAPTION_BYTES = 64 * 1024
 TOO_LONG = "The caption is longer than 64 KB. Text encoders read a few hundred words at most: shorten it."
 
-# %% ../../nbs/lib/data/items.ipynb #a4926569
+# %% ../../nbs/lib/data/items.ipynb #3455179c
 @dataclass(slots=True)
 class Item:
     "One training picture. Its caption and mask always travel with it."
@@ -35,6 +35,7 @@ class Item:
     mask_digest: str = ""  # empty if there is neither a mask file nor an alpha channel
     frames: int = 0  # that a video model will train on; 0 for other models
     choices: tuple[str, ...] = ()  # its captions as written, if it has several, or {a|b} or |||
+    reference: "Item | None" = None  # for editing: the picture before the change
 
 
 @dataclass(frozen=True, slots=True)

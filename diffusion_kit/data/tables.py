@@ -47,11 +47,12 @@ def row_from(name: str, cells: Mapping[str, str], place: str) -> Row:
         return Row(name, "\n".join(lines), place, is_joined=True)
     return Row(name, given.get(first or "", ""), place)
 
-# %% ../../nbs/lib/data/tables.ipynb #0e1b9adf
+# %% ../../nbs/lib/data/tables.ipynb #396c54af
 class Layout(NamedTuple):
     separator: str
     skipped: int  # lines before the data
     columns: list[str]
+    width: int = 0  # of the header, with its unnamed columns
 
 
 def _trimmed(cells: list[str]) -> list[str]:
@@ -65,14 +66,14 @@ def _layout(lines: list[str]) -> Layout:
         for separator in ",;\t|":
             cells = next(csv.reader([line[:4096]], delimiter=separator, skipinitialspace=True))
             if column_among(cells, NAME_COLUMNS) and column_among(cells, CAPTION_COLUMNS):
-                return Layout(separator, number + 1, _trimmed(cells))
+                return Layout(separator, number + 1, _trimmed(cells), len(cells))
             is_pair = len(cells) == 2 and cells[0].strip().lower().endswith(PICTURE_SUFFIXES + CLIP_SUFFIXES)
             if is_pair and number == filled[0][0]:
                 return Layout(separator, number, ["file_name", "text"])
     start = filled[0][1].strip()[:80] if filled else ""
     raise UserError(f"It has no header with a file column and a caption column. It starts: {start}. {EXPECTED}")
 
-# %% ../../nbs/lib/data/tables.ipynb #82c8e91e
+# %% ../../nbs/lib/data/tables.ipynb #c4f59e60
 def _spilled(cells: dict[str, str], row: Row, written: str, separator: str) -> tuple[str, str] | None:
     "The column after a caption that has no quotes, and its text. A number is not taken for part of a caption."
     for (_, text), (column, following) in pairwise(cells.items()):
@@ -84,12 +85,12 @@ def _spilled(cells: dict[str, str], row: Row, written: str, separator: str) -> t
 
 def table_rows(text: str, remark: Callable[[str], object]) -> Iterator[Row]:
     lines = io.StringIO(text).readlines()
-    separator, skipped, columns = _layout(lines)
+    separator, skipped, columns, width = _layout(lines)
     data = [line.rstrip(" \n") + "\n" for line in lines[skipped:]]
     table = csv.reader(data, delimiter=separator, skipinitialspace=True, strict=True)
     last = len(columns) - 1
     start = 0
-    spills = []
+    spills, unnamed = [], []
     try:
         for cells in map(_trimmed, table):
             place = f"line {skipped + start + 1}"
@@ -103,6 +104,8 @@ def table_rows(text: str, remark: Callable[[str], object]) -> Iterator[Row]:
                     spills.append(
                         f"On {place} the caption is {row.caption!r}, and {spill[1]!r} is in the column `{spill[0]}`"
                     )
+                if has_spilled and len(cells) <= width:
+                    unnamed.append(f"On {place} a column with no name is read as part of the caption {row.caption!r}")
                 yield row._replace(is_joined=row.is_joined or has_spilled)
             start = table.line_num
     except csv.Error as error:
@@ -110,6 +113,8 @@ def table_rows(text: str, remark: Callable[[str], object]) -> Iterator[Row]:
         raise UserError(
             f"On line {skipped + start + 1}: {TOO_LONG if 'field limit' in str(error) else quotes}"
         ) from None
+    if unnamed:
+        remark(f"{unnamed[0]}. If that column holds notes, give it a name in the header.")
     if spills:
         more = f" There are {plural(len(spills), 'line')} like it." if spills[1:] else ""
         remark(

@@ -37,7 +37,7 @@ def _from_single_file(
         lines.append(f"    **{file.schedule})")
     return "import diffusers, transformers", lines
 
-# %% ../../nbs/lib/export/loading_lines.ipynb #20309f24
+# %% ../../nbs/lib/export/loading_lines.ipynb #145e4e67
 DTYPE_LINES = [
     'is_newer = tuple(map(int, diffusers.__version__.split(".")[:2])) >= (0, 43)',
     'in_dtype = {"dtype" if is_newer else "torch_dtype": dtype}',
@@ -68,7 +68,7 @@ def load_code(method: Method, folder: str, trigger: str = "", shared: bool = Fal
     arguments |= {"num_inference_steps": settings.preview_steps, "guidance_scale": settings.preview_guidance}
     preparing, text = family.prompt_lines(settings.preview_negative_prompt)
     call = f"pipe({', '.join([*text, *(f'{name}={value!r}' for name, value in arguments.items())])})"
-    half = "bfloat16" if settings.precision == "bf16" else "float16"
+    half = "bfloat16" if settings.precision == "bf16" or family.stock_overflows else "float16"
     lines = [
         "import torch",
         imports,

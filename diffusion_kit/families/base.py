@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/base.ipynb #137b497b
+# %% ../../nbs/lib/families/base.ipynb #8b4332a5
 import inspect
 import math
 from abc import ABC, abstractmethod
@@ -16,6 +16,7 @@ from typing import Any, ClassVar
 
 import diffusers
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from diffusion_kit.data.cache import Tensors
@@ -23,16 +24,17 @@ from diffusion_kit.data.clips import Timing
 from diffusion_kit.data.images import Size
 from diffusion_kit.data.items import Item
 from diffusion_kit.data.prepared import Shape
+from diffusion_kit.errors import UserError
 from diffusion_kit.families.blocks import Block
 from diffusion_kit.families.codecs import Codec, ImageVae
-from diffusion_kit.families.text_encoders import TextEncoder
+from diffusion_kit.families.text_encoders import Clip, TextEncoder
 from diffusion_kit.loading.quiet import quiet
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.objectives import Objective
 from diffusion_kit.randomness import generator
 from diffusion_kit.settings import Settings
 
-# %% ../../nbs/lib/families/base.ipynb #0f9a0d6a
+# %% ../../nbs/lib/families/base.ipynb #603d0362
 @dataclass(frozen=True)
 class SampleRequest:
     prompt: str
@@ -41,8 +43,9 @@ class SampleRequest:
     steps: int
     guidance: float
     negative_prompt: str = ""
+    reference: Image.Image | None = None  # for editing: the picture to change
 
-# %% ../../nbs/lib/families/base.ipynb #7a1bcaee
+# %% ../../nbs/lib/families/base.ipynb #f93ce47a
 class Family(ABC):
     "A kind of model. Subclass it, and give the class to `register_family`."
 
@@ -56,6 +59,7 @@ class Family(ABC):
     first_settings: ClassVar[tuple[str, ...]] = ()  # those of them that the form shows first
     embedding_keys: ClassVar[dict[str, str] | None] = None  # of a new token's file, by encoder; None: it takes none
     has_single_file: ClassVar[bool] = False  # whether `single_file` is filled in
+    stock_overflows: ClassVar[bool] = False  # whether the stock pipeline needs bf16 where we can use fp16
     empty_is_zeros = False  # whether the empty prompt is given as zeros, rather than encoded
     kept_to_learn: ClassVar[float] = 1.7  # how much more a block keeps when its own weights learn
 
@@ -135,10 +139,18 @@ class Family(ABC):
         "How a video model takes clips."
         return None
 
-    def check(self) -> None:  # noqa: B027
+    def check(self) -> None:
         "Raise a `UserError` if this model cannot be trained with these settings."
+        if self.settings.train_text_encoder and not any(isinstance(e, Clip) for e in self.text_encoders.values()):
+            raise UserError(f"`train_text_encoder` does not work on {self.title}. Leave it unset.")
+
+    def warnings(self) -> list[str]:
+        return []
 
     # Training
+
+    def adapt(self, denoiser: nn.Module, dtype: torch.dtype) -> None:  # noqa: B027
+        "Make a denoiser that was just loaded fit to compute in `dtype`."
 
     @abstractmethod
     def objective(self) -> Objective: ...
@@ -153,7 +165,7 @@ class Family(ABC):
 
     @abstractmethod
     def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, inputs: dict[str, Any]) -> Tensor:
-        "`inputs` holds the joined text and the extra inputs."
+        "`inputs` holds the joined text, the extra inputs, and for editing the `reference`'s latents."
 
     # Sampling
 
@@ -175,6 +187,10 @@ class Family(ABC):
         pipeline.set_progress_bar_config(disable=True)
         return pipeline
 
+    def pipeline_inputs(self, pipeline: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+        "The text, and any `reference`, as arguments of the pipeline. This may set the pipeline up for them."
+        return inputs
+
     def denoise(
         self,
         denoiser: nn.Module,
@@ -191,8 +207,9 @@ class Family(ABC):
 
         noise = generator(request.seed, "sample")
         with quiet():
-            return self.make_pipeline(denoiser)(
-                **text,
+            pipeline = self.make_pipeline(denoiser)
+            return pipeline(
+                **self.pipeline_inputs(pipeline, dict(text)),
                 **{f"negative_{name}": value for name, value in negative.items()},
                 **self.pipeline_arguments(),
                 width=request.size[0],

@@ -5,10 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/flow.ipynb #1c58611f
+# %% ../../nbs/lib/families/flow.ipynb #fc5443a3
+import math
 from typing import Any
 
-from diffusion_kit.objectives import FlowMatching
+from torch import Tensor
+
+from diffusion_kit.objectives import FlowMatching, NoisedBatch, Objective
 from diffusion_kit.settings import Settings
 
 # %% ../../nbs/lib/families/flow.ipynb #51e6fc5a
@@ -23,3 +26,15 @@ FLOW_DEFAULTS: dict[str, Any] = {
 def flow_matching(settings: Settings, shift: float, timesteps: int = 1000) -> FlowMatching:
     sampling, weighting = settings.timestep_sampling, settings.loss_weighting
     return FlowMatching(shift, timesteps, sampling, weighting, settings.logit_mean, settings.logit_std)
+
+# %% ../../nbs/lib/families/flow.ipynb #8db8b895
+def shifted_by_size(settings: Settings, scheduler: Any, patch: int) -> Objective:
+    "`scheduler` is its config, and `patch` the side of a token in latents."
+    slope = (scheduler.max_shift - scheduler.base_shift) / (scheduler.max_image_seq_len - scheduler.base_image_seq_len)
+
+    def objective(clean: Tensor, noise: Tensor, quantiles: Tensor) -> NoisedBatch:
+        tokens = clean.shape[2:].numel() // patch**2
+        shift = math.exp(scheduler.base_shift + slope * (tokens - scheduler.base_image_seq_len))
+        return flow_matching(settings, shift)(clean, noise, quantiles)
+
+    return objective

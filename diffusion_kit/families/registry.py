@@ -5,16 +5,18 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/registry.ipynb #5301204b
+# %% ../../nbs/lib/families/registry.ipynb #8570ccc8
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import Family
 from diffusion_kit.families.cogvideox import CogVideoX
+from diffusion_kit.families.flux2 import Flux2Klein
 from diffusion_kit.families.sd import StableDiffusion
 from diffusion_kit.families.sd3 import StableDiffusion3
 from diffusion_kit.families.sdxl import StableDiffusionXL
+from diffusion_kit.families.zimage import ZImage
 from diffusion_kit.loading.source import ModelSource
 
-# %% ../../nbs/lib/families/registry.ipynb #49901af5
+# %% ../../nbs/lib/families/registry.ipynb #44a09d27
 FAMILIES: dict[str, type[Family]] = {}
 
 
@@ -28,6 +30,8 @@ register_family(StableDiffusion)
 register_family(StableDiffusionXL)
 register_family(StableDiffusion3)
 register_family(CogVideoX)
+register_family(Flux2Klein)
+register_family(ZImage)
 
 
 def family_class(source: ModelSource) -> type[Family]:

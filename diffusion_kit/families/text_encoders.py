@@ -22,7 +22,7 @@ from diffusion_kit.families.blocks import TRANSFORMER_KEEPS, Block
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.loading.weights import numbers_in
 
-# %% ../../nbs/lib/families/text_encoders.ipynb #384057d1
+# %% ../../nbs/lib/families/text_encoders.ipynb #78248a95
 class TextEncoder(ABC):
     "One of a pipeline's text encoders, with its tokenizer."
 
@@ -58,8 +58,8 @@ class TextEncoder(ABC):
         return dict(self.tokenizer(texts, return_tensors="pt", **options))
 
     @abstractmethod
-    def encode(self, model: Any, tokens: Tensors) -> Tensors:
-        "This encoder's part of the conditioning."
+    def encode(self, model: Any, tokens: Tensors) -> dict[str, Any]:
+        "This encoder's part of the conditioning: by name, a batch or a list with a tensor for each prompt."
 
     def collate(self, entries: Sequence[Tensors]) -> dict[str, Any]:
         return {key: torch.cat([entry[key] for entry in entries]) for key in entries[0]}

@@ -26,7 +26,7 @@ from diffusion_kit.loading.repository import INDEX, Repository
 from diffusion_kit.loading.weights import Shards, load_weights
 from diffusion_kit.randomness import seeded
 
-# %% ../../nbs/lib/loading/source.ipynb #eea33e10
+# %% ../../nbs/lib/loading/source.ipynb #efceb416
 # Older diffusers would ignore the newer keyword, and newer ones warn about the older.
 DTYPE_KEYWORD = "dtype" if tuple(map(int, diffusers.__version__.split(".")[:2])) >= (0, 43) else "torch_dtype"
 
@@ -122,8 +122,9 @@ class ModelSource:
             shards = Shards(self.repository.fetch(self.repository.weight_files(component)))
         except (FileNotFoundError, SafetensorError):
             return None
-        if CLIP_PREFIX + next(iter(shapes)) in shards:
-            shards = Shards(shards.paths, CLIP_PREFIX)
+        for prefix in (CLIP_PREFIX, "model."):  # the second: a language model that is loaded without its head
+            if prefix + next(iter(shapes)) in shards:
+                shards = Shards(shards.paths, prefix)
         needed = shapes.keys() - set(optional)
         return shards if all(name in shards and shards.shape(name) == shapes[name] for name in needed) else None
 

@@ -21,7 +21,7 @@ from diffusion_kit.families.base import Family
 from diffusion_kit.families.text_encoders import Clip
 from diffusion_kit.runtime.components import Components
 
-# %% ../../nbs/lib/methods/base.ipynb #daeddf36
+# %% ../../nbs/lib/methods/base.ipynb #5386c703
 class Method(ABC):
     defaults: ClassVar[dict[str, Any]]  # what practitioners use on the real models
     first_settings: ClassVar[tuple[str, ...]] = ("prompt", "class_prompt")  # those that the form shows first
@@ -158,9 +158,14 @@ class Method(ABC):
         "What the export takes on the disk, with the weights that are kept beside so many previews."
         return 4 * sum(map(self.learning_count, self.tuned)) * (2 + previews)
 
-    @abstractmethod
     def attach_export(self, components: Components, folder: Path, strength: float) -> None:
         "Make models live for sampling, with `strength` times the change that the export holds."
+        self.attach(components)
+        self.take_export(components, folder, strength)
+
+    @abstractmethod
+    def take_export(self, components: Components, folder: Path, strength: float) -> None:
+        "The same, in models that are attached already. It overwrites what they have learned."
 
     def loading_lines(self, folder: PurePosixPath) -> list[str]:
         "Python that adds the export to a stock `pipe`. None are needed if the export is a whole pipeline."

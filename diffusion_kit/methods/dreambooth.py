@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/dreambooth.ipynb #a7388070
+# %% ../../nbs/lib/methods/dreambooth.ipynb #7f39ef8e
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from diffusion_kit.loading.source import ModelSource
@@ -19,7 +20,7 @@ from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.whole_model import SINGLE_FILE, single_file_dtype, write_pipeline, write_single_file
 from diffusion_kit.runtime.components import Components
 
-# %% ../../nbs/lib/methods/dreambooth.ipynb #3e158318
+# %% ../../nbs/lib/methods/dreambooth.ipynb #3e0832fc
 class DreamBooth(Method):
     defaults = {"steps": 800, "batch_size": 1, "lr": 2e-6, "weight_decay": 1e-2}
     artifact = "pipeline"
@@ -62,10 +63,15 @@ class DreamBooth(Method):
         return each * sum(numbers_in(self.family.source.outline(name)) for name in self.family.components)
 
     def attach_export(self, components: Components, folder: Path, strength: float) -> None:
-        trained = ModelSource(str(folder / self.artifact)) if strength else None
         for name in self.tuned:
-            model = components.load(name, source=trained)
-            if strength not in (0, 1):
-                base = self.family.source.load_model(name, components.dtype)
-                for p, untrained in zip(model.parameters(), base.parameters(), strict=True):
-                    p.lerp_(untrained.to(p), 1 - strength)
+            components.load(name)  # frozen, and so in the run's precision
+        if strength:
+            self.take_export(components, folder, strength)
+
+    @torch.no_grad()
+    def take_export(self, components: Components, folder: Path, strength: float) -> None:
+        export = ModelSource(str(folder / self.artifact))
+        for name in self.tuned:
+            base, trained = self.family.source.tensors(name), export.tensors(name)
+            for key, p in components.live[name].named_parameters():
+                p.copy_(trained[key] if strength == 1 else base[key].float().lerp(trained[key].float(), strength))

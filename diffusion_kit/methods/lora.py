@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/lora.ipynb #121aa4b6
+# %% ../../nbs/lib/methods/lora.ipynb #e33ce8f4
 import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -22,15 +22,18 @@ from diffusion_kit.families.base import Family
 from diffusion_kit.lora import LORA_FILE, MaxNorm, add_lora, expanded_targets, require_targets
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.lean import make_lean
-from diffusion_kit.methods.lora_files import COMFY_FILE, Adapters, comfy_tensors, read_lora
+from diffusion_kit.methods.lora_files import COMFY_FILE, MAGNITUDE, Adapters, comfy_tensors, read_lora
 from diffusion_kit.randomness import seeded
 from diffusion_kit.runtime.components import Components
 
-# %% ../../nbs/lib/methods/lora.ipynb #7272a133
-def _targets_covering(layers: Iterable[str]) -> list[str]:
+# %% ../../nbs/lib/methods/lora.ipynb #68916b6d
+def _targets_covering(layers: Iterable[str], is_whole: bool = False) -> list[str]:
+    "The ends of their names; or where an end would match other layers too, `is_whole` names with * for the block."
+    if is_whole:
+        return sorted({re.sub(r"^(\w+)\.\d+\.(?=\D)", r"\1.*.", layer) for layer in layers})
     return sorted({re.sub(r"^.*(blocks|layers|attentions|resnets|samplers)\.\d+\.", "", layer) for layer in layers})
 
-# %% ../../nbs/lib/methods/lora.ipynb #91aee752
+# %% ../../nbs/lib/methods/lora.ipynb #be3f12d0
 CLIP_TARGETS = ["q_proj", "k_proj", "v_proj", "out_proj"]
 
 
@@ -69,15 +72,16 @@ class Lora(Method):
         }
 
     def is_target(self, name: str, layer: str) -> bool:
-        return any(f".{layer}".endswith(f".{target}") for target in self.targets.get(name, []))
+        return f".{layer}".endswith(tuple(f".{target}" for target in self.targets.get(name, [])))
 
     def file_defaults(self) -> dict[str, Any]:
         if not self.initial:
             return {}
         text_layers = [layer for name in self.clips for layer in self.initial.get(name, {})]
+        is_whole = any("*" in target for target in self.family.defaults(self.family.source)["targets"])
         return {
             "rank": max(len(down) for layers in self.initial.values() for down, _ in layers.values()),
-            "targets": _targets_covering(self.initial.get(self.family.denoiser, {})) or None,
+            "targets": _targets_covering(self.initial.get(self.family.denoiser, {}), is_whole) or None,
             "text_encoder_targets": _targets_covering(text_layers) or None,
             "train_text_encoder": bool(text_layers),
         }
@@ -110,14 +114,14 @@ class Lora(Method):
         weights = [layer.weight for key, layer in layers if self.is_target(name, key) and hasattr(layer, "weight")]
         return self.settings.rank * sum(len(weight) + weight[0].numel() for weight in weights)
 
-    def attach(self, components: Components, alpha: float | None = None) -> None:
+    def attach(self, components: Components) -> None:
         settings = self.settings
         for name in self.tuned:
             model = components.load(name)
             # Stock diffusers drops a text encoder's DoRA magnitudes when it loads them, so those get plain LoRA.
             dora = settings.dora and name == self.family.denoiser
             with seeded(settings.seed, "adapters", name):
-                add_lora(model, self.targets[name], settings.rank, alpha or settings.alpha, dora=dora)
+                add_lora(model, self.targets[name], settings.rank, settings.alpha, dora=dora)
             if settings.is_lean and settings.deepspeed != "zero3":  # which fetches a matrix when its layer is called
                 make_lean(model)
         self.freeze_unused(components)
@@ -176,11 +180,16 @@ class Lora(Method):
         return {LORA_FILE: header, COMFY_FILE: header}
 
     @torch.no_grad()
-    def attach_export(self, components: Components, folder: Path, strength: float) -> None:
-        self.attach(components, alpha=self.settings.rank)
-        saved = load_file(folder / LORA_FILE)
-        for key, p in components.trainable().items():
-            p.lerp_(saved[key].to(p), 1.0 if ".lora_A." in key else strength)  # B starts at zero
+    def take_export(self, components: Components, folder: Path, strength: float) -> None:
+        ours = components.trainable()
+        base = self.family.source.tensors(self.family.denoiser) if self.settings.dora else {}
+        for key, value in load_file(folder / LORA_FILE).items():
+            if ".lora_B." in key:
+                value = value * (strength / self.scale)
+            elif key.endswith(MAGNITUDE):  # it began as the lengths of the layer's rows
+                rows = base[key.partition(".")[2].removesuffix(MAGNITUDE) + ".weight"].float().flatten(1)
+                value = rows.norm(dim=1).view_as(value).lerp(value, strength)
+            ours[key].copy_(value)
 
     def loading_lines(self, folder: PurePosixPath) -> list[str]:
         if "text_encoder" not in self.tuned or self.clips["text_encoder"].pooled:

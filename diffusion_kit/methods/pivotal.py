@@ -20,7 +20,7 @@ from diffusion_kit.methods.lora import Lora
 from diffusion_kit.methods.textual_inversion import TextualInversion
 from diffusion_kit.runtime.components import Components
 
-# %% ../../nbs/lib/methods/pivotal.ipynb #831e3133
+# %% ../../nbs/lib/methods/pivotal.ipynb #68b416e3
 class Pivotal(Method):
     artifact = Lora.artifact
     tag = Lora.tag
@@ -95,9 +95,9 @@ class Pivotal(Method):
     def headers(self) -> dict[str, dict[str, object]]:
         return self.lora.headers() | self.inversion.headers()
 
-    def attach_export(self, components: Components, folder: Path, strength: float) -> None:
+    def take_export(self, components: Components, folder: Path, strength: float) -> None:
         for part in self.parts:
-            part.attach_export(components, folder, strength)
+            part.take_export(components, folder, strength)
 
     def loading_lines(self, folder: PurePosixPath) -> list[str]:
         return self.inversion.loading_lines(folder) + self.lora.loading_lines(folder)

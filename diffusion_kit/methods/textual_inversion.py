@@ -47,7 +47,7 @@ def decay_norms(rows: Tensor, target: float, share: float) -> None:
     norms = rows.norm(dim=-1, keepdim=True)
     rows.mul_((norms + share * (target - norms)) / norms.clamp(min=1e-12))
 
-# %% ../../nbs/lib/methods/textual_inversion.ipynb #abb53b0d
+# %% ../../nbs/lib/methods/textual_inversion.ipynb #2a528760
 OPENINGS = ("a photo of", "a picture of", "an image of", "a good photo of", "a close photo of")
 WORKS = ("a picture", "a painting", "a drawing", "an illustration", "an artwork", "a detailed picture", "a scene")
 TEMPLATES = {
@@ -73,6 +73,7 @@ class TextualInversion(Method):
         self.file_keys = family.embedding_keys
         self.token = self.settings.token
         self.initial_ids: dict[str, list[int]] = {}
+        self.first_rows: dict[str, Tensor] = {}
         self.usual_norms: dict[str, float] = {}
 
     @property
@@ -165,6 +166,7 @@ class TextualInversion(Method):
             start = table.weight[self.initial_ids[name]].float()
             if len(start) != vectors:  # a word of several tokens fills as many vectors, or else is averaged
                 start = start.mean(0).expand(vectors, -1)
+            self.first_rows[name] = start.detach().cpu()
             self.usual_norms[name] = table.weight.float().norm(dim=-1).median().item()
             model.set_input_embeddings(NewRows(table, len(clip.tokenizer) - vectors, start))
             for layer in model.modules():
@@ -211,11 +213,10 @@ class TextualInversion(Method):
     def headers(self) -> dict[str, dict[str, object]]:
         return {self.artifact: {"modelspec.architecture": f"{self.family.architecture[0]}/textual-inversion"}}
 
-    def attach_export(self, components: Components, folder: Path, strength: float) -> None:
-        self.attach(components)
+    def take_export(self, components: Components, folder: Path, strength: float) -> None:
         saved = load_file(folder / self.artifact)
         for name, rows in self._rows(components).items():
-            rows.lerp_(saved[self._file_key(name)].to(rows), strength)
+            rows.copy_(self.first_rows[name].lerp(saved[self._file_key(name)], strength))
 
     def loading_lines(self, folder: PurePosixPath) -> list[str]:
         path = str(folder / self.artifact)

@@ -59,7 +59,7 @@ def _ways_out(footprint: Footprint, placement: Placement) -> Iterator[str]:
     ways = placements(footprint.method, hardware, placement.precision, placement.processes)
     yield f"a device with about {amount(min(map(footprint.peak, ways)) / USABLE)}"
 
-# %% ../../nbs/lib/planning/budget.ipynb #89087a2a
+# %% ../../nbs/lib/planning/budget.ipynb #c7847b5a
 OFFLOAD_BYTES = 20  # of RAM under zero2-offload, for each weight that learns
 
 
@@ -68,6 +68,8 @@ def require_fit(footprint: Footprint, placement: Placement, note: Callable[[str]
     OPTIMIZERS[placement.optimizer].require(hardware, settings, note)
     if placement.quantize:
         require_bitsandbytes("`quantize`", hardware, settings.deepspeed)
+        if not footprint.packable:
+            raise UserError(f"`quantize` finds no layer of {footprint.family.title} to hold in four bits. Turn it off.")
     offloaded = OFFLOAD_BYTES * footprint.learning
     ram = psutil.virtual_memory().total
     if settings.deepspeed == "zero2-offload" and offloaded > USABLE * ram:
@@ -92,7 +94,7 @@ def require_fit(footprint: Footprint, placement: Placement, note: Callable[[str]
             raise UserError(message)
         note(message)
 
-# %% ../../nbs/lib/planning/budget.ipynb #4aa948ec
+# %% ../../nbs/lib/planning/budget.ipynb #6377bcdb
 FREE_DRIVE = 15 * 2**30
 
 
@@ -120,6 +122,8 @@ def cache_bytes(method: Method, dataset: TrainingData) -> float:
         encoder.cached_numbers() for name, encoder in family.text_encoders.items() if name not in method.tuned
     )
     each_view = 2 * math.prod(family.noise_shape(settings.size))  # a mean and a spread
+    if settings.reference_data:
+        views *= 2
     return (texts * each_text + views * each_view) * DTYPES[settings.cache_precision].itemsize
 
 

@@ -95,14 +95,20 @@ def steps_for(epochs: int, settings: Settings, items: list[Item]) -> int:
     samples = sum(item.repeats for item in items if item.digest not in held) * len(set(settings.resolutions or [0]))
     return math.ceil(epochs * samples / settings.batch_size)
 
-# %% ../../nbs/lib/planning/dataset.ipynb #66f387c6
+# %% ../../nbs/lib/planning/dataset.ipynb #62e57d82
 @dataclass(frozen=True)
 class TrainingData:
     pool: Pool
     validation: Pool
     class_items: list[Item]  # the user's own
     preview_prompts: list[str]
+    preview_references: list[Item]  # for editing: the pictures that the previews change
     problems: list[Problem]
+
+
+def _first_caption(method: Method, item: Item) -> str:
+    caption = without_marks(method.captions(item)[0])
+    return next(all_choices(caption)) if method.settings.caption_lines == "choose" else caption
 
 
 def make_dataset(method: Method, report: Report, class_report: Report, trigger: str) -> TrainingData:
@@ -121,16 +127,16 @@ def make_dataset(method: Method, report: Report, class_report: Report, trigger: 
         *advice(items, settings.size, sizes[-1], captions_needed=False),
         *_class_problems(method, class_report, sizes[-1]),
     ]
+    held = held_out(items, settings.validation_split, settings.seed)
+    pairs = sorted((item for item in items if item.reference), key=lambda item: item.digest not in held)[:2]
     prompts = settings.preview_prompts
-    if prompts is None:
+    if prompts is None and pairs:
+        prompts = [_first_caption(method, item) for item in pairs]
+    elif prompts is None:
         shown = next((item for item in items if not item.caption), items[0])
         if "prompt" in automatic(settings):  # the practice subject's, which names no background
             shown = replace(shown, caption=None)
-        caption = without_marks(method.captions(shown)[0])
-        if settings.caption_lines == "choose":
-            caption = next(all_choices(caption))
-        prompts = preview_prompts(caption, settings.model, settings.data)
-    held = held_out(items, settings.validation_split, settings.seed)
+        prompts = preview_prompts(_first_caption(method, shown), settings.model, settings.data)
     variants = Variants(
         trigger, settings.caption_dropout, settings.shuffle_tags, settings.seed, settings.caption_lines == "choose"
     )
@@ -142,4 +148,5 @@ def make_dataset(method: Method, report: Report, class_report: Report, trigger: 
         lambda item: method.captions(item)[:1],
         Variants(chooses=variants.chooses),
     )
-    return TrainingData(pool, validation, class_report.items, prompts, problems)
+    references = [item.reference for item in pairs if item.reference]
+    return TrainingData(pool, validation, class_report.items, prompts, references, problems)

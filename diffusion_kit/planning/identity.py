@@ -47,7 +47,7 @@ def loss_identity(loss: Any) -> str:
     numbers = sorted({float(value) for value in values if isinstance(value, int | float)})
     return f"{loss.__name__}:{digest([sorted(names), numbers])[:8]}"
 
-# %% ../../nbs/lib/planning/identity.ipynb #d70aaec8
+# %% ../../nbs/lib/planning/identity.ipynb #30fd63f5
 class SavedRun(NamedTuple):
     settings: Settings
     identity: Identity
@@ -67,13 +67,17 @@ def make_identity(
     tags = Counter(
         tag.strip() for item in items for tag in without_marks(method.captions(item)[0]).split(",") if tag.strip()
     )
+    files = [Path(path).expanduser() for path in (settings.init_lora, settings.init_embedding) if path]
+    start = [*map(file_digest, files)]
+    if adapter := settings.training_adapter:  # one on the hub is known by its name
+        start.append(file_digest(path) if (path := Path(adapter).expanduser()).is_file() else adapter)
     identity = Identity(
         model=family.identity(),
         revision=source.repository.revision,
         data=listing(items),
         class_data=listing(class_items),
         class_sampling={"steps": usual["preview_steps"], "guidance": usual["preview_guidance"]},
-        start=[file_digest(Path(path).expanduser()) for path in (settings.init_lora, settings.init_embedding) if path],
+        start=start,
         trigger=trigger_of(method, items),
         tags=dict(tags.most_common(100)),
         loss=loss_identity(loss) if loss else "",
@@ -95,7 +99,7 @@ def make_identity(
     )
     return replace(identity, **{name: getattr(saved.identity, name) for name in kept})
 
-# %% ../../nbs/lib/planning/identity.ipynb #284e9f07
+# %% ../../nbs/lib/planning/identity.ipynb #138c0364
 def data_changes(before: Listing, now: Listing) -> Iterator[str]:
     old = Counter((picture, rest) for picture, rest, _ in before)
     new = Counter((picture, rest) for picture, rest, _ in now)
@@ -104,7 +108,7 @@ def data_changes(before: Listing, now: Listing) -> Iterator[str]:
     come = {path: picture for picture, rest, path in now if (picture, rest) in only_new}
     shared = set(gone.values()) & set(come.values())
     for kind, paths in {
-        "another caption, mask or number of repeats": [path for path in come if come[path] in shared],
+        "another caption, mask, before picture or number of repeats": [path for path in come if come[path] in shared],
         "edited": [path for path in come if come[path] not in shared and path in gone],
         "added": [path for path in come if come[path] not in shared and path not in gone],
         "removed": [path for path in gone if gone[path] not in shared and path not in come],
@@ -155,7 +159,7 @@ def default_folder(request: Config, settings: Settings, identity: Identity, rere
                 return RunFolder(marker.parent)
     return usual
 
-# %% ../../nbs/lib/planning/identity.ipynb #5f881fe0
+# %% ../../nbs/lib/planning/identity.ipynb #1ba26b62
 def setting_change(name: str, old: Config, new: Config) -> str:
     before, now = ("unset" if value is None else repr(value) for value in (getattr(old, name), getattr(new, name)))
     return f"{name}: was {before}, now {now}"
@@ -178,7 +182,7 @@ def require_same_run(saved: SavedRun, settings: Settings, identity: Identity) ->
             f"`train`'s loss: was {saved.identity.loss or 'the usual one'}, now {identity.loss or 'the usual one'}"
         )
     if saved.identity.start != identity.start:
-        changes.append("init_lora or init_embedding: not the file that the run started from")
+        changes.append("init_lora, init_embedding or training_adapter: not the file that the run started from")
     if settings.start_from and Path(settings.start_from).name != Path(saved.identity.parent.get("path", "")).name:
         changes.append(f"start_from: was {saved.identity.parent.get('path', 'unset')}, now {settings.start_from}")
     changes += [f"data, {change}" for change in data_changes(saved.identity.data, identity.data)]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/pictures.ipynb #72e634dd
+# %% ../../nbs/lib/planning/pictures.ipynb #650f47bc
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -16,11 +16,12 @@ from diffusion_kit.config import Config
 from diffusion_kit.data.check import require_usable
 from diffusion_kit.data.clips import Timing
 from diffusion_kit.data.items import Problem, Report
+from diffusion_kit.data.pairs import pair_up
 from diffusion_kit.data.sources import Search, find_items
 from diffusion_kit.errors import UserError
 from diffusion_kit.practice.presets import PRACTICE_DATA, practice_path
 
-# %% ../../nbs/lib/planning/pictures.ipynb #1c8e12e8
+# %% ../../nbs/lib/planning/pictures.ipynb #9bbeacb7
 def search_of(config: Config, clips: bool | None = False, without: Iterable[str | None] = ()) -> Search:
     others = [Path(folder).expanduser() for folder in without if folder]
     return Search(config.cache_dir, others, clips, config.encoding, config.caption_lines)
@@ -28,7 +29,10 @@ def search_of(config: Config, clips: bool | None = False, without: Iterable[str 
 
 def find_data(config: Config, clips: bool | None = False) -> Report:
     data: Any = practice_path(str(config.data)) if config.data in PRACTICE_DATA else config.data
-    return find_items(data, search_of(config, clips, without=[config.class_data]))
+    report = find_items(data, search_of(config, clips, without=[config.class_data, config.reference_data]))
+    if config.reference_data:
+        pair_up(report, find_items(config.reference_data, search_of(config)))
+    return report
 
 
 def _known_name(name: str, known: Collection[str]) -> str:

@@ -45,11 +45,15 @@ def read_request(config: Config) -> Config:
     request = request.replace(model=request.model or "practice-sd", data=request.data or subject["data"])
     return with_automatic(request, subject)
 
-# %% ../../nbs/lib/planning/settings.ipynb #4e4204d3
+# %% ../../nbs/lib/planning/settings.ipynb #747262f1
+def families_own_settings() -> set[str]:
+    return {name for family in FAMILIES.values() for name in family.own_settings}
+
+
 def unused_settings(config: Config, source: ModelSource) -> dict[str, str]:
     "Each with the reason."
     family = family_class(source)
-    others = {name for other in FAMILIES.values() for name in other.own_settings} - set(family.own_settings)
+    others = families_own_settings() - set(family.own_settings)
     unused = dict.fromkeys(sorted(others), f"{family.title} has no use for it")
     if not isinstance(source, SingleFile):
         unused["base_model"] = "`model` is not a single file"
@@ -131,7 +135,7 @@ def resolve_settings(
     }
     return Settings(filled(config, derived | method.derived_defaults()), saved.began_in if saved else RUN_FORMAT)
 
-# %% ../../nbs/lib/planning/settings.ipynb #96b5798b
+# %% ../../nbs/lib/planning/settings.ipynb #4adfb003
 def with_absolute_paths(request: Config, source: ModelSource, out: Path) -> Config:
     def absolute(entry: Any) -> Any:
         if isinstance(entry, list):  # a picture and its caption
@@ -142,7 +146,7 @@ def with_absolute_paths(request: Config, source: ModelSource, out: Path) -> Conf
 
     paths = {
         name: absolute(getattr(request, name))
-        for name in ("init_lora", "init_embedding", "class_data", "cache_dir", "start_from")
+        for name in ("init_lora", "init_embedding", "class_data", "reference_data", "cache_dir", "start_from")
     }
     paths["data"] = [*map(absolute, request.data)] if isinstance(request.data, list) else absolute(request.data)
     if request.model not in PRACTICE_MODELS:
@@ -151,6 +155,8 @@ def with_absolute_paths(request: Config, source: ModelSource, out: Path) -> Conf
         paths["base_model"] = source.name
     if Path(request.score_model).expanduser().is_dir():  # otherwise it is a name on the hub
         paths["score_model"] = absolute(request.score_model)
+    if request.training_adapter and Path(request.training_adapter).expanduser().exists():
+        paths["training_adapter"] = absolute(request.training_adapter)
     return request.replace(out=out, runs_dir=None, **paths)
 
 # %% ../../nbs/lib/planning/settings.ipynb #a9b41f22

@@ -14,9 +14,14 @@ from typing import Any
 from diffusion_kit.errors import UserError
 from diffusion_kit.practice.shapes import UNSEEN_BACKGROUNDS
 
-# %% ../../nbs/lib/practice/presets.ipynb #48f3b697
+# %% ../../nbs/lib/practice/presets.ipynb #c8fef742
 ASSETS = Path(str(importlib.resources.files("diffusion_kit"))).resolve() / "assets"
-UNTRAINED = ("untrained-sdxl", "untrained-cogvideox")
+UNTRAINED: dict[str, dict[str, Any]] = {  # each with what it needs beside the shared presets
+    "untrained-sdxl": {},
+    "untrained-cogvideox": {"resolution": (48, 32)},
+    "untrained-flux2": {"resolution": 32, "max_sequence_length": 32, "rank": 16},
+    "untrained-zimage": {"resolution": 32, "max_sequence_length": 64, "rank": 16},
+}
 PRACTICE_MODELS = ("practice-sd", "practice-sd3", *UNTRAINED)
 PRACTICE_DATA = PRACTICE_SUBJECT, PRACTICE_CLIPS = "practice-subject", "practice-clips"
 
@@ -27,7 +32,7 @@ def practice_path(name: str) -> Path:
         raise UserError(f"There is no {name}. Choose from {', '.join(PRACTICE_MODELS + PRACTICE_DATA)}.")
     return ASSETS / name
 
-# %% ../../nbs/lib/practice/presets.ipynb #45f60564
+# %% ../../nbs/lib/practice/presets.ipynb #f36ae745
 SHARED: dict[str, Any] = {
     "batch_size": 5,
     "buckets": False,
@@ -49,8 +54,7 @@ def preset(method: str, model: str) -> dict[str, Any]:
     if model not in PRACTICE_MODELS:
         return {}
     if model in UNTRAINED:
-        size = {"resolution": (48, 32)} if model == "untrained-cogvideox" else {}
-        return {"batch_size": 2, "steps": 20, "lr": 1e-3, "preview_steps": 4, "class_images": 2} | size
+        return {"batch_size": 2, "steps": 20, "lr": 1e-3, "preview_steps": 4, "class_images": 2} | UNTRAINED[model]
     return SHARED | BY_METHOD[method]
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/runtime/components.ipynb #6278378b
+# %% ../../nbs/lib/runtime/components.ipynb #03c350bb
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -17,7 +17,6 @@ from torch import nn
 
 from diffusion_kit.data.cache import DTYPES
 from diffusion_kit.families.base import Family
-from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.lora import file_key
 
 # %% ../../nbs/lib/runtime/components.ipynb #780a89c9
@@ -44,7 +43,7 @@ def _recomputing(share: float) -> Callable[..., Any]:
 
     return run
 
-# %% ../../nbs/lib/runtime/components.ipynb #732b9611
+# %% ../../nbs/lib/runtime/components.ipynb #aeb2b5af
 class Components:
     def __init__(self, family: Family, device: torch.device, precision: str, quantize: bool = False) -> None:
         self.family = family
@@ -53,6 +52,7 @@ class Components:
         self.quantize = quantize
         self.needs_autocast = not family.settings.is_lean  # or once a model is loaded whose own weights learn
         self.is_compiled = False
+        self.is_sampling = False
         self.live = nn.ModuleDict()
         self.encoders: dict[str, nn.Module] = {}  # the frozen ones that are loaded now
 
@@ -60,13 +60,15 @@ class Components:
     def denoiser(self) -> nn.Module:
         return self.live[self.family.denoiser]
 
-    def load(self, name: str, learns: bool = False, source: ModelSource | None = None) -> nn.Module:
+    def load(self, name: str, learns: bool = False) -> nn.Module:
         "Make a component live, unless it is. If all of it `learns`, it is fp32."
         if name not in self.live:
             dtype = torch.float32 if learns else self.dtype
             packed = self.family.packable_layers() if self.quantize and name == self.family.denoiser else []
-            model = (source or self.family.source).load_model(name, dtype, self.device, packed)
+            model = self.family.source.load_model(name, dtype, self.device, packed)
             _turn_dropout_off(model)
+            if name == self.family.denoiser:
+                self.family.adapt(model, self.dtype)
             self.needs_autocast |= learns
             self.live[name] = model.requires_grad_(learns).train()
         return self.live[name]

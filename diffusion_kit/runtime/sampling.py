@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/runtime/sampling.ipynb #e55e8065
+# %% ../../nbs/lib/runtime/sampling.ipynb #9ebb60a6
 import math
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,13 +17,16 @@ from accelerate.utils.memory import clear_device_cache
 from PIL import Image
 from torch import Tensor
 
-from diffusion_kit.data.images import Size
+from diffusion_kit.data.images import Size, fit, to_tensor
+from diffusion_kit.data.items import Item
+from diffusion_kit.data.sampling import buckets_for, nearest_bucket
+from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import SampleRequest
 from diffusion_kit.runtime.components import Components
 from diffusion_kit.runtime.encodings import Encodings
 from diffusion_kit.settings import Settings
 
-# %% ../../nbs/lib/runtime/sampling.ipynb #2b03d5e8
+# %% ../../nbs/lib/runtime/sampling.ipynb #99060405
 DECODING_MARGIN = 1.5  # for the convolutions' own workspace, and for fragmentation
 
 
@@ -45,16 +48,32 @@ def _decode(components: Components, latents: Tensor, size: Size) -> Image.Image:
     return codec.decode(model, latents, tiled=True)
 
 
+def _with_reference(components: Components, request: SampleRequest) -> tuple[SampleRequest, dict[str, Tensor]]:
+    "An edited picture keeps its shape, at about the request's area."
+    family = components.family
+    if request.reference is None:
+        return request, {}
+    if "reference_data" not in family.own_settings:
+        raise UserError(f"{family.title} does not edit pictures. Leave `reference` unset.")
+    sizes = buckets_for(request.size, family.size_step) if family.buckets_sizes else [request.size]
+    size = nearest_bucket(Item("", "", width=request.reference.width, height=request.reference.height), sizes)
+    pixels = to_tensor(fit(request.reference, size))[None].to(components.device)
+    return replace(request, size=size), {"reference": family.codec.encode(components.load_codec(), pixels)["mean"]}
+
+
 def sample(encodings: Encodings, request: SampleRequest, on_step: Callable[[], object] = lambda: None) -> Image.Image:
     components = encodings.components
+    components.is_sampling = True
     try:
         with components.evaluating():
-            text = encodings.conditioning([request.prompt])
+            request, reference = _with_reference(components, request)
+            text = encodings.conditioning([request.prompt]) | reference
             negative = encodings.conditioning([request.negative_prompt])
             with components.autocast():
                 latents = components.family.denoise(components.denoiser, text, negative, request, on_step)
             return _decode(components, latents, request.size)
     finally:
+        components.is_sampling = False
         components.unload_encoders()
 
 # %% ../../nbs/lib/runtime/sampling.ipynb #8d7f42d3

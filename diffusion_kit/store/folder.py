@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/folder.ipynb #2169620d
+# %% ../../nbs/lib/store/folder.ipynb #ba1d6c7c
 import json
 import os
 import sys
@@ -20,7 +20,7 @@ from filelock import FileLock, Timeout
 
 from diffusion_kit.config import Config
 from diffusion_kit.errors import UserError
-from diffusion_kit.files import RUN_MARKER, digest, read_json, sweep, with_retries, write_file
+from diffusion_kit.files import RUN_MARKER, StorageError, digest, read_json, sweep, with_retries, write_file
 from diffusion_kit.settings import Settings
 from diffusion_kit.store.identity import WAY_OUT, Identity, is_identity, read_identity, write_identity
 from diffusion_kit.store.mending import SPARES, mend, spare_of, write_with_spare
@@ -51,7 +51,7 @@ def _lock_in(folder: Path) -> FileLock:
             path = Path(tempfile.gettempdir(), f"diffusion_kit-{digest(str(folder.resolve()))[:16]}.lock")
     return FileLock(path)
 
-# %% ../../nbs/lib/store/folder.ipynb #8614c0aa
+# %% ../../nbs/lib/store/folder.ipynb #a424529f
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
@@ -78,11 +78,20 @@ class RunFolder:
         mend(self.identity_file, is_identity)
         mend(self.config_file)
 
+    def require_there(self) -> None:
+        if not self.path.exists():
+            raise StorageError(
+                f"The run is no longer in {self.path}: it was moved or deleted, or its drive is not mounted. "
+                'If it was moved, open it with Run("its new folder").'
+            )
+
     def identity(self) -> Identity:
+        self.require_there()
         self.mend()
         return read_identity(self.identity_file)
 
     def config(self) -> Config:
+        self.require_there()
         self.mend()
         spare = spare_of(self.config_file)
         way_out = f"{spare} has it as it was." if spare.exists() else WAY_OUT

@@ -17,16 +17,18 @@ from diffusion_kit.errors import UserError
 from diffusion_kit.files import digest, json_bytes, read_json, require_format, write_file
 from diffusion_kit.settings import RUN_FORMAT, learning_settings
 
-# %% ../../nbs/lib/store/identity.ipynb #040c9269
+# %% ../../nbs/lib/store/identity.ipynb #183389c4
 Listing = list[list[str]]
 
 
 def listing(items: Sequence[Item]) -> Listing:
     "For each item: its picture, the rest of what it teaches, and its path."
-    return [
-        [item.digest[:24], digest([item.caption, item.repeats, item.mask_digest, *item.choices])[:12], item.path]
-        for item in items
-    ]
+
+    def taught(item: Item) -> str:
+        before = [item.reference.digest] if item.reference else []
+        return digest([item.caption, item.repeats, item.mask_digest, *item.choices, *before])[:12]
+
+    return [[item.digest[:24], taught(item), item.path] for item in items]
 
 # %% ../../nbs/lib/store/identity.ipynb #5a24417f
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from typing import TypedDict
 from diffusion_kit.files import end_digest, json_bytes, read_json
 from diffusion_kit.store.folder import RunFolder, by_step
 
-# %% ../../nbs/lib/store/previews.ipynb #b0987458
+# %% ../../nbs/lib/store/previews.ipynb #246bb87d
 class Scores(TypedDict):
     likeness: float
     variety: float | None  # None with only one preview
@@ -31,6 +31,10 @@ class PreviewFolder:
 
     def picture(self, index: int) -> Path:
         return self.path / f"{index:02d}.png"
+
+    def reference(self, index: int) -> Path:
+        "For editing: the picture that was changed."
+        return self.path / f"before-{index:02d}.png"
 
     @property
     def pictures(self) -> list[Path]:

@@ -17,7 +17,7 @@ from diffusion_kit.files import explained, json_bytes, read_json, write_file
 from diffusion_kit.store.exports import exported_step
 from diffusion_kit.store.folder import RunFolder
 
-# %% ../../nbs/lib/store/status.ipynb #abf50571
+# %% ../../nbs/lib/store/status.ipynb #ee2e2afd
 STATUS_FORMAT = 1
 INTERVAL = 0.5  # seconds between writes, within one phase
 ENDINGS = ("finished", "stopped", "failed")
@@ -30,6 +30,7 @@ class Progress(TypedDict, total=False):
     done: int  # of this phase's work
     total: int
     seconds_left: float | None
+    elapsed: float  # seconds since this start, and those of the updates before it
     step: int
     loss: float | None
     previewing: bool
@@ -42,6 +43,7 @@ class Progress(TypedDict, total=False):
     memory: dict[str, list[int]]  # by kind: bytes used, and in all
     heartbeat: float
     pid: int
+    draws: bool  # whether this trainer answers requests for drawings
 
 
 def read_progress(folder: RunFolder) -> Progress:
@@ -61,18 +63,19 @@ def run_state(folder: RunFolder) -> str:
         return "finished"
     return "failed" if read_progress(folder).get("phase") == "failed" else "stopped"
 
-# %% ../../nbs/lib/store/status.ipynb #abe8a718
+# %% ../../nbs/lib/store/status.ipynb #95a9d336
 class Status:
     def __init__(self, folder: RunFolder, silent: bool = False) -> None:
         "In a group, all but the leader are `silent`."
         self.folder = folder
         self.silent = silent
-        self.progress: Progress = {"format": STATUS_FORMAT, "phase": "", "notes": []}
+        self.progress: Progress = {"format": STATUS_FORMAT, "phase": "", "notes": [], "draws": True}
         self.watcher: Callable[[Progress], object] | None = None
         self.on_note: Callable[[str], object] = (lambda _: None) if silent else warn
         self.memory: Callable[[], dict[str, list[int]]] = dict
         self.signals: list[int] = []  # that have asked the run to stop
         self._is_stopping = False
+        self._began = time.monotonic() - sum(line.get("seconds", 0) for line in folder.metrics())
         self._written_at = 0.0
         self._phase_start = 0.0, 0  # the time, and how much was done by then
 
@@ -93,6 +96,7 @@ class Status:
             return
         self._written_at = time.monotonic()
         self.progress |= {"heartbeat": time.time(), "pid": os.getpid(), "memory": self.memory()}
+        self.progress["elapsed"] = round(self._written_at - self._began, 1)
         write_progress(self.folder, self.progress)
         try:
             if self.watcher:

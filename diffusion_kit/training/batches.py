@@ -21,7 +21,7 @@ from diffusion_kit.runtime.components import Components
 from diffusion_kit.runtime.encodings import Encodings, TextInputs, conditioning
 from diffusion_kit.training.examples import Example
 
-# %% ../../nbs/lib/training/batches.ipynb #cad064b8
+# %% ../../nbs/lib/training/batches.ipynb #c61a0dd9
 class Batch(NamedTuple):
     noised: NoisedBatch
     mask: Tensor | None
@@ -48,12 +48,15 @@ def make_batch(encodings: Encodings, objective: Objective, examples: Sequence[Ex
     drawn = [_latents_and_noise(*pair, family.settings.noise_offset) for pair in zip(entries, examples, strict=True)]
     clean, noise = map(torch.cat, zip(*drawn, strict=True))
     masks = (entry.get("mask", torch.ones_like(entry["mean"][:, :1])).float() for entry in entries)
+    extra = family.extra_inputs([sample.item for sample in samples], samples[0].shape)
+    if references := [encodings.latent_entry(s.item.reference, s.shape, s.flip) for s in samples if s.item.reference]:
+        extra |= {"reference": torch.cat([encodings.cache.get(*entry)["mean"].float() for entry in references])}
     return Batch(
         noised=objective(clean, noise, torch.tensor([example.quantile for example in examples])),
         mask=torch.cat([*masks]) if family.settings.masked_loss else None,
         weights=torch.tensor([example.weight for example in examples]),
         text=encodings.text_inputs([sample.caption for sample in samples]),
-        extra=family.extra_inputs([sample.item for sample in samples], samples[0].shape),
+        extra=extra,
     )
 
 # %% ../../nbs/lib/training/batches.ipynb #d3dbb243

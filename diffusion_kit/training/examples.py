@@ -20,7 +20,7 @@ from diffusion_kit.planning.dataset import TrainingData
 from diffusion_kit.randomness import chooser
 from diffusion_kit.settings import Settings
 
-# %% ../../nbs/lib/training/examples.ipynb #5ca2abe9
+# %% ../../nbs/lib/training/examples.ipynb #09a501f8
 VALIDATION_LEVELS = 4  # noise levels for each held-out picture
 PLENTY = 20  # with so many samples for each variant, all are taken to be used
 
@@ -39,7 +39,8 @@ class Needs(NamedTuple):
     def add(self, samples: Iterable[Sample]) -> None:
         for item, shape, flip, caption in samples:
             self.texts.add(caption)
-            self.views[item.digest, item.mask_digest, shape, flip] = item, shape, flip
+            for picture in filter(None, [item, item.reference]):
+                self.views[picture.digest, picture.mask_digest, shape, flip] = picture, shape, flip
 
 
 class Examples:

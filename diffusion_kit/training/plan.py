@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/plan.ipynb #d9ba242f
+# %% ../../nbs/lib/training/plan.ipynb #384a1914
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from diffusion_kit.config import Config, used_by, with_automatic
@@ -43,8 +44,10 @@ from diffusion_kit.settings import Settings, learning_settings
 from diffusion_kit.store.exports import existing_export, exported_step
 from diffusion_kit.store.folder import RunFolder, by_step
 from diffusion_kit.store.identity import Identity
+from diffusion_kit.store.status import read_progress, write_progress
+from diffusion_kit.training.previews import load_scorer, score_earlier_previews
 
-# %% ../../nbs/lib/training/plan.ipynb #350041d3
+# %% ../../nbs/lib/training/plan.ipynb #f13c0d7d
 @dataclass(frozen=True)
 class Plan:
     settings: Settings
@@ -76,13 +79,17 @@ class Plan:
         return _is_finished(self.settings, self.saved)
 
 
-def report_finished(plan: Plan) -> None:
+def report_finished(plan: Plan, is_shown: bool) -> None:
+    "If it `is_shown` in a dashboard, that says so, and nothing is warned of."
     plan.folder.record(plan.config, plan.identity)  # the model or the data may have moved
     plan.folder.log(plan.folder.metrics(), rewrite=True)  # from the checkpoint, if the file was torn
-    warn(
-        f"The run in {plan.folder.path} has already finished its {plan.settings.steps} steps. "
-        "To continue it, raise `steps`."
-    )
+    failures: list[str] = []
+    if plan.settings.score:
+        score_earlier_previews(plan.folder, partial(load_scorer, plan.settings, plan.dataset, failures.append))
+        write_progress(plan.folder, read_progress(plan.folder) | {"notes": plan.notes + failures})
+    if not is_shown:
+        done = f"The run in {plan.folder.path} has already finished its {plan.settings.steps} steps."
+        warn(" ".join([done, "To continue it, raise `steps`.", *failures]))
 
 
 def _is_finished(settings: Settings, saved: Settings | None) -> bool:
@@ -128,7 +135,7 @@ def _parent_of(
         )
     return parent
 
-# %% ../../nbs/lib/training/plan.ipynb #6bf4e005
+# %% ../../nbs/lib/training/plan.ipynb #6adf597d
 def make_plan(
     config: Config,
     progress: bool = False,
@@ -180,7 +187,7 @@ def make_plan(
         identity = replace(identity, parent=identity.parent | {"step": parent.step})
         require_same_weights(parent, settings, identity)
     method.prepare()
-    notes += method.check()
+    notes += method.check() + method.family.warnings()
     dataset = make_dataset(method, report, class_report, identity.trigger)
 
     footprint = Footprint(method)

@@ -5,24 +5,31 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/previews.ipynb #e5725614
+# %% ../../nbs/lib/training/previews.ipynb #1f341cbd
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property, partial
 
+from PIL import Image
+
 from diffusion_kit.data.clips import save_sample
+from diffusion_kit.data.images import fit, load_image
 from diffusion_kit.data.prepared import view
+from diffusion_kit.errors import UserError
 from diffusion_kit.export.scoring import Scorer
-from diffusion_kit.files import explained, json_bytes, write_folder
+from diffusion_kit.files import explained, json_bytes, write_file, write_folder
 from diffusion_kit.methods.base import Method
 from diffusion_kit.planning.dataset import TrainingData
 from diffusion_kit.runtime.encodings import Encodings
 from diffusion_kit.runtime.sampling import preview_request, sample
-from diffusion_kit.store.folder import by_step, step_name
-from diffusion_kit.store.previews import PreviewFolder
+from diffusion_kit.settings import Settings
+from diffusion_kit.store.drawings import Drawing
+from diffusion_kit.store.folder import RunFolder, by_step, step_name
+from diffusion_kit.store.previews import PreviewFolder, previews_of
 from diffusion_kit.store.status import Status
 
-# %% ../../nbs/lib/training/previews.ipynb #9fe8aa4e
+# %% ../../nbs/lib/training/previews.ipynb #d5302b30
 MOST_REFERENCES = 200  # training pictures to score against
 
 
@@ -30,6 +37,24 @@ class _Abandoned(Exception):
     pass
 
 
+def load_scorer(settings: Settings, dataset: TrainingData, note: Callable[[str], object]) -> Scorer | None:
+    items = dataset.pool.items[:MOST_REFERENCES]  # they are in the order of their digests, which is a shuffle
+    try:
+        return Scorer(settings.score_model, ((i.path, view(i, (*settings.size, 1), settings.fps)) for i in items))
+    except Exception as error:
+        note(f"The scorer {settings.score_model} could not be loaded, so the run goes on without scores: {error}")
+        return None
+
+
+def score_earlier_previews(run: RunFolder, load: Callable[[], Scorer | None]) -> None:
+    "Those that were drawn before `score` was turned on."
+    unscored = [preview for preview in previews_of(run).values() if preview.pictures and not preview.scores]
+    if unscored and (scorer := load()):
+        for preview in unscored:
+            with suppress(OSError, UserError):  # a damaged preview stays unscored
+                write_file(preview.scores_file, json_bytes(scorer([load_image(path) for path in preview.pictures])))
+
+# %% ../../nbs/lib/training/previews.ipynb #db4f20a3
 class Previews:
     def __init__(self, method: Method, encodings: Encodings, dataset: TrainingData, status: Status) -> None:
         self.method = method
@@ -40,17 +65,7 @@ class Previews:
 
     @cached_property
     def scorer(self) -> Scorer | None:
-        settings = self.settings
-        if not settings.score:
-            return None
-        items = self.dataset.pool.items[:MOST_REFERENCES]  # they are in the order of their digests, which is a shuffle
-        try:
-            return Scorer(settings.score_model, ((i.path, view(i, (*settings.size, 1), settings.fps)) for i in items))
-        except Exception as error:
-            self.status.note(
-                f"The scorer {settings.score_model} could not be loaded, so training goes on without scores: {error}"
-            )
-            return None
+        return load_scorer(self.settings, self.dataset, self.status.note) if self.settings.score else None
 
     def exist(self, step: int) -> bool:
         return step in by_step(self.status.folder.previews)
@@ -70,17 +85,33 @@ class Previews:
             self.status.note(f"The preview at step {step} failed, and training goes on: {explained(error)}")
         self.status.publish(previewing=False)
 
+    def draw_from_export(self, drawing: Drawing) -> list[Image.Image]:
+        "For a watcher, who then needs no model of its own. What has been learned waits in RAM meanwhile."
+        components = self.encodings.components
+        learned = [(p, p.detach().to("cpu", copy=True)) for p in components.trainable().values()]
+        try:
+            self.method.take_export(components, drawing.export, drawing.strength)
+            requests = drawing.requests(partial(preview_request, self.settings))
+            return [sample(self.encodings, request, self._abandon_if_stopping) for request in requests]
+        finally:
+            for p, value in learned:
+                p.data.copy_(value)
+
     def _abandon_if_stopping(self) -> None:
         "A preview can take minutes, and a machine that is being taken back will not wait."
         if self.status.is_stopping():
-            raise _Abandoned
+            raise _Abandoned("The run is stopping. Draw again.")
 
     def _fill(self, folder: PreviewFolder, step: int) -> None:
         settings, prompts = self.settings, self.dataset.preview_prompts
         pictures = []
         for index, prompt in enumerate(prompts):
-            request = preview_request(settings, prompt, settings.seed + index)
+            references = self.dataset.preview_references
+            before = load_image(references[index % len(references)].picture) if references else None
+            request = preview_request(settings, prompt, settings.seed + index, reference=before)
             pictures.append(sample(self.encodings, request, self._abandon_if_stopping))
+            if before:
+                save_sample(fit(before, pictures[-1].size), folder.reference(index))
             save_sample(pictures[-1], folder.picture(index))
         folder.prompts_file.write_bytes(json_bytes(prompts))
         if self.scorer:

@@ -62,7 +62,7 @@ def _environment(processes: int, device: torch.device, family: type[Family]) -> 
     own = {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
     return usual | dict(os.environ) | own
 
-# %% ../../nbs/lib/training/processes.ipynb #01a76d95
+# %% ../../nbs/lib/training/processes.ipynb #7835df33
 def start(config: Config, detach: bool, progress: bool) -> tuple[Run, subprocess.Popen[bytes] | None]:
     "Returns once the run has begun. There is no process if it had finished already."
     if sys.platform == "win32":
@@ -74,7 +74,7 @@ def start(config: Config, detach: bool, progress: bool) -> tuple[Run, subprocess
         require_deepspeed(device)
     if plan.is_finished:
         with folder.claimed():
-            report_finished(plan)
+            report_finished(plan, is_shown=progress and in_notebook())
         return Run(folder.path), None
     family = type(plan.method.family)
     environment = _environment(config.processes or 1, device, family)

@@ -5,11 +5,15 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/routine.ipynb #e01606e8
+# %% ../../nbs/lib/training/routine.ipynb #5d303450
 import json
 import math
 from dataclasses import dataclass
+from functools import partial
 
+from PIL import Image
+
+from diffusion_kit.store.drawings import Drawing, answer, asked_drawings
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.store.status import Status
 from diffusion_kit.training.callbacks import Callback, Trainer
@@ -56,7 +60,7 @@ class Logging(Callback):
             for callback in self.users:
                 callback.on_end(trainer)
 
-# %% ../../nbs/lib/training/routine.ipynb #df88e127
+# %% ../../nbs/lib/training/routine.ipynb #6b774616
 @dataclass
 class Saving(Callback):
     learner: Learner
@@ -92,7 +96,15 @@ class Previewing(Callback):
     def on_update(self, trainer: Trainer) -> None:
         every = trainer.config.preview_every
         wanted = self.previews.status.requested("preview") or is_due(trainer, every)
-        if self.learner.group.broadcast(wanted and every and not self.previews.exist(trainer.step)):
-            self.learner.evaluate(lambda: self.previews.draw(trainer.step, self.learner.with_room))
+        learner, previews = self.learner, self.previews
+        is_wanted = wanted and every and not previews.exist(trainer.step)
+        has_preview, asked = learner.group.broadcast((is_wanted, asked_drawings(previews.status.folder)))
+        if has_preview:
+            learner.evaluate(lambda: previews.draw(trainer.step, learner.with_room))
+        for folder in asked:
+            learner.evaluate(partial(answer, folder, self._draw))
+
+    def _draw(self, drawing: Drawing) -> list[Image.Image]:
+        return self.learner.with_room(partial(self.previews.draw_from_export, drawing))
 
     on_start = on_update  # a resume draws the preview that its stop cut short

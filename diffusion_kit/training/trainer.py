@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['train', 'Trainer']
 
-# %% ../../nbs/lib/training/trainer.ipynb #b8fe6c1c
+# %% ../../nbs/lib/training/trainer.ipynb #b8f69c76
 import signal
 import time
 from collections.abc import Callable, Iterable
@@ -24,6 +24,7 @@ from diffusion_kit.errors import UserError
 from diffusion_kit.export.writer import export_result
 from diffusion_kit.files import StorageError, explained, write_file
 from diffusion_kit.methods.registry import make_method
+from diffusion_kit.methods.training_adapter import attach_training_adapter
 from diffusion_kit.objectives import Loss
 from diffusion_kit.run import Run, in_notebook, show_dashboard
 from diffusion_kit.runtime.components import Components
@@ -39,7 +40,7 @@ from diffusion_kit.training.job import Job
 from diffusion_kit.training.learner import Learner, NotFinite
 from diffusion_kit.training.plan import Plan, make_shared_plan, report_finished
 from diffusion_kit.training.preparing import encode_pictures, encode_texts, save_prepared
-from diffusion_kit.training.previews import Previews
+from diffusion_kit.training.previews import Previews, score_earlier_previews
 from diffusion_kit.training.processes import launch_and_watch
 from diffusion_kit.training.progress_bar import ProgressBar
 from diffusion_kit.training.rewinding import rewind
@@ -62,7 +63,7 @@ def training_loop(
     for callback in reversed(callbacks):
         callback.on_end(trainer)
 
-# %% ../../nbs/lib/training/trainer.ipynb #29854e9a
+# %% ../../nbs/lib/training/trainer.ipynb #a0910a83
 RECENT = 3600  # seconds: cache entries used since may be this run's zip, or another run's
 
 
@@ -86,6 +87,7 @@ def _get_ready(plan: Plan, previews: Previews, checkpoint: Checkpoint | None, gr
     status.report("loading the model")
     with group.together():
         method.attach(encodings.components)
+        attach_training_adapter(encodings.components)
     if settings.class_prompt and (missing := settings.class_images - len(dataset.class_items)):
         drawn = generate_class_images(encodings, missing, plan.identity, status, group)
         with group.together():
@@ -99,6 +101,8 @@ def _get_ready(plan: Plan, previews: Previews, checkpoint: Checkpoint | None, gr
         method.start(encodings.components)
         if group.leads and settings.save_prepared:
             save_prepared(dataset, settings.fps, status)
+        if group.leads and settings.score:
+            score_earlier_previews(plan.folder, lambda: previews.scorer)
         if group.leads and settings.preview_every and not previews.exist(0):
             status.report("drawing the untrained preview")
             previews.draw(0)
@@ -154,7 +158,7 @@ def _run(plan: Plan, checkpoint: Checkpoint | None, status: Status, callbacks: l
         raise
     status.report("finished" if done == steps else "stopped", done, steps, step=done)
 
-# %% ../../nbs/lib/training/trainer.ipynb #c1610151
+# %% ../../nbs/lib/training/trainer.ipynb #b25bdfc9
 def _open_status(plan: Plan, notes: list[str], progress: bool, group: Group) -> Status:
     status = Status(plan.folder, silent=not group.leads)
     status.memory = partial(memory_use, plan.placement.hardware.device)
@@ -218,7 +222,7 @@ def train_here(
             _run(plan, checkpoint, status, callbacks, group)
             signals = status.signals
         elif group.leads:
-            report_finished(plan)
+            report_finished(plan, is_shown=progress and in_notebook())
             exits.close()
             if progress and in_notebook():
                 show_dashboard(Run(folder.path))

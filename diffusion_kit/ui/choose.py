@@ -5,58 +5,86 @@
 # %% auto #0
 __all__ = ['choose_step']
 
-# %% ../../nbs/lib/ui/choose.ipynb #42f50d85
+# %% ../../nbs/lib/ui/choose.ipynb #21871179
 import base64
 import html
+from contextlib import suppress
 from pathlib import Path
+from urllib.parse import quote
 
 import ipywidgets as widgets
+import psutil
 
+from diffusion_kit.data.cache_size import amount
 from diffusion_kit.files import short_path
 from diffusion_kit.loading.tokens import host
 from diffusion_kit.run import Run
-from diffusion_kit.ui.html import ACCENT, MUTED, button, code, escape, line, notice, panel
+from diffusion_kit.store.folder import RunFolder
+from diffusion_kit.store.status import read_progress
+from diffusion_kit.ui.controls import button, explaining, line, panel, pausable
+from diffusion_kit.ui.html import code, escape, notice, prose, small
+from diffusion_kit.ui.steps import StepChoice
 
-# %% ../../nbs/lib/ui/choose.ipynb #e2ae811b
-LARGEST_LINK = 20 * 2**20  # bytes that may travel inside the page
+# %% ../../nbs/lib/ui/choose.ipynb #703f093a
+LARGEST_INLINE = 20 * 2**20  # bytes
 
 
-def _offer(path: Path) -> str:
-    size, name = path.stat().st_size, escape(short_path(path))
-    facts = f"{size / 1e6:,.1f} MB" if size > 1e5 else f"{size / 1e3:.0f} KB"
+def _served_address(path: Path) -> str | None:
+    with suppress(ImportError, ValueError):  # no server in this environment, or the file is outside its folder
+        from jupyter_server.serverapp import list_running_servers
+
+        parents = [process.pid for process in psutil.Process().parents()]
+        for server in (server for server in list_running_servers() if server["pid"] in parents):
+            inside = path.resolve().relative_to(Path(server["root_dir"]).resolve())
+            return f"{server['base_url']}files/{quote(inside.as_posix())}?download=1"
+    return None
+
+
+def offer(path: Path) -> str:
+    size = path.stat().st_size
+    named = f"{escape(short_path(path))} ({amount(size)})"
     if host() == "Colab":
         from google.colab import files
 
         files.download(str(path))
-        return f"If the download of {name} ({facts}) does not start, find it in the Files pane."
-    if size > LARGEST_LINK:
-        where = "the Output pane" if host() == "Kaggle" else "the file browser: right-click it, and choose Download"
-        return f"{name} ({facts}) is ready in {where}."
-    address = f"data:application/zip;base64,{base64.b64encode(path.read_bytes()).decode()}"
-    link = f'<a download="{html.escape(path.name)}" href="{address}" style="color:{ACCENT};text-decoration:underline">'
-    return f"{link}Download {escape(path.name)}</a> ({facts})"
+        return f"If the download of {named} does not start, find it in the Files pane."
+    if size <= LARGEST_INLINE:
+        address: str | None = f"data:application/zip;base64,{base64.b64encode(path.read_bytes()).decode()}"
+    elif host() == "Kaggle":
+        return f"{named} is ready in the Output pane."
+    elif not (address := _served_address(path)):
+        return f"{named} is ready. This server does not serve its folder, so copy it from there."
+    return f'<a download="{html.escape(path.name)}" href="{address}">Download {escape(path.name)}</a> ({amount(size)})'
 
-# %% ../../nbs/lib/ui/choose.ipynb #b2b847bc
+# %% ../../nbs/lib/ui/choose.ipynb #ef6a07f4
+def advice_on(run: Run) -> str:
+    if best := run.recommend():
+        return f"<b>Step {best[0]} is recommended.</b> {escape(best[1])}"
+    if not run.config.score:
+        return small(prose("For advice on which step is best, turn on `score` and run the training cell again."))
+    if failures := [note for note in read_progress(RunFolder(run.path)).get("notes", []) if "The scorer" in note]:
+        return notice(failures[-1])
+    return small("Advice comes once a kept step has previews to score.")
+
+# %% ../../nbs/lib/ui/choose.ipynb #a1dd1a22
 def choose_step(run: Run) -> widgets.Widget:
     "Advice on which step is best, and a button that exports any kept one as a zip."
-    best, result = run.recommend(), widgets.HTML()
-    if best:
-        advice = f'<div style="line-height:1.5"><b>Step {best[0]} is recommended.</b> {escape(best[1])}</div>'
-    else:
-        advice = f'<div style="{MUTED}">For advice on which step is best, turn on score before training.</div>'
-    labels = [
-        (f"Step {step}{' (recommended)' * bool(best and step == best[0])}", step) for step in reversed(run.kept_steps)
-    ]
-    step = widgets.Dropdown(options=labels, layout={"width": "220px"})
+    choice, advice, result = StepChoice(run), widgets.HTML(), widgets.HTML()
 
     def export() -> None:
-        go.disabled = True
-        try:
-            result.value = f"<div>{_offer(run.archive(step.value))}</div>{code(run.load_code(step.value))}"
-        except Exception as error:  # JupyterLab would hide a click's error in its log
-            result.value = notice(str(error), error=True)
-        finally:
-            go.disabled = False
+        with explaining(result):
+            step = choice.step
+            result.value = small(f"Exporting step {step}…")
+            shown = f"<div>{offer(run.archive(step))}</div>{code(run.load_code(step))}"
+            choice.suggested = None  # so that a newer step does not take its place in the list
+            choice.widget.value = step
+            exported[step] = result.value = shown
 
-    go = button("Export", export, button_style="primary")
-    return panel(widgets.HTML(advice), line(step, go), result)
+    def advise(is_live: bool) -> None:
+        with explaining(advice):
+            advice.value = advice_on(run)
+
+    exported: dict[int, str] = {}
+    choice.widget.observe(lambda change: setattr(result, "value", exported.get(change.new, "")), "value")
+    choice.follow(advise)
+    return panel(advice, line(choice.widget, pausable(button("Export", export, button_style="primary"))), result)

@@ -5,127 +5,152 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/dashboard.ipynb #446b1771
+# %% ../../nbs/lib/ui/dashboard.ipynb #2110bdf4
 import os
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from statistics import fmean, median
 from typing import Any
 
 import ipywidgets as widgets
 from IPython.display import display
 from tqdm.auto import tqdm
 
-from diffusion_kit.data.clips import load_sample
 from diffusion_kit.errors import UserError, plural
 from diffusion_kit.export.advice import recommend
-from diffusion_kit.files import read_json, short_path
+from diffusion_kit.export.sheet import preview_sheet
+from diffusion_kit.files import short_path
 from diffusion_kit.loading.tokens import host
 from diffusion_kit.store.exports import kept_steps
-from diffusion_kit.store.folder import RunFolder, by_step
+from diffusion_kit.store.folder import Metrics, RunFolder, by_step
 from diffusion_kit.store.previews import pictures_of, scores_of
-from diffusion_kit.store.status import ENDINGS, Progress, run_state
-from diffusion_kit.ui.charts import preview_sheet, score_chart, training_chart
+from diffusion_kit.store.status import ENDINGS, Progress, read_progress, run_state
+from diffusion_kit.ui.charts import score_charts, training_charts
+from diffusion_kit.ui.controls import button, line, panel, pause_until_cell_ends, show_if
 from diffusion_kit.ui.host import clicks_reach_a_running_cell, unbind_from_cell
-from diffusion_kit.ui.html import ACCENT, MUTED, button, chart_widget, escape, line, notice, pair, panel, row
+from diffusion_kit.ui.html import (
+    ACCENT,
+    ALARM,
+    GOOD,
+    WARM,
+    data_address,
+    escape,
+    notice,
+    prose,
+    row,
+    small,
+    standalone,
+    table,
+)
+from diffusion_kit.ui.previews import PreviewRows
 
-# %% ../../nbs/lib/ui/dashboard.ipynb #5c18a1fa
-REQUESTS = {"Stop": "stop", "Save now": "save", "Preview now": "preview"}
-PHASE_COLOURS = {"finished": "#22c55e", "failed": "#ef4444", "stopped": "#f59e0b"}
+# %% ../../nbs/lib/ui/dashboard.ipynb #370415f2
+PHASE_COLOURS = {"finished": GOOD, "failed": ALARM, "stopped": WARM}
+RECENT_UPDATES = 20
 
 
-def _headline(status: Progress, remarks: list[str]) -> str:
-    phase, done, total = status["phase"], status.get("done", 0), status.get("total", 0)
-    facts = [f"{done:,} of {total:,}"] if total else []
-    if phase not in ENDINGS:
-        facts += [f"{tqdm.format_interval(status['seconds_left'])} left"] if status.get("seconds_left") else []
-        facts += [
-            f"{name} {used / 2**30:.1f} of {there / 2**30:.0f} GB"
-            for name, (used, there) in status.get("memory", {}).items()
-        ]
-        facts += ["drawing previews"] * bool(status.get("previewing") and phase == "training")
-    colour = PHASE_COLOURS.get(phase, ACCENT)
-    filling = f"width:{100 * done / (total or 1):.1f}%;height:8px;border-radius:4px;background:{colour}"
-    return (
-        f'<div><b style="font-size:15px">{escape(phase.capitalize())}</b> &nbsp; {" · ".join(facts)}</div>'
-        f'<div style="border-radius:4px;background:#8884;margin:2px 0 6px"><div style="{filling}"></div></div>'
-        f'<div style="{MUTED}">{escape(" · ".join(remarks))}</div>'
+def _numbers(status: Progress, metrics: list[Metrics]) -> str:
+    numbers = dict.fromkeys(("Loss", "Speed", "Elapsed", "Time left"), "–")
+    if recent := metrics[-RECENT_UPDATES:]:
+        seconds = max(1e-4, median(line.get("seconds", 0) for line in recent))
+        numbers["Loss"] = f"{fmean(line['loss'] for line in recent):.4f}"
+        numbers["Speed"] = f"{seconds:.1f} s/step" if seconds > 1 else f"{1 / seconds:.1f} steps/s"
+    if "elapsed" in status:
+        numbers["Elapsed"] = tqdm.format_interval(status["elapsed"])
+    if status["phase"] not in ENDINGS and (left := status.get("seconds_left")):
+        numbers["Time left"] = tqdm.format_interval(left)
+    return row(
+        f'<div class="dk-box" style="flex:1 1 150px">{small(name)}<div class="dk-number">{value}</div></div>'
+        for name, value in numbers.items()
     )
 
-# %% ../../nbs/lib/ui/dashboard.ipynb #c313bd26
+
+def headline(status: Progress, metrics: list[Metrics], remarks: list[str]) -> str:
+    phase, done, total = status["phase"], status.get("done", 0), status.get("total", 0)
+    facts = [f"{done:,} of {total:,}"] if total else []
+    if status.get("previewing") and phase == "training":
+        facts.append("drawing previews")
+    filling = f"width:{100 * done / (total or 1):.1f}%;height:8px;background:{PHASE_COLOURS.get(phase, ACCENT)}"
+    return (
+        f'<div><b style="font-size:18px">{escape(phase.capitalize())}</b> &nbsp; {" · ".join(facts)}</div>'
+        '<div style="border-radius:4px;overflow:hidden;background:#8884;margin:4px 0">'
+        f'<div style="{filling}"></div></div>'
+        f"{small(prose(' · '.join(remarks)))}{_numbers(status, metrics)}"
+    )
+
+# %% ../../nbs/lib/ui/dashboard.ipynb #c4e69ea7
+def with_expiry(markup: str, seconds: float) -> str:
+    text = "This view has had no news for a while. If the kernel was restarted, choose Run All to see the run again."
+    cover = f'<div class="dk-stale" style="animation-delay:{seconds:.0f}s" data-at="{time.time()}">{text}</div>'
+    return f'<div style="position:relative">{markup}{cover}</div>'
+
+# %% ../../nbs/lib/ui/dashboard.ipynb #fc229587
+def saved_copy(run: RunFolder, charts: str) -> dict[str, str]:
+    sheet = data_address(preview_sheet(pictures_of(run)), "png")
+    copy = f'<details><summary>A copy that stays in the saved notebook</summary><img src="{sheet}">{charts}</details>'
+    return {"text/html": standalone(copy), "image/png": sheet.partition(",")[2]}
+
+# %% ../../nbs/lib/ui/dashboard.ipynb #5dc4c177
+REQUESTS = {"Stop": "stop", "Save now": "save", "Preview now": "preview"}
+TIME_SHARE = 0.005
+
+
 class Dashboard:
     def __init__(self, path: Path) -> None:
         self.folder = RunFolder(path)
-        self.config = self.folder.settings()
-        self.steps, self.next_chart, self.previewed, self.in_cell = self.config.steps, 0.0, [-1], False
-        self.head, self.notes, self.pictures = widgets.HTML(), widgets.HTML(), widgets.HTML()
-        self.chart, self.scores, self.opened = chart_widget(), chart_widget(), time.monotonic()
-        self.slider = widgets.SelectionSlider(
-            options=[0], description="Step", style={"description_width": "36px"}, layout={"display": "none"}
-        )
-        self.slider.observe(self._show_step, "value")
-        wanted = [name for name in REQUESTS if name != "Preview now" or self.config.preview_every]
+        self.settings = self.folder.settings()
+        self.in_cell = False
+        self.copy: Any = None  # the output that takes the saved copy
+        self.state: tuple[object, ...] = ()
+        self.next_redraw = 0.0
+        self.head, self.error, self.charts, self.scores, self.notes, self.plan = (widgets.HTML() for _ in range(6))
+        self.previews = PreviewRows(self.folder)
+        wanted = [name for name in REQUESTS if name != "Preview now" or self.settings.preview_every]
         self.buttons = line(*(button(name, partial(self.folder.request, REQUESTS[name])) for name in wanted))
-        self.buttons.layout.display = "none"
+        show_if(self.buttons, False)
         for each in self.buttons.children:
             unbind_from_cell(each)
-        self.widget = panel(self.head, self.buttons, self.notes, self.chart, self.scores, self.slider, self.pictures)
+        parts = self.previews.widget, self.charts, self.scores, self.notes, self.plan
+        self.widget = panel(self.head, self.error, self.buttons, *parts)
+
+    def _remarks(self, status: Progress) -> list[str]:
+        remarks = [short_path(self.folder.path)]
+        if status.get("engine", "single") != "single":
+            remarks.append(f"{status['engine']} on {plural(status.get('processes', 1), 'device')}")
+        if saved := max(by_step(self.folder.checkpoints), default=0):
+            remarks.append(f"saved at step {saved}")
+        if status["phase"] not in ENDINGS:
+            memory = status.get("memory", {}).items()
+            remarks += [f"{name} {used / 2**30:.1f} of {there / 2**30:.0f} GB" for name, (used, there) in memory]
+        advice = {"stopped": "train it again to resume", "finished": "raise `steps` to train further"}
+        if self.in_cell:
+            advice["training"] = "interrupt the kernel to save and stop"
+        return [*remarks, *filter(None, [advice.get(status["phase"])])]
 
     def refresh(self, status: Progress) -> None:
-        phase, saved = status["phase"], max(by_step(self.folder.checkpoints), default=0)
-        advice = {"stopped": "train it again to resume", "finished": "raise steps to train further"}
-        advice |= {"training": "interrupt the kernel to save and stop"} if self.in_cell else {}
-        spread = status.get("engine", "single") != "single"
-        remarks = [
-            short_path(self.folder.path),
-            *[f"{status.get('engine')} on {plural(status.get('processes', 1), 'device')}"] * spread,
-            *[f"saved at step {saved}"] * bool(saved),
-            *filter(None, [advice.get(phase)]),
-        ]
-        plan = (f'<div style="{MUTED}">{name}: {escape(text)}</div>' for name, text in status.get("plan", {}).items())
-        self.head.value = _headline(status, remarks) + "".join(plan)
-        self.buttons.layout.display = (
-            None if phase == "training" and (not self.in_cell or clicks_reach_a_running_cell()) else "none"
-        )
-        error = notice(str(status["error"]), error=True) if status.get("error") else ""
-        self.notes.value = "".join(map(notice, status.get("notes", []))) + error
-        began = time.monotonic()
-        if (began > self.next_chart or phase in ENDINGS) and (metrics := self.folder.metrics()):
-            self.chart.value, self.chart.layout.display = training_chart({"": metrics}, self.steps), None
-            self.next_chart = began + max(1.0, min((began - self.opened) / 2, 200 * (time.monotonic() - began)))
-        if (steps := list(by_step(self.folder.previews))) and steps != self.previewed:
-            self._add_previews(steps)
-
-    def _add_previews(self, steps: list[int]) -> None:
-        at = self.slider.value
-        self.slider.unobserve(self._show_step, "value")
-        self.slider.options = steps
-        self.slider.value = at if at in steps and at < self.previewed[-1] else steps[-1]
-        self.slider.observe(self._show_step, "value")
-        self.slider.layout.display, self.previewed = None if len(steps) > 1 else "none", steps
-        self._show_step()
-        if len(scores := scores_of(self.folder)) > 1:
+        phase, steps = status["phase"], self.settings.steps
+        if self.previews.refresh() and len(scores := scores_of(self.folder)) > 1:
             best = recommend(scores, kept_steps(self.folder))
-            self.scores.value, self.scores.layout.display = (
-                score_chart(scores, self.steps, best[0] if best else None),
-                None,
-            )
-
-    def _show_step(self, change: Any = None) -> None:
-        step, previews, pairs = self.slider.value, pictures_of(self.folder), []
-        prompts = {at: read_json(previews[at][0].with_name("prompts.json")) for at in (0, step) if previews.get(at)}
-        copies = scores[step]["copies"] if step in (scores := scores_of(self.folder)) else []
-        for index, (path, prompt) in enumerate(zip(previews.get(step, []), prompts.get(step, []), strict=False)):
-            sides = {f"step {step}" if step else "untrained": load_sample(path, 190)}
-            if (
-                step and prompt in list(prompts.get(0, []))[index : index + 1]
-            ):  # the prompts may have changed on a resume
-                sides = {"untrained": load_sample(previews[0][index], 190)} | sides
-            pairs.append(pair(sides, prompt, *(f"A near copy of {name}" for name in copies[index : index + 1] if name)))
-        self.pictures.value = row(pairs)
+            self.scores.value = score_charts(scores, steps, best[0] if best else None)
+        state, began = (phase, status.get("previewing"), len(status.get("notes", []))), time.monotonic()
+        if self.in_cell and state == self.state and began < self.next_redraw:
+            return
+        metrics = self.folder.metrics()
+        head = headline(status, metrics, self._remarks(status))
+        self.charts.value = training_charts({"": metrics}, min(steps, max(20, 2 * len(metrics))))
+        wait = (time.monotonic() - began) / TIME_SHARE
+        self.state, self.next_redraw = state, began + wait
+        is_quiet = self.in_cell and (phase != "training" or status.get("previewing"))  # it may take minutes
+        expiry = 120 + wait if self.in_cell else 10 + wait / 20
+        self.head.value = head if phase in ENDINGS or is_quiet else with_expiry(head, expiry)
+        show_if(self.buttons, phase not in ENDINGS and (not self.in_cell or clicks_reach_a_running_cell()))
+        self.error.value = notice(str(status["error"]), ALARM) if status.get("error") else ""
+        self.notes.value = "".join(map(notice, status.get("notes", [])))
+        if plan := status.get("plan"):
+            self.plan.value = f"<details><summary>The plan</summary>{table(plan.items())}</details>"
 
     def show(self, live: bool = False) -> "Dashboard":
         "If `live`, a trainer in this cell is about to call it."
@@ -133,35 +158,44 @@ class Dashboard:
         running = not live and status["phase"] not in ENDINGS
         self.in_cell = live or (running and host() == "Colab" and status.get("pid") != os.getpid())
         display(self.widget)
+        self.copy = display({"text/plain": ""}, raw=True, display_id=True)
+        if self.in_cell:
+            pause_until_cell_ends()
         if running and self.in_cell:
             try:
-                self._follow(self)
+                self._follow()
             except KeyboardInterrupt:
                 self.folder.request("stop")
-                self._follow(self)
+                self._follow()
         elif running:
-            threading.Thread(target=self._follow, args=(self.refresh,), daemon=True).start()
+            threading.Thread(target=self._follow, daemon=True).start()
         elif not live:
             self(status)
         return self
 
     def _status(self) -> Progress:
-        state, status = run_state(self.folder), read_json(self.folder.status_file)
-        if state == "running":
-            return status if status.get("phase") not in (None, *ENDINGS) else {"phase": "starting"}
-        return status | {"phase": state, "done": len(self.folder.metrics()), "total": self.steps}
+        state, status = run_state(self.folder), read_progress(self.folder)
+        if state != "running":
+            return status | {"phase": state, "done": len(self.folder.metrics()), "total": self.settings.steps}
+        if status.get("phase") in (None, *ENDINGS):  # the last start's, or the processes are just ending
+            return {"phase": "saving" if self.state and self.state[0] != "starting" else "starting"}
+        return status
 
-    def _follow(self, update: Callable[[Progress], None]) -> None:
+    def _follow(self) -> None:
         while self.widget.comm is not None:
-            with suppress(OSError):
-                update(status := self._status())
-                if status["phase"] in ENDINGS:
-                    return
+            try:
+                self.folder.require_there()
+                self(status := self._status())
+            except (OSError, UserError) as error:
+                self.head.value = notice(str(error))
+                show_if(self.buttons, False)
+                return
+            if status["phase"] in ENDINGS:
+                return
             time.sleep(1)
 
     def __call__(self, status: Progress) -> None:
         with suppress(OSError, UserError):  # a dropped mount is the trainer's to report
             self.refresh(status)
-            if status["phase"] in ENDINGS and self.chart.value:
-                sheet = preview_sheet(pictures_of(self.folder), chart=self.chart.value)
-                display(sheet)
+            if status["phase"] in ENDINGS and self.copy:
+                self.copy.update(saved_copy(self.folder, self.charts.value), raw=True)

@@ -5,57 +5,97 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/fields.ipynb #6b571bd2
+# %% ../../nbs/lib/ui/fields.ipynb #745a51e6
+from collections.abc import Sequence
 from typing import Any
 
 import ipywidgets as widgets
 
-from diffusion_kit.config import about
-from diffusion_kit.ui.html import MUTED, escape, notice
+from diffusion_kit.config import Config, about
+from diffusion_kit.ui.controls import line
+from diffusion_kit.ui.html import ALARM, notice, prose, small
+from diffusion_kit.ui.state import as_typed, choices_of
 
-# %% ../../nbs/lib/ui/fields.ipynb #cbbdc08c
+# %% ../../nbs/lib/ui/fields.ipynb #9cb65750
+LABELS = {
+    "data": "Your pictures",
+    "out": "Run folder",
+    "reference_data": "Before pictures",
+    "captions": "Edited captions",
+    "exclude": "Left out",
+    "flip": "Mirror",
+    "buckets": "Keep shapes",
+    "trigger": "Trigger word",
+    "max_token_length": "Caption length",
+    "clip_skip": "CLIP layer",
+    "skip_bad": "Skip bad files",
+    "fps": "Frame rate",
+    "t5": "Use T5",
+    "max_sequence_length": "Text length",
+    "cache_dir": "Cache folder",
+    "lr": "Learning rate",
+    "lr_schedule": "Schedule",
+    "max_grad_norm": "Gradient clipping",
+    "ema": "Moving average",
+    "quantize": "Four-bit model",
+    "min_snr_gamma": "Min-SNR weighting",
+    "token": "New word",
+    "token_lr": "New word's rate",
+    "init_word": "Starting word",
+    "init_embedding": "Starting embedding",
+    "init_lora": "Starting LoRA",
+    "class_data": "Class pictures",
+    "class_images": "Class picture count",
+    "text_encoder_lr": "Text encoder's rate",
+    "dora": "DoRA",
+    "score": "Score previews",
+    "offload_ema": "Average in RAM",
+    "deepspeed": "DeepSpeed",
+    "tensorboard": "TensorBoard",
+}
+
+
+def label_of(name: str) -> str:
+    return LABELS.get(name) or name.replace("_", " ").capitalize()
+
+# %% ../../nbs/lib/ui/fields.ipynb #f92bfba9
+def _in_words(name: str, value: Any) -> str:
+    return {True: "on", False: "off"}[value] if isinstance(value, bool) else str(as_typed(name, value) or value)
+
+
 class SettingField:
-    def __init__(self, name: str, suggestions: list[str] | None = None) -> None:
-        self.name, self.default, layout = name, about(name).default, {"width": "auto", "margin": "0"}
-        self.pictures: list[Any] | None = None  # data given as a list, which cannot be typed
-        self.choices: list[Any] = [False, True] if about(name).is_switch else [*about(name).choices]
-        if self.choices:
-            options = [({True: "on", False: "off"}.get(choice, choice), choice) for choice in self.choices]
-            self.input = widgets.Dropdown(
-                options=[("off" if name == "deepspeed" else "automatic", "")] * (self.default is None) + options,
-                layout=layout,
-            )
+    def __init__(self, name: str, suggestions: Sequence[str] = ()) -> None:
+        self.name = name
+        layout = {"width": "auto", "margin": "0"}
+        is_text = "str" in str(Config.model_fields[name].annotation) and name != "data"
+        if choices_of(name):
+            self.input = widgets.Dropdown(options=self._options(None), layout=layout)
+        elif suggestions:
+            self.input = widgets.Combobox(options=list(suggestions), continuous_update=False, layout=layout)
         else:
-            kind = widgets.Textarea if name == "preview_prompts" else widgets.Combobox if suggestions else widgets.Text
-            more = {"options": suggestions} if suggestions else {}
-            self.input = kind(
-                placeholder="automatic" if self.default is None else str(self.default), layout=layout, **more
-            )
+            kind = widgets.Textarea if name == "preview_prompts" else widgets.Text
+            self.input = kind(continuous_update=not is_text, layout=layout)
         self.message = widgets.HTML(layout={"margin": "0"})
-        label = widgets.HTML(f"<b>{name}</b>", layout={"flex": "0 0 180px"})
+        label = widgets.HTML(f"<b>{label_of(name)}</b>{small(f'<code>{name}</code>')}", layout={"flex": "0 0 180px"})
         right = widgets.VBox([self.input, self.message], layout={"flex": "1 1 260px"})
-        self.widget = widgets.HBox(
-            [label, right], layout={"flex_flow": "row wrap", "margin": "0 0 6px 0", "flex": "0 0 auto"}
-        )
+        self.widget = line(label, right)
+        self.widget.layout.align_items = "flex-start"
+        self.widget.layout.margin = "0 0 8px 0"
 
-    @property
-    def value(self) -> Any:
-        if self.name == "preview_prompts":
-            return [line for line in self.input.value.splitlines() if line.strip()] or None
-        return self.pictures if self.pictures and not self.input.value else self.input.value
+    def _unset(self, automatic: Any) -> str:
+        if (default := about(self.name).default) is not None:
+            return str(default)
+        return "not set" if automatic is None else f"automatic: {_in_words(self.name, automatic)}"
 
-    @value.setter
-    def value(self, value: Any) -> None:
-        value = self.default if value in (None, "") else value
-        self.pictures = value if self.name == "data" and isinstance(value, list) else None
-        if self.choices:
-            self.input.value = value if value in self.choices else "" if self.default is None else self.default
-        elif value == self.default or self.pictures:
-            self.input.value = ""
-        else:
-            separator = {"preview_prompts": "\n", "resolution": "x"}.get(self.name, ", ")
-            self.input.value = separator.join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    def _options(self, automatic: Any) -> tuple[tuple[str, Any], ...]:
+        unset = [(self._unset(automatic), "")] if about(self.name).default is None else []
+        return (*unset, *((_in_words(self.name, choice), choice) for choice in choices_of(self.name)))
 
-    def say(self, problem: str | None) -> None:
-        text = f'<div style="{MUTED};margin-top:2px">{escape(about(self.name).help)}</div>'
-        self.message.value = notice(problem, error=True) if problem else text
+    def show(self, typed: Any, automatic: Any = None, problem: str | None = None, note: str | None = None) -> None:
+        if not choices_of(self.name):
+            self.input.placeholder = self._unset(automatic)
+        elif self.input.options != (options := self._options(automatic)):
+            self.input.options = options
+        self.input.value = typed
+        said = notice(problem, ALARM) if problem else notice(note) if note else ""
+        self.message.value = said or small(prose(about(self.name).help))

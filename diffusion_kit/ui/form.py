@@ -5,139 +5,64 @@
 # %% auto #0
 __all__ = ['Form']
 
-# %% ../../nbs/lib/ui/form.ipynb #910fe273
+# %% ../../nbs/lib/ui/form.ipynb #edd09ddd
 import shlex
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import ipywidgets as widgets
 from IPython.display import display
 
-from diffusion_kit.config import SECRET, Config, ConfigError, about, chosen, used_by
+from diffusion_kit.config import Config, ConfigError, about, chosen
 from diffusion_kit.errors import UserError
-from diffusion_kit.files import RUN_MARKER, json_bytes, read_json, write_file
-from diffusion_kit.practice.presets import PRACTICE_CLIPS, PRACTICE_DATA, PRACTICE_MODELS, UNTRAINED, subject_settings
+from diffusion_kit.families.registry import FAMILIES
+from diffusion_kit.files import RUN_MARKER
+from diffusion_kit.methods.registry import METHODS
+from diffusion_kit.planning.settings import families_own_settings
+from diffusion_kit.practice.presets import PRACTICE_DATA, PRACTICE_MODELS, UNTRAINED
+from diffusion_kit.text import typed_path
+from diffusion_kit.ui.controls import button, explaining, line, panel, show_if
 from diffusion_kit.ui.fields import SettingField
-from diffusion_kit.ui.html import MUTED, button, code, escape, line, notice, panel
+from diffusion_kit.ui.html import ACCENT, ALARM, code, notice, prose
+from diffusion_kit.ui.review import Review, Reviewer
+from diffusion_kit.ui.state import PRESETS, FormState, as_typed
 
-# %% ../../nbs/lib/ui/form.ipynb #9b948db9
-FORM_FORMAT = 1
-FIRST = ("data", "model", "token", "init_word", "prompt", "class_prompt", "frames", "steps", "score")
-EDITS = ("captions", "exclude")  # made in the gallery
-OWN_HINTS = {
-    "data": "",
-    "prompt": "needed for pictures with no caption",
-    "token": "<concept>",
-    "init_word": "object",
-    "class_prompt": "none",
-}
-PRESETS: dict[str, dict[str, Any]] = {  # each also clears what the others set
-    "Subject": {"flip": False},
-    "Style": {"flip": True, "template": "style", "shuffle_tags": True, "caption_dropout": 0.05},
-    "Quick trial": {"steps": 20, "preview_every": 10, "preview_steps": 10},
-}
-
-# %% ../../nbs/lib/ui/form.ipynb #503067d8
-NEWEST: dict[Path, Any] = {}  # running the cell again makes a new form, and a gallery that is still on show must follow
-
-
-class _Values:
-    def __init__(self, start: Config, real_model: str | None) -> None:
-        self._start, self._real_model = start.replace(), real_model
-        self._practice_model = start.model if start.model in PRACTICE_MODELS else None
-        models = [name for name in (self._practice_model, real_model) if name]
-        names = [
-            name for name, _ in start if name not in ("method", "runs_dir", *EDITS) and used_by(name, start.method)
-        ]
-        self._fields = {name: SettingField(name, models if name == "model" else None) for name in names}
-        self._edits: dict[str, dict[str, Any]] = {}
-        self._file = (
-            Path(
-                start.runs_dir or "runs", f".form-{start.method}-{start.model if self._practice_model else 'own'}.json"
-            )
-            .expanduser()
-            .absolute()
-        )
-        NEWEST[self._file] = self
-        self._take(start)
-        self._opened_with, saved = self._typed(), read_json(self._file)
-        if saved.get("format") == FORM_FORMAT:
-            for name, value in saved["values"].items():
-                if name in self._opened_with and saved["opened_with"].get(name) == self._opened_with[name] != value:
-                    self._fields[name].value = value
-            self._edits = saved["edits"] | {data: edits for data, edits in self._edits.items() if any(edits.values())}
-
-    @property
-    def config(self) -> Config:
-        "The settings as they stand. Raises a `UserError` if a field is wrong."
-        values = {name: field.value for name, field in self._fields.items()}
-        edits = {name: value or None for name, value in self._edits_for(self._data).items()}
-        return Config(method=self._start.method, runs_dir=self._start.runs_dir, **values, **edits)
-
-    @property
-    def _data(self) -> str:
-        return self._fields["data"].input.value
-
-    def _edits_for(self, data: str) -> dict[str, Any]:
-        return self._edits.setdefault(data, {"captions": {}, "exclude": []})
-
-    def _take(self, config: Config) -> None:
-        for name in sorted(self._fields, key=lambda name: name != "data"):  # data first: it may offer a model
-            self._fields[name].value = getattr(config, name)
-        self._edits[self._data] = {"captions": dict(config.captions or {}), "exclude": list(config.exclude or [])}
-
-    def _typed(self) -> dict[str, Any]:
-        return {name: field.input.value for name, field in self._fields.items()}
-
-    def _remember(self) -> None:
-        edits = {data: edits for data, edits in self._edits.items() if any(edits.values())}
-        state = {"format": FORM_FORMAT, "opened_with": self._opened_with, "values": self._typed(), "edits": edits}
-        with suppress(OSError):  # the form still works in a folder that cannot be written
-            self._file.parent.mkdir(parents=True, exist_ok=True)
-            write_file(self._file, SECRET.sub("", json_bytes(state).decode()).encode(), durable=False)
-
-
-class _Actions(_Values):
-    "What the buttons do. Each returns a line that says so."
-
-    _toml: widgets.Text
-
-    def _apply(self, preset: str) -> str:
-        for name in {name for values in PRESETS.values() for name in values} & self._fields.keys():
-            self._fields[name].value = PRESETS[preset].get(name)
-        used = [f"{name} = {value}" for name, value in PRESETS[preset].items() if name in self._fields]
-        return f"{preset}: {', '.join(used)}."
-
-    def _save(self) -> str:
-        path = Path(self._toml.value).expanduser()
-        if path.exists():
-            Config.load(path)  # refuses to replace anything that is not a config
-            if path.with_name(RUN_MARKER).exists():
-                raise UserError(f"{path} is a run's own record. Save under another name.")
-        self.config.save(path)
-        return f"Saved. To train from a shell: diffusion-kit train {shlex.quote(str(path))}"
-
-    def _load(self) -> str:
-        config = Config.load(self._toml.value)
-        if config.method != self._start.method:
-            raise UserError(f"That config is for {config.method}. Open it in that method's notebook.")
-        self._take(config)
-        return f"Loaded {self._toml.value}."
-
-    def _reset(self) -> str:
-        self._take(self._start)
-        return "The settings are as the cell's code has them."
-
-
+# %% ../../nbs/lib/ui/form.ipynb #9791b0db
 def as_python(config: Config) -> str:
     arguments = "".join(f"    {name}={value!r},\n" for name, value in chosen(config).items())
     return f"from diffusion_kit import Config, train\n\nconfig = Config(\n{arguments})\nrun = train(config)"
 
-# %% ../../nbs/lib/ui/form.ipynb #7bd25d55
-class Form(_Actions):
+# %% ../../nbs/lib/ui/form.ipynb #9b76b4ca
+def banner(config: Config) -> str:
+    if config.model not in PRACTICE_MODELS:
+        return "A real model: it may download several GB, and needs a GPU."
+    if config.model in UNTRAINED:
+        return "A tiny untrained model: it shows how a run goes, and draws noise. For a real one, fill in `data`."
+    if config.data not in (None, *PRACTICE_DATA):
+        return "A practice model is a 32-pixel toy. It can try your folder out, but will not learn a photo."
+    return "A practice run: a toy model learns a drawn heart. To train on your own pictures, fill in `data`."
+
+# %% ../../nbs/lib/ui/form.ipynb #096eb9fc
+@dataclass
+class Shared:
+    "What a form shares with its galleries."
+
+    state: FormState
+    reviewer: Reviewer = field(default_factory=Reviewer)
+    review: Review = field(default_factory=lambda: Review(Config()))
+    followers: list[Callable[[], object]] = field(default_factory=list)
+
+
+BY_FILE: dict[Path, Shared] = {}
+BY_FORM: WeakKeyDictionary[object, Shared] = WeakKeyDictionary()
+
+# %% ../../nbs/lib/ui/form.ipynb #92d2f83e
+class Form:
     "Widgets for the settings of one method. Read `config` when it is filled in."
 
     def __init__(
@@ -145,78 +70,94 @@ class Form(_Actions):
         start: Config,  # the method, and the values to open with
         real_model: str | None = None,  # offered once the user gives pictures of their own
     ) -> None:
-        super().__init__(start, real_model)
-        fields = self._fields
-        later: tuple[str, ...] = (
-            ("prompt",) if "template" in fields else ("token", "init_word")
-        )  # the token is the point, or an extra
-        later += (
-            ("class_prompt",) if subject_settings(start.method, start.model)["data"] == PRACTICE_CLIPS else ("frames",)
-        )
-        first = [name for name in FIRST if name in fields and name not in later]
-        groups: dict[str, list[Any]] = {}
-        for name in (name for name in fields if name not in first):
-            groups.setdefault(about(name).group, []).append(fields[name].widget)
-        tabs = widgets.Tab([widgets.VBox(rows) for rows in groups.values()])
-        for index, group in enumerate(groups):
-            tabs.set_title(index, {"What": "Output"}.get(group, group))
+        self._state = state = FormState(start, real_model)
+        self._shared = BY_FORM[self] = BY_FILE.setdefault(state.file, Shared(state))
+        self._shared.reviewer.forget()
+        self._is_showing = False
+        models = [name for name in (state.practice_model, real_model) if name]
+        self._fields = {name: SettingField(name, models if name == "model" else ()) for name in state.names}
         self._banner, self._said, self._python = widgets.HTML(), widgets.HTML(), widgets.HTML()
         self._toml = widgets.Text(f"{start.method}.toml", layout={"flex": "1 1 160px"})
+        self._trial = button("Quick trial", state.toggle_trial)
+        self._widget = self._lay_out()
+        for name, each in self._fields.items():
+            each.input.observe(partial(self._on_typed, name), "value")
+        state.listeners.append(self._refresh)
+        self._refresh()
+
+    @property
+    def config(self) -> Config:
+        "The settings as they stand. Raises a `UserError` if a field is wrong."
+        return Config(**self._state.values)
+
+    def _lay_out(self) -> widgets.Widget:
+        state, fields = self._state, self._fields
+        of_families = [name for family in FAMILIES.values() for name in family.first_settings]
+        first = ["data", "model", *METHODS[state.start.method].first_settings, *of_families, "steps", "score"]
+        groups: dict[str, list[widgets.Widget]] = {}
+        for name in fields:
+            if name not in first:
+                groups.setdefault(about(name).group, []).append(fields[name].widget)
+        tabs = widgets.Tab([widgets.VBox(rows) for rows in groups.values()])
+        for index, group in enumerate(groups):
+            tabs.set_title(index, {"What": "Run"}.get(group, group))
         actions = {"Save": self._save, "Load": self._load, "Reset all": self._reset}
-        files = line(self._toml, *(button(name, self._reporting(action)) for name, action in actions.items()))
+        files = line(self._toml, *(button(name, partial(self._attempt, action)) for name, action in actions.items()))
         more = widgets.Accordion([tabs, widgets.VBox([files, self._python])], selected_index=None)
         more.set_title(0, "More settings")
         more.set_title(1, "Save, load, or show as Python")
-        presets = [button(name, self._reporting(partial(self._apply, name))) for name in PRESETS]
-        top = line(widgets.HTML("<b>Presets</b>", layout={"flex": "0 0 178px"}), *presets)
-        self._widget = panel(self._banner, top, *(fields[name].widget for name in first), more, self._said)
-        fields["data"].input.observe(self._offer_model, "value")
-        for field in fields.values():
-            field.input.observe(self._changed, "value")
-        self._refresh()
+        presets = [button(name, partial(state.apply, name)) for name in PRESETS]
+        top = line(widgets.HTML("<b>Presets</b>", layout={"flex": "0 0 178px"}), *presets, self._trial)
+        return panel(self._banner, top, *(fields[name].widget for name in dict.fromkeys(first)), self._said, more)
 
-    def _offer_model(self, change: Any) -> None:
-        model, had, has = self._fields["model"].input, bool(change.old.strip()), bool(change.new.strip())
-        before, after = (self._practice_model, self._real_model) if has else (self._real_model, self._practice_model)
-        if had != has and after and model.value == before:
-            model.value = after
-
-    def _changed(self, change: Any = None) -> None:
-        self._refresh()
-        self._remember()
+    def _on_typed(self, name: str, change: Any) -> None:
+        if not self._is_showing and change.new is not None and change.new != self._state.typed[name]:
+            self._state.set(name, change.new)
 
     def _refresh(self) -> None:
-        problems: dict[str, str] = {}
+        state, shared = self._state, self._shared
+        shared.state = state
+        shared.review = review = shared.reviewer(state.values)
+        notes = dict(review.notes)
+        if state.kept.is_trial:
+            notes["steps"] = "Quick trial is on: 20 steps and two previews, in a folder of its own. Press it to end it."
+        self._is_showing = True
         try:
+            for name, each in self._fields.items():
+                each.show(state.typed[name], review.automatic.get(name), review.problems.get(name), notes.get(name))
+                is_for_others = name in review.unused or (not review.automatic and name in families_own_settings())
+                show_if(each.widget, not is_for_others or state.typed[name] != as_typed(name, None))
+        finally:
+            self._is_showing = False
+        self._trial.button_style = "warning" if state.kept.is_trial else ""
+        self._said.value = notice(state.said, ACCENT) if state.said else ""
+        self._python.value = ""
+        with suppress(ConfigError):
             self._python.value = code(as_python(self.config))
-        except ConfigError as error:
-            problems, self._python.value = error.problems, ""
-        for name, field in self._fields.items():
-            field.say(problems.get(name))
-        own = self._fields["data"].value not in ("", *PRACTICE_DATA)
-        hints = OWN_HINTS if own else subject_settings(self._start.method, self._start.model)
-        for name in OWN_HINTS.keys() & self._fields.keys():
-            self._fields[name].input.placeholder = hints.get(name, "")
-        if self._fields["model"].value not in PRACTICE_MODELS:
-            text = "A real model: it may download several GB, and needs a GPU."
-        elif self._fields["model"].value in UNTRAINED:
-            text = "A tiny untrained model: it shows how a run goes, and draws noise. For a real one, fill in data."
-        elif own:
-            text = "A practice model is a 32-pixel toy. It can try your folder out, but will not learn a photo."
-        else:
-            text = "A practice run: a toy model learns a drawn heart. To train on your own pictures, fill in data."
-        mend = notice(f"Please mend: {', '.join(problems)}.", error=True) if problems else ""
-        self._banner.value = f'<div style="margin:4px 0;line-height:1.4">{text}</div>{mend}'
+        wrong = ", ".join(f"`{name}`" for name in review.problems)
+        mend = notice(f"Please mend: {wrong}.", ALARM) if wrong else ""
+        self._banner.value = f'<div style="margin:4px 0">{prose(banner(review.config))}</div>{mend}'
+        for follower in shared.followers:
+            follower()
 
-    def _reporting(self, action: Callable[[], str]) -> Callable[[], None]:
-        def report() -> None:
-            try:
-                self._said.value = f'<div style="{MUTED}">{escape(action())}</div>'
-            except (UserError, OSError) as error:
-                self._said.value = notice(str(error), error=True)
-            self._changed()
+    def _attempt(self, action: Callable[[], None]) -> None:
+        with explaining(self._said):
+            action()
 
-        return report
+    def _save(self) -> None:
+        path = Path(typed_path(self._toml.value)).expanduser()
+        if path.exists():
+            Config.load(path)  # refuses to replace anything that is not a config
+            if path.with_name(RUN_MARKER).exists():
+                raise UserError(f"{path} is a run's own record. Save under another name.")
+        self.config.save(path)
+        self._state.changed(f"Saved. To train from a shell: `diffusion-kit train {shlex.quote(str(path))}`")
+
+    def _load(self) -> None:
+        self._state.load(Config.load(self._toml.value), f"Loaded {self._toml.value}.")
+
+    def _reset(self) -> None:
+        self._state.load(self._state.start, "The settings are as the cell's code has them.")
 
     def _ipython_display_(self) -> None:
         display(self._widget)

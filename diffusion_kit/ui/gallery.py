@@ -5,232 +5,142 @@
 # %% auto #0
 __all__ = ['Gallery']
 
-# %% ../../nbs/lib/ui/gallery.ipynb #c0232795
+# %% ../../nbs/lib/ui/gallery.ipynb #fe76ce0a
 import math
-from collections import defaultdict
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import ipywidgets as widgets
 from IPython.display import display
-from PIL import Image
 
+from diffusion_kit.captioner import CAPTION_MODEL, SMALL_CAPTION_MODEL, describe
 from diffusion_kit.config import Config
-from diffusion_kit.data.check import advice, examine
-from diffusion_kit.data.clips import Timing, is_clip
-from diffusion_kit.data.images import Size
-from diffusion_kit.data.items import Item, Report
-from diffusion_kit.data.prepared import shape_of, view
-from diffusion_kit.errors import UserError, plural
-from diffusion_kit.files import short_path
-from diffusion_kit.loading.tokens import host
-from diffusion_kit.methods.base import Method
-from diffusion_kit.planning.dataset import length_problems, training_sizes, trigger_of
-from diffusion_kit.planning.pictures import find_data
-from diffusion_kit.planning.settings import draft_method, read_request
-from diffusion_kit.ui.form import NEWEST, Form
-from diffusion_kit.ui.html import MUTED, button, card, line, notice, panel
-from diffusion_kit.ui.uploads import LIMITS, store, uploaded_files
+from diffusion_kit.data.items import Item
+from diffusion_kit.data.names import has_own_caption
+from diffusion_kit.errors import plural
+from diffusion_kit.ui.controls import button, explaining, line, panel, pausable, show_if
+from diffusion_kit.ui.form import BY_FORM, Form
+from diffusion_kit.ui.html import notice
+from diffusion_kit.ui.review import Review
+from diffusion_kit.ui.tiles import Inspection, Tile
+from diffusion_kit.ui.uploads import Uploader
 
-# %% ../../nbs/lib/ui/gallery.ipynb #d37c1cd3
-PAGE, SIDE = 10, 148
-
-# %% ../../nbs/lib/ui/gallery.ipynb #a0b410d9
-class _Dataset:
-    def __init__(self, config: Config) -> None:
-        self.config = config = read_request(config)
-        self.notes: list[str] = []
-        self.timing: Timing | None = None
-        self.problems: dict[str, list[str]] = defaultdict(list)
-        self.checked: set[str] = set()
-        self.bad: set[str] = set()
-        self.size: Size = (512, 512)
-        self.sizes = [self.size]
-        self.method: Method | None = None
-        try:
-            method = draft_method(config, self.notes.append)
-            self.size, self.sizes, self.timing = (
-                method.settings.size,
-                training_sizes(method.family)[-1],
-                method.family.timing,
-            )
-            method.prepare()
-            self.method = method
-        except UserError as error:
-            self.notes.insert(0, str(error))
-        found = find_data(config, bool(self.timing) if self.method else None)
-        self.items, self.notes = found.items, self.notes + [str(problem) for problem in found.problems]
-        if self.method:
-            self.trigger = trigger_of(self.method, self.items)
-        elif any(is_clip(item.picture) for item in self.items):
-            self.timing = Timing()
-
-    def check(self, items: list[Item], progress: Callable[[int, int], object] = lambda *_: None) -> None:
-        report = Report(list(items))
-        examine(report, False, self.config.masked_loss, self.timing)
-        names = {item.path for item in items}
-        for name in names:
-            self.problems[name] = []
-        for problem in [
-            *report.problems,
-            *advice([replace(i, caption="any") for i in report.items], self.size, self.sizes, False),
-        ]:
-            if problem.path in names:
-                self.problems[problem.path].append(problem.message)
-            elif items and str(problem) not in self.notes:  # a mask's
-                self.notes.append(str(problem))
-        self.checked |= names
-        self.bad |= names - {item.path for item in report.items}
-
-    def caption(self, item: Item, edited: str | None) -> tuple[str, list[str]]:
-        "What the model will read, and what is wrong with that."
-        item = item if edited is None else replace(item, caption=edited or None)
-        if self.method is None:
-            return item.caption or self.config.prompt or "", []
-        try:
-            found = length_problems(self.method, [item], self.trigger) + self.method.trigger_problems([item])
-        except UserError:
-            return "", ["It has no caption, and there is no prompt. Type one here, or fill in prompt."]
-        return self.method.captions(item)[0], [problem.message for problem in found]
-
-# %% ../../nbs/lib/ui/gallery.ipynb #09720eb7
-def _tile(
-    dataset: _Dataset, item: Item, current_edits: Callable[[], dict[str, Any]], changed: Callable[[], None]
-) -> widgets.Widget:
-    edits = current_edits()
-    picture, facts = Image.new("RGB", (1, 1), "#888"), "unreadable"
-    with suppress(UserError):
-        if item.width:
-            width, height, *frames = shape_of(item, dataset.sizes)
-            shrink, rate = max(1, max(width, height) // (2 * SIDE)), dataset.timing.rate if dataset.timing else None
-            picture = view(item, (width // shrink, height // shrink, *frames), rate)
-            facts = f"{width}×{height}" + f" · {item.frames} frames" * (item.frames > 1)
-            facts += f" · {item.repeats} repeats" * (item.repeats > 1)
-    thumbnail, layout = card(picture, item.path, facts, side=SIDE, square=True), {"width": f"{SIDE}px", "margin": "0"}
-    shown, said = widgets.HTML(layout=layout), widgets.HTML(layout=layout)
-    text = widgets.Textarea(
-        edits["captions"].get(item.path, item.caption or ""), rows=4, continuous_update=False, layout=layout
-    )
-    use = widgets.Checkbox(item.path not in edits["exclude"], description="Train on it", indent=False, layout=layout)
-
-    def refresh() -> None:
-        text.placeholder, more = dataset.caption(item, text.value)
-        problems = dataset.problems[item.path] + more if use.value else []
-        said.value = "".join(notice(message, item.path in dataset.bad, small=True) for message in problems)
-        shown.value = f'<div style="opacity:{1 if use.value else 0.3}">{thumbnail}</div>'
-
-    def edit(change: Any) -> None:
-        edits = current_edits()
-        edits["captions"].pop(item.path, None)
-        if text.value.strip() != (item.caption or ""):
-            edits["captions"][item.path] = text.value.strip()
-        edits["exclude"][:] = sorted(set(edits["exclude"]) - {item.path} | (set() if use.value else {item.path}))
-        refresh()
-        changed()
-
-    text.observe(edit, "value")
-    use.observe(edit, "value")
-    refresh()
-    return widgets.VBox([shown, text, use, said], layout={"margin": "0 10px 10px 0", "flex": "0 0 auto"})
-
-# %% ../../nbs/lib/ui/gallery.ipynb #c7116f25
+# %% ../../nbs/lib/ui/gallery.ipynb #3d1fc77c
 class Gallery:
     "The pictures that `form` names. Edit a caption, leave a picture out, or upload more."
 
+    _PAGE = 10
+
     def __init__(self, form: Form) -> None:
-        self._form_file, self._page, self._only_problems = form._file, 0, False
-        NEWEST[form._file] = form
+        self._shared = shared = BY_FORM[form]
+        self._inspection = Inspection(Review(Config()))
+        self._page = 0
+        self._only_problems = False
+        self._tiles: list[Tile] = []
         self._title, self._notes = widgets.HTML(layout={"flex": "1 1 auto"}), widgets.HTML()
-        self._tiles = line()
-        self._previous, self._next = button("Previous", lambda: self._turn(-1)), button("Next", lambda: self._turn(1))
+        self._grid = line()
+        self._grid.layout.align_items = "flex-start"
+        self._previous = button("Previous", partial(self._turn, -1))
+        self._next = button("Next", partial(self._turn, 1))
         self._check = button("Find problems", self._toggle_problems)
-        self._upload = widgets.FileUpload(multiple=True, description="Upload", layout={"width": "130px"})
-        self._upload.observe(self._receive, "value")
-        limit = widgets.HTML(
-            f'<div style="{MUTED}">Pictures, captions or a zip. {LIMITS[host()]}</div>', layout={"flex": "1 1 260px"}
+        self._write = pausable(button("Write missing captions", self._write_captions))
+        self._captioner = widgets.Combobox(
+            value=CAPTION_MODEL, options=[CAPTION_MODEL, SMALL_CAPTION_MODEL], layout={"flex": "0 1 300px"}
         )
-        top = line(self._title, self._previous, self._next, self._check, button("Reload", self._load))
-        self._widget = panel(top, self._notes, self._tiles, line(self._upload, limit))
-        self._load()
+        self._captioning = line(self._write, self._captioner)
+        self._uploader = Uploader(shared)
+        top = line(self._title, self._previous, self._next, self._check, button("Reload", self._reload))
+        self._widget = panel(top, self._notes, self._grid, self._captioning, self._uploader.widget)
+        shared.followers.append(self._follow)
+        shared.reviewer.forget()
+        shared.state.changed(shared.state.said)
 
-    @property
-    def _form(self) -> Form:
-        return NEWEST[self._form_file]
+    def _reload(self) -> None:
+        self._uploader.renew()
+        self._shared.reviewer.forget(self._shared.review.config.data)
+        self._shared.state.changed()
 
-    def _edits(self) -> dict[str, Any]:
-        return self._form._edits_for(self._data)
-
-    def _load(self) -> None:
-        self._page, self._only_problems, self._data = 0, False, self._form._data
-        try:
-            self._dataset: _Dataset | None = _Dataset(self._form.config)
-        except UserError as error:
-            self._dataset, self._title.value, self._notes.value = (
-                None,
-                "<b>No pictures</b>",
-                notice(str(error), error=True),
-            )
+    def _follow(self) -> None:
+        review = self._shared.review
+        if not self._inspection.suits(review):
+            self._inspection = Inspection(review)
+            self._page = 0
+            self._only_problems = False
+        self._inspection.review = review
+        self._uploader.refresh()
         self._turn(0)
 
-    def _listed(self, dataset: _Dataset) -> list[Item]:
-        def has_problem(item: Item) -> bool:
-            return bool(
-                dataset.problems[item.path] or dataset.caption(item, self._edits()["captions"].get(item.path))[1]
-            )
-
-        return list(filter(has_problem, dataset.items)) if self._only_problems else dataset.items
+    def _listed(self) -> list[Item]:
+        inspection = self._inspection
+        if not self._only_problems:
+            return inspection.items
+        return [item for item in inspection.items if inspection.problems[item.path] or inspection.caption(item)[1]]
 
     def _turn(self, by: int) -> None:
-        dataset, old = self._dataset, self._tiles.children
-        items = self._listed(dataset) if dataset else []
-        pages = max(1, math.ceil(len(items) / PAGE))
+        inspection, items = self._inspection, self._listed()
+        pages = max(1, math.ceil(len(items) / self._PAGE))
         self._page = min(max(0, self._page + by), pages - 1)
-        shown = items[self._page * PAGE :][:PAGE]
-        if dataset:
-            if any(item.path not in dataset.checked for item in shown):
-                dataset.check(shown)
-            where = f" · page {self._page + 1} of {pages}" * (pages > 1)
-            noun = "clip" if dataset.timing else "picture"
-            self._title.value = f"<b>{plural(len(items), noun)}{' with problems' * self._only_problems}</b>{where}"
-            more = [f"And {len(dataset.notes) - 8} more."] * (len(dataset.notes) > 8)
-            self._notes.value = "".join(map(notice, dataset.notes[:8] + more))
-        self._tiles.children = [
-            _tile(dataset, item, self._edits, lambda: self._form._changed()) for item in shown if dataset
-        ]
-        for widget in (part for tile in old for part in (*tile.children, tile)):
-            widget.close()  # or the kernel would keep every page that was ever shown
-        self._previous.disabled, self._next.disabled = self._page == 0, self._page == pages - 1
-        self._previous.layout.display = self._next.layout.display = None if pages > 1 else "none"
-        self._check.description, self._check.disabled = (
-            "Show all" if self._only_problems else "Find problems",
-            not dataset,
-        )
+        shown = items[self._page * self._PAGE :][: self._PAGE]
+        inspection.check(shown)
+        if [id(tile.item) for tile in self._tiles] != list(map(id, shown)):
+            old, self._tiles = self._tiles, [Tile(item, inspection, self._shared) for item in shown]
+            self._grid.children = [tile.widget for tile in self._tiles]
+            for tile in old:
+                tile.close()
+        for tile in self._tiles:
+            tile.refresh()
+        self._describe(items, pages)
+
+    def _describe(self, items: list[Item], pages: int) -> None:
+        review = self._inspection.review
+        title = plural(len(items), "clip" if self._inspection.timing else "picture")
+        facts = [f"<b>{title} with problems</b>" if self._only_problems else f"<b>{title}</b>"]
+        if left_out := len(set(review.config.exclude or []) & {item.path for item in items}):
+            facts.append(f"{left_out} left out")
+        if pages > 1:
+            facts.append(f"page {self._page + 1} of {pages}")
+        self._title.value = " · ".join(facts)
+        notes = [review.problems.get("model"), review.problems.get("data"), review.notes.get("data")]
+        notes += [str(problem) for problem in review.found.problems] if review.found else []
+        said = list(filter(None, notes))
+        self._notes.value = "".join(map(notice, said[:8] + ([f"And {len(said) - 8} more."] if said[8:] else [])))
+        self._previous.disabled = self._page == 0
+        self._next.disabled = self._page == pages - 1
+        show_if(self._previous, pages > 1)
+        show_if(self._next, pages > 1)
+        show_if(self._captioning, self._uncaptioned())
+        self._check.description = "Show all" if self._only_problems else "Find problems"
 
     def _toggle_problems(self) -> None:
-        self._page, self._only_problems = 0, not self._only_problems
-        if self._only_problems and self._dataset:
-            self._dataset.check(
-                self._dataset.items,
-                lambda done, total: setattr(self._title, "value", f"Checking: {done:,} of {total:,}"),
-            )
+        self._page = 0
+        self._only_problems = not self._only_problems
+        if self._only_problems:
+            self._title.value = "Checking every picture…"
+            self._inspection.problems.clear()  # duplicates are found among those that are checked together
+            self._inspection.check(self._inspection.items)
         self._turn(0)
 
-    def _receive(self, change: Any) -> None:
-        if not change.new:
-            return
-        folder, data = self._form._file.parent / "uploads" / self._form._start.method, self._form._fields["data"]
-        try:
-            for name, content in uploaded_files(change.new):
-                store(name, content, folder)
-        except UserError as error:
-            self._notes.value = notice(str(error), error=True)
-            return
-        was, data.value = data.input.value, short_path(folder)
-        self._load()
-        if was and was != data.value:
-            self._notes.value += notice(f"Uploads have a folder of their own, so data is now {data.value}, not {was}.")
+    def _uncaptioned(self) -> list[Item]:
+        edits = self._shared.state.edits
+        edited = {*edits["captions"], *edits["exclude"]}
+        items = [] if self._inspection.timing else self._inspection.items
+        return [item for item in items if not has_own_caption(item) and item.path not in edited]
+
+    def _write_captions(self) -> None:
+        "They are edits like any other."
+        state, items = self._shared.state, self._uncaptioned()
+        edits, config = state.edits, self._shared.review.config
+        with explaining(self._notes):
+            self._inspection.check(items)
+            items = [item for item in items if item.width]
+            self._title.value = "Loading the captioning model…"
+            try:
+                for done, (item, text) in enumerate(describe(items, self._captioner.value, config.device), 1):
+                    edits["captions"][item.path] = text
+                    self._title.value = f"Captioning: {done} of {len(items)}"
+            finally:
+                state.changed()
+            if not config.trigger:
+                self._notes.value += notice("The new captions do not name your subject. Set `trigger` to lead them.")
 
     def _ipython_display_(self) -> None:
         display(self._widget)

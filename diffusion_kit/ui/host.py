@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['set_up']
 
-# %% ../../nbs/lib/ui/host.ipynb #66dd6ae6
+# %% ../../nbs/lib/ui/host.ipynb #581d42e5
 import shutil
 import warnings
 from contextlib import suppress
@@ -18,7 +18,7 @@ from IPython.display import HTML, display
 from diffusion_kit.errors import UserError
 from diffusion_kit.files import short_path
 from diffusion_kit.loading.tokens import host, read_secret_token
-from diffusion_kit.ui.html import notice, table
+from diffusion_kit.ui.html import notice, prose, standalone, table
 
 # %% ../../nbs/lib/ui/host.ipynb #a8372dd4
 DRIVE = Path("/content/drive")
@@ -33,7 +33,7 @@ def clicks_reach_a_running_cell() -> bool:
 def unbind_from_cell(widget: Any) -> None:
     getattr(widget.comm, "__dict__", {}).pop("_reply_subshell_id", None)
 
-# %% ../../nbs/lib/ui/host.ipynb #858bade7
+# %% ../../nbs/lib/ui/host.ipynb #abf336a0
 def _is_logged_in() -> bool:
     from huggingface_hub import get_token
 
@@ -47,9 +47,9 @@ def _facts(runs: Path) -> dict[str, str]:
     import torch
 
     gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
-    names = [f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GB" for gpu in gpus] + [
-        "Apple"
-    ] * torch.backends.mps.is_available()
+    names = [f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GB" for gpu in gpus]
+    if torch.backends.mps.is_available():
+        names.append("Apple")
     get_one = {
         "Colab": " Choose one under Runtime > Change runtime type.",
         "Kaggle": " Choose one under Settings > Accelerator.",
@@ -66,7 +66,7 @@ def _facts(runs: Path) -> dict[str, str]:
         "Runs go to": short_path(runs),
     }
 
-# %% ../../nbs/lib/ui/host.ipynb #026a63d3
+# %% ../../nbs/lib/ui/host.ipynb #61d641b6
 def set_up(drive: bool = False) -> str:
     "Report on this machine, and return the folder for runs. With `drive`, in Colab, that is on Google Drive."
     runs, warning = Path("runs").absolute(), ""
@@ -82,5 +82,5 @@ def set_up(drive: bool = False) -> str:
         warning = notice(
             "Colab's disk goes when the runtime does. To keep runs on Google Drive, set USE_DRIVE = True above."
         )
-    display(HTML(f"<b>{host()}</b>{table(_facts(runs).items())}{warning}"))
+    display(HTML(standalone(f"<b>{host()}</b>{table(_facts(runs).items(), prose)}{warning}")))
     return short_path(runs)

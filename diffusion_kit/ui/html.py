@@ -5,101 +5,123 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/html.ipynb #6ca5fb6a
+# %% ../../nbs/lib/ui/html.ipynb #d75d7c7b
 import base64
 import html
 import io
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+import re
+from collections.abc import Callable, Iterable, Sequence
 
-import ipywidgets as widgets
 from PIL import Image
 
 from diffusion_kit.data.clips import unrolled
+from diffusion_kit.export.sheet import scaled
 
-# %% ../../nbs/lib/ui/html.ipynb #b3996061
-ACCENT, MUTED = "#3b82f6", "opacity:.7;font-size:12px;line-height:1.4"
+# %% ../../nbs/lib/ui/html.ipynb #68fa0e1e
+ACCENT, GOOD, WARM, ALARM = "#3b82f6", "#22c55e", "#f59e0b", "#ef4444"
+STYLE = """<style>
+.dk .widget-html-content, .dk-text {line-height: 1.4; min-width: 0; overflow-wrap: anywhere}
+.dk code, .dk pre {background: #8882; border-radius: 4px; font-size: .92em; color: inherit}
+.dk code {padding: 0 3px}
+.dk pre {padding: 8px; margin: 6px 0; white-space: pre-wrap; word-break: normal}
+.dk a {color: #3b82f6; text-decoration: underline}
+.dk summary {cursor: pointer; opacity: .8}
+.dk td {padding: 2px 16px 2px 0; text-align: left !important; vertical-align: top; font-size: 13px}
+.dk td:first-child {opacity: .7; min-width: 90px}
+.dk-small {opacity: .7; font-size: 12px; line-height: 1.35}
+.dk-notice {border-left: 3px solid; padding: 4px 8px; margin: 3px 0; white-space: pre-wrap; font-size: 12px}
+.dk-row {display: flex; flex-wrap: wrap; gap: 10px; margin: 6px 0}
+.dk-box {background: #8881; border-radius: 8px; padding: 8px 12px; box-sizing: border-box; min-width: 0}
+.dk-number {font-size: 21px; font-weight: 600; font-variant-numeric: tabular-nums; white-space: nowrap}
+.dk-frame {background: #8882; border-radius: 8px; margin-bottom: 3px; position: relative}
+.dk .dk-frame img {display: block; position: absolute; inset: 0; width: 100%; height: 100%; max-width: none; margin: 0;
+  padding: 0; border: 0; border-radius: 8px; background: none; object-fit: cover; cursor: zoom-in}
+.dk .dk-frame img:popover-open {position: fixed; margin: auto; height: auto; cursor: zoom-out;
+  width: min(var(--full), 96vw, 96vh * var(--shape)); aspect-ratio: var(--shape)}
+.dk-frame img::backdrop {background: #000c}
+.dk-scroll {flex-direction: column-reverse; max-height: 600px; overflow: hidden auto; border: solid #8884;
+  border-width: 1px 0}
+.dk-stale {visibility: hidden; position: absolute; inset: 0; animation: dk-appear 0s forwards; padding: 12px;
+  border: 1px solid #f59e0b; border-radius: 8px; background: var(--jp-layout-color1, Canvas)}
+@keyframes dk-appear {to {visibility: visible}}
+@keyframes dk-play {from {object-position: 0 0} to {object-position: 0 100%}}
+</style>"""
 
-
+# %% ../../nbs/lib/ui/html.ipynb #9a83471b
 def escape(text: object) -> str:
     "Dollars are wrapped too, or Jupyter would typeset what lies between two of them."
     return html.escape(str(text).encode(errors="replace").decode()).replace("$", "<span>$</span>")
 
 
-def scaled(picture: Image.Image, side: int) -> Image.Image:
-    "With its longer side at `side`. A tiny picture keeps its hard pixels."
-    factor = side / max(picture.size)
-    size = max(1, round(picture.width * factor)), max(1, round(picture.height * factor))
-    return picture.resize(size, Image.Resampling.NEAREST if factor >= 2 else Image.Resampling.LANCZOS)
+def prose(text: object) -> str:
+    return re.sub(r"`([^`\n]+)`", r"<code>\1</code>", escape(text))
+
+# %% ../../nbs/lib/ui/html.ipynb #7dc2ae61
+def small(markup: str) -> str:
+    return f'<div class="dk-small">{markup}</div>'
 
 
-def card(picture: Image.Image, *lines: str, side: int = 160, square: bool = False) -> str:
-    "A clip plays. With `square`, any shape takes the same room, so that a row of cards lines up."
-    buffer, (frames, rate) = io.BytesIO(), unrolled(picture)
-    first, *rest = (scaled(frame, side) for frame in frames)
-    kind = "webp" if rest else "png" if max(picture.size) <= 64 else "jpeg"
-    playing: dict[str, Any] = {"save_all": True, "append_images": rest, "duration": round(1000 / rate)} if rest else {}
-    first.save(buffer, kind, quality=90, **playing)
-    source = f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
-    frame = f"width:{side}px;height:{side}px;object-fit:contain;background:#8882" if square else "max-width:100%"
-    image = f'<img src="{source}" alt="" style="border-radius:6px;display:block;margin:0 0 4px;{frame}">'
-    return f'<div style="flex:0 1 {side}px;min-width:0">{image}{_small(lines)}</div>'
-
-
-def _small(lines: Iterable[str]) -> str:
-    return "".join(f'<div style="{MUTED};overflow-wrap:anywhere">{escape(line)}</div>' for line in lines)
-
-
-def pair(pictures: Mapping[str, Image.Image], *lines: str, side: int = 190) -> str:
-    "Labelled pictures that stay side by side, and shrink in a narrow window."
-    cards = "".join(card(picture, label, side=side) for label, picture in pictures.items())
-    box = f"flex:0 1 {len(pictures) * (side + 4)}px;min-width:0"
-    return f'<div style="{box}">{_small(lines)}<div style="display:flex;gap:4px;margin-top:2px">{cards}</div></div>'
-
-
-def row(cards: Iterable[str]) -> str:
-    return f'<div style="display:flex;flex-wrap:wrap;gap:10px 16px;margin:4px 0 10px">{"".join(cards)}</div>'
-
-
-def notice(text: str, error: bool = False, small: bool = False) -> str:
-    colour = "#ef4444" if error else "#f59e0b"
-    style = f"border-left:3px solid {colour};background:{colour}1a;padding:4px 8px;margin:3px 0;line-height:1.4"
-    style += ";white-space:pre-wrap;overflow-wrap:anywhere" + ";font-size:11px" * small
-    return f'<div style="{style}">{escape(text)}</div>'
+def notice(text: str, colour: str = WARM) -> str:
+    return f'<div class="dk-notice" style="border-color:{colour};background:{colour}1a">{prose(text)}</div>'
 
 
 def code(text: str) -> str:
-    style = "background:#8882;padding:8px;border-radius:6px;line-height:1.4;font-size:12px;white-space:pre-wrap"
-    style += ";word-break:normal;overflow-wrap:anywhere"
-    return f'<pre style="{style}">{escape(text)}</pre>'
+    return f"<pre>{escape(text)}</pre>"
 
 
-def table(rows: Iterable[Iterable[object]]) -> str:
+def table(rows: Iterable[Iterable[object]], show: Callable[[object], str] = escape) -> str:
     "The first column holds the labels."
-    cell = "padding:2px 16px 2px 0;text-align:left;line-height:1.4;vertical-align:top;overflow-wrap:anywhere"
-    label = f"{cell};opacity:.7;white-space:nowrap"
-    cells = (
-        "".join(f'<td style="{cell if i else label}">{escape(text)}</td>' for i, text in enumerate(row)) for row in rows
-    )
-    body = "".join(f'<tr style="background:none">{row}</tr>' for row in cells)
-    return f'<table style="margin:4px 0;font-size:13px;table-layout:auto">{body}</table>'
-
-# %% ../../nbs/lib/ui/html.ipynb #fabbf850
-def panel(*children: widgets.Widget) -> widgets.VBox:
-    return widgets.VBox(children, layout={"max_width": "830px"})
+    lines = ("".join(f"<td>{show(text)}</td>" for text in cells) for cells in rows)
+    body = "".join(f'<tr style="background:none">{cells}</tr>' for cells in lines)
+    return f'<table style="margin:4px 0;table-layout:auto">{body}</table>'
 
 
-def line(*children: widgets.Widget) -> widgets.HBox:
-    return widgets.HBox(children, layout={"flex_flow": "row wrap", "margin": "0 0 4px 0", "flex": "0 0 auto"})
+def row(parts: Iterable[str]) -> str:
+    return f'<div class="dk-row">{"".join(parts)}</div>'
 
 
-def button(text: str, action: Callable[[], object], **options: str) -> widgets.Button:
-    made = widgets.Button(description=text, layout={"width": "auto", "min_width": "80px"}, **options)
-    made.on_click(lambda _: action())
-    return made
+def standalone(markup: str) -> str:
+    "For an output that is no widget."
+    return f'{STYLE}<div class="dk dk-text">{markup}</div>'
+
+# %% ../../nbs/lib/ui/html.ipynb #c741274f
+TALLEST_WEBP = 16383
+FULL_SIZE = 'popover tabindex="0" onclick="this.togglePopover()"'
+IN_STEP = 'onanimationstart="this.getAnimations()[0].startTime = 0"'
 
 
-def chart_widget(png: bytes = b"") -> widgets.Image:
-    return widgets.Image(
-        value=png, format="png", layout={"width": "99%", "max_width": "800px", "display": None if png else "none"}
-    )
+def data_address(picture: Image.Image, kind: str) -> str:
+    buffer = io.BytesIO()
+    picture.save(buffer, kind, quality=88)
+    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def framed(picture: Image.Image, most: int = 2048) -> str:
+    "As wide as its place. `most` limits the pixels along a side."
+    frames, rate = unrolled(picture)
+    side = min(max(picture.size), most, TALLEST_WEBP // len(frames))
+    frames = [scaled(frame, side) for frame in frames]
+    width, height = frames[0].size
+    strip = Image.new("RGB", (width, height * len(frames)))
+    for index, frame in enumerate(frames):
+        strip.paste(frame, (0, index * height))
+    is_tiny = side <= 96
+    style = "image-rendering:pixelated;" if is_tiny else ""
+    kind = "png" if is_tiny else "jpeg"
+    if len(frames) > 1:
+        style += f"animation:dk-play {len(frames) / rate:.3f}s steps({len(frames)},jump-none) infinite"
+        kind = "webp"
+    image = f'<img src="{data_address(strip, kind)}" alt="" {FULL_SIZE} {IN_STEP} style="{style}">'
+    shape = f"--shape:{width / height:.4f};--full:{max(width, 512)}px;aspect-ratio:var(--shape)"
+    return f'<div class="dk-frame" style="{shape}">{image}</div>'
+
+
+def card(picture: Image.Image, *lines: str, most: int = 2048) -> str:
+    labels = "".join(small(escape(line)) for line in lines)
+    return f'<div style="min-width:0">{framed(picture, most)}{labels}</div>'
+
+
+def grid(cards: Sequence[str], side: int = 280) -> str:
+    "The cards share the width equally, up to `side` each."
+    columns = f"grid-template-columns:repeat(auto-fit,minmax(min(140px,100%),1fr));max-width:{len(cards) * side}px"
+    return f'<div class="dk-row" style="display:grid;{columns}">{"".join(cards)}</div>'

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['try_prompt', 'compare']
 
-# %% ../../nbs/lib/ui/playground.ipynb #f7c5efff
-from collections.abc import Callable
+# %% ../../nbs/lib/ui/playground.ipynb #9e98fdc8
+import threading
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,76 +15,133 @@ import ipywidgets as widgets
 from PIL import Image
 
 from diffusion_kit.config import about
+from diffusion_kit.data.images import load_image
+from diffusion_kit.errors import UserError, a_few
+from diffusion_kit.files import short_path
 from diffusion_kit.run import Run
-from diffusion_kit.ui.charts import training_chart
-from diffusion_kit.ui.html import button, chart_widget, line, notice, pair, panel, row, table
+from diffusion_kit.store.folder import RunFolder
+from diffusion_kit.store.previews import previews_of
+from diffusion_kit.text import typed_path
+from diffusion_kit.ui.charts import training_charts
+from diffusion_kit.ui.controls import button, explaining, line, on_enter, panel, pausable, show_if
+from diffusion_kit.ui.html import card, escape, grid, small, table
+from diffusion_kit.ui.steps import StepChoice
 
-# %% ../../nbs/lib/ui/playground.ipynb #54dce17a
+# %% ../../nbs/lib/ui/playground.ipynb #8622455e
 LABEL = {"style": {"description_width": "initial"}}
+ONE_AT_A_TIME = threading.Lock()
 
 
-def _playground(run: Run, draw: Callable[..., dict[str, Image.Image]], *more: widgets.Widget) -> list[widgets.Widget]:
-    config = run.config
-    prompt = widgets.Text(
-        next(iter(config.preview_prompts or []), ""), placeholder="a prompt", layout={"flex": "1 1 240px"}
-    )
-    seed = widgets.IntText(0, description="Seed", layout={"width": "110px", "margin": "2px 16px 2px 2px"}, **LABEL)
-    guidance = widgets.BoundedFloatText(
-        config.preview_guidance,
-        min=0,
-        max=30,
-        step=0.5,
-        description="Guidance",
-        layout={"width": "140px", "margin": "2px 16px 2px 2px"},
-        **LABEL,
-    )
-    result = widgets.HTML()
+class Playground:
+    def __init__(self, run: Run, draw: Callable[..., dict[str, Image.Image]], *more: widgets.Widget) -> None:
+        config, wide, narrow = run.config, {"flex": "1 1 240px"}, {"width": "130px", "margin": "2px 16px 2px 2px"}
+        self.run = run
+        self.draw = draw
+        self.is_editing = bool(config.reference_data)
+        self.prompt = widgets.Text(next(iter(config.preview_prompts or []), ""), placeholder="a prompt", layout=wide)
+        self.negative = widgets.Text(config.preview_negative_prompt or "", placeholder="what to avoid", layout=wide)
+        self.reference = widgets.Text(placeholder="the path of a picture to change; blank: the previews'", layout=wide)
+        show_if(self.reference, self.is_editing)
+        self.seed = widgets.IntText(0, description="Seed", layout=narrow, **LABEL)
+        self.guidance = widgets.BoundedFloatText(
+            config.preview_guidance, min=0, max=30, step=0.5, description="Guidance", layout=narrow, **LABEL
+        )
+        self.result = widgets.HTML()
+        self.go = pausable(button("Draw", self.click, button_style="primary"))
+        for text in (self.prompt, self.negative, self.reference):
+            on_enter(text, self.click)
+        texts = line(self.prompt, self.go), line(self.negative, self.reference)
+        self.parts = [*texts, line(self.seed, self.guidance, *more), self.result]
 
-    def click() -> None:
-        go.disabled, go.description = True, "Drawing…"
-        try:
-            pictures = draw(prompt=prompt.value, seed=seed.value, guidance=guidance.value)
-            side = min(384, max(192, *next(iter(pictures.values())).size))
-            result.value = row([pair(pictures, f"{prompt.value} · seed {seed.value}", side=side)])
-        except Exception as error:  # JupyterLab would hide a click's error in its log
-            result.value = notice(str(error), error=True)
-        finally:
-            go.disabled, go.description = False, "Draw"
+    def _before(self) -> Image.Image | None:
+        if not self.is_editing:
+            return None
+        shown = [preview.reference(0) for preview in previews_of(RunFolder(self.run.path)).values()]
+        if not (path := typed_path(self.reference.value) or next(iter(shown), None)):
+            raise UserError("Give the path of a picture to change.")
+        return load_image(Path(path).expanduser())
 
-    go = button("Draw", click, button_style="primary")
-    click()
-    return [line(prompt, go), line(seed, guidance, *more), result]
+    def click(self) -> None:
+        if self.go.disabled:
+            return
+        self.go.disabled, self.go.description = True, "Drawing…"
+        with ONE_AT_A_TIME, explaining(self.result):
+            prompt, seed, before = self.prompt.value.strip(), self.seed.value, self._before()
+            if not prompt:
+                raise UserError("The prompt is empty. Type what to draw.")
+            options = {"guidance": self.guidance.value, "negative_prompt": self.negative.value, "reference": before}
+            pictures = ({"before": before} if before else {}) | self.draw(prompt=prompt, seed=seed, **options)
+            side = min(420, max(256, *next(iter(pictures.values())).size))
+            cards = grid([card(picture, label) for label, picture in pictures.items()], side)
+            self.result.value = small(escape(f"{prompt} · seed {seed}")) + cards
+        self.go.disabled, self.go.description = False, "Draw"
 
-# %% ../../nbs/lib/ui/playground.ipynb #84a9ba70
+# %% ../../nbs/lib/ui/playground.ipynb #a7947047
 def try_prompt(run: Run) -> widgets.Widget:
     "Draw a prompt without and with what `run` has learned, at any strength and any kept step."
-    steps = run.kept_steps
-    strength = widgets.FloatSlider(
-        1, min=0, max=1.5, step=0.05, description="Strength", layout={"width": "260px"}, **LABEL
-    )
-    step = widgets.Dropdown(options=steps[::-1], description="Step", layout={"width": "130px"}, **LABEL)
+    choice = StepChoice(run)
+    strength = widgets.FloatSlider(1, min=0, max=1.5, step=0.05, description="Strength", **LABEL)
+    strength.layout.width = "260px"
+    waiting = small("The run is training. Draw pauses it for a moment, and works for any step that is kept by then.")
 
     def draw(**options: Any) -> dict[str, Image.Image]:
-        sides = {"without": 0.0, f"with: step {step.value}, strength {strength.value:g}": strength.value}
-        return {name: run.sample(**options, strength=amount, step=step.value)[0] for name, amount in sides.items()}
+        step = choice.step
+        sides = {"without": 0.0, f"with: step {step}, strength {strength.value:g}": strength.value}
+        return {name: run.sample(**options, strength=amount, step=step)[0] for name, amount in sides.items()}
 
-    return panel(*_playground(run, draw, strength, step))
+    def draw_first(is_live: bool) -> None:
+        if playground.result.value in ("", waiting):
+            playground.result.value = waiting if is_live else ""
+            if not is_live and (is_first or run.state == "finished"):  # a stopped run may be about to resume
+                playground.click()
 
+    playground = Playground(run, draw, strength, choice.widget)
+    is_first = run.state != "running"
+    choice.follow(draw_first)
+    return panel(*playground.parts)
 
-def compare(first: Run | str | Path, second: Run | str | Path) -> widgets.Widget:
-    "Two runs side by side: the settings that differ, their curves, and the same prompt from each."
-    runs = {name: run if isinstance(run, Run) else Run(run) for name, run in (("A", first), ("B", second))}
-    a, b = (dict(run.config) for run in runs.values())
-    shown = [
-        name
-        for name in a
-        if a[name] != b[name] and (name in ("model", "data", "steps") or about(name).on_resume == "fixed")
+# %% ../../nbs/lib/ui/playground.ipynb #689e96e4
+def differences(a: Run, b: Run) -> list[tuple[object, ...]]:
+    ours, theirs = dict(a.config), dict(b.config)
+    rows: list[tuple[object, ...]] = [
+        (name, *("unset" if side[name] is None else side[name] for side in (ours, theirs)))
+        for name in ours
+        if ours[name] != theirs[name] and (name in ("model", "data", "steps") or about(name).on_resume == "fixed")
     ]
-    rows = [("", *(f"{name}: {run.path.name}" for name, run in runs.items()))]
-    rows += [(name, *("unset" if side[name] is None else side[name] for side in (a, b))) for name in shown]
-    chart = chart_widget(training_chart({name: run.metrics for name, run in runs.items()}, max(a["steps"], b["steps"])))
+    taught = [{path: facts for *facts, path in RunFolder(run.path).identity().data} for run in (a, b)]
+
+    def role(path: str, config: dict[str, Any], listed: Mapping[str, object]) -> str:
+        if path not in listed:
+            return "left out"
+        return (config["captions"] or {}).get(path, "as its files had it then")
+
+    if taught[0].keys() & taught[1].keys():
+        paths = [path for path in sorted({*taught[0], *taught[1]}) if taught[0].get(path) != taught[1].get(path)]
+        rows += [(path, role(path, ours, taught[0]), role(path, theirs, taught[1])) for path in paths]
+    return rows
+
+# %% ../../nbs/lib/ui/playground.ipynb #5dcfda03
+def compare(
+    first: Run | str | Path,
+    second: Run | str | Path,
+    steps: tuple[int | None, int | None] = (None, None),  # a kept step of each; unset: the recommended, or the newest
+) -> widgets.Widget:
+    "Two runs side by side: the settings and pictures that differ, their curves, and the same prompt from each."
+    a, b = (run if isinstance(run, Run) else Run(run) for run in (first, second))
+    names = [a.path.name, b.path.name]
+    if names[0] == names[1]:
+        names = [f"{short_path(a.path)} (first)", f"{short_path(b.path)} (second)"]
+    choices = dict(zip(names, (StepChoice(a), StepChoice(b)), strict=True))
+    for (name, choice), step in zip(choices.items(), steps, strict=True):
+        if step is not None and step not in choice.run.kept_steps:
+            raise UserError(f"{name} has not kept step {step}. It has: {a_few(map(str, choice.run.kept_steps), 20)}.")
+        choice.widget.value = step or choice.widget.value
 
     def draw(**options: Any) -> dict[str, Image.Image]:
-        return {name: run.sample(**options)[0] for name, run in runs.items()}
+        return {f"{name}, step {c.step}": c.run.sample(**options, step=c.step)[0] for name, c in choices.items()}
 
-    return panel(widgets.HTML(table(rows)), chart, *_playground(runs["A"], draw))
+    metrics = {name: choice.run.metrics for name, choice in choices.items()}
+    facts = table([("", *names), *differences(a, b)]) + training_charts(metrics, max(a.step, b.step, 1))
+    playground = Playground(a, draw, *(choice.widget for choice in choices.values()))
+    playground.click()
+    return panel(widgets.HTML(facts), *playground.parts)

@@ -1,0 +1,133 @@
+"""Each family learns one picture, which the stock pipeline must then draw from noise.
+
+A falling loss would not catch a wrong sign, direction of time or latent scale. This does.
+"""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from checks import base_pipeline
+from helpers import go, quick, stock
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+from diffusion_kit import practice_path
+from diffusion_kit.data.clips import save_clip
+from diffusion_kit.data.images import to_tensor
+from diffusion_kit.data.prepared import prepared_tensors
+from diffusion_kit.practice.shapes import COLOURS, SUBJECT
+from diffusion_kit.training import batches
+from diffusion_kit.training.plan import make_plan
+
+pytestmark = pytest.mark.slow
+LORA = {"method": "lora", "targets": ["all-linear"], "rank": 32, "lr": 3e-3}
+WHOLE = {"method": "dreambooth", "train_text_encoder": False, "lr": 2e-3}
+WAYS = {
+    "practice-sd": WHOLE,
+    "practice-sd3": LORA,
+    "untrained-sdxl": WHOLE | {"steps": 600, "lr": 8e-3, "batch_size": 8},
+    "untrained-cogvideox": LORA | {"steps": 600, "lr": 6e-3, "frames": 9, "resolution": (32, 32)},
+    "untrained-flux2": LORA,
+    "untrained-zimage": LORA,
+}
+PROMPT = "a photo"
+
+
+def with_a_narrow_posterior(model):
+    "As a trained VAE has. A random one adds more noise to a latent than the clip puts in."
+    folder = shutil.copytree(practice_path(model), "narrow", dirs_exist_ok=True)
+    weights = load_file(file := Path(folder, "vae/diffusion_pytorch_model.safetensors"))
+    weights["encoder.conv_out.conv.bias"][4:] = -12
+    save_file({key: value.clone() for key, value in weights.items()}, file)
+    return folder
+
+
+def config_for(model, **changes):
+    picture, way = SUBJECT.draw(COLOURS["blue"]), WAYS[model]
+    Path("one").mkdir(exist_ok=True)
+    if "frames" in way:
+        model = with_a_narrow_posterior(model)
+        save_clip([picture.rotate(5 * turn) for turn in range(9)], 16, Path("one/a.mp4"))
+    else:
+        picture.save("one/a.png")
+    usual = {"data": "one", "prompt": PROMPT, "steps": 200, "batch_size": 4, "lr_schedule": "cosine", "buckets": False}
+    return quick(model=model, **usual | way | changes)
+
+
+@torch.no_grad()
+def errors(config, *pipes):
+    "Of what each pipeline draws, against the picture after a round trip through the stock VAE."
+    plan = make_plan(config)
+    family, (item, shape) = plan.method.family, plan.dataset.pool.entries[0]
+    vae = pipes[0].vae
+    pixels, _ = prepared_tensors(item, shape, plan.settings.fps, flip=False)
+    wanted = vae.decode(vae.encode(pixels[None]).latent_dist.mode()).sample.clamp(-1, 1) / 2 + 0.5
+    options = {"prompt": PROMPT, "width": 32, "height": 32, "num_inference_steps": 20, "output_type": "pt"}
+    options |= family.pipeline_arguments() | {"guidance_scale": 0 if "zimage" in config.model else 1}
+    for pipe in pipes:
+        drawn = torch.cat([pipe(generator=torch.manual_seed(seed), **options)[0] for seed in range(3)])
+        yield ((drawn.transpose(1, 2) if drawn.ndim == 5 else drawn) - wanted).square().mean().sqrt().item()
+
+
+def share_of_error_left(config):
+    before, after = errors(config, base_pipeline(config.model), stock(go(config)))
+    print(f"{config.model}: {after / before:.2f} of the untrained model's error")
+    return after / before
+
+
+@pytest.mark.parametrize("model", WAYS)
+def test_the_stock_pipeline_draws_what_was_learned(model):
+    assert share_of_error_left(config_for(model)) < 0.3
+
+
+FAULTS = {
+    "sign": lambda noised: noised._replace(target=-noised.target),
+    "time": lambda noised: noised._replace(timesteps=(999 - noised.timesteps).clamp(min=0)),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    "model", [m if m.endswith(("flux2", "zimage")) else pytest.param(m, marks=pytest.mark.long) for m in WAYS]
+)
+def test_a_wrong_convention_fails_that(model, fault, monkeypatch):
+    def faulty(*arguments, make=batches.make_batch):
+        batch = make(*arguments)
+        return batch._replace(noised=FAULTS[fault](batch.noised))
+
+    monkeypatch.setattr(batches, "make_batch", faulty)
+    assert share_of_error_left(config_for(model)) > 0.3
+
+
+def two_colours(seed, swapped=False):
+    "Red and blue squares, at random places on white."
+    colours = np.array([COLOURS["blue"], COLOURS["red"]][:: -1 if swapped else 1] + [COLOURS["white"]], np.uint8)
+    cells = np.random.default_rng(seed).integers(0, 3, (2, 2))
+    return Image.fromarray(colours[cells]).resize((64, 64), Image.Resampling.NEAREST)
+
+
+def test_an_edit_is_learned_and_carries_over_to_other_pictures():
+    seeds = list({two_colours(seed).tobytes(): seed for seed in range(200)}.values())
+    held, trained = seeds[:8], seeds[8:56]
+    for folder in ("before", "after"):
+        Path(folder).mkdir()
+        for seed in trained:
+            two_colours(seed, swapped=folder == "after").save(f"{folder}/{seed}.png")
+    pairs = {"data": "after", "reference_data": "before", "prompt": "swap the colours", "resolution": 64}
+    run = go(quick(model="untrained-flux2", steps=600, batch_size=4, lr_schedule="cosine", **LORA | pairs))
+    pipe, right = stock(run), []
+    options = {"prompt": pairs["prompt"], "num_inference_steps": 10, "guidance_scale": 1, "max_sequence_length": 32}
+    palette = torch.stack([to_tensor(Image.new("RGB", (1, 1), COLOURS[name])) for name in ("blue", "red", "white")])
+
+    def named(picture):
+        return (to_tensor(picture.reduce(32)) - palette).square().sum(1).argmin(0)
+
+    for seed in held:
+        drawn = pipe(image=two_colours(seed), generator=torch.manual_seed(seed), **options).images[0]
+        [ours] = run.sample(pairs["prompt"], reference=two_colours(seed), steps=10, guidance=1)
+        right += [named(picture) == named(two_colours(seed, swapped=True)) for picture in (drawn, ours)]
+    print(share := torch.stack(right).float().mean().item())
+    assert share >= 0.9

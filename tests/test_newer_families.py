@@ -1,0 +1,199 @@
+"""FLUX.2 klein and Z-Image, with the stock pipelines as the oracle."""
+
+import math
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from checks import base_pipeline, check_split
+from full_size_plans import planned
+from helpers import Loaded, assert_identical, dataset, distance, go, picture, quick, saved, stock, stop_at
+from safetensors.torch import load_file, save_file
+
+from diffusion_kit import UserError, check, practice_path
+from diffusion_kit.data.images import load_image
+from diffusion_kit.families.zimage import TURBO_ADAPTER, ZImage
+from diffusion_kit.planning.memory import Footprint
+from diffusion_kit.planning.placement import fits
+from diffusion_kit.randomness import generator
+from diffusion_kit.training.batches import losses
+from diffusion_kit.training.plan import make_plan
+
+MODELS = KLEIN, ZIMAGE = "untrained-flux2", "untrained-zimage"
+PROMPTS = ["a heart", "a photo of sks heart on a beach"]
+
+
+def first_call(model, action):
+    "The inputs and the answer of the first call of `model` during `action`."
+    seen = []
+    with model.register_forward_hook(lambda _, *call: seen.append(call), with_kwargs=True):
+        action()
+    args, kwargs, answer = seen[0]
+    return [*args, *(kwargs[name] for name in sorted(kwargs) if torch.is_tensor(kwargs[name]))], answer[0]
+
+
+def pairs(count=3, size=(64, 64)):
+    dataset(count, "after", [size], caption="swap the colours {}")
+    Path("before").mkdir()
+    for number in range(count):
+        picture(10 + number, size).save(f"before/{number}.jpg")
+    return {"model": KLEIN, "data": "after", "reference_data": "before", "resolution": size}
+
+
+@pytest.mark.parametrize("size", [(32, 32), (48, 24)])
+@pytest.mark.parametrize("model", MODELS)
+def test_the_denoiser_is_given_what_the_pipeline_gives_it(model, size):
+    loaded, pipe = Loaded(quick(model=model, resolution=size)), base_pipeline(model)
+    family, denoiser = loaded.family, loaded.components.denoiser
+    noisy = torch.randn(2, *family.noise_shape(size)[1:], generator=torch.manual_seed(0))
+    options = {"width": size[0], "height": size[1], "sigmas": [0.3], "num_inference_steps": 1, "guidance_scale": 0}
+    theirs, answer = first_call(
+        pipe.transformer, lambda: pipe(prompt=list(PROMPTS), latents=noisy, **options, **family.pipeline_arguments())
+    )
+    inputs = loaded.encodings.conditioning(PROMPTS) | family.extra_inputs([], size)
+    timesteps = pipe.scheduler.timesteps.expand(2)
+    ours, own_answer = first_call(denoiser, lambda: family.predict(denoiser, noisy, timesteps, inputs))
+    assert len(ours) == len(theirs) >= 3
+    for own, other in zip([*ours, own_answer], [*theirs, answer], strict=True):
+        is_shared = torch.is_tensor(own) and own.ndim < other.ndim  # positions, which the pipeline repeats
+        torch.testing.assert_close(own.expand_as(other) if is_shared else own, other, atol=1e-4, rtol=1e-4)
+
+
+def test_a_reference_is_given_as_the_pipeline_gives_it():
+    loaded, pipe = Loaded(quick(batch_size=1, **pairs(1, (96, 64)))), base_pipeline(KLEIN)
+    ours = loaded.given_to_denoiser()
+    options = {"prompt": "a", "num_inference_steps": 1, "max_sequence_length": 32, "guidance_scale": 1}
+    (_, states, ids, *_), _ = first_call(pipe.transformer, lambda: pipe(load_image("before/0.jpg"), **options))
+    torch.testing.assert_close(ours["hidden_states"][:, 96:], states[:, 96:], atol=1e-4, rtol=1e-4)
+    assert torch.equal(ours["img_ids"], ids[0])
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_preview_is_the_stock_pipelines_picture(model):
+    run = go(
+        quick(model=model, lr=0.01, preview_every=4, preview_prompts=["a heart"], preview_negative_prompt="a star")
+    )
+    noise = torch.randn(make_plan(run.config).method.family.noise_shape((32, 32)), generator=generator(0, "sample"))
+    exec(run.load_code().replace("pipe(prompt", "pipe(latents=noise, prompt"), names := {"noise": noise})
+    assert np.abs(np.asarray(names["image"], int) - np.asarray(load_image(run.previews[4][0]), int)).max() <= 1
+
+
+def test_kleins_shift_follows_the_size():
+    objective = Loaded(quick(model=KLEIN), attach=False).family.objective()
+    for side, mu in [(16, 0.5), (64, 1.15)]:
+        clean = torch.zeros(1, 16, side, side)
+        assert objective(clean, clean, torch.tensor([0.5])).timesteps == pytest.approx(1000 / (1 + math.exp(-mu)))
+
+
+@pytest.mark.parametrize(("model", "layers"), [(KLEIN, 12 + 2 * 2), (ZIMAGE, 2 * 7)])
+def test_the_targets_and_starting_from_a_lora(model, layers):
+    first = go(quick(model=model, lr=0.01))
+    weights = load_file(first.export().with_name("lora_comfy.safetensors"))
+    assert len(weights) == 2 * layers and not any("refiner" in key for key in weights)
+    save_file(
+        {key.replace("transformer.", "diffusion_model.", 1): value for key, value in weights.items()},
+        "start.safetensors",
+    )
+    second = go(quick(model=model, init_lora="start.safetensors", lr=1e-12, steps=1))
+    assert distance(load_file(second.export()), weights) < 1e-6
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_masks_a_prior_recomputing_and_four_bits_together(model):
+    dataset(2, sizes=[(32, 32), (64, 32)])
+    picture(5).save("photos/0-masklabel.png")
+    config = quick(model=model, data="photos", masked_loss=True, class_prompt="a heart", quantize=True, steps=2)
+    loaded = Loaded(config)
+    packed = [name for name, layer in loaded.components.denoiser.named_modules() if "4bit" in type(layer).__name__]
+    assert len([name for name in packed if name.endswith("base_layer")]) >= 14
+    check_split(config.replace(gradient_checkpointing=True), micro_batch=1)
+
+
+def test_packing_nothing_and_training_qwen_are_refused(monkeypatch):
+    with pytest.raises(UserError, match="`train_text_encoder` does not work"):
+        make_plan(quick(model=ZIMAGE, train_text_encoder=True))
+    monkeypatch.setattr(ZImage, "block_class", "NoSuchBlock")
+    with pytest.raises(UserError, match="finds no layer"):
+        make_plan(quick(model=ZIMAGE, quantize=True))
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_the_text_encoder_is_never_loaded_whole(model, loads):
+    go(quick(model=model, steps=1, preview_every=1))
+    assert "text_encoder" not in loads and "transformer" in loads
+
+
+def test_z_image_in_fp16_agrees_with_fp32_where_it_would_overflow(monkeypatch):
+    file = Path(shutil.copytree(practice_path(ZIMAGE), "large"), "transformer/diffusion_pytorch_model.safetensors")
+    gains = {"to_v.weight": 300, "to_out.0.weight": 600, "w1.weight": 30, "w3.weight": 300, "w2.weight": 230}
+    weights = load_file(file)
+    save_file({k: v * next((g for end, g in gains.items() if k.endswith(end)), 1) for k, v in weights.items()}, file)
+
+    def result(precision):
+        loaded = Loaded(quick(model="large", data=dataset(3), resolution=32, rank=4, precision=precision))
+        block, peaks = loaded.components.denoiser.layers[0], []
+        for branch in (block.attention, block.feed_forward):
+            branch.register_forward_hook(lambda _, __, output: peaks.append(output.abs().max().item()))
+        loss = losses(loaded.components, loaded.batch())
+        (loss.sum() * 1024).backward()  # as the loss scaler would
+        return loss.detach(), torch.cat([p.grad.flatten() for p in loaded.components.trainable().values()]), peaks
+
+    exact, half = result("fp32"), result("fp16")
+    assert exact[2][0] > 1e5 and exact[2][1] > 1e6, exact[2]
+    gaps = [((ours - wanted).norm() / wanted.norm()).item() for ours, wanted in zip(half[:2], exact[:2], strict=True)]
+    print(exact[2], gaps)
+    assert gaps[0] < 0.005 and gaps[1] < 0.03
+    monkeypatch.setattr(ZImage, "adapt", lambda *_: None)
+    assert not result("fp16")[0].isfinite().any()
+
+
+def test_turbos_adapter_is_trained_through_and_is_in_no_preview_or_export():
+    shutil.copytree(practice_path(ZIMAGE), "Z-Image-Turbo")
+    assert (
+        make_plan(quick(model="Z-Image-Turbo", data=dataset(2), resolution=32)).settings.training_adapter
+        == TURBO_ADAPTER
+    )
+    adapter = go(quick(model=ZIMAGE, lr=0.05, seed=1)).export()
+    config = quick(model=ZIMAGE, lr=0.01, preview_every=4)
+    plain, adapted = go(config), go(config.replace(out="adapted", training_adapter=adapter))
+    merged = go(quick(model=ZIMAGE, init_lora=adapter, steps=1))
+    assert adapted.metrics[0]["loss"] == pytest.approx(merged.metrics[0]["loss"], rel=1e-5)
+    assert adapted.metrics[0]["loss"] != pytest.approx(plain.metrics[0]["loss"], rel=1e-2)
+    assert adapted.previews[0][0].read_bytes() == plain.previews[0][0].read_bytes()
+    assert distance(load_file(adapted.export()), saved(adapted)) == 0
+    assert (
+        adapted.sample(adapted.config.preview_prompts[0])[0].tobytes() == load_image(adapted.previews[4][0]).tobytes()
+    )
+
+
+def test_pairs_split_resume_and_are_part_of_the_run():
+    config = quick(flip=True, preview_every=2, **pairs())
+    straight = check_split(config, micro_batch=2)
+    stopped = config.replace(out="stopped")
+    go(stopped, stop_at(3))
+    assert_identical(straight, go(stopped))
+    assert (straight.path / "previews/step-000004/before-01.png").exists() and stock(straight)
+    picture(99, (64, 64)).save("before/0.jpg")
+    with pytest.raises(UserError, match="before picture.*0.png"):
+        go(stopped.replace(steps=5))
+
+
+def test_unpaired_files_are_named():
+    settings = pairs()
+    Path("before/1.jpg").rename("before/spare.jpg")
+    report = check("after", reference_data="before", resolution=64, progress=False)
+    assert {(problem.path, problem.level) for problem in report.problems} == {
+        ("1.png", "error"),
+        ("spare.jpg", "warning"),
+    }
+    with pytest.raises(UserError, match="1.png: `reference_data` has no picture"):
+        make_plan(quick(**settings))
+
+
+@pytest.mark.parametrize("model", ["klein", "zimage"])
+def test_a_t4_fits(model):
+    plan = planned("T4", model)
+    print(plan.summary)
+    assert plan.settings.size == (1024, 1024) and fits(Footprint(plan.method), plan.placement)
