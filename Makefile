@@ -39,6 +39,7 @@ export: .venv/.dev
 	$(BIN)/ruff format -q
 	$(BIN)/nbdev-export
 	$(BIN)/python scripts/settings_page.py > docs/settings.md
+	$(BIN)/python scripts/translation_page.py > docs/coming-from.md
 
 bench: .venv/.dev
 	$(BIN)/python benchmarks/bench.py $(ARGS)

@@ -13,8 +13,8 @@ HEAD = """\
 Each setting is an argument of `Config`, a key in the flat TOML file, a flag of `diffusion-kit train` (with `-` for `_`)
 and a field of the form. Relative paths start from the working directory. A setting that the run has no use for is
 ignored with a warning. The last column says [what a resume allows](resuming.md#what-may-change):
-"may change", "may move"
-for files that must hold the same, or nothing.
+"may change",
+"may move" for files that must hold the same, or nothing.
 
 ```toml
 method = "lora"
@@ -28,7 +28,7 @@ TAIL = """
 Also: `resolution` is the model's own, and `buckets` is on unless it names both sides. `precision` is bf16 from CUDA
 capability 8, fp16 on older GPUs such as the T4, and fp32 elsewhere. `flip` and `train_text_encoder` are off
 where the table is blank. `token` is `<concept>`, `class_images` 100, `preview_every` a fifth
-of the steps, and `validate_every` a twentieth. `targets` and the previews' settings [follow the family](models.md),
+of the steps, and `validate_every` a twentieth. `targets`, some ranks and the previews [follow the family](models.md),
 and the ways to save memory [follow the device](performance.md#the-plan).
 
 These are customary values, and have not been tuned on the real models. The [practice models](practice.md) have presets

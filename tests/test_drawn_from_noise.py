@@ -58,14 +58,14 @@ def config_for(model, **changes):
 
 
 @torch.no_grad()
-def errors(config, *pipes):
+def errors(config, *pipes, steps=20):
     "Of what each pipeline draws, against the picture after a round trip through the stock VAE."
     plan = make_plan(config)
     family, (item, shape) = plan.method.family, plan.dataset.pool.entries[0]
     vae = pipes[0].vae
     pixels, _ = prepared_tensors(item, shape, plan.settings.fps, flip=False)
     wanted = vae.decode(vae.encode(pixels[None]).latent_dist.mode()).sample.clamp(-1, 1) / 2 + 0.5
-    options = {"prompt": PROMPT, "width": 32, "height": 32, "num_inference_steps": 20, "output_type": "pt"}
+    options = {"prompt": PROMPT, "width": 32, "height": 32, "num_inference_steps": steps, "output_type": "pt"}
     options |= family.pipeline_arguments() | {"guidance_scale": 0 if "zimage" in config.model else 1}
     for pipe in pipes:
         drawn = torch.cat([pipe(generator=torch.manual_seed(seed), **options)[0] for seed in range(3)])

@@ -79,6 +79,7 @@ def test_the_reference_lists_every_public_name_and_command():
     assert commands == set(re.findall(r"\| `diffusion-kit (\w+)", page))
 
 
-def test_the_settings_page_is_the_declaration():
-    made = subprocess.check_output([sys.executable, ROOT / "scripts/settings_page.py"], encoding="utf-8")
-    assert made == (ROOT / "docs/settings.md").read_text("utf-8"), "run `make export`"
+@pytest.mark.parametrize(("script", "page"), [("settings_page", "settings"), ("translation_page", "coming-from")])
+def test_a_made_page_is_up_to_date(script, page):
+    made = subprocess.check_output([sys.executable, ROOT / f"scripts/{script}.py"], encoding="utf-8")
+    assert made == (ROOT / f"docs/{page}.md").read_text("utf-8"), "run `make export`"

@@ -1,6 +1,6 @@
-"""Peak memory of an SD3.5-medium LoRA with the full T5, in fp16 at 256 px on the CPU, from loading to the export.
+"""Peak memory of a full-size LoRA with its whole text encoder, in fp16 at 256 px on the CPU, from loading to export.
 
-    python benchmarks/sd35_memory.py WORK_FOLDER
+    python benchmarks/peak_memory.py WORK_FOLDER sd35|klein
 
 Most CPUs have no fp16 arithmetic, and torch is then a hundred times slower. So each fp16 matrix product is done
 through fp32 here. All that is stored stays fp16, and the passing copies count against the peak.
@@ -30,11 +30,11 @@ class ThroughFp32(TorchDispatchMode):
         return answer.half() if torch.is_tensor(answer) else tuple(x.half() for x in answer)
 
 
-work = Path(sys.argv[1]).resolve()
-prepare(work, "sd35")
+work, model = Path(sys.argv[1]).resolve(), sys.argv[2]
+prepare(work, model)
 with tempfile.TemporaryDirectory(dir=work) as folder, ThroughFp32():
-    config = Config(model=work / "sd35", data=work / "data", resolution=256, precision="fp16", device="cpu", steps=2)
+    config = Config(model=work / model, data=work / "data", resolution=256, precision="fp16", device="cpu", steps=2)
     config = config.replace(preview_every=2, preview_steps=1, preview_prompts=[PROMPT])
     run = train(config.replace(out=f"{folder}/run", cache_dir=f"{folder}/cache"))
-    assert run.config.t5 and run.state == "finished" and list(run.previews) == [0, 2]
+    assert run.config.t5 is not False and run.state == "finished" and list(run.previews) == [0, 2]
 print(f"Peak: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.2f} GB (of 10⁹ bytes)")
