@@ -57,7 +57,7 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
         elif name == "resolution":
             options["nargs"] = "+"
         elif name == "data":
-            options["action"] = "append"
+            options |= {"nargs": "+", "action": "append"}
         add(flag, help=facts.help.replace("%", "%%"), **options)
         if "_" in name:
             add(f"--{name}", help=argparse.SUPPRESS, **options)

@@ -11,6 +11,7 @@ import json
 import os
 import shutil
 import sys
+import warnings
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
@@ -30,24 +31,36 @@ from diffusion_kit.text import typed_path
 STOPPED = 130
 
 
+def _data_and_config(given: list[list[str]], config: str | None) -> tuple[str | list[str], str | None]:
+    "`given` has the words after each `--data`. The config may be the last of them, as in `--data photos run.toml`."
+    for words in given:
+        last = Path(typed_path(words[-1])).expanduser()
+        if not config and len(words) > 1 and (last.suffix.lower() == ".toml" or (last / "run.json").exists()):
+            config = words.pop()
+    if len(given) > 1:
+        warnings.warn("Only the last --data counts. For several folders, write --data FIRST SECOND.", stacklevel=1)
+    return given[-1] if len(given[-1]) > 1 else given[-1][0], config
+
+
 def config_from(arguments: Namespace) -> Config:
     "A file, or a run's folder, with the flags on top."
     flags = {name: value for name, value in vars(arguments).items() if name in Config.model_fields}
+    file = arguments.config
     for name, words in flags.items():
         if name.endswith(("targets", "resolutions")):
             flags[name] = ",".join(words)
         elif name == "resolution":
             flags[name] = "x".join(words)
-        elif name == "data" and len(words) == 1:
-            flags[name] = words[0]
-    if not (flags or arguments.config):
+        elif name == "data":
+            flags[name], file = _data_and_config(words, file)
+    if not (flags or file):
         raise UserError(
             "Give a config file, or flags such as --model, --data and --prompt. To try things out: diffusion-kit demo"
         )
-    if not arguments.config:
+    if not file:
         return Config(**flags)
-    is_folder = Path(typed_path(arguments.config)).expanduser().is_dir()
-    return (Run(arguments.config).config if is_folder else Config.load(arguments.config)).replace(**flags)
+    is_folder = Path(typed_path(file)).expanduser().is_dir()
+    return (Run(file).config if is_folder else Config.load(file)).replace(**flags)
 
 # %% ../nbs/lib/commands.ipynb #d63dceb0
 def plan_command(arguments: Namespace) -> int:

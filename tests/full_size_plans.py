@@ -37,9 +37,10 @@ ROOT = tempfile.TemporaryDirectory()
 def _inputs(model):
     root = Path(ROOT.name)
     build(root / model, weights=False)
-    return root / model, clip(root / "a.mp4", range(200)) if model == "cogvideox" else dataset(
-        1, root / "photos", [(1024, 1024)]
-    )
+    if model == "cogvideox":
+        clip(root / "clips/a.mp4", range(200)).with_suffix(".txt").write_text("sks")
+        return root / model, root / "clips"
+    return root / model, dataset(1, root / "photos", [(1024, 1024)])
 
 
 def planned(device, model, method="lora", **changes):

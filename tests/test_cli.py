@@ -10,8 +10,21 @@ import pytest
 from helpers import CLI, assert_identical, cli, dataset, go, quick
 from PIL import Image
 
-from diffusion_kit import Run
-from diffusion_kit.cli import main
+from diffusion_kit import Config, Run
+from diffusion_kit.cli import main, make_parser
+from diffusion_kit.commands import config_from
+
+
+def test_data_takes_several_folders_and_is_still_overridden_by_a_later_flag():
+    def read(line):
+        return config_from(make_parser().parse_args(["train", *line.split()]))
+
+    Config(rank=2).save("run.toml")
+    assert read("--data a b") == Config(data=["a", "b"])
+    assert read("--data a run.toml") == Config(data="a", rank=2)
+    assert read("--data a b run.toml") == read("run.toml --data a b") == Config(data=["a", "b"], rank=2)
+    with pytest.warns(UserWarning, match="Only the last --data"):
+        assert read("--data a --data b") == Config(data="b")
 
 
 def test_a_file_and_flags_give_the_run_that_python_gives(capsys):
@@ -94,4 +107,4 @@ def test_notebooks_are_copied_and_never_overwritten():
     Path("mine").mkdir()
     Path("mine/dreambooth.ipynb").write_text("my edits")
     assert main(["notebooks", "mine"]) == 0
-    assert Path("mine/dreambooth.ipynb").read_text() == "my edits" and len(list(Path("mine").iterdir())) == 6
+    assert Path("mine/dreambooth.ipynb").read_text() == "my edits" and len(list(Path("mine").iterdir())) == 8

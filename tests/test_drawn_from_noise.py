@@ -25,13 +25,14 @@ from diffusion_kit.training.plan import make_plan
 pytestmark = pytest.mark.slow
 LORA = {"method": "lora", "targets": ["all-linear"], "rank": 32, "lr": 3e-3}
 WHOLE = {"method": "dreambooth", "train_text_encoder": False, "lr": 2e-3}
+FLOW = LORA | {"steps": 700, "timestep_sampling": "uniform"}
 WAYS = {
-    "practice-sd": WHOLE,
-    "practice-sd3": LORA,
-    "untrained-sdxl": WHOLE | {"steps": 600, "lr": 8e-3, "batch_size": 8},
-    "untrained-cogvideox": LORA | {"steps": 600, "lr": 6e-3, "frames": 9, "resolution": (32, 32)},
-    "untrained-flux2": LORA,
-    "untrained-zimage": LORA,
+    "practice-sd": WHOLE | {"steps": 400},
+    "practice-sd3": FLOW | {"steps": 500},
+    "untrained-sdxl": WHOLE | {"steps": 1200, "lr": 5e-3, "batch_size": 8},
+    "untrained-cogvideox": LORA | {"steps": 1500, "lr": 6e-3, "frames": 9, "resolution": (32, 32)},
+    "untrained-flux2": FLOW | {"lr": 6e-3},
+    "untrained-zimage": FLOW | {"lr": 6e-3},
 }
 PROMPT = "a photo"
 
@@ -53,12 +54,12 @@ def config_for(model, **changes):
         save_clip([picture.rotate(5 * turn) for turn in range(9)], 16, Path("one/a.mp4"))
     else:
         picture.save("one/a.png")
-    usual = {"data": "one", "prompt": PROMPT, "steps": 200, "batch_size": 4, "lr_schedule": "cosine", "buckets": False}
+    usual = {"data": "one", "prompt": PROMPT, "batch_size": 4, "lr_schedule": "cosine", "buckets": False}
     return quick(model=model, **usual | way | changes)
 
 
 @torch.no_grad()
-def errors(config, *pipes, steps=20):
+def errors(config, pipes, steps):
     "Of what each pipeline draws, against the picture after a round trip through the stock VAE."
     plan = make_plan(config)
     family, (item, shape) = plan.method.family, plan.dataset.pool.entries[0]
@@ -73,9 +74,12 @@ def errors(config, *pipes, steps=20):
 
 
 def share_of_error_left(config):
-    before, after = errors(config, base_pipeline(config.model), stock(go(config)))
-    print(f"{config.model}: {after / before:.2f} of the untrained model's error")
-    return after / before
+    "The worse of few sampling steps and many. Given many, a model of one picture recovers from a wrong timestep."
+    pipes = base_pipeline(config.model), stock(go(config))
+    few = 4 if config.model == "untrained-sdxl" else 1  # one step cannot draw with a model that predicts the noise
+    share = max(after / before for before, after in (errors(config, pipes, steps) for steps in (few, 50)))
+    print(f"{config.model}: {share:.2f} of the untrained model's error")
+    return share
 
 
 @pytest.mark.parametrize("model", WAYS)
