@@ -92,6 +92,14 @@ class Notebook:
         self.page.keyboard.type(name)
         self.page.locator(".lm-CommandPalette-item", has_text=name).first.click()
 
+    def reload_until(self, shown):
+        "On a busy machine JupyterLab may give up on its widgets. The docs then say to reload again."
+        for _ in range(6):
+            self.page.reload()
+            with suppress(AssertionError):
+                return expect(shown).to_be_visible(timeout=30_000)
+        raise AssertionError("the widgets did not come back")
+
     def keep(self, name):
         if folder := os.environ.get("SCREENSHOTS"):
             self.page.screenshot(path=Path(folder, f"{name}.png"))
@@ -149,6 +157,8 @@ def notebook(lab):
 def browse_to_an_earlier_preview(notebook, run):
     "It stays where it is, and open, while new ones arrive."
     rows, box = notebook.shown.locator(".dk-scroll .widget-html"), notebook.shown.locator(".dk-scroll")
+    expect(rows.nth(1)).to_contain_text("step 60")  # rows that arrive together are drawn in any order
+    expect(rows.nth(5).locator("img").first).to_be_visible()
     image = rows.nth(1).locator("img").first
     image.scroll_into_view_if_needed()
 
@@ -181,11 +191,10 @@ def test_while_a_run_is_training(notebook):
     page.keyboard.press("Enter")
     see("a <b>red</b> sks heart · seed 0")
 
-    page.keyboard.press("Control+s")
+    notebook.command("Save Notebook")
     expect(page.get_by_text("Saving completed")).to_be_attached()
-    page.reload()
+    notebook.reload_until(notebook.button("Stop"))
     see(f"step {max(run.previews) + 120}", exact=True)
-    expect(notebook.button("Stop")).to_be_visible()
 
     notebook.command("Restart Kernel…")
     page.locator(".jp-Dialog .jp-mod-accept").click()

@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/lib/ui/controls.ipynb #4d3e9508
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 from weakref import WeakSet
 
 import ipywidgets as widgets
@@ -74,3 +75,28 @@ def pause_until_cell_ends() -> None:
             each.description = label
 
     shell.events.register("post_run_cell", resume)
+
+# %% ../../nbs/lib/ui/controls.ipynb #4bb7b1ce
+class Alike:
+    "Makes widgets that share a layout and a style with the others of their kind and layout."
+
+    def __init__(self) -> None:
+        self.shared: dict[tuple[type, str], dict[str, Any]] = {}
+
+    def __call__(self, kind: type, layout: dict[str, str], **traits: Any) -> Any:
+        key = kind, str(layout)
+        made = kind(**self.shared.get(key, {"layout": layout}), **traits)
+        self.shared[key] = {name: getattr(made, name) for name in ("layout", "style") if made.has_trait(name)}
+        return made
+
+# %% ../../nbs/lib/ui/controls.ipynb #3b56f482
+def running_cell() -> str | None:
+    shell = get_ipython()
+    return getattr(shell, "parent_header", {}).get("metadata", {}).get("cellId")
+
+
+def close_all(widget: widgets.Widget) -> None:
+    parts = [getattr(widget, name) for name in ("layout", "style") if widget.has_trait(name)]
+    for part in [*getattr(widget, "children", ()), *parts]:
+        close_all(part)
+    widget.close()

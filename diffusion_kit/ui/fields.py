@@ -12,7 +12,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from diffusion_kit.config import Config, about
-from diffusion_kit.ui.controls import line
+from diffusion_kit.ui.controls import Alike, line
 from diffusion_kit.ui.html import ALARM, notice, prose, small
 from diffusion_kit.ui.state import as_typed, choices_of
 
@@ -64,20 +64,21 @@ def _in_words(name: str, value: Any) -> str:
 
 
 class SettingField:
-    def __init__(self, name: str, suggestions: Sequence[str] = ()) -> None:
+    def __init__(self, name: str, make: Alike, suggestions: Sequence[str] = ()) -> None:
         self.name = name
         layout = {"width": "auto", "margin": "0"}
         is_text = "str" in str(Config.model_fields[name].annotation) and name != "data"
         if choices_of(name):
-            self.input = widgets.Dropdown(options=self._options(None), layout=layout)
+            self.input = make(widgets.Dropdown, layout, options=self._options(None))
         elif suggestions:
-            self.input = widgets.Combobox(options=list(suggestions), continuous_update=False, layout=layout)
+            self.input = make(widgets.Combobox, layout, options=list(suggestions), continuous_update=False)
         else:
             kind = widgets.Textarea if name == "preview_prompts" else widgets.Text
-            self.input = kind(continuous_update=not is_text, layout=layout)
-        self.message = widgets.HTML(layout={"margin": "0"})
-        label = widgets.HTML(f"<b>{label_of(name)}</b>{small(f'<code>{name}</code>')}", layout={"flex": "0 0 180px"})
-        right = widgets.VBox([self.input, self.message], layout={"flex": "1 1 260px"})
+            self.input = make(kind, layout, continuous_update=not is_text)
+        self.message = make(widgets.HTML, {"margin": "0"})
+        words = f"<b>{label_of(name)}</b>{small(f'<code>{name}</code>')}"
+        label = make(widgets.HTML, {"flex": "0 0 180px"}, value=words)
+        right = make(widgets.VBox, {"flex": "1 1 260px"}, children=[self.input, self.message])
         self.widget = line(label, right)
         self.widget.layout.align_items = "flex-start"
         self.widget.layout.margin = "0 0 8px 0"

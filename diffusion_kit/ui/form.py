@@ -26,7 +26,7 @@ from diffusion_kit.methods.registry import METHODS
 from diffusion_kit.planning.settings import families_own_settings
 from diffusion_kit.practice.presets import PRACTICE_DATA, PRACTICE_MODELS, UNTRAINED
 from diffusion_kit.text import typed_path
-from diffusion_kit.ui.controls import button, explaining, line, panel, show_if
+from diffusion_kit.ui.controls import Alike, button, close_all, explaining, line, panel, running_cell, show_if
 from diffusion_kit.ui.fields import SettingField
 from diffusion_kit.ui.html import ACCENT, ALARM, code, notice, prose
 from diffusion_kit.ui.review import Review, Reviewer
@@ -56,6 +56,7 @@ class Shared:
     reviewer: Reviewer = field(default_factory=Reviewer)
     review: Review = field(default_factory=lambda: Review(Config()))
     followers: list[Callable[[], object]] = field(default_factory=list)
+    on_show: dict[str, widgets.Widget] = field(default_factory=dict)  # each cell's form
 
 
 BY_FILE: dict[Path, Shared] = {}
@@ -75,7 +76,8 @@ class Form:
         self._shared.reviewer.forget()
         self._is_showing = False
         models = [name for name in (state.practice_model, real_model) if name]
-        self._fields = {name: SettingField(name, models if name == "model" else ()) for name in state.names}
+        make = Alike()
+        self._fields = {name: SettingField(name, make, models if name == "model" else ()) for name in state.names}
         self._banner, self._said, self._python = widgets.HTML(), widgets.HTML(), widgets.HTML()
         self._toml = widgets.Text(f"{start.method}.toml", layout={"flex": "1 1 160px"})
         self._trial = button("Quick trial", state.toggle_trial)
@@ -160,4 +162,8 @@ class Form:
         self._state.load(self._state.start, "The settings are as the cell's code has them.")
 
     def _ipython_display_(self) -> None:
+        if cell := running_cell():
+            if (earlier := self._shared.on_show.get(cell)) not in (None, self._widget):
+                close_all(earlier)
+            self._shared.on_show[cell] = self._widget
         display(self._widget)
