@@ -219,6 +219,24 @@ def test_each_host_is_recognised(monkeypatch, tmp_path):
     assert host.host() == "Kaggle"
 
 
+def test_captions_are_offered_for_a_subject_and_not_for_an_edit():
+    for folder in ("before", "after"):
+        dataset(2, folder, caption=None)
+    form = Form(quick(model="untrained-flux2", data="after", prompt="make it grey"))
+    gallery = Gallery(form)
+    assert gallery._captioning.layout.display is None
+    type_in(form, "reference_data", "before")
+    assert gallery._captioning.layout.display == "none"
+
+
+def test_a_form_is_closed_when_its_cell_is_run_again(monkeypatch):
+    forms = [Form(START) for _ in range(3)]
+    for form, cell in zip(forms, "aba", strict=True):
+        monkeypatch.setattr("diffusion_kit.ui.form.running_cell", lambda cell=cell: cell)
+        form._ipython_display_()
+    assert [form._fields["steps"].input.comm is None for form in forms] == [True, False, False]
+
+
 def test_gallery_edits_train_as_edited_files_would_and_touch_nothing():
     dataset(3)
     Path("photos/bad.jpg").write_bytes(b"no picture")

@@ -122,7 +122,8 @@ class Gallery:
     def _uncaptioned(self) -> list[Item]:
         edits = self._shared.state.edits
         edited = {*edits["captions"], *edits["exclude"]}
-        items = [] if self._inspection.timing else self._inspection.items
+        is_edit = self._shared.review.config.reference_data  # its captions are instructions, not descriptions
+        items = [] if self._inspection.timing or is_edit else self._inspection.items
         return [item for item in items if not has_own_caption(item) and item.path not in edited]
 
     def _write_captions(self) -> None:

@@ -27,7 +27,8 @@ STYLE = """<style>
 .dk a {color: #3b82f6; text-decoration: underline}
 .dk summary {cursor: pointer; opacity: .8}
 .dk td {padding: 2px 16px 2px 0; text-align: left !important; vertical-align: top; font-size: 13px}
-.dk td:first-child {opacity: .7; min-width: 90px}
+.dk td {min-width: 90px}
+.dk td:first-child {opacity: .7}
 .dk-small {opacity: .7; font-size: 12px; line-height: 1.35}
 .dk-notice {border-left: 3px solid; padding: 4px 8px; margin: 3px 0; white-space: pre-wrap; font-size: 12px}
 .dk-row {display: flex; flex-wrap: wrap; gap: 10px; margin: 6px 0}
