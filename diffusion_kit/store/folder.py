@@ -127,12 +127,16 @@ class RunFolder:
     def claimed(self) -> Iterator[None]:
         with_retries(lambda: self.path.mkdir(parents=True, exist_ok=True), f"make the run folder {self.path}")
         lock = _lock_in(self.path)
-        try:
-            lock.acquire(timeout=1)  # a watcher may hold it for an instant
-        except Timeout:
-            raise UserError(
-                f"Another trainer is using {self.path}. Wait for it, stop it, or choose another `out`."
-            ) from None
+
+        def acquire() -> None:
+            try:
+                lock.acquire(timeout=1)  # a watcher may hold it for an instant
+            except Timeout:
+                raise UserError(
+                    f"Another trainer is using {self.path}. Wait for it, stop it, or choose another `out`."
+                ) from None
+
+        with_retries(acquire, f"write to {self.path}")
         try:
             for folder in (self.checkpoints, self.previews, self.path / SPARES):
                 sweep(folder, everyones=True)

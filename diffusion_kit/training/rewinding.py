@@ -8,9 +8,10 @@ __all__ = []
 # %% ../../nbs/lib/training/rewinding.ipynb #f0a54b76
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from diffusion_kit.errors import UserError
-from diffusion_kit.files import remove_folder
+from diffusion_kit.files import remove_folder, with_retries
 from diffusion_kit.settings import Settings
 from diffusion_kit.store.checkpoints import Checkpoint, newest_checkpoint
 from diffusion_kit.store.exports import exported_step, retire_export, unused_name
@@ -52,8 +53,7 @@ def rewind(
             )
     folder.record(config, identity)
     folder.log(checkpoint.metrics() if checkpoint else [], rewrite=True)
-    for step, path in by_step(folder.previews).items():
-        if step > done or not saved:
-            remove_folder(path)
-    remove_folder(folder.requests)
+    outdated = [path for step, path in by_step(folder.previews).items() if step > done or not saved]
+    for path in [*outdated, folder.requests]:
+        with_retries(partial(remove_folder, path), f"write to {folder.path}")
     return checkpoint
