@@ -35,6 +35,7 @@ prepare(work, model)
 with tempfile.TemporaryDirectory(dir=work) as folder, ThroughFp32():
     config = Config(model=work / model, data=work / "data", resolution=256, precision="fp16", device="cpu", steps=2)
     config = config.replace(preview_every=2, preview_steps=1, preview_prompts=[PROMPT])
+    config = config.replace(gradient_checkpointing=model == "klein")  # a machine with room would not choose it
     run = train(config.replace(out=f"{folder}/run", cache_dir=f"{folder}/cache"))
     assert run.config.t5 is not False and run.state == "finished" and list(run.previews) == [0, 2]
 print(f"Peak: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.2f} GB (of 10⁹ bytes)")
