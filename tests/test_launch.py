@@ -168,6 +168,9 @@ def test_what_cannot_work_is_refused_before_anything_starts(monkeypatch, loads):
     with pytest.raises(UserError, match="pip install deepspeed"):
         launch(quick(deepspeed="zero2"))
     monkeypatch.setattr(zero, "find_spec", lambda name: True)
+    Path("deepspeed-99.dist-info").mkdir()  # `make test` does not install it
+    Path("deepspeed-99.dist-info/METADATA").write_text("Name: deepspeed\nVersion: 99\n")
+    monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(UserError, match=r"C\+\+ compiler"):
         go(quick(deepspeed="ZeRO2_offload"))
