@@ -147,6 +147,8 @@ def notebook(lab):
         browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
         page = browser.new_page(viewport={"width": 1100, "height": 5600})
         page.set_default_timeout(120_000)
+        select = page.locator(".jp-Dialog", has_text="Select Kernel")  # if a cell is run before the kernel is there
+        page.add_locator_handler(select, lambda dialog: dialog.locator(".jp-mod-accept").click())
         page.goto(address)
         expect(page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")).to_be_attached()
         yield (notebook := Notebook(page))
@@ -191,7 +193,7 @@ def test_while_a_run_is_training(notebook):
     page.keyboard.press("Enter")
     see("a <b>red</b> sks heart · seed 0")
 
-    notebook.command("Save Notebook")
+    page.locator("[data-command='docmanager:save']").first.click()  # shortcuts do not work from inside a widget
     expect(page.get_by_text("Saving completed")).to_be_attached()
     notebook.reload_until(notebook.button("Stop"))
     see(f"step {max(run.previews) + 120}", exact=True)
