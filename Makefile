@@ -71,10 +71,11 @@ clean:
 	$(BIN)/pip install -e ".[$*]"
 	@touch $@
 
+# JupyterLab stands in for Colab's page, and needs the older front end to draw Colab's ipywidgets.
 .venv-colab/.made: tests/colab-constraints.txt
 	$(COLAB_PYTHON) -m venv .venv-colab
 	.venv-colab/bin/pip install "$(COLAB_TORCH)" || .venv-colab/bin/pip install "$(or $(TORCH),torch)"
-	.venv-colab/bin/pip install -r $< nbclient pytest
+	.venv-colab/bin/pip install -r $< nbclient pytest jupyterlab "jupyterlab_widgets<2"
 	@touch $@
 
 # The oldest libraries that exports are tested with. It takes the rest from .venv.
