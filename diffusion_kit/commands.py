@@ -22,7 +22,7 @@ from diffusion_kit.config import Config, about
 from diffusion_kit.data.cache_size import CACHE_KINDS, GIGABYTE, amount, cache_contents, trim_cache
 from diffusion_kit.data.items import Item, Problem, Report
 from diffusion_kit.errors import UserError, plural
-from diffusion_kit.files import cache_home, with_retries
+from diffusion_kit.files import RUN_MARKER, cache_home, with_retries
 from diffusion_kit.run import Run
 from diffusion_kit.runs import list_runs
 from diffusion_kit.text import typed_path
@@ -35,7 +35,7 @@ def _data_and_config(given: list[list[str]], config: str | None) -> tuple[str | 
     "`given` has the words after each `--data`. The config may be the last of them, as in `--data photos run.toml`."
     for words in given:
         last = Path(typed_path(words[-1])).expanduser()
-        if not config and len(words) > 1 and (last.suffix.lower() == ".toml" or (last / "run.json").exists()):
+        if not config and len(words) > 1 and (last.suffix.lower() == ".toml" or (last / RUN_MARKER).exists()):
             config = words.pop()
     if len(given) > 1:
         warnings.warn("Only the last --data counts. For several folders, write --data FIRST SECOND.", stacklevel=1)
