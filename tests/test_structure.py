@@ -118,8 +118,18 @@ def test_no_private_class_is_only_the_half_of_another():
     assert not [base for base in bases if base.startswith("_") and bases.count(base) == 1]
 
 
-def test_each_notebook_explains_first_and_shows_its_code_working():
+def role_of(cell):
+    text = "".join(cell["source"])
+    if cell["cell_type"] == "markdown":
+        return "explains"
+    if text.startswith("#|"):
+        return "defines" if re.search(r"^(def|class) ", text, re.MULTILINE) else None
+    return "shows" if cell["outputs"] else None
+
+
+def test_each_definition_is_explained_before_and_shown_after():
     for path in (ROOT / "nbs/lib").rglob("[!.]*.ipynb"):
-        cells = [(cell["cell_type"], "".join(cell["source"])) for cell in json.loads(path.read_bytes())["cells"]]
-        kinds = "".join("m" if kind == "markdown" else "x" if text.startswith("#|") else "s" for kind, text in cells)
-        assert kinds.startswith("m") and "s" in kinds[kinds.rindex("x") :], path
+        roles = " ".join(filter(None, map(role_of, json.loads(path.read_bytes())["cells"])))
+        around = roles.split("defines")
+        assert roles.startswith("explains") and all("explains" in before for before in around[:-1]), path
+        assert all("shows" in after for after in around[1:]), path

@@ -17,7 +17,7 @@ from diffusion_kit.loading.single_file import SingleFile, open_source
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.registry import METHODS, make_method, unused_by_method
-from diffusion_kit.practice.presets import PRACTICE_DATA, PRACTICE_MODELS, preset, subject_settings
+from diffusion_kit.practice.presets import DEFAULT_MODEL, PRACTICE_DATA, PRACTICE_MODELS, preset, subject_settings
 from diffusion_kit.settings import RUN_FORMAT, Settings
 
 # %% ../../nbs/lib/planning/settings.ipynb #341d3255
@@ -42,7 +42,7 @@ def read_request(config: Config) -> Config:
     if request.data is None and request.model not in (None, *PRACTICE_MODELS):
         raise UserError("Set `data` to a folder or a zip of your pictures.")
     subject = subject_settings(request.method, request.model)
-    request = request.replace(model=request.model or "practice-sd", data=request.data or subject["data"])
+    request = request.replace(model=request.model or DEFAULT_MODEL, data=request.data or subject["data"])
     return with_automatic(request, subject)
 
 # %% ../../nbs/lib/planning/settings.ipynb #747262f1

@@ -22,7 +22,8 @@ UNTRAINED: dict[str, dict[str, Any]] = {  # each with what it needs beside the s
     "untrained-flux2": {"resolution": 32, "max_sequence_length": 32, "rank": 16},
     "untrained-zimage": {"resolution": 32, "max_sequence_length": 64, "rank": 16},
 }
-PRACTICE_MODELS = ("practice-sd", "practice-sd3", *UNTRAINED)
+DEFAULT_MODEL = "practice-sd"
+PRACTICE_MODELS = (DEFAULT_MODEL, "practice-sd3", *UNTRAINED)
 PRACTICE_DATA = PRACTICE_SUBJECT, PRACTICE_CLIPS = "practice-subject", "practice-clips"
 
 # %% ../../nbs/lib/practice/presets.ipynb #811598f1

@@ -16,6 +16,7 @@ from diffusion_kit.config import Config
 from diffusion_kit.errors import UserError
 from diffusion_kit.files import short_path
 from diffusion_kit.loading.tokens import host
+from diffusion_kit.practice.presets import DEFAULT_MODEL
 from diffusion_kit.run import Run, in_notebook, show_dashboard
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.training.processes import start
@@ -42,7 +43,8 @@ def train_and_watch(config: Config) -> Run:
     "Train or resume, with the dashboard. In JupyterLab this returns once the run has begun; `run.wait()` waits for it."
     if run := live_run(config):
         where, theirs = short_path(run.path), run.config
-        if theirs.method != config.method or Path(str(theirs.model)).name != Path(config.model or "practice-sd").name:
+        is_same_model = Path(str(theirs.model)).name == Path(config.model or DEFAULT_MODEL).name
+        if theirs.method != config.method or not is_same_model:
             raise UserError(
                 f"Another run is training, in {where}. Stop it with Run({where!r}).stop(), or set another `device`."
             )
