@@ -79,6 +79,10 @@ def add_lora(
     require_targets(model, targets)
     alpha = rank if alpha is None else alpha
     settings = LoraConfig(r=rank, lora_alpha=alpha, target_modules=targets, use_dora=dora, init_lora_weights="gaussian")
+    # peft goes by the ends of names, so for the layer "0" it would also take a norm that is called "1.0".
+    ends = tuple(f".{target}" for target in targets)
+    namesakes = {name: getattr(layer, "weight", None) for name, layer in model.named_modules() if name.endswith(ends)}
+    settings.exclude_modules = [name for name, weight in namesakes.items() if weight is None or weight.ndim < 2] or None
     model.requires_grad_(False)
     if isinstance(model, PeftAdapterMixin):  # a diffusers model, whose own adapter methods then work
         model.add_adapter(settings)

@@ -8,7 +8,7 @@ __all__ = ['StepResult', 'Step']
 # %% ../nbs/lib/step.ipynb #2bfc7f27
 import math
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -18,6 +18,7 @@ from accelerate.scheduler import AcceleratedScheduler
 from torch import Tensor, nn
 
 from diffusion_kit.errors import UserError, warn
+from diffusion_kit.functions import outer_values
 from diffusion_kit.update.passes import LossFn, Passes, cut
 from diffusion_kit.update.plain import PlainBackend
 from diffusion_kit.update.replay import Replay
@@ -48,6 +49,18 @@ class _Window:
     count: int = 0
     loss_sum: Tensor | int = 0
     calls: list[tuple[LossFn, Passes]] = field(default_factory=list)  # kept only if an overflow may need them again
+    read: list[dict[str, Any]] = field(default_factory=list)  # the variables around each earlier call's function
+
+    def can_repeat(self) -> bool:
+        for (loss_fn, _), before in zip(self.calls, self.read, strict=False):
+            for name, value in outer_values(loss_fn).items():
+                if isinstance(value, Tensor | Mapping | list | tuple) and value is not before.get(name):
+                    warn(
+                        f"An update overflowed and is skipped. It cannot be done again, since `{name}` has changed. "
+                        "Give `loss_fn` all of its batch through `samples`."
+                    )
+                    return False
+        return True
 
 # %% ../nbs/lib/step.ipynb #1297cad2
 class Step:
@@ -76,6 +89,7 @@ class Step:
         self._scheduler = scheduler.scheduler if isinstance(scheduler, AcceleratedScheduler) else scheduler
         self._after_update = list(after_update)
         self._window: _Window | None = None
+        self._counted = 0  # by `accumulate`, at the last call
         self._backend: PlainBackend | ZeroBackend
         needs_scaler = False
         if kind == "DEEPSPEED":
@@ -109,6 +123,8 @@ class Step:
                 raise
             if ends:
                 return self._finish(window, passes, scale, lr)
+            if window.calls:
+                window.read.append(outer_values(loss_fn))
             self._window = window
             return StepResult(loss_sum.item() / passes.count, math.nan, math.nan, lr, 0, False, ended_update=False)
         finally:
@@ -119,7 +135,8 @@ class Step:
         accelerator = self._accelerator
         if not accelerator:
             return True
-        if accelerator.step:  # `accumulate` has counted a call
+        counted, self._counted = self._counted, accelerator.step
+        if accelerator.step not in (0, counted):  # `accumulate` has counted this call
             return accelerator.sync_gradients
         if accelerator.gradient_accumulation_steps > 1 and not accelerator.gradient_state.end_of_dataloader:
             warnings.warn(
@@ -154,6 +171,9 @@ class Step:
             divisor = scale.value * window.count / window.guess
             outcome = self._backend.finish(cast(Tensor, window.loss_sum), divisor, last.measure)
             if outcome.is_finite or not math.isfinite(outcome.loss_sum) or not scale.lower():
+                break
+            if not window.can_repeat():
+                scale.keep()
                 break
             calls, window = window.calls, self._begin(window.count, ends=True)
             for loss_fn, passes in calls:

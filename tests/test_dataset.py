@@ -78,6 +78,26 @@ def test_the_cache_is_keyed_by_content():
     assert count == 3
 
 
+def test_an_edited_encoding_function_encodes_anew():
+    pictures, encoder = ImageDataset(dataset(1), 32), nn.Conv2d(3, 1, 1)
+    pictures.cache("out", lambda pixels: encoder(pixels), encoder)
+    unscaled = pictures[0]["out"]
+    pictures.cache("out", lambda pixels: encoder(pixels) * 0.5, encoder)
+    assert torch.equal(pictures[0]["out"], unscaled * 0.5)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_another_sampler_gets_new_seeds_each_epoch_or_a_warning(workers):
+    pictures, seeds = ImageDataset(dataset(3), 32), []
+    with pytest.warns(UserWarning, match="set_epoch"):
+        next(iter(DataLoader(pictures)))
+    loader = DataLoader(pictures, 3, num_workers=workers, persistent_workers=bool(workers))
+    for epoch in (0, 1, 0):
+        pictures.set_epoch(epoch)
+        seeds += [batch["seed"].tolist() for batch in loader]
+    assert seeds[0] == seeds[2] and len({*seeds[0], *seeds[1]}) == 6
+
+
 def test_it_gives_what_the_trainer_trains_on():
     folder = dataset(3, sizes=SIZES)
     mask = Image.new("L", (32, 32))

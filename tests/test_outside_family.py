@@ -1,5 +1,6 @@
 """A family registered from outside the package trains with no other change."""
 
+import importlib
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ from helpers import Loaded, assert_identical, dataset, go, quick, stop_at
 from outside_family import PixelFamily, build
 from PIL import Image
 
-from diffusion_kit import UserError
+from diffusion_kit import UserError, launch
 from diffusion_kit.families.registry import FAMILIES, register_family
 
 
@@ -28,6 +29,18 @@ def config():
 def test_captions_of_different_lengths_share_a_batch(config):
     lengths = Loaded(config.replace(buckets=False)).given_to_denoiser(count=3)["encoder_attention_mask"].sum(1)
     assert sorted(lengths.tolist()) == [7, 7, 13]
+
+
+@pytest.mark.slow
+def test_it_follows_a_run_into_other_processes(config, monkeypatch):
+    "Its module imports from another folder of `sys.path`."
+    Path("mine").mkdir()
+    Path("mine/my_family.py").write_text("import outside_family\nclass Mine(outside_family.PixelFamily): ...")
+    monkeypatch.syspath_prepend("mine")
+    register_family(importlib.import_module("my_family").Mine)
+    run = launch(config)
+    run.wait()
+    assert run.state == "finished", run.error
 
 
 @pytest.mark.parametrize("method", ["lora", "dreambooth"])

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,7 +10,7 @@ import pytest
 import torch
 from accelerate import Accelerator
 from checks import base_pipeline, no_complaints, outputs
-from helpers import distance, go, on_two_processes, quick, saved, stop_at
+from helpers import dataset, distance, go, on_two_processes, quick, saved, stop_at
 from own_loop import ARRANGEMENTS, run_cell
 from safetensors.torch import load_file
 from test_step import flat, losses, setting
@@ -18,6 +19,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from diffusion_kit import UserError, save_lora, train
 from diffusion_kit.ema import EMA
+from diffusion_kit.functions import function_digest
 from diffusion_kit.lora import add_lora
 from diffusion_kit.step import Step
 
@@ -78,6 +80,63 @@ def test_outside_accumulate_each_call_is_an_update_and_says_so():
     step = stepper(model, accelerator=Accelerator(cpu=True, gradient_accumulation_steps=4))
     with pytest.warns(UserWarning, match="accelerator.accumulate"):
         assert step(samples, losses(model)).updated
+
+
+def test_leaving_accumulate_in_mid_update_does_not_stop_the_updates():
+    model, samples = setting()
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=4)
+    step = stepper(model, accelerator=accelerator)
+    with accelerator.accumulate(model):
+        assert not step(samples, losses(model)).updated
+    with pytest.warns(UserWarning, match="accelerator.accumulate"):
+        assert step(samples, losses(model)).updated
+
+
+def test_an_overflow_is_not_repeated_against_a_later_batchs_targets():
+    model, samples = setting(4)
+    accelerator, before = Accelerator(cpu=True, gradient_accumulation_steps=2), flat(model)
+    step = stepper(model, accelerator=accelerator, scaler=torch.amp.GradScaler("cpu", 2.0**22))
+
+    def loss_fn(rows):
+        with torch.autocast("cpu", torch.float16):
+            return (model(rows).float() - targets).square().mean(1)
+
+    with pytest.warns(UserWarning, match="`targets` has changed"):
+        for rows in samples.split(2):
+            targets = -rows
+            with accelerator.accumulate(model):
+                result = step(rows, loss_fn)
+    assert result.ended_update and not result.updated and torch.equal(flat(model), before)
+    assert step.state_dict()["scaler"]["scale"] < 2.0**22
+
+
+@pytest.mark.slow
+def test_a_prepared_loaders_last_round_counts_each_sample_once():
+    dataset(5)
+    on_two_processes("last_round.py")
+
+
+def test_all_linear_leaves_a_namesake_alone():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 4)))
+    add_lora(model, "all-linear", rank=2)
+    assert [name.partition(".lora_A")[0] for name in model.state_dict() if "lora_A" in name] == ["0", "1.1"]
+
+
+def test_a_function_is_known_by_what_it_computes():
+    calls = 0
+
+    def counted(a, b, kind="l1"):
+        nonlocal calls
+        calls += 1
+
+    def through(function):
+        return lambda a, b: function(a, b)
+
+    functions = [lambda a, b: (a - b) ** 2, lambda a, b: (a + b) ** 2, counted, partial(counted, kind="l2")]
+    functions += [through(nn.functional.l1_loss), through(nn.functional.mse_loss), nn.L1Loss(), nn.MSELoss()]
+    digests = list(map(function_digest, functions))
+    counted(0, 0)
+    assert len(set(digests)) == len(functions) and function_digest(counted) == digests[2]
 
 
 @pytest.mark.parametrize("count", [2, 5])

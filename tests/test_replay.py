@@ -10,7 +10,7 @@ from cuda_on_cpu import imitate_graphs
 from helpers import CASES, METHODS, assert_identical, dataset, denoiser, full, go, of_case, quick, stop_at
 from torch import nn
 
-from diffusion_kit import Run
+from diffusion_kit import Run, train
 from diffusion_kit.families.base import Family
 from diffusion_kit.families.sd3 import StableDiffusion3
 from diffusion_kit.step import Step
@@ -141,6 +141,22 @@ def test_a_callback_may_replace_weights_and_drop_gradients(method, device):
                 p.data = p.data * 0.9
 
     assert check_replayed(quick(method, steps=7, batch_size=1), device, meddle) > 0
+
+
+def test_a_callback_may_change_the_adapters_strength(device):
+    def weaken(trainer):
+        if trainer.step == 4:
+            denoiser(trainer).set_adapters("default", 0.5)
+
+    assert check_replayed(quick(steps=8), device, weaken) == 4
+
+
+@pytest.mark.parametrize("asked", [None, True])
+def test_a_loss_of_ones_own_is_replayed_only_when_asked(asked, device):
+    with warnings.catch_warnings(action="ignore"):
+        run = train(quick(device=device, replay=asked), loss=lambda a, b, _: (a - b).abs(), progress=False)
+    assert status(run)["replays"] == (2 if asked else 0)
+    assert any("your loss" in note for note in status(run)["notes"]) != bool(asked)
 
 
 def test_too_many_shapes(device, monkeypatch):

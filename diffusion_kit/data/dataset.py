@@ -34,6 +34,7 @@ from diffusion_kit.data.sources import Search, Source, find_items
 from diffusion_kit.data.trigger import UNUSED_PROMPT, captions_of, find_trigger, trigger_problems, uses_prompt
 from diffusion_kit.errors import UserError, warn
 from diffusion_kit.files import cache_home
+from diffusion_kit.functions import function_digest
 from diffusion_kit.randomness import chooser
 from diffusion_kit.text import CaptionLines
 
@@ -51,6 +52,7 @@ class ShapeBatches(Sampler[list[int]]):
         self.seed = seed
         self.start = start
         self.steps = steps
+        self.loop_length = 0  # of the loop that began last: by its end, `len` is that of the next
         counts: Counter[Shape] = Counter()
         for item, shape in pool.entries:
             counts[shape] += item.repeats
@@ -79,17 +81,17 @@ class ShapeBatches(Sampler[list[int]]):
         )
 
     def __iter__(self) -> Iterator[list[int]]:
-        count = len(self)
+        self.loop_length = count = len(self)
         epoch, skipped = divmod(self.start, self.epoch_length)
         if self.steps is None:  # the next loop gets the next epoch
             self.start += count
         yield from islice(chain.from_iterable(map(self._epoch, itertools.count(epoch))), skipped, skipped + count)
 
 # %% ../../nbs/lib/data/dataset.ipynb #35c0e536
-def _encoder_key(model: str | nn.Module) -> str:
+def _encoder_key(model: str | nn.Module, encode: Callable[[Any], Tensor]) -> str:
     if isinstance(model, str):
         return model
-    hasher = hashlib.sha256(repr(getattr(model, "config", "")).encode())
+    hasher = hashlib.sha256(f"{getattr(model, 'config', '')!r} {function_digest(encode)}".encode())
     for tensor in model.state_dict().values():
         hasher.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
     return hasher.hexdigest()
@@ -147,14 +149,28 @@ class ImageDataset(Dataset[dict[str, Any]]):
         self._cache = Cache(cache_home(cache_dir))
         self._cached: dict[str, tuple[str, str]] = {}  # by name: what is encoded, and the encoder's key
         self._has_pixels = True
+        self._epoch = torch.tensor(-1).share_memory_()  # so that workers that persist see it change
 
     def __len__(self) -> int:
         "Pictures times their repeats."
         return self._ends[-1]
 
+    def set_epoch(self, epoch: int) -> None:
+        "Without `batches`, this gives each epoch its own flips, captions and seeds. A prepared loader calls it."
+        self._epoch.fill_(epoch)
+
+    def __getitems__(self, indices: list[int]) -> list[dict[str, Any]]:
+        "What a `DataLoader` calls."
+        if self._epoch < 0 and not hasattr(indices[0], "address"):
+            warn(
+                "Every epoch will have the same flips, captions and seeds. "
+                "Use `batch_sampler=dataset.batches(...)`, or call `dataset.set_epoch(n)` before each epoch."
+            )
+        return [self[index] for index in indices]
+
     def __getitem__(self, index: int) -> dict[str, Any]:
         place = range(len(self))[index]
-        address = getattr(index, "address", None) or (place,)
+        address = getattr(index, "address", None) or (max(0, int(self._epoch)) * len(self) + place,)
         sample = self._pool.draw(bisect_right(self._ends, place), *address)
         values: dict[str, Any] = {"caption": sample.caption, "seed": int(chooser(*address, "seed").random() * 2**53)}
         if self._has_pixels or self._masks:
@@ -189,7 +205,7 @@ class ImageDataset(Dataset[dict[str, Any]]):
         "Encode now whatever the cache lacks, for every flip or caption variant."
         if of not in ("pixel_values", "caption"):
             raise UserError(f'`of` cannot be {of!r}. Choose "pixel_values" or "caption".')
-        self._cached[name] = of, _encoder_key(model)
+        self._cached[name] = of, _encoder_key(model, encode)
         self._has_pixels &= keep_pixels
         samples = [Sample(*view, caption="") for view in self._pool.views()]
         if of == "caption":

@@ -39,6 +39,6 @@ def family_class(source: ModelSource) -> type[Family]:
         known = "; ".join(family.title for family in FAMILIES.values())
         raise UserError(
             f"{source.location} is a {pipeline}, which cannot be trained here. "
-            f"Choose one that starts from text, of: {known}."
+            f"Choose one that starts from text, of: {known}. A family of your own needs `register_family` first."
         )
     return FAMILIES[pipeline]

@@ -6,12 +6,10 @@
 __all__ = []
 
 # %% ../../nbs/lib/planning/identity.ipynb #b9686922
-import inspect
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +19,8 @@ from diffusion_kit.data.choices import without_marks
 from diffusion_kit.data.items import Item
 from diffusion_kit.data.trigger import uses_prompt
 from diffusion_kit.errors import UserError, a_few
-from diffusion_kit.files import RUN_MARKER, digest, file_digest
+from diffusion_kit.files import RUN_MARKER, file_digest
+from diffusion_kit.functions import function_digest
 from diffusion_kit.methods.base import Method
 from diffusion_kit.objectives import Loss
 from diffusion_kit.planning.dataset import trigger_of
@@ -32,20 +31,8 @@ from diffusion_kit.store.identity import Identity, Listing, default_name, listin
 
 # %% ../../nbs/lib/planning/identity.ipynb #5e65f14f
 def loss_identity(loss: Any) -> str:
-    values: list[Any] = []
-    while isinstance(loss, partial):
-        values += [*loss.args, *loss.keywords.values()]
-        loss = loss.func
-    if not inspect.isroutine(loss):  # an object that can be called
-        values += vars(loss).values()
-        loss = getattr(loss, "forward", loss.__call__)
-    names: list[str] = []
-    if code := getattr(loss, "__code__", None):
-        names += code.co_names
-        outer = inspect.getclosurevars(loss)
-        values += [*code.co_consts, *(loss.__defaults__ or ()), *outer.nonlocals.values(), *outer.globals.values()]
-    numbers = sorted({float(value) for value in values if isinstance(value, int | float)})
-    return f"{loss.__name__}:{digest([sorted(names), numbers])[:8]}"
+    inner = getattr(loss, "func", loss)  # of a `partial`
+    return f"{getattr(inner, '__name__', type(inner).__name__)}:{function_digest(loss)}"
 
 # %% ../../nbs/lib/planning/identity.ipynb #30fd63f5
 class SavedRun(NamedTuple):

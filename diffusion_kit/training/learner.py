@@ -113,6 +113,8 @@ class Learner:
             self.components.compile()
         self.engine = self._make_engine()
         self.replay = Replay(self.components.live, note) if placement.replay else None
+        if self.replay and loss and settings.replay is None:
+            self.replay.give_up("a replay would freeze any Python value that your loss reads; `replay = true` insists")
         self.optimizer = self.engine.optimizer.optimizer
         self.optimizer.register_step_pre_hook(lambda *_: setattr(self, "is_consistent", False))
         self.step = self.engine.make_step(

@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/lib/training/processes.ipynb #c024adcd
-import inspect
 import json
 import os
 import signal
@@ -40,14 +39,15 @@ from diffusion_kit.training.progress_bar import ProgressBar
 from diffusion_kit.training.supervisor import LOOPBACK, Failure
 
 # %% ../../nbs/lib/training/processes.ipynb #1d26eb8c
-def _import_root(family: type[Family]) -> Path:
-    "The folder from which a family's module is imported."
+def _import_path(family: type[Family]) -> list[Path]:
+    "Where the package is imported from and, for a family from outside it, all that this process imports from."
     if family.__module__ == "__main__" or "<locals>" in family.__qualname__:
         raise UserError(
             f"Other processes cannot see {family.__name__}. Put it at the top level of a module, and import that."
         )
-    file = Path(inspect.getfile(family))
-    return file.parents[family.__module__.count(".") + (file.stem == "__init__")]
+    if family.__module__.startswith("diffusion_kit."):
+        return [ASSETS.parents[1]]
+    return [ASSETS.parents[1], *(Path(entry).absolute() for entry in sys.path)]
 
 
 def _environment(processes: int, device: torch.device, family: type[Family]) -> dict[str, str]:
@@ -57,7 +57,7 @@ def _environment(processes: int, device: torch.device, family: type[Family]) -> 
         usual |= {"NCCL_P2P_DISABLE": "1", "NCCL_IB_DISABLE": "1"}  # as `accelerate launch` does for these cards
     if token := get_token():  # only the kernel can read a Colab secret
         usual["HF_TOKEN"] = token
-    homes = dict.fromkeys([ASSETS.parents[1], _import_root(family)])  # a kernel may have found these by its own path
+    homes = dict.fromkeys(_import_path(family))  # a kernel may have found these by its own path
     paths = [os.environ.get("PYTHONPATH"), *(str(home) for home in homes if not home.name.endswith("-packages"))]
     own = {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
     return usual | dict(os.environ) | own

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
@@ -28,10 +29,11 @@ class ModelWatch:
     "Notices what a recording would miss. It is asked on every update, so it lists what to look at only once."
 
     def __init__(self, model: nn.Module) -> None:
-        self.model = model
+        self.layers = list(model.modules())
+        self.adapted = [layer for layer in self.layers if isinstance(layer, LoraLayer)]
         self.tensors = [*model.parameters(), *model.buffers()]
         self.learning = [p for p in model.parameters() if p.requires_grad]
-        self.tables = [getattr(layer, f"_{table}") for layer in model.modules() for table in HOOK_TABLES]
+        self.tables = [getattr(layer, f"_{table}") for layer in self.layers for table in HOOK_TABLES]
         self.tables += [getattr(nn.modules.module, f"_global_{table}") for table in HOOK_TABLES]
 
     def has_own_hooks(self) -> bool:
@@ -44,7 +46,12 @@ class ModelWatch:
 
     def state(self) -> tuple[object, ...]:
         "A recording holds only while this stays the same."
-        return self.model.training, [*map(Tensor.data_ptr, self.tensors)], [p.requires_grad for p in self.learning]
+        return (
+            [layer.training for layer in self.layers],
+            [*map(Tensor.data_ptr, self.tensors)],
+            [p.requires_grad for p in self.learning],
+            [(*a.scaling.values(), *a.active_adapters, a.disable_adapters, a.merged) for a in self.adapted],
+        )
 
 # %% ../../nbs/lib/update/replay.ipynb #08c0ede2
 def can_record(device: torch.device) -> bool:
@@ -124,7 +131,10 @@ class Replay:
             return work(inputs)
         key = name, str(tree), *((leaf.shape, leaf.dtype) if torch.is_tensor(leaf) else leaf for leaf in leaves)
         if key not in self.seen and len(self.seen) >= MOST_SHAPES:
-            self._note_once(f"Passes come in over {MOST_SHAPES} shapes or kinds, so the later ones are not replayed.")
+            advice = " Each text counts as a kind: give tensors only." if str in map(type, leaves) else ""
+            self._note_once(
+                f"Passes come in over {MOST_SHAPES} shapes or kinds, so the later ones are not replayed.{advice}"
+            )
             return work(inputs)
         self.seen[key] = self.seen.get(key, 0) + 1
         with torch.cuda.device(self.device):

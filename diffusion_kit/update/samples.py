@@ -37,6 +37,8 @@ def _sliced_column(name: Any, column: Any, part: slice, count: int) -> Any:
         return column
     if isinstance(column, list | tuple) and all(getattr(inner, "shape", None) == (count,) for inner in column):
         return [inner[part] for inner in column]
+    if len(column) != count and all(isinstance(inner, list | tuple) and len(inner) == count for inner in column):
+        return [inner[part] for inner in column]  # each sample had a list of texts
     if len(column) != count:
         raise UserError(
             f"The batch has {count} samples, and its {name!r} has {len(column)}. Give it one entry a sample."

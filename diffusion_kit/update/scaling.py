@@ -13,7 +13,7 @@ LOWEST_SCALE = 2.0**-10  # a gradient that still overflows here was never finite
 
 
 class LossScale:
-    "The scale during one update. Nothing is written back unless the update succeeds."
+    "The scale during one update. Nothing is written back unless it is kept."
 
     def __init__(self, scaler: torch.amp.GradScaler) -> None:
         self.scaler = scaler

@@ -13,9 +13,10 @@ import uuid
 from typing import Any
 
 import torch
-from accelerate.data_loader import BatchSamplerShard
+from accelerate.data_loader import BatchSamplerShard, SkipBatchSampler
 from torch import Tensor
 
+from diffusion_kit.errors import warn
 from diffusion_kit.update.passes import share_of
 from diffusion_kit.update.samples import sample_count
 
@@ -24,7 +25,7 @@ class _Fingerprinter(pickle.Pickler):
     def persistent_id(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return None
-        numbers = value.detach().flatten().float()
+        numbers = value.detach().flatten().float().nan_to_num(0.5, 1.5, -1.5)  # one NaN would hide all the others
         weights = torch.arange(len(numbers), device=numbers.device).cos()
         return f"{tuple(value.shape)} {(numbers @ weights).item()}"
 
@@ -42,14 +43,23 @@ def batch_fingerprint(samples: Any) -> int:
 def _real_count(loader: Any, counts: list[int]) -> int:
     "Of a last round in which the processes were given `counts` samples."
     shard = getattr(loader, "batch_sampler", None)
+    shard = shard.batch_sampler if isinstance(shard, SkipBatchSampler) else shard
     left = loader.remainder
     if isinstance(shard, BatchSamplerShard):
         if shard.drop_last:
             left = 0
         elif shard.batch_size is None:  # batches of any length: whole ones are repeated
-            left = sum(counts[: shard.total_length % len(counts)])
+            batches = getattr(shard.batch_sampler, "loop_length", None) or shard.total_length
+            left = sum(counts[: batches % len(counts)])
         elif hasattr(shard.batch_sampler, "sampler"):  # which need not be as long as the dataset
-            left = len(shard.batch_sampler.sampler) % loader.total_batch_size
+            shares = 1 if shard.split_batches else len(counts)
+            left = len(shard.batch_sampler.sampler) % (shard.batch_size * shares)
+            if left and sum(counts) not in (left, shard.batch_size * shares):
+                warn(
+                    "The loader's `collate_fn` changes the number of rows, so the samples that fill up its last round "
+                    "cannot be told apart, and count twice. Give the loader `drop_last=True`."
+                )
+                left = 0
     return left if left > 0 else sum(counts)
 
 # %% ../../nbs/lib/update/sharing.ipynb #685480b0
