@@ -135,6 +135,38 @@ def test_any_one_write_may_fail(made, subtests, monkeypatch):
             check_nothing_is_lost(carry_on(config), made)
 
 
+def test_the_only_checkpoint_outlives_its_torn_log():
+    run = go(CONFIG.replace(keep_checkpoints=1))
+    (run.path / "checkpoints/step-000002/metrics.json").write_text("")
+    steps = []
+    go(CONFIG.replace(keep_checkpoints=1, steps=3), lambda trainer: steps.append(trainer.step))
+    assert steps == [3]
+
+
+def test_previewed_weights_outlive_the_only_checkpoint():
+    config = CONFIG.replace(keep_checkpoints=1, steps=4)
+    run = go(config, stop_at(3))
+    second = load_file(run.export(2))
+    shutil.rmtree(run.path / "exports")
+    (run.path / "checkpoints/step-000003/checkpoint.json").write_text("")
+    with pytest.warns(UserWarning, match="checkpoint.json"):
+        go(config, stop_at(1))
+    assert distance(load_file(run.path / "exports/preview-step-000002/pytorch_lora_weights.safetensors"), second) == 0
+
+
+@pytest.mark.parametrize("name", ["export.json", "pytorch_lora_weights.safetensors"])
+def test_a_torn_export_with_no_checkpoint_is_named_and_made_from_a_preview(name):
+    run = go(CONFIG)
+    weights = saved(run)
+    shutil.rmtree(run.path / "checkpoints")
+    (run.path / "export" / name).write_text("")
+    with pytest.warns(UserWarning, match=f"{name} is missing or damaged"):
+        assert distance(load_file(run.export()), weights) == 0
+    shutil.rmtree(run.path / "previews"), shutil.rmtree(run.path / "exports")
+    with pytest.raises(UserError, match=f"{name} is missing or damaged"):
+        run.export()
+
+
 def test_a_mended_export_is_the_one_that_is_kept():
     config = quick("dreambooth", data=dataset(1), steps=1, keep_checkpoints=1)
     run = go(config)

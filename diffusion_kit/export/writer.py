@@ -32,6 +32,7 @@ from diffusion_kit.store.exports import (
     kept_steps,
     retire_export,
     set_aside,
+    torn_file,
     write_manifest,
 )
 from diffusion_kit.store.folder import RunFolder, by_step, step_name
@@ -83,13 +84,24 @@ def saved_method(run: RunFolder) -> Method:
     return method
 
 # %% ../../nbs/lib/export/writer.ipynb #db60deb9
+def _export_without_checkpoint(run: RunFolder, ema: bool) -> Path:
+    "People delete checkpoints to make room. A preview's weights or an earlier export may be left."
+    torn = run.export.exists() and torn_file(run.export)
+    cause = f"{run.path} has no checkpoint to export" + (f", and {torn} is missing or damaged." if torn else ".")
+    if not (kept := kept_steps(run)):
+        raise UserError(f"{cause} {'Put it back, or train again.' if torn else 'Let it train first.'}")
+    found = export_step(run, kept[-1], ema)
+    warn(f"{cause} This is step {kept[-1]}, the newest that was kept.")
+    return found
+
+
 def export_newest(run: RunFolder, ema: bool = True) -> Path:
     has_average = run.settings().ema
     newest = max([*by_step(run.checkpoints), exported_step(run.export)])
     if found := existing_export(run.export, newest, ema and has_average):
         return found
     if not (checkpoint := newest_checkpoint(run.checkpoints, warn)):
-        raise UserError(f"{run.path} has no checkpoint to export. Let it train first.")
+        return _export_without_checkpoint(run, ema)
     if run.is_live or (has_average and not ema):
         return export_step(run, checkpoint.step, ema)
     return export_result(saved_method(run), run, checkpoint.step)

@@ -11,6 +11,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,10 +28,11 @@ from diffusion_kit.files import (
     remove_folder,
     require_format,
     with_retries,
+    write_file,
     write_folder,
 )
 from diffusion_kit.loading.weights import Shards
-from diffusion_kit.store.folder import Metrics, by_step, step_name
+from diffusion_kit.store.folder import Metrics, RunFolder, by_step, step_name
 
 # %% ../../nbs/lib/store/checkpoints.ipynb #eb96d681
 CHECKPOINT_FORMAT = 1
@@ -106,6 +108,7 @@ class Checkpoint:
             if manifest.pop("checksum") != digest(manifest):
                 raise ValueError
             require_format(manifest["format"], CHECKPOINT_FORMAT, self.path)
+            self._mend_metrics(manifest["step"], manifest["files"]["metrics.json"])
             for name, checksum in manifest["files"].items():
                 if file_digest(self.path / name) != checksum:
                     raise ValueError
@@ -115,6 +118,17 @@ class Checkpoint:
             message = f"The checkpoint {self.path} is damaged: {name} is missing or has changed."
             raise DamagedCheckpoint(message) from None
         return manifest
+
+    def _mend_metrics(self, step: int, checksum: str) -> None:
+        "The run's log holds the same lines, so a torn copy need not cost the weights."
+        file = self.path / "metrics.json"
+        if file.exists() and file_digest(file) == checksum:
+            return
+        with suppress(OSError, ValueError):
+            lines = RunFolder(self.path.parent.parent).metrics_file.read_bytes().splitlines()
+            content = json.dumps([json.loads(line) for line in lines[:step]]).encode()
+            if hashlib.sha256(content).hexdigest() == checksum:
+                write_file(file, content)
 
     def metrics(self) -> list[Metrics]:
         return json.loads((self.path / "metrics.json").read_bytes())

@@ -22,7 +22,7 @@ from PIL import Image
 from diffusion_kit.data.clips import load_sample, save_sample
 from diffusion_kit.data.images import load_image, save_png
 from diffusion_kit.errors import UserError
-from diffusion_kit.files import explained, json_bytes, read_json, write_file
+from diffusion_kit.files import explained, json_bytes, read_json, with_retries, write_file
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.store.previews import PreviewFolder
 from diffusion_kit.store.status import read_progress
@@ -54,12 +54,16 @@ def takes_drawings(run: RunFolder) -> bool:
 def ask(run: RunFolder, drawing: Drawing) -> list[Image.Image]:
     "Nothing, if the trainer ended first."
     folder = run.requests / f"draw-{uuid.uuid4().hex[:8]}"
-    folder.mkdir(parents=True)
-    try:
+
+    def write() -> None:
+        folder.mkdir(parents=True, exist_ok=True)
         if drawing.reference:
             save_png(drawing.reference, folder / REFERENCE)
         wish = drawing._asdict() | {"export": str(drawing.export), "reference": bool(drawing.reference)}
         write_file(folder / ASKED, json_bytes(wish))
+
+    try:
+        with_retries(write, "ask the run for pictures")
         while (folder / ASKED).exists() and run.is_live:
             time.sleep(0.1)
         if (folder / ASKED).exists():

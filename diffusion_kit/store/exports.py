@@ -36,17 +36,26 @@ def write_manifest(folder: Path, step: int, averaged: bool, artifact: str) -> No
     )
 
 
-def whole_export(folder: Path) -> dict[str, Any]:
-    "Its manifest; or nothing, if there is no export or it is torn."
-    manifest = read_json(folder / MANIFEST)
+def torn_file(folder: Path) -> Path | None:
+    "The first of an export's files that is missing or damaged."
+    file = folder / MANIFEST
+    manifest = read_json(file)
     require_format(manifest.get("format", EXPORT_FORMAT), EXPORT_FORMAT, folder)
     with suppress(OSError, KeyError, ValueError):
         for file in (folder / manifest["artifact"]).rglob("*.json"):
             json.loads(file.read_bytes())
-        has_sizes = all((folder / name).stat().st_size == size for name, size in manifest["sizes"].items())
-        if has_sizes and all(end_digest(folder / name) == end for name, end in manifest.get("ends", {}).items()):
-            return manifest
-    return {}
+        for name, size in manifest["sizes"].items():
+            file = folder / name
+            end = manifest.get("ends", {}).get(name)
+            if file.stat().st_size != size or (end and end_digest(file) != end):
+                return file
+        return None
+    return file
+
+
+def whole_export(folder: Path) -> dict[str, Any]:
+    "Its manifest; or nothing, if there is no export or it is torn."
+    return {} if torn_file(folder) else read_json(folder / MANIFEST)
 
 
 def exported_step(folder: Path) -> int:

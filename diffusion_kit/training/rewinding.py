@@ -17,6 +17,7 @@ from diffusion_kit.store.checkpoints import Checkpoint, newest_checkpoint
 from diffusion_kit.store.exports import exported_step, retire_export, unused_name
 from diffusion_kit.store.folder import RunFolder, by_step
 from diffusion_kit.store.identity import Identity
+from diffusion_kit.store.previews import previews_of
 
 # %% ../../nbs/lib/training/rewinding.ipynb #cf839d8b
 def _set_aside_later_exports(folder: RunFolder, done: int, old_steps: int) -> None:
@@ -25,6 +26,13 @@ def _set_aside_later_exports(folder: RunFolder, done: int, old_steps: int) -> No
     for step, path in by_step(folder.exports).items():
         if step > done:
             path.rename(unused_name(path.with_name(f"{path.name}-of-{old_steps}")))
+
+# %% ../../nbs/lib/training/rewinding.ipynb #9ec43b9f
+def _rescue_previews(folder: RunFolder, done: int) -> None:
+    for step, preview in previews_of(folder).items():
+        if step > done and preview.has_weights:
+            folder.exports.mkdir(exist_ok=True)
+            preview.path.rename(unused_name(folder.exports / f"preview-{preview.path.name}"))
 
 # %% ../../nbs/lib/training/rewinding.ipynb #6de36709
 def rewind(
@@ -39,8 +47,11 @@ def rewind(
             f"{config.out} has already done {reached} updates, more than `steps` = {config.steps}. Raise `steps`, "
             "export a kept step with `Run(out).export(step=...)`, or choose another `out`."
         )
-    if exported_step(folder.export) and not checkpoint:
+    starts_again = folder.export.exists() and not checkpoint
+    if starts_again:
         note("This run has no checkpoint left, so it trains again from the start. Its export is kept.")
+    if starts_again or any(folder.checkpoints.glob("*.damaged")):
+        with_retries(partial(_rescue_previews, folder, done), f"write to {folder.path}")
     if saved and saved.steps != config.steps and config.lr_schedule != "constant":
         _set_aside_later_exports(folder, done, saved.steps)
         if done > config.warmup_steps:
