@@ -2,8 +2,11 @@
 
 import math
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
+import diffusers
 import numpy as np
 import pytest
 import torch
@@ -15,11 +18,13 @@ from safetensors.torch import load_file, save_file
 from diffusion_kit import UserError, check, practice_path
 from diffusion_kit.data.images import load_image
 from diffusion_kit.families.zimage import TURBO_ADAPTER, ZImage
+from diffusion_kit.methods.lora_files import _layers_by_spelling, read_lora
 from diffusion_kit.planning.memory import Footprint
 from diffusion_kit.planning.placement import fits
 from diffusion_kit.randomness import generator
 from diffusion_kit.training.batches import losses
 from diffusion_kit.training.plan import make_plan
+from diffusion_kit.training.preparing import encode_texts
 
 MODELS = KLEIN, ZIMAGE = "untrained-flux2", "untrained-zimage"
 PROMPTS = ["a heart", "a photo of sks heart on a beach"]
@@ -80,10 +85,11 @@ def test_a_preview_is_the_stock_pipelines_picture(model):
     assert np.abs(np.asarray(names["image"], int) - np.asarray(load_image(run.previews[4][0]), int)).max() <= 1
 
 
-def test_kleins_shift_follows_the_size():
-    objective = Loaded(quick(model=KLEIN), attach=False).family.objective()
+@pytest.mark.parametrize(("model", "patch"), [(KLEIN, 1), (ZIMAGE, 2)])
+def test_the_shift_follows_the_size(model, patch):
+    objective = Loaded(quick(model=model), attach=False).family.objective()
     for side, mu in [(16, 0.5), (64, 1.15)]:
-        clean = torch.zeros(1, 16, side, side)
+        clean = torch.zeros(1, 16, side * patch, side * patch)
         assert objective(clean, clean, torch.tensor([0.5])).timesteps == pytest.approx(1000 / (1 + math.exp(-mu)))
 
 
@@ -98,6 +104,86 @@ def test_the_targets_and_starting_from_a_lora(model, layers):
     )
     second = go(quick(model=model, init_lora="start.safetensors", lr=1e-12, steps=1))
     assert distance(load_file(second.export()), weights) < 1e-6
+
+
+KLEIN_ORIGINALS = [
+    *(
+        f"double_blocks.0.{stream}_{end}"
+        for stream in ("img", "txt")
+        for end in ("attn.qkv", "attn.proj", "mlp.0", "mlp.2")
+    ),
+    *(f"single_blocks.{block}.linear{number}" for block in (0, 1) for number in (1, 2)),
+]
+
+
+@pytest.mark.parametrize("is_kohya", [False, True])
+@pytest.mark.parametrize(
+    ("model", "names"),
+    [
+        (KLEIN, KLEIN_ORIGINALS),
+        (ZIMAGE, [f"layers.0.attention.{end}" for end in ("qkv", "out")] + ["layers.1.feed_forward.w2"]),
+    ],
+)
+def test_a_lora_under_the_original_names_is_read_as_diffusers_reads_it(model, names, is_kohya):
+    family = Loaded(quick(model=model), attach=False).family
+    layers, tensors = _layers_by_spelling(family), {}
+    for name in names:
+        fused = layers[name.replace(".", "_")]
+        shapes = {"A": (2, fused[0].shape[1]), "B": (sum(layer.shape[0] for layer in fused), 2)}
+        tensors |= {(name, side): torch.randn(shape, generator=generator(name, side)) for side, shape in shapes.items()}
+    plain = {f"diffusion_model.{name}.lora_{side}.weight": value for (name, side), value in tensors.items()}
+    sides = {"A": "down", "B": "up"}
+    kohya = {f"lora_unet_{n.replace('.', '_')}.lora_{sides[side]}.weight": v for (n, side), v in tensors.items()}
+    save_file(kohya if is_kohya else plain, "start.safetensors")
+    ours = {
+        f"transformer.{layer}.lora_{side}.weight": value
+        for layer, pair in read_lora(Path("start.safetensors"), family)["transformer"].items()
+        for side, value in zip("AB", pair, strict=True)
+    }
+    if model == KLEIN:
+        theirs = diffusers.Flux2KleinPipeline.lora_state_dict(plain)
+    else:  # diffusers' LoRA loader does not split these. Its converter of whole models splits them as q, k, v.
+        theirs = {}
+        for (name, side), value in tensors.items():
+            parts = [name.replace("qkv", f"to_{part}") for part in "qkv"] if "qkv" in name else [name]
+            for part, piece in zip(parts, value.chunk(len(parts)) if side == "B" else [value] * 3, strict=False):
+                theirs[f"transformer.{part.replace('.out', '.to_out.0')}.lora_{side}.weight"] = piece
+    assert ours.keys() == theirs.keys() and distance(ours, theirs) == 0
+
+
+@pytest.mark.parametrize(
+    ("folder", "is_turbo"),
+    [("models--a--Z-Image-Turbo/snapshots/1", True), ("z_image_de_turbo", False), ("turbo-tests/Z-Image", False)],
+)
+def test_turbo_is_known_by_its_name(folder, is_turbo):
+    shutil.copytree(practice_path(ZIMAGE), folder)
+    assert bool(make_plan(quick(model=folder, data=dataset(1), resolution=32)).settings.training_adapter) == is_turbo
+
+
+def test_files_that_would_fail_late_are_refused_in_the_plan():
+    with pytest.raises(UserError, match="gone.safetensors"):
+        make_plan(quick(model=ZIMAGE, training_adapter="gone.safetensors"))
+    save_file({"model.diffusion_model.cap_embedder.0.weight": torch.zeros(1)}, "z.safetensors")
+    with pytest.raises(UserError, match="Z-Image, give the hub's name"):
+        make_plan(quick(model="z.safetensors", base_model=ZIMAGE, data=dataset(1)))
+
+
+def test_dreambooth_keeps_the_encoders_tensor_names():
+    file = Path(shutil.copytree(practice_path(ZIMAGE), "base"), "text_encoder/model.safetensors")
+    weights = {f"model.{key.removeprefix('model.')}": value for key, value in load_file(file).items()}
+    save_file(weights, file)
+    run = go(quick("dreambooth", model="base", data=dataset(1), resolution=32, steps=1))
+    assert load_file(run.export() / "text_encoder/model.safetensors").keys() == weights.keys()
+
+
+def test_a_process_encodes_only_its_share_of_the_captions(monkeypatch):
+    encodings, read = Loaded(quick(model=ZIMAGE), attach=False).encodings, []
+    encoder = encodings.family.text_encoders["text_encoder"]
+    tokenize = encoder.tokenize
+    monkeypatch.setattr(encoder, "tokenize", lambda texts: read.extend(texts) or tokenize(texts))
+    second_of_two = SimpleNamespace(rank=1, size=2, local_rank=1, local_size=2, together=nullcontext)
+    encode_texts(encodings, ["text_encoder"], "abcdef", SimpleNamespace(report=lambda *_: None), second_of_two)
+    assert read == ["b", "d", "f"]
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -175,6 +261,10 @@ def test_pairs_split_resume_and_are_part_of_the_run():
     go(stopped, stop_at(3))
     assert_identical(straight, go(stopped))
     assert (straight.path / "previews/step-000004/before-01.png").exists() and stock(straight)
+    names = {"load_image": load_image}
+    exec(straight.load_code().replace("before = None", "before = load_image('before/0.jpg').resize((128, 128))"), names)
+    edited = straight.sample(names["prompt"], reference='"before/0.jpg" ')[0]
+    assert names["image"].size == edited.size == (64, 64)
     picture(99, (64, 64)).save("before/0.jpg")
     with pytest.raises(UserError, match="before picture.*0.png"):
         go(stopped.replace(steps=5))

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/lib/families/flux2.ipynb #8ce131c4
 import math
+import re
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, cast
@@ -73,6 +74,19 @@ def positions(first: int = 0, rows: int = 1, columns: int = 1, words: int = 1) -
 TEXT_LAYERS = (9, 18, 27)
 DOUBLE_LAYERS = [*(f"attn.{name}" for name in JOINT_ATTENTION), "linear_in", "linear_out"]
 SINGLE_LAYERS = ["attn.to_qkv_mlp_proj", "single_transformer_blocks.*.attn.to_out"]
+ORIGINAL_NAMES = {  # Black Forest Labs', which most trainers write
+    r"^single_transformer_blocks(\.\d+)\.attn\.to_qkv_mlp_proj": r"single_blocks\1.linear1",
+    r"^single_transformer_blocks(\.\d+)\.attn\.to_out": r"single_blocks\1.linear2",
+    r"^transformer_blocks": "double_blocks",
+    r"attn\.to_[qkv]$": "img_attn.qkv",
+    r"attn\.add_[qkv]_proj$": "txt_attn.qkv",
+    r"attn\.to_out\.0$": "img_attn.proj",
+    r"attn\.to_add_out$": "txt_attn.proj",
+    r"ff\.linear_in$": "img_mlp.0",
+    r"ff\.linear_out$": "img_mlp.2",
+    r"ff_context\.linear_in$": "txt_mlp.0",
+    r"ff_context\.linear_out$": "txt_mlp.2",
+}
 LARGEST_REFERENCE = 1024**2  # pixels; the pipeline shrinks a larger one
 # How many times its input a block keeps for the backward pass, and how many of those in fp32.
 DOUBLE_KEEPS, SINGLE_KEEPS, KEEPS_IN_FP32 = 22, 21, 4
@@ -166,6 +180,13 @@ class Flux2Klein(Family):
         size = "9b" if self.model.num_layers > 5 else "4b"
         return f"Flux.2-klein-{size}", f"flux_2_klein_{size}"
 
+    @classmethod
+    def lora_names(cls, model: Any, component: str, layer: str) -> list[str]:
+        original = layer
+        for ours, theirs in ORIGINAL_NAMES.items():
+            original = re.sub(ours, theirs, original)
+        return [f"{component}.{layer}", original]
+
     def placing_lines(self) -> list[str]:
         return OFFLOADING_LINES
 
@@ -177,5 +198,7 @@ class Flux2Klein(Family):
             arguments.append("negative_prompt_embeds=negative")
         if self.settings.reference_data:
             lines.append('before = None  # the picture to change, such as diffusers.utils.load_image("photo.jpg")')
-            arguments.append("image=before")
+            lines.append("from PIL import ImageOps")
+            # It was trained on pairs of one size, so that the two line up.
+            arguments.append(f"image=before and ImageOps.fit(before, {self.settings.size})")
         return lines, arguments

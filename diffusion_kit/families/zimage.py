@@ -20,7 +20,7 @@ from diffusion_kit.data.images import Size
 from diffusion_kit.families.base import ATTENTION, OFFLOADING_LINES, Family
 from diffusion_kit.families.blocks import Block
 from diffusion_kit.families.codecs import Codec, ImageVae
-from diffusion_kit.families.flow import FLOW_DEFAULTS, flow_matching, shifted_by_size
+from diffusion_kit.families.flow import FLOW_DEFAULTS, shifted_by_size
 from diffusion_kit.families.qwen import Qwen
 from diffusion_kit.families.text_encoders import TextEncoder
 from diffusion_kit.loading.source import ModelSource
@@ -80,7 +80,10 @@ class ZImage(Family):
 
     @classmethod
     def defaults(cls, source: ModelSource) -> dict[str, Any]:
-        is_turbo = bool(re.search(r"(?<!de-)turbo", Path(source.name).name, re.IGNORECASE))
+        # In the hub's cache and on Kaggle, the model's name is some folders up.
+        parts = Path(source.name.lower()).parts[::-1]
+        name = next((part for part in parts if re.search("z.?image", part)), parts[0])
+        is_turbo = "turbo" in re.sub(r"\bde.?turbo", "", name.replace("_", "-"))
         return FLOW_DEFAULTS | {
             "resolution": 1024,
             "targets": [f"layers.*.{name}" for name in LAYERS],  # not the refiners'
@@ -121,10 +124,8 @@ class ZImage(Family):
                 scale_down(block)
 
     def objective(self) -> Objective:
-        scheduler = self.scheduler.config
-        if scheduler.use_dynamic_shifting:
-            return shifted_by_size(self.settings, scheduler, self.model.all_patch_size[0])
-        return flow_matching(self.settings, scheduler.shift)
+        # About 2 at 512 pixels and 3 at 1024. The scheduler's fixed `shift` is for sampling.
+        return shifted_by_size(self.settings, self.scheduler.config, self.model.all_patch_size[0])
 
     def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, inputs: dict[str, Any]) -> Tensor:
         answers = denoiser(list(noisy.unsqueeze(2)), (1000 - timesteps) / 1000, inputs["prompt_embeds"]).sample
@@ -136,6 +137,11 @@ class ZImage(Family):
     @property
     def architecture(self) -> tuple[str, str]:
         return "Z-Image", "zimage"
+
+    @classmethod
+    def lora_names(cls, model: Any, component: str, layer: str) -> list[str]:
+        fused = re.sub(r"to_[qkv]$", "qkv", layer).replace("to_out.0", "out")
+        return [f"{component}.{layer}", fused]
 
     def placing_lines(self) -> list[str]:
         return OFFLOADING_LINES

@@ -62,10 +62,11 @@ def _predicts_v(file: Shards) -> bool:
 
 
 def _require_readable(path: Path, file: Shards, base: str | None) -> None:
-    if not any(name.startswith(DENOISER) for name in file):
+    if not any(name.startswith((f"{DENOISER}input_blocks.", f"{DENOISER}joint_blocks.")) for name in file):
         raise UserError(
             f"{path} holds no SD, SDXL or SD3 denoiser. If it is a LoRA or an embedding, give it as `init_lora` or "
-            "`init_embedding`, and the model that it was made for as `model`."
+            "`init_embedding`, and the model that it was made for as `model`. "
+            "For FLUX.2 klein and Z-Image, give the hub's name or a diffusers folder."
         )
     if any(name.startswith(("edm_mean", "edm_std", "edm_vpred.")) for name in file):
         raise UserError(

@@ -135,9 +135,8 @@ class ModelSource:
 
     def stored_prefix(self, component: str) -> str:
         "What the files have in front of the outline's names."
-        if not hasattr(self.outline(component), "final_layer_norm"):
-            return ""
-        return getattr(self.weights(component), "prefix", CLIP_PREFIX)
+        is_clip = hasattr(self.outline(component), "final_layer_norm")
+        return getattr(self.weights(component), "prefix", CLIP_PREFIX if is_clip else "")
 
     def load_model(
         self, component: str, dtype: torch.dtype, device: str | torch.device = "cpu", packed: Collection[str] = ()

@@ -59,19 +59,22 @@ class Layer(NamedTuple):
 
 
 def _plain(name: str) -> str:
+    name = re.sub(r"^(diffusion_model\.|lora_unet_|lora_transformer_)", "", name)
     return re.sub(r"^base_model_model_|text_model_|processor_|(?<=to_out)_0$", "", name.replace(".", "_"))
 
 
-def _layers_by_spelling(family: Family) -> dict[str, Layer]:
-    found: dict[str, Layer] = {}
+def _layers_by_spelling(family: Family) -> dict[str, list[Layer]]:
+    "Layers that share a spelling are one layer elsewhere, as q, k and v often are."
+    found: dict[str, list[Layer]] = {}
     encoders = [name for name, encoder in family.text_encoders.items() if isinstance(encoder, Clip)]
     for component in (*encoders, family.denoiser):
         for name, module in family.source.outline(component).named_modules():
             if isinstance(module, nn.Linear | nn.Conv2d):
                 spellings = [f"{component}.{name}", *family.lora_names(family.model, component, name)]
                 if component == family.denoiser:
-                    spellings += [name, f"diffusion_model.{name}"]
-                found |= dict.fromkeys(map(_plain, spellings), Layer(component, name, module.weight.shape))
+                    spellings.append(name)
+                for spelling in set(map(_plain, spellings)):
+                    found.setdefault(spelling, []).append(Layer(component, name, module.weight.shape))
     return found
 
 # %% ../../nbs/lib/methods/lora_files.ipynb #9c3b5bf0
@@ -120,9 +123,12 @@ def read_lora(path: Path, family: Family) -> Adapters:
     parts: dict[Layer, Tensors] = defaultdict(dict)
     unmatched = []
     for key in file:
-        if (match := KEY.fullmatch(key)) and (layer := layers.get(_plain(match[1]))):
-            side = match[2] or "alpha"
-            parts[layer][{"A": "down", "B": "up"}.get(side, side)] = file[key].float()
+        if (match := KEY.fullmatch(key)) and (fused := layers.get(_plain(match[1]))):
+            side = {"A": "down", "B": "up", None: "alpha"}.get(match[2], match[2])
+            tensor = file[key].float()
+            pieces = torch.atleast_2d(tensor).tensor_split(len(fused)) if side == "up" else [tensor] * len(fused)
+            for layer, piece in zip(fused, pieces, strict=True):
+                parts[layer][side] = piece
         else:
             unmatched.append(key)
     if unmatched or not parts:

@@ -14,13 +14,25 @@ from huggingface_hub import hf_hub_download
 from torch import Tensor, nn
 
 from diffusion_kit.errors import UserError
+from diffusion_kit.families.base import Family
 from diffusion_kit.methods.lora_files import read_lora
 from diffusion_kit.runtime.components import Components
 
 # %% ../../nbs/lib/methods/training_adapter.ipynb #59bb5c9b
+def _on_hub(name: str) -> re.Match[str] | None:
+    "Its repository and its file, unless it is a path."
+    return None if Path(name).expanduser().exists() else re.fullmatch(r"(\w[\w.-]*/[\w.-]+)/(.+)", name)
+
+
+def check_training_adapter(family: Family) -> None:
+    "A local file is read before the model loads."
+    if (name := family.settings.training_adapter) and name != "none" and not _on_hub(name):
+        read_lora(adapter_file(name), family)
+
+
 def adapter_file(name: str) -> Path:
-    if (path := Path(name).expanduser()).exists() or not (parts := re.fullmatch(r"(\w[\w.-]*/[\w.-]+)/(.+)", name)):
-        return path
+    if not (parts := _on_hub(name)):
+        return Path(name).expanduser()
     try:
         return Path(hf_hub_download(parts[1], parts[2]))
     except Exception as error:  # the network raises all kinds

@@ -7,7 +7,6 @@ __all__ = []
 
 # %% ../../nbs/lib/training/preparing.ipynb #3f84a7ec
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
 from pathlib import Path
 
 from diffusion_kit.data.cache import CacheEntry
@@ -22,12 +21,13 @@ from diffusion_kit.training.examples import Needs
 
 # %% ../../nbs/lib/training/preparing.ipynb #3c689319
 def _fill_cache(
-    encodings: Encodings, entries: Callable[[], Iterable[CacheEntry]], phase: str, status: Status, group: Group
+    encodings: Encodings, entries: Callable[[slice], Iterable[CacheEntry]], phase: str, status: Status, group: Group
 ) -> None:
-    total = sum(1 for _ in entries())
+    "`entries` gives those of one process's share, so that nothing is computed ahead for another's."
+    total = sum(1 for _ in entries(slice(None)))
     for first, stride in dict.fromkeys([(group.rank, group.size), (group.local_rank, group.local_size)]):
         with group.together():
-            for done, entry in enumerate(islice(entries(), first, None, stride)):
+            for done, entry in enumerate(entries(slice(first, None, stride))):
                 status.report(phase, done * stride, total)
                 if not encodings.cache.has(entry.key):
                     encodings.cache.write(entry.key, entry.compute(), entry.what)
@@ -37,16 +37,16 @@ def _fill_cache(
 def encode_texts(encodings: Encodings, names: list[str], texts: Iterable[str], status: Status, group: Group) -> None:
     prompts = sorted(texts)
 
-    def entries() -> Iterator[CacheEntry]:
+    def entries(share: slice) -> Iterator[CacheEntry]:
         for name in names:
-            yield from encodings.text_entries(name, prompts)
+            yield from encodings.text_entries(name, prompts[share])
 
     _fill_cache(encodings, entries, "encoding captions", status, group)
 
 
 def encode_pictures(encodings: Encodings, needs: Needs, status: Status, group: Group) -> None:
-    def entries() -> Iterator[CacheEntry]:
-        return (encodings.latent_entry(*view) for view in needs.views.values())
+    def entries(share: slice) -> Iterator[CacheEntry]:
+        return (encodings.latent_entry(*view) for view in list(needs.views.values())[share])
 
     _fill_cache(encodings, entries, "encoding pictures", status, group)
 
