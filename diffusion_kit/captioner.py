@@ -109,7 +109,7 @@ def caption(
     data: str | Path,  # a folder
     *,
     model: str = CAPTION_MODEL,  # a name on the hub, or a folder
-    trigger: str | None = None,  # leads each new caption
+    trigger: str | None = None,  # leads each new caption; unset: the words of a folder like `10_sks dog`
     device: str | None = None,
     progress: bool = True,
 ) -> dict[str, str]:
@@ -119,6 +119,8 @@ def caption(
             f"Captions are written beside the pictures, and {data} is not a folder. If it is a zip, unpack it."
         )
     report = find_items(data)
+    for note in problem_notes([problem for problem in report.problems if problem.level == "warning"], "`check`"):
+        warn(note)
     files = _caption_files(report.items)
     if empty := [item.path for item in report.items if not item.caption and item.path not in files]:
         warn(f"Left as they are, since they have an empty caption file: {a_few(empty)}. Delete it to get a caption.")
@@ -135,7 +137,7 @@ def caption(
     with closing(describe(report.items, model, device)) as captions:
         for item, text in tqdm(captions, "Captioning", len(report.items), unit="picture", disable=not progress):
             if text and not (file := files[item.path]).exists():
-                written[item.path] = with_trigger(text, trigger)
+                written[item.path] = with_trigger(text, trigger or item.caption)
                 with_retries(partial(write_file, file, f"{written[item.path]}\n".encode()), f"write {file}")
             elif not text:
                 warn(f"{item.path}: the model said nothing about it.")

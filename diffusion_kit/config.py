@@ -139,7 +139,8 @@ class ConfigError(UserError):
 
 
 def unknown_setting(name: str, known: Iterable[str]) -> str:
-    hint = f" {advice}" if (advice := translated(name)) else did_you_mean(name, known)
+    # Only a slip of the hand gets a suggestion: another trainer's name may look like ours and mean something else.
+    hint = f" {advice}" if (advice := translated(name)) else did_you_mean(name, known, cutoff=0.8)
     return f"There is no setting `{name}`.{hint or ' `diffusion-kit train --help` lists them.'}"
 
 

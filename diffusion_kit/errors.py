@@ -22,9 +22,9 @@ def warn(message: str) -> None:
     warnings.warn_explicit(message, UserWarning, filename="diffusion_kit", lineno=0, module="diffusion_kit")
 
 # %% ../nbs/lib/errors.ipynb #55bbaf2a
-def did_you_mean(word: str, known: Iterable[str]) -> str:
+def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.5) -> str:
     "A sentence that suggests the nearest known word, or nothing."
-    nearest = get_close_matches(word.lower().replace("-", "_"), list(known), n=1, cutoff=0.5)
+    nearest = get_close_matches(word.lower().replace("-", "_"), list(known), n=1, cutoff=cutoff)
     return f" Did you mean `{nearest[0]}`?" if nearest else ""
 
 

@@ -11,7 +11,7 @@ from itertools import chain
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from diffusion_kit.data.names import kohya_folder
+from diffusion_kit.data.names import CAPTION_SUFFIXES, PICTURE_SUFFIXES, kohya_folder
 from diffusion_kit.errors import UserError
 from diffusion_kit.text import typed_path
 from diffusion_kit.toml_file import read_toml
@@ -59,6 +59,15 @@ class Translator:
         else:
             self.lose(name, value)
 
+    def add_folder(self, folders: dict[tuple[str, str], int], entry: tuple[str, str], repeats: int) -> None:
+        "kohya ignores the repeats in the name of a subset's folder. Here they count, so they are divided out."
+        named = kohya_folder(f"{PureWindowsPath(entry[0]).name}/")[0]
+        times = folders.setdefault(entry, max(1, repeats // named))
+        if times * named != repeats:
+            self.lose(
+                "num_repeats", repeats, f"{entry[0]} is repeated {times * named} times, by its name or its first entry."
+            )
+
     def subsets(self) -> None:
         "Folders are listed as often as they repeat. Any other setting must be the same for all."
         subsets = [
@@ -66,18 +75,16 @@ class Translator:
         ]
         repeats = self.left.pop("num_repeats", 1)
         tokens = self.left.pop("class_tokens", "")
-        sides = {
-            subset.get("resolution", self.left.get("resolution"))
-            for subset in subsets
-            if not isinstance(subset.get("resolution"), list)
-        }
-        has_several = len(sides) > 1 and all(isinstance(side, int) for side in sides)
+        sides = [subset.get("resolution", self.left.get("resolution")) for subset in subsets]
+        has_several = all(isinstance(side, int) for side in sides) and len(set(sides)) > 1
         folders: dict[tuple[str, str], int] = {}
-        for subset in subsets:
+        sizes: dict[tuple[str, str], set[str]] = {}
+        for subset, side in zip(subsets, sides, strict=True):
             entry = subset.pop("image_dir", ""), subset.pop("class_tokens", tokens)
             times = subset.pop("num_repeats", repeats)
             if not subset.pop("is_reg", False):
-                folders[entry] = times
+                self.add_folder(folders, entry, times)
+                sizes.setdefault(entry, set()).add(str(side))
             elif "reg_data_dir" in self.left:
                 self.lose("is_reg", entry[0], "There is one `class_data`. Put all class pictures under one folder.")
             else:
@@ -87,7 +94,9 @@ class Translator:
             values = [subset.get(name, self.left.get(name)) for subset in subsets]
             if name == "resolution" and has_several:
                 self.left.pop(name, None)
-                self.settings["resolutions"] = sorted(sides)
+                self.settings["resolutions"] = sorted(set(sides))
+                if any(len(own) < len(set(sides)) for own in sizes.values()):
+                    self.lose(name, sides, "It differs between the folders, and each is trained at all of them.")
                 continue
             self.left[name] = next(value for value in values if value is not None)
             if any(value != values[0] for value in values):
@@ -109,6 +118,8 @@ class Translator:
             settings |= {"rank": 4, "alpha": 1}  # kohya's defaults
             is_frozen = left.pop("network_train_unet_only", False) or left.get("text_encoder_lr") in (0, [0])
             settings["train_text_encoder"] = not (is_frozen or left.get("cache_text_encoder_outputs"))
+        elif "token_string" not in left and left.get("learning_rate_te"):
+            settings["train_text_encoder"] = True
         if isinstance(rates := left.get("text_encoder_lr"), list) and len(set(rates)) == 1:
             left["text_encoder_lr"] = rates[0]
         if folder := left.pop("reg_data_dir", None):
@@ -116,6 +127,8 @@ class Translator:
             prompt = settings.get("class_prompt") or next(filter(None, names), None)
             if prompt:
                 settings |= {"class_data": folder, "class_prompt": prompt}
+                if count := sum(file.suffix.lower() in PICTURE_SUFFIXES for file in Path(folder).rglob("*")):
+                    settings["class_images"] = count  # kohya uses those that are there, and draws none
             else:
                 self.lose("reg_data_dir", folder)
 
@@ -150,6 +163,11 @@ class Translator:
         left, settings = self.left, self.settings
         if left.pop("v_parameterization", False):
             settings["prediction_type"] = "v_prediction"
+        if left.get("clip_skip") == 1:  # kohya's GUI always writes it: it is SD's own, and is ignored for SDXL
+            del left["clip_skip"]
+        for name, known in {"caption_extension": CAPTION_SUFFIXES, "keep_tokens_separator": ("|||",)}.items():
+            if (value := left.pop(name, known[0])) not in known:
+                self.lose(name, value, f"Only {' or '.join(known)} is read.")
         if left.pop("enable_wildcard", False):
             settings["caption_lines"] = "choose"
         if rate := left.pop("caption_dropout_rate", 0):

@@ -17,6 +17,7 @@ from PIL import Image
 
 from diffusion_kit.config import Config
 from diffusion_kit.data.images import load_image
+from diffusion_kit.data.trigger import fill_placeholder
 from diffusion_kit.errors import UserError, warn
 from diffusion_kit.export.advice import recommend
 from diffusion_kit.files import short_path, with_retries
@@ -160,8 +161,11 @@ class Run:
 
         if count < 1 or (steps is not None and steps < 1):
             raise UserError("`count` and `steps` must be at least 1.")
-        prompts = [text for text in ([prompt] if isinstance(prompt, str) else prompt) for _ in range(count)]
+        texts = [prompt] if isinstance(prompt, str) else prompt
+        trigger = self._folder.identity().trigger
+        prompts = [fill_placeholder(text, trigger) for text in texts for _ in range(count)]
         options: dict[str, Any] = {"steps": steps, "guidance": guidance, "negative_prompt": negative_prompt}
+        reference = typed_path(reference) if isinstance(reference, str) else reference
         before = None if reference is None else load_image(reference)
         drawing = Drawing(self._any_export(step), strength, prompts, seed, options, before)
         while device is None and takes_drawings(self._folder):

@@ -27,6 +27,9 @@ def _learning_facts(run: Run) -> dict[str, Any]:
         "model": Path(str(config.model)).name,
         "data": f"{where} ({plural(len(identity.data), 'picture')}, {content})",
     }
+    for name in ("init_lora", "init_embedding", "training_adapter", "class_data", "reference_data"):
+        if path := getattr(config, name):
+            facts[name] = Path(path).name
     if identity.parent:
         facts["start_from"] = f"{Path(identity.parent['path']).name} at step {identity.parent['step']}"
     worked_out = {name for name in automatic(config) if name not in ("lr", "rank", "resolution")}
@@ -38,7 +41,7 @@ def list_runs(folder: Path) -> list[list[str]]:
     "The newest first: name, date, state, and what sets it apart."
     if not folder.is_dir():
         raise UserError(f"There is no folder {folder}. Give the folder that holds your runs.")
-    markers = [*folder.glob(RUN_MARKER), *folder.glob(f"*/{RUN_MARKER}"), *folder.glob(f"*/*/{RUN_MARKER}")]
+    markers = [*folder.glob(RUN_MARKER), *folder.glob(f"[!.]*/{RUN_MARKER}"), *folder.glob(f"*/[!.]*/{RUN_MARKER}")]
     rows, facts = [], []
     for path in (marker.parent for marker in markers):
         changed = max(entry.lstat().st_mtime for entry in path.glob("[!.]*"))

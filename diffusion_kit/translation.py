@@ -53,6 +53,7 @@ SAME = {
     "checkpointing_steps": "checkpoint_every",
     "checkpoints_total_limit": "keep_checkpoints",
     "torch_compile": "compile",
+    "weights": "init_embedding",
 }
 
 # %% ../nbs/lib/translation.ipynb #fc2bd175
@@ -93,6 +94,16 @@ ADVICE = {
     "fp8_base": "Use `quantize`, which holds the frozen model in 4 bits.",
     "blocks_to_swap": "Use `quantize` and `gradient_checkpointing`. Unset, they are chosen for the device.",
     "loss_type": "Give `train` a `loss` function.",
+    "validation_epochs": "Use `preview_every`, in updates.",
+    "num_validation_images": "There is one preview for each of `preview_prompts`.",
+    "repeats": "Use `steps` or `epochs` to say how long to train.",
+    "dataset_name": "Download the dataset, and give its folder as `data`.",
+    "use_style_template": 'Set `template` to "style".',
+    "save_precision": "Exports are fp32. `precision` is what training computes in.",
+    "caption_tag_dropout_rate": "Single tags are never dropped. `caption_dropout` drops all but the trigger.",
+    **dict.fromkeys(["lora_dropout", "network_dropout"], "There is no dropout inside the model or its adapters."),
+    **dict.fromkeys(["conv_dim", "conv_alpha"], "Name convolutions in `targets`. All adapters have one `rank`."),
+    **dict.fromkeys(["learning_rate_te1", "learning_rate_te2"], "Use `text_encoder_lr`, for both."),
     **dict.fromkeys(
         ["log_with", "logging_dir", "report_to"], "Metrics are always logged. `tensorboard` adds TensorBoard."
     ),
@@ -101,7 +112,8 @@ ADVICE = {
             "cache_latents cache_latents_to_disk cache_text_encoder_outputs cache_text_encoder_outputs_to_disk "
             "pre_compute_text_embeddings xformers sdpa enable_xformers_memory_efficient_attention set_grads_to_none "
             "center_crop no_half_vae max_data_loader_n_workers persistent_data_loader_workers dataloader_num_workers "
-            "save_model_as save_state caption_extension keep_tokens_separator"
+            "save_model_as save_state caption_extension keep_tokens_separator "
+            "prior_generation_precision sample_batch_size"
         ).split(),
         NOT_NEEDED,
     ),

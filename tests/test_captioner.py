@@ -19,6 +19,8 @@ def test_it_writes_what_is_missing_and_replaces_nothing(online):
         picture = Image.new("RGB", (256, 256), "white")
         ImageDraw.Draw(picture).ellipse((40, 40, 216, 216), "red" if name == "red.png" else "blue")
         picture.save(f"photos/{name}")
+    Path("5_sks ball").mkdir()
+    shutil.copy("photos/red.png", "5_sks ball")
     Path("photos/mine.caption").write_text("my own words")
     Path("photos/broken.jpg").write_bytes(b"no picture")
     done = cli("caption", "photos", "--model", SMALL_CAPTION_MODEL, "--trigger", "ohwx", env=online)
@@ -29,6 +31,8 @@ def test_it_writes_what_is_missing_and_replaces_nothing(online):
     )
     Path("photos/broken.jpg").unlink()
     assert caption("photos", model="no/model-is-needed") == {}
+    assert cli("caption", "5_sks ball", "--model", SMALL_CAPTION_MODEL, env=online).returncode == 0
+    assert Path("5_sks ball/red.txt").read_text().startswith("sks ball, ")
 
 
 def test_what_cannot_be_captioned_says_why():

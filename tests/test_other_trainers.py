@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import tracemalloc
+import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -44,6 +45,9 @@ def laid_out(*names):
         ("a.png", ["a_depth.png", "regularization_images/x.png", "control/a.png"]),
         ("data/train/a.png", ["data/test/a.png", "data/validation/b.png"]),
         ("image/a.png", ["mask/a.png", "mask/gone.png"]),
+        ("train_images/a.png", ["val_images/a.png", "testing/b.png", "evaluation/c.png", "test_set/d.png"]),
+        ("instance/a.png", ["class/a.png", "reg_dog/b.png", "regs/c.png", "sample_images/d.png"]),
+        ("a.png", ["control_depth/a.png", "depth/a.png", "canny/a.png"]),
     ],
 )
 def test_what_other_trainers_leave_is_never_the_subject(subject, others):
@@ -58,6 +62,16 @@ def test_what_other_trainers_leave_is_never_the_subject(subject, others):
 )
 def test_a_users_own_pictures_stay(names):
     assert sorted(item.path for item in laid_out(*names).items) == sorted(names)
+
+
+def test_masks_that_match_nothing_are_warned_of():
+    assert "masks/m1.png: It is trained on as a picture" in str(laid_out("a.png", "masks/m1.png"))
+
+
+def test_a_list_of_files_is_read_like_their_folder():
+    laid_out("a.png", "a_mask.png", "a-condlabel.png", "a_depth.png")
+    [item] = check(sorted(Path("data").glob("*.png")), resolution=32, prompt="a", progress=False).items
+    assert (item.path, item.mask) == ("data/a.png", str(Path("data/a_mask.png").absolute()))
 
 
 @pytest.mark.parametrize("mask", ["mask/a.png", "image/masks/a.png", "image/a_mask.png", "image/a-masklabel.png"])
@@ -103,6 +117,11 @@ def test_data_may_be_a_list_of_folders():
     assert go(go(config).config.replace(steps=2)).step == 2
     with pytest.raises(UserError, match="nowhere"):
         make_plan(config.replace(data=["a", "nowhere"]))
+
+
+def test_a_folder_that_is_listed_again_is_read_once():
+    items = check([dataset(2, "3_a")] * 500, resolution=32, progress=False).items
+    assert [item.repeats for item in items] == [1500, 1500]
 
 
 def test_a_crop_that_loses_most_of_a_picture_is_warned_of():
@@ -207,6 +226,19 @@ def test_a_refused_resume_offers_start_from_and_that_works():
             go(changed.replace(**{"start_from": parent.path, "out": "wrong"} | wrong))
 
 
+def test_a_child_reads_the_model_as_its_parent_did_and_says_what_differs(epsilon_sd):
+    config = quick(model=epsilon_sd, data=dataset(2), resolution=32, steps=2, checkpoint_every=1)
+    reading = {"prediction_type": "v_prediction", "clip_skip": 2, "max_token_length": 150, "dora": True}
+    straight = go(config.replace(**reading, steps=4, out="straight"))
+    parent = go(config.replace(**reading))
+    child = config.replace(start_from=parent.path / "checkpoints/step-000002", steps=4, out="child")
+    assert any("lr: was 0.0001, now 0.5" in note for note in make_plan(child.replace(lr=0.5)).notes)
+    go(child, stop_at(3))
+    with pytest.raises(UserError, match="start_from: was"):
+        go(child.replace(start_from="straight/checkpoints/step-000002"))
+    assert distance(saved(go(child)), saved(straight)) == 0
+
+
 TRAINING = """
 [model]
 pretrained_model_name_or_path = "practice-sd"
@@ -282,6 +314,56 @@ def test_a_kohya_config_is_carried_over_and_says_what_is_not():
     assert plan.settings.steps == 2 and not any("duplicate" in note for note in plan.notes)
 
 
+def from_kohya(text):
+    Path("kohya.toml").write_text(text)
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        config = Config.from_kohya("kohya.toml")
+    return config, [line.split()[0] for warning in said for line in str(warning.message).splitlines()[1:]]
+
+
+def subset(folder, more="", resolution=""):
+    return f'[[datasets]]\n{resolution}\n[[datasets.subsets]]\nimage_dir = "{folder}"\n{more}\n'
+
+
+@pytest.mark.parametrize(
+    ("text", "expected", "lost"),
+    [
+        ("clip_skip = 1", {"clip_skip": None}, []),
+        ("learning_rate_te = 1e-6", {"train_text_encoder": True, "text_encoder_lr": 1e-6}, []),
+        ("max_train_epochs = 2\n" + subset("10_a", "num_repeats = 10"), {"epochs": 2}, []),
+        (subset("10_a", "num_repeats = 20") + subset("b"), {"data": [["10_a", ""], ["10_a", ""], ["b", ""]]}, []),
+        (subset("10_a", "num_repeats = 3"), {}, ["num_repeats"]),
+        ("[general]\nresolution = [512, 768]\n" + subset("a"), {"resolution": (512, 768)}, []),
+        (subset("a", "", "resolution = 32") + subset("a", "", "resolution = 64"), {"resolutions": [32, 64]}, []),
+        (subset("a", "", "resolution = 32") + subset("b", "", "resolution = 64"), {}, ["resolution"]),
+        ('caption_extension = ".caption"', {}, []),
+        (
+            'caption_extension = ".tags"\nkeep_tokens_separator = ";"',
+            {},
+            ["caption_extension", "keep_tokens_separator"],
+        ),
+    ],
+)
+def test_what_kohya_meant_is_kept_or_listed(text, expected, lost):
+    config, said = from_kohya(text)
+    assert ({name: getattr(config, name) for name in expected}, said) == (expected, lost)
+
+
+def test_kohyas_class_pictures_are_not_added_to():
+    dataset(3, "reg/1_dog", caption=None)
+    assert from_kohya('reg_data_dir = "reg"')[0].class_images == 3
+
+
+@pytest.mark.parametrize(
+    "name", ["lora_dropout", "save_precision", "sample_batch_size", "image_column", "max_timestep"]
+)
+def test_a_name_that_only_looks_like_ours_gets_no_false_suggestion(name):
+    with pytest.raises(UserError) as refusal:
+        Config(**{name: 4})
+    assert "Did you mean" not in str(refusal.value)
+
+
 def test_an_unknown_key_gets_its_true_translation():
     assert set(SAME.values()) <= Config.model_fields.keys() and not SAME.keys() & Config.model_fields.keys()
     for name, advice in {
@@ -323,11 +405,18 @@ def test_the_cache_keeps_within_its_limit_and_spares_what_is_in_use(capsys):
     assert main(["cache", "--cache-dir", "cache", "--trim", "0"]) == 0 and not cache_contents(Path("cache"))
 
 
+def test_trimming_deletes_nothing_of_the_users():
+    mine = [dataset(1, "cache/zips/holiday"), dataset(1, "cache/tensors/ab")]
+    assert main(["cache", "--cache-dir", "cache", "--trim", "0"]) == 0
+    assert all((folder / "0.png").exists() for folder in mine)
+
+
 def test_the_commands_for_runs(capsys):
     config = quick(out=None, checkpoint_every=1, keep_checkpoints=4)
     first, second = go(config, stop_at(2)), go(config.replace(lr=0.01, steps=1))
     assert main(["runs"]) == 0
     lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines()}
+    assert not any(".spare" in name for name in lines)
     assert "stopped at 2 of 4" in lines[first.path.name] and lines[second.path.name].endswith(
         "finished at 1 of 1  lr=0.01"
     )

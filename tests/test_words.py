@@ -57,6 +57,7 @@ def test_a_trigger_equals_typing_it_into_each_caption(method):
         ("[Trigger] outdoors", r"a\1", r"a\1 outdoors"),
         ("a dog on a sofa", "zwx", "zwx, a dog on a sofa"),
         ("ZWX, smile", "zwx", "ZWX, smile"),
+        ("smile", "zwx, ", "zwx, smile"),
         ("zwxy, smile", "zwx", "zwx, zwxy, smile"),
         ("白いzwxの写真", "zwx", "白いzwxの写真"),
         ("白い猫の写真", "猫", "白い猫の写真"),
@@ -81,10 +82,24 @@ def test_a_placeholder_needs_a_trigger():
         (["ohwx, 1girl, solo, red hair, smile", "ohwx, 1girl, solo, red hair, hat"], "ohwx"),
         (["a photo of sks dog on grass", "a red sks dog, asleep on grass"], "sks dog"),
         (["a cat", "the dog"], ""),
+        (["there is a sks dog on grass", "there is a red sks dog"], "sks dog"),
+        ([r"zwx \(a series\), smile", r"zwx \(a series\), hat"], r"zwx \(a series\)"),
+        (["{photo|painting} of zwx", "{sketch|painting} of zwx"], "zwx"),
     ],
 )
 def test_an_inferred_trigger_is_the_first_shared_tag_or_phrase(captions, trigger):
     assert find_trigger(captions) == trigger
+
+
+def test_the_placeholder_works_in_the_prompts_that_are_drawn():
+    run = go(quick(data=dataset(1), trigger="sks", preview_prompts=["a [trigger] heart"], steps=1, preview_every=1))
+    drawn = {run.sample(prompt)[0].tobytes() for prompt in ("a [trigger] heart", "a sks heart")}
+    assert drawn == {Image.open(run.previews[1][0]).tobytes()} and "a sks heart" in run.load_code()
+
+
+def test_a_caption_in_a_list_is_read_like_one_in_a_file():
+    data = [(picture(0), "zwx, {red|blue} hat"), (dataset(2, caption=None) / "1.png", "zwx, sofa\nzwx, grass")]
+    assert trained_texts(data, caption_lines="choose") == {"zwx, red hat", "zwx, blue hat", "zwx, sofa", "zwx, grass"}
 
 
 def test_an_unused_prompt_is_warned_of_and_never_shown():
@@ -140,6 +155,11 @@ def test_json_beside_a_picture_and_kohyas_caption_with_tags():
 def test_an_unquoted_comma_never_shortens_a_caption_in_silence(header, row):
     captions, said = read({"a.txt": "", "metadata.csv": f"{header}\n{row}\n"})
     assert captions == ["a dog, asleep"] or ("asleep" in said and "double quotes" in said)
+
+
+@pytest.mark.parametrize(("row", "is_said"), [("a.png,a car, 1990", True), ("a.png,a car,512", False)])
+def test_a_number_after_a_comma_and_a_space_may_be_the_captions(row, is_said):
+    assert ("double quotes" in read({"a.txt": "", "metadata.csv": f"file_name,text,width\n{row}\n"})[1]) == is_said
 
 
 @pytest.mark.parametrize(

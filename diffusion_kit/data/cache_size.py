@@ -14,7 +14,8 @@ from typing import NamedTuple
 from diffusion_kit.files import remove_folder
 
 # %% ../../nbs/lib/data/cache_size.ipynb #063c28fa
-CACHE_KINDS = {"latents and text embeddings": "tensors/*/*", "unpacked zips": "zips/*"}
+HEX = "[0-9a-f]"  # only names that we make count: `cache_dir` may hold the user's own files too
+CACHE_KINDS = {"latents and text embeddings": f"tensors/{HEX * 2}/{HEX * 32}", "unpacked zips": f"zips/{HEX * 32}"}
 GIGABYTE = 2**30
 
 

@@ -14,6 +14,7 @@ from diffusion_kit.text import CaptionLines
 
 # %% ../../nbs/lib/data/choices.ipynb #a9c14875
 FILLER = {"a", "an", "the", "of", "on", "in", "at", "with", "and", "is", "photo", "picture", "image"}
+FILLER |= {"this", "that", "there", "these", "it", "are", "shows", "photograph"}
 
 
 def are_tags(lines: Sequence[str]) -> bool:

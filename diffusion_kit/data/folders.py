@@ -15,7 +15,7 @@ from typing import NamedTuple
 from diffusion_kit.data.clips import is_clip
 from diffusion_kit.data.images import FORMAT_NAMES, looks_like_picture
 from diffusion_kit.data.items import MAX_CAPTION_BYTES, TOO_LONG, Item, clean_caption
-from diffusion_kit.data.leftovers import MASK_ENDING, companions, other_folders
+from diffusion_kit.data.leftovers import MASK_ENDING, companions, in_mask_folder, other_folders
 from diffusion_kit.data.metadata import METADATA_FILES, listed_captions, prompt_list
 from diffusion_kit.data.names import CAPTION_SUFFIXES, PICTURE_SUFFIXES, Names, kohya_folder, stem_of
 from diffusion_kit.data.reader import Reader
@@ -97,22 +97,32 @@ def give_caption(item: Item, beside: Mapping[str, Path], listed: str | None, rea
     return True
 
 # %% ../../nbs/lib/data/folders.ipynb #575b26e0
-def _set_aside(root: Path, kinds: Kinds, reader: Reader) -> tuple[Kinds, dict[str, str]]:
-    "What remains, and each picture's mask."
-    folders = other_folders(kinds.pictures)
-    for folder, note in folders.items():
-        reader.warn(folder.rstrip("/"), note)
-    kept = Kinds(*([name for name in names if not name.startswith(tuple(folders))] for names in kinds))
-    masks, others = companions(kept.pictures)
+def without_companions(names: list[str], reader: Reader) -> tuple[list[str], dict[str, str]]:
+    "The pictures to train on, and each one's mask."
+    masks, others = companions(names)
     used = set(masks.values())
     for name in others:
         if name not in used:
             reader.remark(name, "It looks like a control picture, or a mask with no picture, and is left out.")
         elif MASK_ENDING not in name.lower():
             reader.remark(name, "It is taken for a mask, which counts with `masked_loss` on.")
-    pictures = sorted(set(kept.pictures).difference(others))
-    reader.report.reread |= set(kinds.pictures).difference(pictures)
-    reader.report.reread |= {name for name, mask in masks.items() if MASK_ENDING not in mask.lower()}
+
+    pictures = sorted(set(names).difference(others))
+    if not all(map(in_mask_folder, pictures)):
+        for name in filter(in_mask_folder, pictures):
+            reader.remark(name, "It is trained on as a picture. If it is a mask, give it its picture's name.")
+    reader.report.reread |= {*others, *(name for name, mask in masks.items() if MASK_ENDING not in mask.lower())}
+    return pictures, masks
+
+
+def _set_aside(root: Path, kinds: Kinds, reader: Reader) -> tuple[Kinds, dict[str, str]]:
+    "What remains, and each picture's mask."
+    folders = other_folders(kinds.pictures)
+    for folder, note in folders.items():
+        reader.warn(folder.rstrip("/"), note)
+    kept = Kinds(*([name for name in names if not name.startswith(tuple(folders))] for names in kinds))
+    reader.report.reread |= set(kinds.pictures).difference(kept.pictures)
+    pictures, masks = without_companions(kept.pictures, reader)
     return kept._replace(pictures=pictures), {name: str(root / mask) for name, mask in masks.items()}
 
 # %% ../../nbs/lib/data/folders.ipynb #e5dca583

@@ -18,15 +18,16 @@ from diffusion_kit.data.names import Names, stem_of
 MASK_ENDING = "-masklabel"
 OWN_FOLDER = "To train on them, rename the folder, or list it in `data`."
 FOLDERS = {
-    r"reg(ulari[sz]ation)?([_ -]?(images?|imgs?|data|dir))?|class[_ -]?(images?|imgs?|data)": (
+    r"reg(s|ulari[sz]ation)?([_-].+| ?(images?|imgs?|data|dir))?|class([_ -]?(images?|imgs?|data))?": (
         "These look like class pictures, and are left out. For prior preservation, give them as `class_data`."
     ),
-    r"samples?": f"These look like another trainer's samples, and are left out. {OWN_FOLDER}",
-    r"_?controls?([_ -]?(\d|images?|imgs?))?|conditioning([_ -]?(images?|data))?": (
+    r"samples?([_ -]?(images?|imgs?))?": f"These look like another trainer's samples, and are left out. {OWN_FOLDER}",
+    r"(_?controls?|conditioning|depth|canny|openpose)([_ -]?(\d|images?|imgs?|data|maps?|depth|canny|pose))?": (
         f"These look like control pictures, and are left out. {OWN_FOLDER}"
     ),
 }
-HELD_OUT = r"test|val|valid|validation|dev|eval"
+SPLIT_ENDING = r"([_ -]?(set|images?|imgs?|data))?"
+HELD_OUT = rf"(test(ing)?|val|valid|validation|dev|eval(uation)?){SPLIT_ENDING}"
 HELD_OUT_NOTE = f"This is a held-out split, beside `train`, and is left out. {OWN_FOLDER}"
 MASK_FOLDERS = r"masks?|mask[_ -]?(images?|imgs?)"
 
@@ -43,7 +44,8 @@ def other_folders(pictures: Collection[str]) -> dict[str, str]:
     "The folders to leave out, each with its note."
     homes = {posixpath.dirname(name) for name in pictures}
     folders = sorted({str(up) for home in homes for up in (PurePosixPath(home), *PurePosixPath(home).parents)})
-    splits = {posixpath.dirname(folder.lower()) for folder in folders if re.search(r"(^|/)train(ing)?$", folder, re.I)}
+    lowered = map(str.lower, folders)
+    splits = {posixpath.dirname(folder) for folder in lowered if re.search(rf"(^|/)train(ing)?{SPLIT_ENDING}$", folder)}
     found: dict[str, str] = {}
     for folder in folders:
         holds_all = all(f"{home}/".startswith(f"{folder}/") for home in homes)
@@ -52,7 +54,7 @@ def other_folders(pictures: Collection[str]) -> dict[str, str]:
     return found if any(not f"{home}/".startswith(tuple(found)) for home in homes) else {}
 
 # %% ../../nbs/lib/data/leftovers.ipynb #d7a510ea
-def _in_mask_folder(name: str) -> bool:
+def in_mask_folder(name: str) -> bool:
     return any(re.fullmatch(MASK_FOLDERS, folder) for folder in name.lower().split("/")[:-1])
 
 
@@ -61,7 +63,7 @@ def companions(pictures: Sequence[str]) -> tuple[dict[str, str], list[str]]:
     names = Names(pictures)
     by_own_name = defaultdict(list)
     for name in pictures:
-        if not _in_mask_folder(name):
+        if not in_mask_folder(name):
             by_own_name[stem_of(posixpath.basename(name)).lower()].append(name)
     masks: dict[str, str] = {}
     others = []
@@ -70,14 +72,14 @@ def companions(pictures: Sequence[str]) -> tuple[dict[str, str], list[str]]:
         ending = re.search(r"(-masklabel|-condlabel)$|[-_.](mask|depth|canny|pose|control)$", stem, re.I)
         owners = names.with_stem(stem[: ending.start()]) if ending else []
         is_mask = bool(ending and "mask" in ending[0].lower())
-        if not owners and _in_mask_folder(name):
+        if not owners and in_mask_folder(name):
             own_name = posixpath.basename(stem[: ending.start()] if ending else stem).lower()
             owners, is_mask = _nearest(name, by_own_name[own_name] or by_own_name[stem_of(own_name)]), True
         if owners or (ending and ending[1]):
             others.append(name)
         if is_mask:
             masks |= {owner: name for owner in owners if MASK_ENDING not in masks.get(owner, "").lower()}
-    mask_folders = {posixpath.dirname(name) for name in others if _in_mask_folder(name)}
+    mask_folders = {posixpath.dirname(name) for name in others if in_mask_folder(name)}
     others += [name for name in pictures if posixpath.dirname(name) in mask_folders]  # those whose pictures have gone
     return masks, sorted(set(others))
 

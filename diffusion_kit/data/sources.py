@@ -9,6 +9,7 @@ __all__ = []
 import os
 import sys
 import zipfile
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -18,9 +19,9 @@ from typing import Any
 from PIL import Image
 
 from diffusion_kit.data.clips import is_clip
-from diffusion_kit.data.folders import give_caption, read_folder
+from diffusion_kit.data.folders import give_caption, read_folder, without_companions
 from diffusion_kit.data.images import looks_like_picture
-from diffusion_kit.data.items import Item, Problem, Report, clean_caption
+from diffusion_kit.data.items import Item, Problem, Report
 from diffusion_kit.data.leftovers import MASK_ENDING
 from diffusion_kit.data.names import CAPTION_SUFFIXES, Names, stem_of
 from diffusion_kit.data.reader import Reader
@@ -62,11 +63,14 @@ def _read_collection(path: Path, search: Search) -> Report:
     return reader.finish()
 
 # %% ../../nbs/lib/data/sources.ipynb #a1ab44e9
-def _add_collection(typed: Path, caption: str, search: Search, report: Report) -> None:
+def _add_collection(typed: Path, caption: str, times: int, search: Search, reader: Reader) -> None:
+    report = reader.report
     found = _read_collection(typed.expanduser().absolute(), search)
     for item in found.items:
         item.path = f"{typed.as_posix()}/{item.path}"
-        item.caption = item.caption or clean_caption(caption)
+        item.repeats *= times
+        if not item.caption:
+            reader.set_caption(item, caption)
     report.items += found.items
     report.problems += [replace(problem, path=f"{typed.as_posix()}/{problem.path}") for problem in found.problems]
     if not found.items and not found.errors:
@@ -79,12 +83,23 @@ def _add_file(typed: Path, caption: str | None, near: Names, reader: Reader) -> 
     item.mask = next((str(path.with_name(name)) for name in near.with_stem(stem_of(path.name) + MASK_ENDING)), None)
     files = [name for name in near.beside(path.name) if name.lower().endswith((*CAPTION_SUFFIXES, ".json"))]
     if caption is not None:
-        item.caption = clean_caption(caption)
+        reader.set_caption(item, caption)
     elif not give_caption(
         item, {typed.with_name(name).as_posix(): path.with_name(name) for name in files}, None, reader
     ):
         return
     reader.report.items.append(item)
+
+
+def _drop_companions(reader: Reader) -> None:
+    "A list that was made with `glob` has the masks and control pictures in it."
+    items = reader.report.items
+    pictures, masks = without_companions([item.path for item in items], reader)
+    kept = set(pictures)
+    reader.report.items = [item for item in items if item.path in kept]
+    for item in reader.report.items:
+        if not item.mask and item.path in masks:
+            item.mask = str(Path(masks[item.path]).expanduser().absolute())
 
 
 def _read_list(entries: Sequence[Any], search: Search) -> Report:
@@ -94,11 +109,13 @@ def _read_list(entries: Sequence[Any], search: Search) -> Report:
     neighbours = cache(lambda folder: Names(file.name for file in folder.glob("*")))
     folders = {Path(typed_path(e)).expanduser().absolute().parent for e in entries if isinstance(e, str | Path)}
     shared = len(Path(os.path.commonpath(folders)).parts) if folders else sys.maxsize  # what lies above is not litter
+    collections: Counter[tuple[Path, str]] = Counter()  # one that is listed again is repeated, and read once
     for index, entry in enumerate(entries):
         is_pair = isinstance(entry, tuple | list) and len(entry) == 2 and isinstance(entry[1], str)
         picture, caption = entry if is_pair else (entry, None)
         if isinstance(picture, Image.Image):
-            reader.report.items.append(Item(f"data[{index}]", picture, clean_caption(caption or "")))
+            reader.report.items.append(Item(f"data[{index}]", picture))
+            reader.set_caption(reader.report.items[-1], caption or "")
             continue
         if not isinstance(picture, str | os.PathLike):
             raise UserError(
@@ -111,9 +128,12 @@ def _read_list(entries: Sequence[Any], search: Search) -> Report:
         ):
             continue
         if _is_collection(path):
-            _add_collection(typed, caption or "", search, reader.report)
+            collections[typed, caption or ""] += 1
         else:
             _add_file(typed, caption, neighbours(path.parent), reader)
+    _drop_companions(reader)
+    for (typed, caption), times in collections.items():
+        _add_collection(typed, caption, times, search, reader)
     return reader.finish()
 
 # %% ../../nbs/lib/data/sources.ipynb #43970fa9

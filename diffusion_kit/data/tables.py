@@ -75,10 +75,11 @@ def _layout(lines: list[str]) -> Layout:
 
 # %% ../../nbs/lib/data/tables.ipynb #c4f59e60
 def _spilled(cells: dict[str, str], row: Row, written: str, separator: str) -> tuple[str, str] | None:
-    "The column after a caption that has no quotes, and its text. A number is not taken for part of a caption."
+    "The column after a caption that has no quotes, and its text. A number counts only after a lone space."
     for (_, text), (column, following) in pairwise(cells.items()):
         is_bare = text and text == row.caption and re.search(re.escape(text + separator), written)
-        if is_bare and re.search(r"[^\W\d_]", following) and following != row.name:
+        is_spaced = following and f"{text}{separator} " in written and f"{separator} {text}" not in written
+        if is_bare and (is_spaced or re.search(r"[^\W\d_]", following)) and following != row.name:
             return column, following
     return None
 

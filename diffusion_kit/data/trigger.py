@@ -25,10 +25,14 @@ def trigger_pattern(trigger: str) -> re.Pattern[str]:
     return re.compile(before + re.escape(trigger) + after, re.IGNORECASE)
 
 # %% ../../nbs/lib/data/trigger.ipynb #ea7b645e
+def fill_placeholder(text: str, trigger: str | None) -> str:
+    return PLACEHOLDER.sub(lambda _: trigger.strip(", "), text) if trigger else text
+
+
 def with_trigger(caption: str, trigger: str | None) -> str:
-    if not trigger:
+    if not (trigger := (trigger or "").strip(", ")):
         return caption
-    caption = PLACEHOLDER.sub(lambda _: trigger, caption)
+    caption = fill_placeholder(caption, trigger)
     return caption if trigger_pattern(trigger).search(CHOICE.sub("", caption)) else f"{trigger}, {caption}"
 
 
@@ -65,7 +69,7 @@ def trigger_problems(items: Sequence[Item], prompt: str | None, trigger: str | N
             yield Problem(
                 path, "error", "Its caption has `[trigger]`, and no `trigger` is set. Set it to the subject's word."
             )
-    elif led := where(lambda caption: with_trigger(caption, trigger) != PLACEHOLDER.sub(lambda _: trigger, caption)):
+    elif led := where(lambda caption: with_trigger(caption, trigger) != fill_placeholder(caption, trigger)):
         count = f"{len(led):,} of the {plural(len(items), 'picture')}"
         yield Problem(
             led[0], "warning", f"The trigger {trigger!r} is put in front of the captions that lack it: {count}."
@@ -77,11 +81,15 @@ def words_of(text: str) -> list[str]:
 
 
 def find_trigger(captions: Sequence[str]) -> str:
+    captions = [CHOICE.sub(",", caption) for caption in captions]  # a choice is not in every sample
+
     def is_shared(words: list[str]) -> bool:
         pattern = trigger_pattern(" ".join(words))
         return words[-1].lower() not in FILLER and all(map(pattern.search, captions))
 
     for tag in re.split(r"[,.;:|{}、，。]", captions[0] if captions else ""):
+        if re.fullmatch(r"[^()]{1,30}\(.+\)", tag := tag.strip()) and is_shared([tag]):  # a name (its series)
+            return tag
         phrase: list[str] = []
         for word in words_of(tag):
             if is_shared([*phrase, word]):

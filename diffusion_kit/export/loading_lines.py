@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/lib/export/loading_lines.ipynb #d86de16b
 from pathlib import PurePosixPath
 
+from diffusion_kit.data.trigger import fill_placeholder
 from diffusion_kit.export.headers import shared_name
 from diffusion_kit.families.base import Family
 from diffusion_kit.loading.single_file import SingleFile
@@ -79,7 +80,7 @@ def load_code(method: Method, folder: str, trigger: str = "", shared: bool = Fal
         *method.loading_lines(PurePosixPath(folder)),
         *family.placing_lines(),
         *preparing,
-        f"prompt = {(settings.preview_prompts or [trigger])[0]!r}",
+        f"prompt = {fill_placeholder((settings.preview_prompts or [trigger])[0], trigger)!r}",
         family.drawing_lines(call)[0],
     ]
     return "\n".join(lines)

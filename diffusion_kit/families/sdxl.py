@@ -53,6 +53,11 @@ class StableDiffusionXL(StableDiffusion):
             )
         super().check()
 
+    def warnings(self) -> list[str]:
+        if self.settings.clip_skip in (None, 2):
+            return []
+        return ["SDXL was made for `clip_skip` 2, and kohya ignores the setting for it. Unset it, unless you mean it."]
+
     def join_text(self, parts: dict[str, Any]) -> dict[str, Any]:
         states = torch.cat([part["states"] for part in parts.values()], dim=-1)
         return {"prompt_embeds": states, "pooled_prompt_embeds": parts["text_encoder_2"]["pooled"]}

@@ -19,7 +19,7 @@ from diffusion_kit.data.items import MOST_NOTES, Item, Problem, Report
 from diffusion_kit.data.names import has_own_caption
 from diffusion_kit.data.pool import Pool
 from diffusion_kit.data.sampling import buckets_for, held_out
-from diffusion_kit.data.trigger import UNUSED_PROMPT, find_trigger, uses_prompt, written_captions
+from diffusion_kit.data.trigger import UNUSED_PROMPT, fill_placeholder, find_trigger, uses_prompt, written_captions
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import Family
 from diffusion_kit.methods.base import Method
@@ -137,6 +137,7 @@ def make_dataset(method: Method, report: Report, class_report: Report, trigger: 
         if "prompt" in automatic(settings):  # the practice subject's, which names no background
             shown = replace(shown, caption=None)
         prompts = preview_prompts(_first_caption(method, shown), settings.model, settings.data)
+    prompts = [fill_placeholder(prompt, trigger) for prompt in prompts]
     variants = Variants(
         trigger, settings.caption_dropout, settings.shuffle_tags, settings.seed, settings.caption_lines == "choose"
     )

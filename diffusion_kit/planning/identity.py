@@ -152,13 +152,25 @@ def setting_change(name: str, old: Config, new: Config) -> str:
     return f"{name}: was {before}, now {now}"
 
 
-def require_same_run(saved: SavedRun, settings: Settings, identity: Identity) -> None:
-    old, idle = saved.settings, idle_settings(settings)
-    changes = [
-        setting_change(name, old, settings)
-        for name, value in settings
+def setting_changes(old: Settings, new: Settings) -> list[str]:
+    "Of the settings that shape learning."
+    idle = idle_settings(new)
+    return [
+        setting_change(name, old, new)
+        for name, value in new
         if about(name).on_resume == "fixed" and name not in idle and value != getattr(old, name)
     ]
+
+
+def _parent_name(path: str) -> tuple[str, ...]:
+    "What stays when it is moved: the run's name, and the checkpoint's if it names one."
+    parts = Path(path).parts
+    return parts[-3:] if Path(path).parent.name == "checkpoints" else parts[-1:]
+
+
+def require_same_run(saved: SavedRun, settings: Settings, identity: Identity) -> None:
+    old = saved.settings
+    changes = setting_changes(old, settings)
     if saved.identity.model != identity.model:
         is_same_name = old.model == settings.model
         changes.append(
@@ -170,7 +182,7 @@ def require_same_run(saved: SavedRun, settings: Settings, identity: Identity) ->
         )
     if saved.identity.start != identity.start:
         changes.append("init_lora, init_embedding or training_adapter: not the file that the run started from")
-    if settings.start_from and Path(settings.start_from).name != Path(saved.identity.parent.get("path", "")).name:
+    if settings.start_from and _parent_name(settings.start_from) != _parent_name(saved.identity.parent.get("path", "")):
         changes.append(f"start_from: was {saved.identity.parent.get('path', 'unset')}, now {settings.start_from}")
     changes += [f"data, {change}" for change in data_changes(saved.identity.data, identity.data)]
     changes += [f"class_data, {change}" for change in data_changes(saved.identity.class_data, identity.class_data)]

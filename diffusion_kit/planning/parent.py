@@ -11,9 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from diffusion_kit.config import Config, with_automatic
+from diffusion_kit.config import Config, automatic, with_automatic
 from diffusion_kit.errors import UserError
-from diffusion_kit.planning.identity import SavedRun, setting_change
+from diffusion_kit.planning.identity import SavedRun, setting_change, setting_changes
 from diffusion_kit.settings import Settings
 from diffusion_kit.store.checkpoints import Checkpoint, newest_checkpoint
 from diffusion_kit.store.folder import RunFolder
@@ -44,14 +44,26 @@ def find_parent(start_from: str, note: Callable[[str], object]) -> Parent:
     return Parent(checkpoint, None)
 
 # %% ../../nbs/lib/planning/parent.ipynb #5300136b
-INHERITED = ("rank", "alpha", "targets", "train_text_encoder", "token", "optimizer", "quantize")
-MUST_STAY = ("method", "dora", "vectors", "text_encoder_targets", *INHERITED[:-1])
+SHAPING = ("rank", "alpha", "targets", "dora", "train_text_encoder", "text_encoder_targets", "token", "vectors")
+MUST_STAY = ("method", *SHAPING, "optimizer")
+READING = ("prediction_type", "clip_skip", "max_token_length", "t5", "max_sequence_length", "training_adapter")
+INHERITED = (*SHAPING, *READING, "optimizer", "quantize", "token_lr")
 
 
-def with_inherited(request: Config, parent: Parent | None) -> Config:
-    if not parent or not parent.saved or parent.saved.settings.method != request.method:
-        return request
-    return with_automatic(request, {name: getattr(parent.saved.settings, name) for name in INHERITED})
+def with_inherited(request: Config, parent: Parent | None, saved: SavedRun | None) -> Config:
+    "A child that resumes has its own record of what it inherited."
+    values = {}
+    if saved and saved.identity.parent:
+        values = automatic(saved.settings)
+    elif parent and parent.saved and parent.saved.settings.method == request.method:
+        values = dict(parent.saved.settings)
+    return with_automatic(request, {name: value for name, value in values.items() if name in INHERITED})
+
+
+def parent_notes(parent: Parent, settings: Settings) -> list[str]:
+    "A setting that was only left out is a change too."
+    changes = setting_changes(parent.saved.settings, settings) if parent.saved else []
+    return [f"These differ from the run in `start_from`: {'; '.join(changes)}."] if changes else []
 
 
 def require_same_weights(parent: Parent, settings: Settings, identity: Identity) -> None:

@@ -23,6 +23,7 @@ from diffusion_kit.loading.single_file import open_source
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.registry import make_method
+from diffusion_kit.methods.training_adapter import check_training_adapter
 from diffusion_kit.objectives import Loss
 from diffusion_kit.planning.budget import cache_bytes, check_disk, describe_placement, disk_needs, require_fit
 from diffusion_kit.planning.dataset import TrainingData, make_dataset, steps_for
@@ -35,7 +36,7 @@ from diffusion_kit.planning.identity import (
     with_new_reading,
 )
 from diffusion_kit.planning.memory import Footprint, Placement
-from diffusion_kit.planning.parent import Parent, find_parent, require_same_weights, with_inherited
+from diffusion_kit.planning.parent import Parent, find_parent, parent_notes, require_same_weights, with_inherited
 from diffusion_kit.planning.pictures import find_data, read_class_data, read_data
 from diffusion_kit.planning.placement import place
 from diffusion_kit.planning.settings import read_request, resolve_settings, with_absolute_paths
@@ -171,7 +172,7 @@ def make_plan(
 
     before = saved.settings if saved else None
     parent = _parent_of(request, saved, folder, notes.append)
-    request = with_inherited(with_absolute_paths(request, source, folder.path), parent)
+    request = with_inherited(with_absolute_paths(request, source, folder.path), parent, saved)
     if request.epochs:
         request = with_automatic(request, {"steps": steps_for(request.epochs, draft.settings, report.items)})
     settings = resolve_settings(request, source, before, hardware.precisions, notes.append)
@@ -186,7 +187,9 @@ def make_plan(
     if parent:
         identity = replace(identity, parent=identity.parent | {"step": parent.step})
         require_same_weights(parent, settings, identity)
+        notes += parent_notes(parent, settings)
     method.prepare()
+    check_training_adapter(method.family)
     notes += method.check() + method.family.warnings()
     dataset = make_dataset(method, report, class_report, identity.trigger)
 
