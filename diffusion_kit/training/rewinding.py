@@ -28,11 +28,12 @@ def _set_aside_later_exports(folder: RunFolder, done: int, old_steps: int) -> No
             path.rename(unused_name(path.with_name(f"{path.name}-of-{old_steps}")))
 
 # %% ../../nbs/lib/training/rewinding.ipynb #9ec43b9f
-def _rescue_previews(folder: RunFolder, done: int) -> None:
+def _rescue_previews(folder: RunFolder, done: int, note: Callable[[str], object]) -> None:
     for step, preview in previews_of(folder).items():
         if step > done and preview.has_weights:
             folder.exports.mkdir(exist_ok=True)
-            preview.path.rename(unused_name(folder.exports / f"preview-{preview.path.name}"))
+            kept = preview.path.rename(unused_name(folder.exports / f"preview-{preview.path.name}"))
+            note(f"Step {step} will be trained again. Its weights are kept in exports/{kept.name}.")
 
 # %% ../../nbs/lib/training/rewinding.ipynb #6de36709
 def rewind(
@@ -51,7 +52,7 @@ def rewind(
     if starts_again:
         note("This run has no checkpoint left, so it trains again from the start. Its export is kept.")
     if starts_again or any(folder.checkpoints.glob("*.damaged")):
-        with_retries(partial(_rescue_previews, folder, done), f"write to {folder.path}")
+        with_retries(partial(_rescue_previews, folder, done, note), f"write to {folder.path}")
     if saved and saved.steps != config.steps and config.lr_schedule != "constant":
         _set_aside_later_exports(folder, done, saved.steps)
         if done > config.warmup_steps:
