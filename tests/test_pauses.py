@@ -32,6 +32,15 @@ def kept(config):
     return sorted(int(path.name[5:]) for path in Path(config.out).glob("checkpoints/step-*"))
 
 
+def test_no_copy_is_made_beyond_a_containers_limit(gate, monkeypatch):
+    Path("unlimited").write_text("max\n")
+    Path("limited").write_text("1000000\n")
+    monkeypatch.setattr(checkpoint_writer, "CONTAINER_LIMITS", ["unlimited", "absent", "limited"])
+    config, seen = quick(steps=3, checkpoint_every=1), []
+    go(config, lambda trainer: seen.append(kept(config)))
+    assert 1 in seen[1]
+
+
 @pytest.mark.parametrize("method", ["lora", "dreambooth"])
 def test_training_goes_on_and_the_checkpoint_is_of_its_own_step(method, gate):
     config = full(method, steps=5, checkpoint_every=3)
