@@ -62,15 +62,15 @@ def _predicts_v(file: Shards) -> bool:
 
 
 def _require_readable(path: Path, file: Shards, base: str | None) -> None:
+    if any(name.startswith(("edm_mean", "edm_std", "edm_vpred.")) for name in file):
+        raise UserError(
+            f"{path} is an EDM model, such as Playground 2.5 or CosXL, whose noise is not done here. Choose another."
+        )
     if not any(name.startswith((f"{DENOISER}input_blocks.", f"{DENOISER}joint_blocks.")) for name in file):
         raise UserError(
             f"{path} holds no SD, SDXL or SD3 denoiser. If it is a LoRA or an embedding, give it as `init_lora` or "
             "`init_embedding`, and the model that it was made for as `model`. "
             "For FLUX.2 klein and Z-Image, give the hub's name or a diffusers folder."
-        )
-    if any(name.startswith(("edm_mean", "edm_std", "edm_vpred.")) for name in file):
-        raise UserError(
-            f"{path} is an EDM model, such as Playground 2.5 or CosXL, whose noise is not done here. Choose another."
         )
     first = f"{DENOISER}input_blocks.0.0.weight"
     if first in file and file.shape(first)[1] != 4:
