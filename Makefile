@@ -19,11 +19,11 @@ test: lint
 	OMP_NUM_THREADS=1 $(BIN)/python scripts/test_library.py
 	$(BIN)/pytest -q -n 2 -m "not slow"
 
-test-full: .venv/.dev .venv/.lab .venv/.deepspeed
-	$(BIN)/pytest -q -n 2 -m "slow and not colab and not long"
-	$(MAKE) test-colab
+# The tests that share .venv-colab are one group, so that they take turns.
+test-full: .venv/.dev .venv/.lab .venv/.deepspeed .venv-colab/.made .venv-old/.made
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m "slow and not long"
 
-test-long: .venv/.dev
+test-long: .venv/.dev .venv/.deepspeed
 	$(BIN)/pytest -q -m long
 
 test-colab: .venv/.dev .venv-colab/.made .venv-old/.made

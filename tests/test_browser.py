@@ -227,6 +227,7 @@ def test_while_a_run_is_training(notebook):
 
 
 @pytest.mark.colab
+@pytest.mark.xdist_group("colab")
 def test_previews_can_be_browsed_while_the_kernel_is_busy(notebook):
     "With Colab's ipywidgets and ipykernel, where the run trains in the cell."
     run = notebook.begin_a_long_run()

@@ -90,6 +90,7 @@ def test_the_set_up_cell_installs_from(source, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.colab
+@pytest.mark.xdist_group("colab")
 def test_on_colabs_versions():
     "The notebooks' own first cell installs the wheel, with no constraints to hold pip back."
     python = ROOT / ".venv-colab/bin/python"

@@ -70,7 +70,7 @@ if "RANK" in os.environ:
 
 
 @slow
-@pytest.mark.parametrize(("deepspeed", "victim"), [(None, 0), ("zero2", 1)])
+@pytest.mark.parametrize(("deepspeed", "victim"), [(None, 0), pytest.param("zero2", 1, marks=pytest.mark.long)])
 def test_a_killed_rank_ends_them_all_and_the_run_resumes(deepspeed, victim, in_workers):
     in_workers("while len(passes) > 3 and not os.path.exists('go-on'): time.sleep(0.1)")
     config = full("lora", steps=6, checkpoint_every=2, processes=2, deepspeed=deepspeed)

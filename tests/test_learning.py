@@ -35,7 +35,7 @@ def test_the_subject_is_learned_in_16_bits(method, precision, device):
 @pytest.mark.parametrize(
     ("method", "option"),
     [
-        ("dreambooth", {"optimizer": "adamw8bit", "gradient_checkpointing": True}),
+        pytest.param("dreambooth", {"optimizer": "adamw8bit", "gradient_checkpointing": True}, marks=pytest.mark.long),
         ("lora", {"quantize": True}),
     ],
 )

@@ -16,7 +16,8 @@ from PIL import Image
 from diffusion_kit import Run
 
 pytestmark = pytest.mark.slow
-ENGINES = ["ddp", pytest.param("zero1", marks=pytest.mark.long), "zero2", "zero2-offload", "zero3"]
+long = pytest.mark.long
+ENGINES = ["ddp", pytest.param("zero1", marks=long), "zero2", pytest.param("zero2-offload", marks=long), "zero3"]
 PRIOR = {"class_prompt": "a heart", "class_images": 3, "prior_weight": 0.7}
 
 
@@ -70,7 +71,7 @@ def test_every_engine_gives_the_one_process_run(engine):
     assert [len(own) for own in drawn] == [2, 1], "the class images were not shared out"
 
 
-@pytest.mark.parametrize("engine", ["ddp", pytest.param("zero2", marks=pytest.mark.long), "zero3"])
+@pytest.mark.parametrize("engine", ["ddp", pytest.param("zero2", marks=long), pytest.param("zero3", marks=long)])
 def test_the_later_families_give_the_one_process_run(engine):
     shared = {"batch_size": 5, "micro_batch": 2, "preview_every": 4, "preview_prompts": ["a heart"]}
     names = ["sdxl-pivotal", "sdxl-dreambooth", "cogvideox", "flux2-lora", "zimage-dreambooth"]
@@ -86,7 +87,7 @@ def test_the_later_families_give_the_one_process_run(engine):
             assert list(run.previews) == [0, 4]
 
 
-@pytest.mark.parametrize("engine", ["ddp", "zero2", pytest.param("zero3", marks=pytest.mark.long)])
+@pytest.mark.parametrize("engine", ["ddp", "zero2", pytest.param("zero3", marks=long)])
 def test_resuming_and_mishaps(engine):
     config = case("lora", rank=3, text_encoder_lr=3e-4, checkpoint_every=0)
     booth, half = case("dreambooth", checkpoint_every=0), config.replace(precision="fp16")
