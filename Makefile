@@ -6,6 +6,8 @@ PORT ?= 8888
 COLAB_PYTHON ?= $(shell for p in python3.13 $$HOME/.pyenv/versions/3.13*/bin/python $(PYTHON); do $$p -V >/dev/null 2>&1 && echo $$p && break; done)
 COLAB_TORCH ?= torch==2.11.0
 BIN := .venv/bin
+# With restarts, a test that hangs would be tried nine times.
+TWO_WORKERS := -n 2 --max-worker-restart 0
 
 .PHONY: lab demo test test-full test-long test-colab lint export bench dist practice-models clean
 
@@ -17,14 +19,14 @@ demo: .venv/.base
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/python scripts/test_library.py
-	$(BIN)/pytest -q -n 2 -m "not slow"
+	$(BIN)/pytest -q $(TWO_WORKERS) -m "not slow"
 
 # The tests that share .venv-colab are one group, so that they take turns.
 test-full: .venv/.dev .venv/.lab .venv/.deepspeed .venv-colab/.made .venv-old/.made
-	$(BIN)/pytest -q -n 2 --dist loadgroup -m "slow and not long"
+	$(BIN)/pytest -q $(TWO_WORKERS) --dist loadgroup -m "slow and not long"
 
 test-long: .venv/.dev .venv/.deepspeed
-	$(BIN)/pytest -q -m long
+	$(BIN)/pytest -q -m long -o faulthandler_timeout=0
 
 test-colab: .venv/.dev .venv-colab/.made .venv-old/.made
 	$(BIN)/pytest -q -m colab

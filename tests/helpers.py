@@ -5,6 +5,7 @@ import subprocess
 import sys
 import uuid
 from fractions import Fraction
+from hashlib import sha256
 from pathlib import Path
 
 import numpy as np
@@ -138,11 +139,20 @@ def without_time(metrics):
     return [{key: value for key, value in line.items() if key != "seconds"} for line in metrics]
 
 
+def checksum(path):
+    "Compare these, not contents: in CI, pytest's diff of two large unequal byte strings takes over an hour."
+    return sha256(Path(path).read_bytes()).hexdigest()
+
+
+def snapshot(folder):
+    return {path: checksum(path) for path in Path(folder).rglob("*") if path.is_file()}
+
+
 def assert_identical(a, b, headers=True):
     "The same exports, optimizer state and metrics, bit for bit."
 
     def files(run):
-        read = Path.read_bytes if headers else lambda path: save(load_file(path))
+        read = checksum if headers else lambda path: sha256(save(load_file(path))).hexdigest()
         return {path.relative_to(run.path): read(path) for path in run.path.glob("export/**/*.safetensors")}
 
     assert files(a) and files(a) == files(b), "the exports differ"

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT
+from helpers import ROOT, checksum
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
@@ -271,5 +271,5 @@ def test_wrong_values_and_uploads(notebook):
     notebook.upload([photos[30], "phone/later/00.txt"])
     see("31 pictures")
     captioned = [item for item in check("runs/uploads/lora", progress=False).items if item.caption]
-    assert [Path(item.picture).read_bytes() for item in captioned] == [photos[30].read_bytes()]
+    assert [checksum(item.picture) for item in captioned] == [checksum(photos[30])]
     notebook.keep("uploads")

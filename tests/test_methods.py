@@ -11,6 +11,7 @@ from checks import base_pipeline, check_export_is_the_trained_model
 from helpers import (
     METHODS,
     assert_identical,
+    checksum,
     dataset,
     distance,
     full,
@@ -74,8 +75,8 @@ def test_the_average_is_exported_and_the_raw_weights_can_be():
 
 def test_any_kept_step_can_be_exported():
     run = go(quick(steps=6, checkpoint_every=2))
-    assert run.export(step=4).read_bytes() == go(quick(steps=4)).export().read_bytes()
-    assert Run(run.path).export().read_bytes() != run.export(step=4).read_bytes()
+    assert checksum(run.export(step=4)) == checksum(go(quick(steps=4)).export())
+    assert checksum(Run(run.path).export()) != checksum(run.export(step=4))
     with pytest.raises(UserError, match="kept: 4, 6"):
         run.export(step=2)
 
@@ -170,10 +171,10 @@ def test_a_changed_class_image_is_refused_and_a_deleted_one_is_drawn_again():
 def test_training_further_keeps_the_earlier_result():
     config = quick(steps=2, checkpoint_every=1, keep_checkpoints=1)
     run = go(config)
-    first = run.export().read_bytes()
+    first = checksum(run.export())
     (run.path / "export/notes.txt").write_text("mine")
     go(config.replace(steps=4))
-    assert run.export(step=2).read_bytes() == first != run.export().read_bytes()
+    assert checksum(run.export(step=2)) == first != checksum(run.export())
     assert run.export(step=2).with_name("notes.txt").read_text() == "mine" and run.kept_steps == [2, 4]
     assert run.export(step=4).parent == run.path / "exports/step-000004"
 
@@ -181,21 +182,21 @@ def test_training_further_keeps_the_earlier_result():
 def test_retraining_under_another_schedule_serves_no_stale_export():
     config = quick(steps=3, lr_schedule="cosine", checkpoint_every=1, keep_checkpoints=9)
     run = go(config)
-    old = run.export(step=2).read_bytes()
+    old = checksum(run.export(step=2))
     shutil.rmtree(run.path / "checkpoints")
     with pytest.warns(UserWarning, match="no checkpoint left") as said:
         go(config.replace(steps=5))
-    assert len(said) == 1 and run.export(step=2).read_bytes() != old
-    assert next(run.path.glob("exports/step-000002-of-3/*.safetensors")).read_bytes() == old
+    assert len(said) == 1 and checksum(run.export(step=2)) != old
+    assert checksum(next(run.path.glob("exports/step-000002-of-3/*.safetensors"))) == old
 
 
 def test_a_truncated_export_is_written_again():
     config = quick(steps=1)
-    whole = go(config).export().read_bytes()
+    whole = checksum(go(config).export())
     for mend in (Run(config.out).export, lambda: go(config)):
         os.truncate(Path(config.out, "export/pytorch_lora_weights.safetensors"), 100)
         mend()
-        assert Path(config.out, "export/pytorch_lora_weights.safetensors").read_bytes() == whole
+        assert checksum(Path(config.out, "export/pytorch_lora_weights.safetensors")) == whole
 
 
 def test_a_finished_run_follows_its_model_and_notices_another():

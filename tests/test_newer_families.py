@@ -12,7 +12,7 @@ import pytest
 import torch
 from checks import base_pipeline, check_split
 from full_size_plans import planned
-from helpers import Loaded, assert_identical, dataset, distance, go, picture, quick, saved, stock, stop_at
+from helpers import Loaded, assert_identical, checksum, dataset, distance, go, picture, quick, saved, stock, stop_at
 from safetensors.torch import load_file, save_file
 
 from diffusion_kit import UserError, check, practice_path
@@ -247,7 +247,7 @@ def test_turbos_adapter_is_trained_through_and_is_in_no_preview_or_export():
     merged = go(quick(model=ZIMAGE, init_lora=adapter, steps=1))
     assert adapted.metrics[0]["loss"] == pytest.approx(merged.metrics[0]["loss"], rel=1e-5)
     assert adapted.metrics[0]["loss"] != pytest.approx(plain.metrics[0]["loss"], rel=1e-2)
-    assert adapted.previews[0][0].read_bytes() == plain.previews[0][0].read_bytes()
+    assert checksum(adapted.previews[0][0]) == checksum(plain.previews[0][0])
     assert distance(load_file(adapted.export()), saved(adapted)) == 0
     assert (
         adapted.sample(adapted.config.preview_prompts[0])[0].tobytes() == load_image(adapted.previews[4][0]).tobytes()

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from checks import base_pipeline, check_export_is_the_trained_model
-from helpers import ROOT, Loaded, clips, dataset, go, of_case, quick, stock
+from helpers import ROOT, Loaded, checksum, clips, dataset, go, of_case, quick, stock
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 from PIL import Image
@@ -43,7 +43,7 @@ def test_dreambooth_keeps_the_bases_names_and_writes_a_single_file(model):
         if file.suffix == ".safetensors":
             assert load_file(ours).keys() == load_file(file).keys()
         elif "tokenizer" in file.parent.name:
-            assert ours.read_bytes() == file.read_bytes()
+            assert checksum(ours) == checksum(file)
     pipe = stock(run)
     single = type(pipe).from_single_file(run.path / "export/model.safetensors", config=str(base))
     for name in ("unet", "vae", "text_encoder", "text_encoder_2")[: 3 + ("xl" in model)]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import Loaded, assert_identical, dataset, go, picture, quick, samples_of
+from helpers import Loaded, assert_identical, checksum, dataset, go, picture, quick, samples_of
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -165,12 +165,13 @@ def test_a_full_a_damaged_and_a_vanishing_cache_give_the_same_weights(precision,
     config = quick(data=dataset(3), cache_dir="cache", cache_precision=precision)
     cold, entries = go(config), sorted(Path("cache").glob("tensors/*/*"))
     good = [path.read_bytes() for path in entries]
+    checksums = [checksum(path) for path in entries]
     assert {tensor.dtype for content in good for tensor in load(content[32:]).values()} == {cache.DTYPES[precision]}
     assert_identical(cold, go(config.replace(out="warm")))
     for path, content in zip(entries, [b"", good[1][:50], good[2][:-1] + bytes([good[2][-1] ^ 1])], strict=False):
         path.write_bytes(content)
     assert_identical(cold, go(config.replace(out="damaged")))
-    assert [path.read_bytes() for path in entries] == good
+    assert [checksum(path) for path in entries] == checksums
     monkeypatch.setattr(cache, "MEMORY_BYTES", 0)
     assert_identical(
         cold, go(config.replace(out="vanishing"), lambda trainer: shutil.rmtree("cache", ignore_errors=True))

@@ -20,16 +20,13 @@ from helpers import (
     picture,
     quick,
     saved,
+    snapshot,
     stop_at,
 )
 
 from diffusion_kit import Callback, Config, Run, UserError, practice_path
 from diffusion_kit.engines.hardware import Hardware
 from diffusion_kit.training import plan
-
-
-def snapshot(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize("method", METHODS)

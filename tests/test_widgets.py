@@ -15,7 +15,7 @@ from pathlib import Path
 import ipywidgets as widgets
 import numpy as np
 import pytest
-from helpers import CLI, assert_identical, dataset, full, go, of_case, picture, quick, stop_at
+from helpers import CLI, assert_identical, checksum, dataset, full, go, of_case, picture, quick, snapshot, stop_at
 
 from diffusion_kit import Config, Run, UserError, check, launch
 from diffusion_kit.data import images
@@ -240,7 +240,7 @@ def test_a_form_is_closed_when_its_cell_is_run_again(monkeypatch):
 def test_gallery_edits_train_as_edited_files_would_and_touch_nothing():
     dataset(3)
     Path("photos/bad.jpg").write_bytes(b"no picture")
-    before = {path: path.read_bytes() for path in Path("photos").iterdir()}
+    before = snapshot("photos")
     start = quick(data="photos")
     gallery = Gallery(Form(start))
     assert "not a readable" in html(gallery)
@@ -249,7 +249,7 @@ def test_gallery_edits_train_as_edited_files_would_and_touch_nothing():
     form = Form(start)  # its cell is run again, and the gallery's is not
     second.use.value = bad.use.value = False
     edited = go(form.config)
-    assert {path: path.read_bytes() for path in Path("photos").iterdir()} == before
+    assert snapshot("photos") == before
     assert (
         edited.config.captions == {"0.png": "sks heart, edited"}
         and filled_in(start, data="other").config.captions is None
@@ -418,7 +418,7 @@ def test_scores_advise_and_change_nothing(tiny_scorer):
     run = go(config.replace(score=True, score_model=tiny_scorer))
     assert list(run.scores) == [0, 2, 4] and run.recommend()[0] in (2, 4)
     assert "is recommended" in html(choose_step(run)) and Dashboard(run.path).show().scores.value
-    assert run.export(step=2).read_bytes() == go(quick(steps=2)).export().read_bytes()
+    assert checksum(run.export(step=2)) == checksum(go(quick(steps=2)).export())
     with pytest.warns(UserWarning, match="goes on without scores") as said:
         unscored = go(config.replace(score=True, out="offline", score_model="owner/unreachable"))
     assert len(said) == 1 and unscored.recommend() is None and list(unscored.previews) == [0, 2, 4]
