@@ -3,6 +3,7 @@ import os
 # Before torch or the hub client is imported. Two workers share two cores, and no test may reach the network.
 os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
+import gc
 import json
 import shutil
 import sys
@@ -31,6 +32,13 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs CUDA")
+
+
+@pytest.fixture(autouse=True)
+def quick_garbage_collection():
+    "Each run collects garbage. Walking all that was imported before it would take a third of a test's time."
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

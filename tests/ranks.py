@@ -1,5 +1,6 @@
 """Run on each rank by test_processes.py: trains the configs of a folder, with any mishap that a name asks for."""
 
+import gc
 import sys
 import time
 from datetime import timedelta
@@ -75,6 +76,7 @@ def fail_on_second_rank(trainer):
 log("write")
 log("denoise")
 for path in sorted(Path(sys.argv[1]).glob("*.toml")):
+    gc.freeze()  # for speed, as in conftest.py
     config, kind = Config.load(path), path.stem.split("-")[0]
     if kind == "nan":
         with pytest.raises(UserError, match="Update 2 .* not finite"):
