@@ -108,7 +108,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     sample = command(sample_command, "Draw pictures with a trained run.")
     sample.add_argument("run", metavar="RUN", help="the run's folder")
-    sample.add_argument("--prompt", required=True, action="append", help="may be given several times")
+    sample.add_argument("--prompt", action="append", help="may be given several times (default: the previews')")
     sample.add_argument("--count", type=int, default=1, help="pictures for each prompt")
     sample.add_argument("--seed", type=int, default=0)
     sample.add_argument("--steps", type=int, help="denoising steps (default: as the previews)")

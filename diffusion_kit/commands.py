@@ -127,6 +127,7 @@ def sample_command(arguments: Namespace) -> int:
 
     run = Run(arguments.run)
     folder = arguments.out or run.path / "samples"
+    arguments.prompt = arguments.prompt or list(dict.fromkeys(run.config.preview_prompts or [""]))
     for picture in run.sample(**_options(arguments, "run", "out")):
         path = next(path for number in itertools.count() if not (path := folder / f"{number:04d}.png").exists())
         print(with_retries(partial(save_sample, picture, path), f"write {path}"))

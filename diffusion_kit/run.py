@@ -162,6 +162,8 @@ class Run:
         if count < 1 or (steps is not None and steps < 1):
             raise UserError("`count` and `steps` must be at least 1.")
         texts = [prompt] if isinstance(prompt, str) else prompt
+        if self.config.preview_guidance is None and (any(texts) or negative_prompt or guidance is not None):
+            warn("This model reads no text, so the prompt, `negative_prompt` and `guidance` are ignored.")
         trigger = self._folder.identity().trigger
         prompts = [fill_placeholder(text, trigger) for text in texts for _ in range(count)]
         options: dict[str, Any] = {"steps": steps, "guidance": guidance, "negative_prompt": negative_prompt}

@@ -45,6 +45,20 @@ DTYPE_LINES = [
 ]
 
 
+def _sampling_lines(family: Family, trigger: str) -> list[str]:
+    settings = family.settings
+    arguments = family.pipeline_arguments() | {"num_inference_steps": settings.preview_steps}
+    lines: list[str] = []
+    text: list[str] = []
+    if family.reads_text:
+        width, height = settings.size
+        arguments = {"width": width, "height": height} | arguments | {"guidance_scale": settings.preview_guidance}
+        lines, text = family.prompt_lines(settings.preview_negative_prompt)
+        lines = [*lines, f"prompt = {fill_placeholder((settings.preview_prompts or [trigger])[0], trigger)!r}"]
+    call = f"pipe({', '.join([*text, *(f'{name}={value!r}' for name, value in arguments.items())])})"
+    return [*lines, family.drawing_lines(call)[0]]
+
+
 def load_code(method: Method, folder: str, trigger: str = "", shared: bool = False) -> str:
     "`folder` holds the export. If `shared`, they name no other folder of this machine."
     settings, family, source = method.settings, method.family, method.family.source
@@ -65,10 +79,6 @@ def load_code(method: Method, folder: str, trigger: str = "", shared: bool = Fal
         imports, making = _from_pretrained(named(settings.model), variant + more)
     if any("practice_path(" in line for line in making):
         imports += "\nfrom diffusion_kit import practice_path"
-    arguments = {"width": settings.size[0], "height": settings.size[1]} | family.pipeline_arguments()
-    arguments |= {"num_inference_steps": settings.preview_steps, "guidance_scale": settings.preview_guidance}
-    preparing, text = family.prompt_lines(settings.preview_negative_prompt)
-    call = f"pipe({', '.join([*text, *(f'{name}={value!r}' for name, value in arguments.items())])})"
     half = "bfloat16" if settings.precision == "bf16" or family.stock_overflows else "float16"
     lines = [
         "import torch",
@@ -79,9 +89,7 @@ def load_code(method: Method, folder: str, trigger: str = "", shared: bool = Fal
         *making,
         *method.loading_lines(PurePosixPath(folder)),
         *family.placing_lines(),
-        *preparing,
-        f"prompt = {fill_placeholder((settings.preview_prompts or [trigger])[0], trigger)!r}",
-        family.drawing_lines(call)[0],
+        *_sampling_lines(family, trigger),
     ]
     return "\n".join(lines)
 

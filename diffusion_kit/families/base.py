@@ -57,6 +57,9 @@ class Family(ABC):
     task: ClassVar[str] = "text-to-image"
     own_settings: ClassVar[tuple[str, ...]] = ()  # those that mean nothing to some other families
     first_settings: ClassVar[tuple[str, ...]] = ()  # those of them that the form shows first
+    method_defaults: ClassVar[dict[str, dict[str, Any]]] = {}  # by method: those that differ from the method's own
+    reads_text: ClassVar[bool] = True  # False for an unconditional model, which needs no prompt or caption
+    runs_in_comfyui: ClassVar[bool] = True  # whether a LoRA is exported for it too
     embedding_keys: ClassVar[dict[str, str] | None] = None  # of a new token's file, by encoder; None: it takes none
     has_single_file: ClassVar[bool] = False  # whether `single_file` is filled in
     stock_overflows: ClassVar[bool] = False  # whether the stock pipeline needs bf16 where we can use fp16
@@ -245,6 +248,10 @@ class Family(ABC):
     def absent_components(self) -> tuple[str, ...]:
         "Those that `from_pretrained` must be told to do without."
         return ()
+
+    def lora_lines(self, folder: str, name: str) -> list[str]:
+        "Python that adds the LoRA file `name` in `folder` to the stock `pipe`."
+        return [f"pipe.load_lora_weights({folder!r}, weight_name={name!r})"]
 
     def placing_lines(self) -> list[str]:
         "Python that puts the stock `pipe` on its `device`."

@@ -9,6 +9,7 @@ __all__ = []
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import Family
 from diffusion_kit.families.cogvideox import CogVideoX
+from diffusion_kit.families.ddpm import Ddpm
 from diffusion_kit.families.flux2 import Flux2Klein
 from diffusion_kit.families.sd import StableDiffusion
 from diffusion_kit.families.sd3 import StableDiffusion3
@@ -32,6 +33,7 @@ register_family(StableDiffusion3)
 register_family(CogVideoX)
 register_family(Flux2Klein)
 register_family(ZImage)
+register_family(Ddpm)
 
 
 def family_class(source: ModelSource) -> type[Family]:
@@ -39,6 +41,6 @@ def family_class(source: ModelSource) -> type[Family]:
         known = "; ".join(family.title for family in FAMILIES.values())
         raise UserError(
             f"{source.location} is a {pipeline}, which cannot be trained here. "
-            f"Choose one that starts from text, of: {known}. A family of your own needs `register_family` first."
+            f"Choose one of: {known}. A family of your own needs `register_family` first."
         )
     return FAMILIES[pipeline]

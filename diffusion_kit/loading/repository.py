@@ -25,6 +25,7 @@ from diffusion_kit.loading.tokens import read_secret_token
 
 # %% ../../nbs/lib/loading/repository.ipynb #2cc0e21a
 INDEX = "model_index.json"
+FLAT_FILES = {"scheduler": r"scheduler_config\.json", "unet": r"config\.json|diffusion_pytorch_model\..*"}
 LOG_IN = "log in with `hf auth login`, or set HF_TOKEN (in Colab and Kaggle, as a secret)"
 
 
@@ -109,8 +110,18 @@ class Repository:
         if not self.is_local:
             with suppress(hub_errors.CachedRepoTreeNotFoundError):  # offline, with a cache that older clients made
                 return {file.path: file.size for file in get_cached_repo_tree(self.name, revision=self.revision)}
-        files = filter(Path.is_file, self.root.glob("*/*"))
+        files = filter(Path.is_file, [*self.root.glob("*"), *self.root.glob("*/*")])
         return {file.relative_to(self.root).as_posix(): file.stat().st_size for file in files}
+
+    def folder_of(self, component: str) -> str:
+        "What its files' names start with. The first pipelines had one model, and kept all their files at the top."
+        is_flat = "scheduler_config.json" in self.sizes and not any(n.startswith(f"{component}/") for n in self.sizes)
+        return "" if is_flat else f"{component}/"
+
+    def files_of(self, component: str) -> list[str]:
+        folder = self.folder_of(component)
+        pattern = rf"{re.escape(folder)}[^./][^/]*" if folder else FLAT_FILES.get(component, FLAT_FILES["unet"])
+        return sorted(name for name in self.sizes if re.fullmatch(pattern, name))
 
     def missing(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if not self.is_local and not (self.root / name).exists()]
@@ -127,24 +138,25 @@ class Repository:
 
     def takes_fp16(self, component: str) -> bool:
         "In a folder, there is no download to save."
-        has_fp16 = (re.fullmatch(rf"{component}/.*(fp16.*\.safetensors)", name) for name in self.sizes)
+        has_fp16 = (re.search(r"fp16.*\.safetensors$", name) for name in self.files_of(component))
         return component in self.halved and not self.is_local and any(has_fp16)
 
     def weight_files(self, component: str) -> list[str]:
         "Empty if the component is not stored as safetensors, under the usual names."
         variants = (".fp16", "") if self.takes_fp16(component) else ("", ".fp16")
+        folder = self.folder_of(component)
         for variant, stem in product(variants, ("model", "diffusion_pytorch_model")):
-            if (single := f"{component}/{stem}{variant}.safetensors") in self.sizes:
+            if (single := f"{folder}{stem}{variant}.safetensors") in self.sizes:
                 return [single]
-            if (index := f"{component}/{stem}.safetensors.index{variant}.json") in self.sizes:
+            if (index := f"{folder}{stem}.safetensors.index{variant}.json") in self.sizes:
                 shards = set(self.read(index).get("weight_map", {}).values())
-                return [f"{component}/{Path(shard).name}" for shard in sorted(shards)]
+                return [folder + Path(shard).name for shard in sorted(shards)]
         return []
 
     def fingerprint(self, component: str) -> str:
         if not self.is_local:
             return f"{self.name}@{self.revision}/{component}{'.fp16' if self.takes_fp16(component) else ''}"
         if component not in self._fingerprints:
-            files = sorted(filter(Path.is_file, (self.root / component).glob("[!.]*")))
+            files = self.fetch(self.files_of(component))
             self._fingerprints[component] = digest([(file.name, sampled_digest(file)) for file in files])
         return self._fingerprints[component]

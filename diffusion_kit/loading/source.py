@@ -7,7 +7,6 @@ __all__ = []
 
 # %% ../../nbs/lib/loading/source.ipynb #88bdc831
 import importlib
-import re
 import sys
 from collections.abc import Collection, Iterable, Mapping
 from importlib.util import find_spec
@@ -46,7 +45,7 @@ class ModelSource:
         return bool(self.index.get(component, [None])[0])
 
     def config(self, component: str) -> dict[str, Any]:
-        return self.repository.read(f"{component}/config.json")
+        return self.repository.read(f"{self.repository.folder_of(component)}config.json")
 
     def fingerprint(self, component: str) -> str:
         return self.repository.fingerprint(component)
@@ -98,7 +97,7 @@ class ModelSource:
             try:
                 return kind.from_pretrained(
                     self.name,
-                    subfolder=component,
+                    subfolder=self.repository.folder_of(component).rstrip("/"),
                     revision=self.repository.revision,
                     token=self.repository.token,
                     **options,
@@ -147,7 +146,7 @@ class ModelSource:
         if packed:
             raise UserError(f"`quantize` needs the {component} of {self.name} in safetensors. Turn it off.")
         options = {DTYPE_KEYWORD: dtype, "device_map": {"": str(device)}, "output_loading_info": True}
-        stored = [name for name in self.repository.sizes if re.match(rf"{component}/.*\.(bin|safetensors)$", name)]
+        stored = [name for name in self.repository.files_of(component) if name.endswith((".bin", ".safetensors"))]
         if stored and all(".fp16" in name for name in stored):
             options["variant"] = "fp16"
         model, info = self.load(component, **options)

@@ -17,8 +17,10 @@ from torch import Tensor
 from diffusion_kit.config import automatic
 from diffusion_kit.data.items import Item, Problem
 from diffusion_kit.data.trigger import PLACEHOLDER, captions_of, trigger_problems, written_captions
+from diffusion_kit.errors import a_few
 from diffusion_kit.families.base import Family
 from diffusion_kit.families.text_encoders import Clip
+from diffusion_kit.practice.presets import PRACTICE_DATA
 from diffusion_kit.runtime.components import Components
 
 # %% ../../nbs/lib/methods/base.ipynb #5386c703
@@ -76,9 +78,15 @@ class Method(ABC):
 
     def captions(self, item: Item) -> list[str]:
         "A sample of `item` gets one of these."
+        if not self.family.reads_text:
+            return [""]
         return captions_of(item, self.settings.prompt, self.trigger if self.settings.began_in > 1 else None)
 
     def trigger_problems(self, items: Sequence[Item]) -> list[Problem]:
+        if not self.family.reads_text:
+            captioned = [item.path for item in items if item.caption]
+            message = f"{self.family.title} reads no text, so captions are not used: {a_few(captioned, 3)}."
+            return [Problem(".", "warning", message)] if captioned and self.settings.data not in PRACTICE_DATA else []
         prompt = self.settings.prompt
         problems = list(trigger_problems(items, prompt, self.trigger))
         if self.settings.began_in > 1:

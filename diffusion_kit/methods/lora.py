@@ -156,6 +156,8 @@ class Lora(Method):
         (folder / LORA_FILE).write_bytes(save(folded, {"format": "pt"}))
 
     def write_others(self, folder: Path, header: Mapping[str, object]) -> list[str]:
+        if not self.family.runs_in_comfyui:
+            return []
         family, weights = self.family, load_file(folder / LORA_FILE)
         base = family.source.tensors(family.denoiser) if self.settings.dora else {}
         tensors = comfy_tensors(type(family), family.model, weights, lambda _, layer: base[f"{layer}.weight"])
@@ -177,7 +179,7 @@ class Lora(Method):
             "ss_network_dim": self.settings.rank,
             "ss_network_alpha": self.settings.rank,
         }
-        return {LORA_FILE: header, COMFY_FILE: header}
+        return dict.fromkeys([LORA_FILE, COMFY_FILE] if self.family.runs_in_comfyui else [LORA_FILE], header)
 
     @torch.no_grad()
     def take_export(self, components: Components, folder: Path, strength: float) -> None:
@@ -193,7 +195,7 @@ class Lora(Method):
 
     def loading_lines(self, folder: PurePosixPath) -> list[str]:
         if "text_encoder" not in self.tuned or self.clips["text_encoder"].pooled:
-            return [f"pipe.load_lora_weights({str(folder)!r}, weight_name={LORA_FILE!r})"]
+            return self.family.lora_lines(str(folder), LORA_FILE)
         return [
             "from safetensors.torch import load_file",
             f"weights = load_file({str(folder / LORA_FILE)!r})",

@@ -66,7 +66,9 @@ def save_lora(
         weights = {key: value.to("cpu", torch.float32, copy=True).contiguous() for key, value in found}
     if not weights:
         raise UserError("These models have no adapters. Call `add_lora` first.")
-    files = {LORA_FILE: weights, COMFY_FILE: comfy_tensors(family, bare[family.denoiser].config, weights, base_weight)}
+    files = {LORA_FILE: weights}
+    if family.runs_in_comfyui:
+        files[COMFY_FILE] = comfy_tensors(family, bare[family.denoiser].config, weights, base_weight)
 
     def write() -> None:
         Path(folder).mkdir(parents=True, exist_ok=True)

@@ -48,14 +48,14 @@ def write_pipeline(family: Family, weights_of: WeightsOf, path: Path) -> None:
     tokenizers = [encoder.tokenizer_name for encoder in family.text_encoders.values()]
     for name in tokenizers:
         (path / name).mkdir()
-        for file in source.repository.fetch([file for file in source.repository.sizes if file.startswith(f"{name}/")]):
+        for file in source.repository.fetch(source.repository.files_of(name)):
             shutil.copyfile(file, path / name / file.name)
     family.scheduler.save_pretrained(path / "scheduler")
     written = [*family.components, *tokenizers, "scheduler"]
     index = {
         name: [None, None] if isinstance(value, list) and name not in written else value
         for name, value in source.index.items()
-        if name not in ("_name_or_path", "_ignore_files")
+        if name not in ("_name_or_path", "_ignore_files", "_module")
     }
     if "safety_checker" in index:
         index["requires_safety_checker"] = False

@@ -50,6 +50,8 @@ def training_sizes(family: Family) -> list[list[Size]]:
 
 # %% ../../nbs/lib/planning/dataset.ipynb #442dda90
 def trigger_of(method: Method, items: list[Item]) -> str:
+    if not method.family.reads_text:
+        return ""
     return method.trigger or find_trigger(
         [text for item in items for text in written_captions(item, method.settings.prompt)]
     )
@@ -96,6 +98,9 @@ def steps_for(epochs: int, settings: Settings, items: list[Item]) -> int:
     return math.ceil(epochs * samples / settings.batch_size)
 
 # %% ../../nbs/lib/planning/dataset.ipynb #62e57d82
+UNCONDITIONAL_PREVIEWS = 6  # pictures for each step, from a model that reads no prompt
+
+
 @dataclass(frozen=True)
 class TrainingData:
     pool: Pool
@@ -117,6 +122,7 @@ def make_dataset(method: Method, report: Report, class_report: Report, trigger: 
     about_trigger = Report(problems=method.trigger_problems(items))
     if about_trigger.errors:
         raise cannot_train("these captions", about_trigger.errors[:MOST_NOTES])
+    uncaptioned = (replace(item, caption=None) for item in items)
     problems = [
         *report.errors,
         *class_report.errors,
@@ -124,13 +130,15 @@ def make_dataset(method: Method, report: Report, class_report: Report, trigger: 
         *_prompt_problems(settings, items),
         *length_problems(method, items, trigger),
         *(problem for problem in report.problems if problem.level == "warning"),
-        *advice(items, settings.size, sizes[-1], captions_needed=False),
+        *advice(items if method.family.reads_text else [*uncaptioned], settings.size, sizes[-1], captions_needed=False),
         *_class_problems(method, class_report, sizes[-1]),
     ]
     held = held_out(items, settings.validation_split, settings.seed)
     pairs = sorted((item for item in items if item.reference), key=lambda item: item.digest not in held)[:2]
     prompts = settings.preview_prompts
-    if prompts is None and pairs:
+    if not method.family.reads_text:
+        prompts = [""] * UNCONDITIONAL_PREVIEWS
+    elif prompts is None and pairs:
         prompts = [_first_caption(method, item) for item in pairs]
     elif prompts is None:
         shown = next((item for item in items if not item.caption), items[0])

@@ -63,7 +63,7 @@ def make_identity(
         revision=source.repository.revision,
         data=listing(items),
         class_data=listing(class_items),
-        class_sampling={"steps": usual["preview_steps"], "guidance": usual["preview_guidance"]},
+        class_sampling={"steps": usual["preview_steps"], "guidance": usual.get("preview_guidance")},
         start=start,
         trigger=trigger_of(method, items),
         tags=dict(tags.most_common(100)),

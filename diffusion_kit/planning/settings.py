@@ -46,6 +46,15 @@ def read_request(config: Config) -> Config:
     return with_automatic(request, subject)
 
 # %% ../../nbs/lib/planning/settings.ipynb #747262f1
+TEXT_SETTINGS = (
+    *("prompt", "trigger", "captions", "caption_lines", "caption_dropout", "shuffle_tags"),
+    *("class_prompt", "class_data", "class_images", "prior_weight"),
+    *("train_text_encoder", "text_encoder_lr", "text_encoder_targets"),
+    *("token_lr", "token", "init_word", "init_embedding", "vectors", "norm_decay"),
+    *("preview_prompts", "preview_negative_prompt", "preview_guidance"),
+)
+
+
 def families_own_settings() -> set[str]:
     return {name for family in FAMILIES.values() for name in family.own_settings}
 
@@ -57,7 +66,10 @@ def unused_settings(config: Config, source: ModelSource) -> dict[str, str]:
     unused = dict.fromkeys(sorted(others), f"{family.title} has no use for it")
     if not isinstance(source, SingleFile):
         unused["base_model"] = "`model` is not a single file"
-    return unused | unused_by_method(config)
+    unused |= unused_by_method(config)
+    if not family.reads_text:
+        unused |= dict.fromkeys(TEXT_SETTINGS, f"{family.title} reads no text")
+    return unused
 
 
 def idle_settings(config: Config) -> dict[str, str]:
@@ -93,8 +105,9 @@ GENERAL_DEFAULTS = {
 
 
 def base_defaults(method: str, source: ModelSource) -> dict[str, Any]:
-    usual = GENERAL_DEFAULTS | METHODS[method].defaults | family_class(source).defaults(source)
-    return usual | preset(method, source.name)
+    family = family_class(source)
+    usual = GENERAL_DEFAULTS | METHODS[method].defaults | family.defaults(source)
+    return usual | family.method_defaults.get(method, {}) | preset(method, source.name)
 
 
 def resolve_settings(

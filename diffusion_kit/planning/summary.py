@@ -35,10 +35,12 @@ def describe_training(settings: Settings, dataset: TrainingData, identity: Ident
     rate = [f"{settings.lr:g}", settings.lr_schedule]
     if settings.warmup_steps:
         rate.append(f"after {plural(settings.warmup_steps, 'update')} of warm-up")
-    return {
+    summary = {
         "Pictures": " · ".join(pictures),
         "Buckets": a_few((f"{size} ({count:,})" for size, count in buckets.most_common()), 8),
         "Passes": " · ".join(passes),
         "Learning rate": " · ".join(rate),
-        "Trigger": identity.trigger or "none: the captions share no words",
     }
+    if any(dataset.preview_prompts) or identity.trigger:
+        summary["Trigger"] = identity.trigger or "none: the captions share no words"
+    return summary

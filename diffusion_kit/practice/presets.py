@@ -21,6 +21,7 @@ UNTRAINED: dict[str, dict[str, Any]] = {  # each with what it needs beside the s
     "untrained-cogvideox": {"resolution": (48, 32)},
     "untrained-flux2": {"resolution": 32, "max_sequence_length": 32, "rank": 16},
     "untrained-zimage": {"resolution": 32, "max_sequence_length": 64, "rank": 16},
+    "untrained-ddpm": {},
 }
 DEFAULT_MODEL = "practice-sd"
 PRACTICE_MODELS = (DEFAULT_MODEL, "practice-sd3", *UNTRAINED)

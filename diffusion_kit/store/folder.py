@@ -99,7 +99,7 @@ class RunFolder:
             config = Config.load(self.config_file)
         except UserError as error:
             raise UserError(f"{error}\n{way_out}") from None
-        if None in (config.model, config.steps, config.lr, config.preview_guidance):  # a run's own has them all
+        if None in (config.model, config.steps, config.lr, config.preview_steps):  # a run's own has them all
             raise UserError(f"{self.config_file} lacks some of the run's settings. {way_out}")
         return config
 

@@ -38,7 +38,9 @@ def as_python(config: Config) -> str:
     return f"from diffusion_kit import Config, train\n\nconfig = Config(\n{arguments})\nrun = train(config)"
 
 # %% ../../nbs/lib/ui/form.ipynb #9b76b4ca
-def banner(config: Config) -> str:
+def banner(config: Config, reads_text: bool = True) -> str:
+    if config.model not in PRACTICE_MODELS and not reads_text:
+        return "A real model that reads no prompt. At 32 pixels it trains on a CPU; larger ones need a GPU."
     if config.model not in PRACTICE_MODELS:
         return "A real model: it may download several GB, and needs a GPU."
     if config.model in UNTRAINED:
@@ -138,7 +140,7 @@ class Form:
             self._python.value = code(as_python(self.config))
         wrong = ", ".join(f"`{name}`" for name in review.problems)
         mend = notice(f"Please mend: {wrong}.", ALARM) if wrong else ""
-        self._banner.value = f'<div style="margin:4px 0">{prose(banner(review.config))}</div>{mend}'
+        self._banner.value = f'<div style="margin:4px 0">{prose(banner(review.config, review.reads_text))}</div>{mend}'
         for follower in shared.followers:
             follower()
 

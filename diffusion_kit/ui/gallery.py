@@ -123,7 +123,8 @@ class Gallery:
         edits = self._shared.state.edits
         edited = {*edits["captions"], *edits["exclude"]}
         is_edit = self._shared.review.config.reference_data  # its captions are instructions, not descriptions
-        items = [] if self._inspection.timing or is_edit else self._inspection.items
+        can_caption = self._shared.review.reads_text and not self._inspection.timing and not is_edit
+        items = self._inspection.items if can_caption else []
         return [item for item in items if not has_own_caption(item) and item.path not in edited]
 
     def _write_captions(self) -> None:

@@ -38,14 +38,17 @@ class Playground:
         self.run = run
         self.draw = draw
         self.is_editing = bool(config.reference_data)
+        self.reads_text = config.preview_guidance is not None
         self.prompt = widgets.Text(next(iter(config.preview_prompts or []), ""), placeholder="a prompt", layout=wide)
         self.negative = widgets.Text(config.preview_negative_prompt or "", placeholder="what to avoid", layout=wide)
         self.reference = widgets.Text(placeholder="the path of a picture to change; blank: the previews'", layout=wide)
         show_if(self.reference, self.is_editing)
         self.seed = widgets.IntText(0, description="Seed", layout=narrow, **LABEL)
         self.guidance = widgets.BoundedFloatText(
-            config.preview_guidance, min=0, max=30, step=0.5, description="Guidance", layout=narrow, **LABEL
+            config.preview_guidance or 0, min=0, max=30, step=0.5, description="Guidance", layout=narrow, **LABEL
         )
+        for widget in (self.prompt, self.negative, self.guidance):
+            show_if(widget, self.reads_text)
         self.result = widgets.HTML()
         self.go = pausable(button("Draw", self.click, button_style="primary"))
         for text in (self.prompt, self.negative, self.reference):
@@ -67,13 +70,15 @@ class Playground:
         self.go.disabled, self.go.description = True, "Drawing…"
         with ONE_AT_A_TIME, explaining(self.result):
             prompt, seed, before = self.prompt.value.strip(), self.seed.value, self._before()
-            if not prompt:
+            if self.reads_text and not prompt:
                 raise UserError("The prompt is empty. Type what to draw.")
-            options = {"guidance": self.guidance.value, "negative_prompt": self.negative.value, "reference": before}
+            options: dict[str, Any] = {"reference": before}
+            if self.reads_text:
+                options |= {"guidance": self.guidance.value, "negative_prompt": self.negative.value}
             pictures = ({"before": before} if before else {}) | self.draw(prompt=prompt, seed=seed, **options)
             side = min(420, max(256, *next(iter(pictures.values())).size))
             cards = grid([card(picture, label) for label, picture in pictures.items()], side)
-            self.result.value = small(escape(f"{prompt} · seed {seed}")) + cards
+            self.result.value = small(escape(" · ".join(filter(None, [prompt, f"seed {seed}"])))) + cards
         self.go.disabled, self.go.description = False, "Draw"
 
 # %% ../../nbs/lib/ui/playground.ipynb #a7947047

@@ -43,6 +43,10 @@ class Review:
     found: Report | None = None
     sizes: list[Size] = field(default_factory=lambda: [(512, 512)])
 
+    @property
+    def reads_text(self) -> bool:
+        return "prompt" not in self.unused
+
     @contextmanager
     def blaming(self, usual: str) -> Iterator[None]:
         try:

@@ -104,8 +104,8 @@ class Tile:
         self.use = widgets.Checkbox(description="Train on it", indent=False, layout=layout)
         self.text.observe(self._edit, "value")
         self.use.observe(self._edit, "value")
-        parts = [self.picture, self.text, self.use, self.said]
-        self.widget = widgets.VBox(parts, layout={"margin": "0 10px 10px 0", "flex": "0 0 auto"})
+        self.parts = [self.picture, self.text, self.use, self.said]
+        self.widget = widgets.VBox(self.parts, layout={"margin": "0 10px 10px 0", "flex": "0 0 auto"})
 
     @property
     def own_caption(self) -> str:
@@ -119,9 +119,11 @@ class Tile:
         self.is_showing = False
         read, warnings = self.inspection.caption(item)
         self.text.placeholder = read
+        reads_text = self.inspection.review.reads_text
+        self.widget.children = [part for part in self.parts if reads_text or part is not self.text]
         said = [notice(p.message, ALARM if p.level == "error" else WARM) for p in self.inspection.problems[item.path]]
         said += map(notice, warnings)
-        if self.text.value not in ("", read):
+        if reads_text and self.text.value not in ("", read):
             said.append(small(f"Trained as: {escape(read)}"))
         self.said.value = "".join(said) if self.use.value else ""
         opacity = 1 if self.use.value else 0.3
@@ -140,5 +142,5 @@ class Tile:
 
     def close(self) -> None:
         "Or the kernel would keep every page that was ever shown."
-        for widget in (*self.widget.children, self.widget):
+        for widget in (*self.parts, self.widget):
             widget.close()
