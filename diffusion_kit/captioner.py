@@ -33,7 +33,7 @@ from diffusion_kit.loading.quiet import quiet
 from diffusion_kit.text import one_line, typed_path
 
 # %% ../nbs/lib/captioner.ipynb #17e1a15f
-CAPTION_MODEL = "Qwen/Qwen3-VL-2B-Instruct"
+CAPTION_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
 SMALL_CAPTION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION = "Describe this photo in one short sentence: the main subject, what it looks like, and where it is."
 LONGEST_SIDE = 512  # pixels that the model is shown

@@ -102,7 +102,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     caption = command(caption_command, "Write a .txt caption beside each picture that has none.")
     caption.add_argument("data", metavar="DATA", help="a folder")
-    caption.add_argument("--model", default=argparse.SUPPRESS, help="a vision-language model (default: Qwen3-VL 2B)")
+    caption.add_argument("--model", default=argparse.SUPPRESS, help="a vision-language model (default: SmolVLM 500M)")
     caption.add_argument("--trigger", help="a word to put in front of each")
     caption.add_argument("--device")
 

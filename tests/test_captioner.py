@@ -31,7 +31,7 @@ def test_it_writes_what_is_missing_and_replaces_nothing(online):
     )
     Path("photos/broken.jpg").unlink()
     assert caption("photos", model="no/model-is-needed") == {}
-    assert cli("caption", "5_sks ball", "--model", SMALL_CAPTION_MODEL, env=online).returncode == 0
+    assert cli("caption", "5_sks ball", env=online).returncode == 0  # with the default model
     assert Path("5_sks ball/red.txt").read_text().startswith("sks ball, ")
 
 

@@ -56,11 +56,16 @@ def extends(now, before):
     return now.startswith(before[:-1] + ", ") and all("=" in part or part in ("", "*") for part in added)
 
 
+# The first default could not be loaded without torchvision, which nothing installs.
+CORRECTED_DEFAULT = "Qwen/Qwen3-VL-2B-Instruct", "HuggingFaceTB/SmolVLM-500M-Instruct"
+
+
 def test_the_public_surface_is_the_snapshot():
     "Lines may be added to public.txt. Once released, none may go: a signature that grows gets a second line."
     now, listed = list(surface()), (ROOT / "tests/public.txt").read_text().splitlines()
     assert not [line for line in now if line not in listed], "add these to public.txt"
-    assert not [line for line in listed if line not in now and not any(extends(new, line) for new in now)]
+    released = [line.replace(*CORRECTED_DEFAULT) for line in listed]
+    assert not [line for line in released if line not in now and not any(extends(new, line) for new in now)]
 
 
 @pytest.mark.parametrize(
