@@ -8,6 +8,7 @@ __all__ = ['Callback', 'Config', 'Run', 'UserError', 'caption', 'check', 'launch
 
 # %% ../nbs/lib/package.ipynb #649a06c5
 import logging
+import os
 import re
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from diffusion_kit.training.trainer import train as train
 
 __version__ = "0.1.0"
+# `deterministic` needs this, and an older torch reads it only once, at the first matrix product on a GPU.
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 # On some CPUs, importing bitsandbytes (as peft does) complains about an inference kernel that training never uses.
 for _name in ("bitsandbytes.backends.cpu.ops", "kernels._internals.hf_hub"):
     logging.getLogger(_name).addFilter(lambda log: not re.search("gemm_4bit|quantization-bitsandbytes", str(log.msg)))

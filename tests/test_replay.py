@@ -1,13 +1,12 @@
 """Replayed passes give the plain run's bits: on a GPU, and on a CPU under an imitation of a graph's rules."""
 
 import copy
-import json
 import warnings
 
 import pytest
 import torch
 from cuda_on_cpu import imitate_graphs
-from helpers import CASES, METHODS, assert_identical, dataset, denoiser, full, go, of_case, quick, stop_at
+from helpers import CASES, METHODS, assert_identical, dataset, denoiser, full, go, of_case, quick, status, stop_at
 from torch import nn
 
 from diffusion_kit import Run, train
@@ -24,10 +23,6 @@ def device(request, monkeypatch):
     if request.param == "cpu":
         imitate_graphs(monkeypatch.setattr)
     return request.param
-
-
-def status(run):
-    return json.loads((run.path / "status.json").read_text())
 
 
 def check_replayed(config, device, *callbacks, note=None):
@@ -115,7 +110,8 @@ def test_a_recording_that_fails_is_done_plainly(monkeypatch):
     cuda = imitate_graphs(monkeypatch.setattr)
     cuda.set_sync_debug_mode = lambda mode: None  # so the warm-up sees nothing
     in_each_pass(monkeypatch, lambda noisy: noisy.sum().item() and None)
-    assert check_replayed(quick(), "cpu", note="could not be recorded") == 0
+    assert check_replayed(quick(out="run"), "cpu", note="could not be recorded") == 0
+    assert "restart the kernel" in status(Run("run"))["notes"][0]
 
 
 @pytest.mark.parametrize("kind", ["module", "parameter"])

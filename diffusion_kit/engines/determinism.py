@@ -6,12 +6,13 @@
 __all__ = []
 
 # %% ../../nbs/lib/engines/determinism.ipynb #b116f1a0
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch.utils.deterministic
+
+from diffusion_kit.errors import UserError
 
 # %% ../../nbs/lib/engines/determinism.ipynb #59e08ad3
 @contextmanager
@@ -20,11 +21,17 @@ def deterministic_kernels() -> Iterator[None]:
     was_on = torch.are_deterministic_algorithms_enabled()
     only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
     before = settings.fill_uninitialized_memory, torch.backends.cudnn.benchmark
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it once, so it stays
     torch.use_deterministic_algorithms(True)
     settings.fill_uninitialized_memory = torch.backends.cudnn.benchmark = False
     try:
         yield
+    except RuntimeError as error:
+        if "CUBLAS_WORKSPACE_CONFIG" not in str(error):  # which importing the package sets
+            raise
+        raise UserError(
+            "`deterministic` needs diffusion_kit to be imported before anything runs on the GPU. "
+            "Restart the kernel, and import it first."
+        ) from error
     finally:
         torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
         settings.fill_uninitialized_memory, torch.backends.cudnn.benchmark = before

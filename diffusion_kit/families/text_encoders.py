@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from diffusers.loaders import TextualInversionLoaderMixin
-from torch import nn
+from torch import Tensor, nn
 
 from diffusion_kit.data.cache import Tensors
 from diffusion_kit.errors import UserError
@@ -85,6 +85,12 @@ class TextEncoder(ABC):
         return dtype.itemsize * numbers_in(self.source.outline(self.name))
 
 # %% ../../nbs/lib/families/text_encoders.ipynb #3db4c981
+def _causal_mask(ids: Tensor) -> Tensor:
+    "Left to itself, transformers 5.15 makes a mask only while a pass is recorded, and a GPU then picks another kernel."
+    places = torch.arange(ids.shape[1], device=ids.device)
+    return (places[:, None] >= places)[None, None]
+
+
 class Clip(TextEncoder):
     usual_skip = 1
     pooled = False
@@ -151,8 +157,10 @@ class Clip(TextEncoder):
 
     def encode(self, model: Any, tokens: Tensors) -> Tensors:
         ids, mask = (tokens[name].view(-1, self.window) for name in ("input_ids", "attention_mask"))
-        uses_mask = getattr(model.config, "use_attention_mask", False)
-        output = model(ids, attention_mask=mask if uses_mask else None, output_hidden_states=self.skip > 1)
+        visible = _causal_mask(ids)
+        if getattr(model.config, "use_attention_mask", False):
+            visible = visible & mask[:, None, None].bool()
+        output = model(ids, attention_mask=visible, output_hidden_states=self.skip > 1)
         states = output[0]
         if self.skip > 1:
             states = getattr(model, "text_model", model).final_layer_norm(output.hidden_states[-self.skip])
@@ -178,7 +186,8 @@ class PenultimateClip(Clip):
         self.pooled = pooled
 
     def encode(self, model: Any, tokens: Tensors) -> Tensors:
-        output = model(tokens["input_ids"].view(-1, self.window), output_hidden_states=True)
+        ids = tokens["input_ids"].view(-1, self.window)
+        output = model(ids, attention_mask=_causal_mask(ids), output_hidden_states=True)
         states = {"states": output.hidden_states[-self.skip].reshape(len(tokens["input_ids"]), self.length, -1)}
         return states | {"pooled": output.text_embeds[:: self.chunks]} if self.pooled else states
 

@@ -77,6 +77,10 @@ def noticing_waits() -> Iterator[list[str]]:
 # %% ../../nbs/lib/update/replay.ipynb #a62a47c7
 WARM_UPS = 2
 MOST_SHAPES = 48
+RESTART_ADVICE = (
+    "After that, torch may no longer release GPU memory, and only a restart cures it. "
+    "Stop the run, restart the kernel or the program, and resume with `replay` off. The updates are the same."
+)
 Work = Callable[[Any], Tensor]  # does a forward and a backward pass on a tree of tensors, and returns the loss
 
 
@@ -101,12 +105,12 @@ class Replay:
         else:
             self.give_up("it needs a CUDA GPU")
 
-    def give_up(self, reason: str) -> bool:
+    def give_up(self, reason: str, advice: str = "That is slower, and the updates are the same.") -> bool:
         "Frees the pool. False if that had been done already."
         was_on, self.is_on = self.is_on, False
         self.recordings.clear()
         if was_on:
-            self._note_once(f"Passes are not replayed, because {reason}. That is slower, and the updates are the same.")
+            self._note_once(f"Passes are not replayed, because {reason}. {advice}")
         return was_on
 
     def _note_once(self, message: str) -> None:
@@ -119,8 +123,12 @@ class Replay:
             self.give_up("the model has hooks of your own, which a replay would skip")
         if self.is_on and (state := self.watch.state()) != self.state:
             self.state = state
-            self.recordings.clear()
-            self.seen.clear()
+            self.forget()
+
+    def forget(self) -> None:
+        "The model has changed, so each shape is warmed up and recorded again."
+        self.recordings.clear()
+        self.seen.clear()
 
     def __call__(self, work: Work, inputs: Any, name: object) -> Tensor:
         "`name` tells one kind of `work` from another."
@@ -181,7 +189,7 @@ class Replay:
             with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph, self.pool, self.stream):
                 loss = run()
         except RuntimeError as error:
-            self.give_up(f"a pass could not be recorded ({str(error).splitlines()[0]})")
+            self.give_up(f"a pass could not be recorded ({str(error).splitlines()[0]})", RESTART_ADVICE)
             return False
         finally:
             torch.clear_autocast_cache()
