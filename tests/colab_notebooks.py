@@ -7,7 +7,16 @@ from pathlib import Path
 import nbformat
 from nbclient import NotebookClient
 
-for name in ("textual_inversion", "dreambooth", "sd3_lora", "sdxl_lora", "cogvideox_lora", "flux2_lora", "zimage_lora"):
+for name in (
+    "textual_inversion",
+    "dreambooth",
+    "sd3_lora",
+    "sdxl_lora",
+    "cogvideox_lora",
+    "flux2_lora",
+    "zimage_lora",
+    "ddpm",
+):
     notebook = nbformat.read(Path(__file__).parent.parent / f"nbs/train/{name}.ipynb", 4)
     NotebookClient(notebook, timeout=900, kernel_name="python3").execute()
     shown = json.dumps(notebook)
@@ -18,7 +27,7 @@ importlib.invalidate_caches()  # the first notebook has only just installed the 
 checks, helpers, kit = map(importlib.import_module, ("checks", "helpers", "diffusion_kit"))
 assert "site-packages" in kit.__file__
 runs = [kit.Run(path) for path in Path("runs").glob("[!.]*")]
-assert len(runs) == 7
+assert len(runs) == 8
 for run in runs:
     if run.config.model.startswith("practice"):
         checks.check_learned(run)
@@ -29,6 +38,7 @@ for model in (
     "untrained-cogvideox",
     "untrained-flux2",
     "untrained-zimage",
+    "untrained-ddpm",
 ):
     config = helpers.quick(
         model=model, train_text_encoder="sd" in model, lr=0.01, rank=4, alpha=8, gradient_checkpointing=True

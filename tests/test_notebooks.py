@@ -23,7 +23,16 @@ def read(name):
     return nbformat.read(ROOT / "nbs" / f"{name}.ipynb", 4)
 
 
-TRAINING = ["textual_inversion", "dreambooth", "sd3_lora", "sdxl_lora", "cogvideox_lora", "flux2_lora", "zimage_lora"]
+TRAINING = [
+    "textual_inversion",
+    "dreambooth",
+    "sd3_lora",
+    "sdxl_lora",
+    "cogvideox_lora",
+    "flux2_lora",
+    "zimage_lora",
+    "ddpm",
+]
 
 
 @pytest.mark.parametrize("name", TRAINING)

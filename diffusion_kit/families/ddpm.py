@@ -51,8 +51,8 @@ class Ddpm(Family):
     runs_in_comfyui = False
     kept_to_learn = 1.15
     method_defaults = {
-        "lora": {"steps": 300, "batch_size": 2, "lr": 2e-3, "rank": 16},
-        "dreambooth": {"steps": 200, "batch_size": 2, "lr": 1e-4},
+        "lora": {"steps": 500, "batch_size": 2, "lr": 3e-3, "rank": 16},
+        "dreambooth": {"steps": 400, "batch_size": 2, "lr": 1e-4},
     }
 
     @classmethod

@@ -7,12 +7,17 @@ __all__ = []
 
 # %% ../../nbs/lib/loading/quiet.ipynb #000961c1
 import importlib
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from huggingface_hub import utils as hub_utils
 
 # %% ../../nbs/lib/loading/quiet.ipynb #d20cb4e5
+# diffusers passes this to the hub's client on every load, and the user can do nothing about it.
+warnings.filterwarnings("ignore", "The `local_dir_use_symlinks` argument is deprecated")
+
+
 @contextmanager
 def quiet() -> Iterator[None]:
     logs = [importlib.import_module(f"{library}.utils.logging") for library in ("diffusers", "transformers")]
