@@ -105,6 +105,18 @@ def zimage() -> dict[str, Any]:
     return parts | {"vae": sd3(whole=False)["vae"]}
 
 
+def ddpm() -> dict[str, Any]:
+    "The 256-pixel kind, such as google/ddpm-celebahq-256."
+    unet = diffusers.UNet2DModel(
+        sample_size=256,
+        block_out_channels=(128, 128, 256, 256, 512, 512),
+        down_block_types=(*["DownBlock2D"] * 4, "AttnDownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "AttnUpBlock2D", *["UpBlock2D"] * 4),
+        attention_head_dim=None,
+    )
+    return {"unet": unet}
+
+
 PNDM = diffusers.PNDMScheduler(1000, 0.00085, 0.012, "scaled_linear", skip_prk_steps=True, steps_offset=1)
 FLOW = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
 MODELS = {
@@ -114,6 +126,7 @@ MODELS = {
     "sd35": ("StableDiffusion3Pipeline", lambda: sd3(whole=True), FLOW),
     "klein": ("Flux2KleinPipeline", klein, diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)),
     "zimage": ("ZImagePipeline", zimage, FLOW),
+    "ddpm": ("DDPMPipeline", ddpm, diffusers.DDPMScheduler()),
     "cogvideox": ("CogVideoXPipeline", cogvideox, diffusers.CogVideoXDDIMScheduler(prediction_type="v_prediction")),
 }
 

@@ -118,14 +118,14 @@ class Run:
 
         is_to_come = step is None and self._folder.is_live and not by_step(self._folder.checkpoints)
         folder = self._folder.export if is_to_come else self.export(step).parent
-        return load_code(saved_method(self._folder), short_path(folder), self._folder.identity().trigger)
+        return load_code(saved_method(self._folder), short_path(folder), self._folder.identity())
 
     def archive(self, step: int | None = None) -> Path:
         "The export as one zip, with a script that loads it."
         from diffusion_kit.export.loading_lines import load_script
         from diffusion_kit.export.writer import saved_method, write_archive
 
-        script = load_script(saved_method(self._folder), self._folder.identity().trigger)
+        script = load_script(saved_method(self._folder), self._folder.identity())
         folder = self._any_export(step)
         path = self.path / f"{self.path.name}-{step_name(exported_step(folder))}.zip"
         with_retries(lambda: write_archive(folder, script, path), f"write {path}")
@@ -175,7 +175,8 @@ class Run:
                 return pictures
         method = saved_method(self._folder)
         requests = drawing.requests(partial(preview_request, method.settings))
-        return sample_export(method, drawing.export, requests, device, strength)
+        safe_fp16 = self._folder.identity().safe_fp16 is not False  # it is right for a run that never checked, too
+        return sample_export(method, drawing.export, requests, device, strength, safe_fp16)
 
     def _any_export(self, step: int | None) -> Path:
         "The folder with that step's export. If it is the run's result, no copy is made."

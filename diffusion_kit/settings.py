@@ -13,7 +13,7 @@ from pydantic import ConfigDict, PrivateAttr
 from diffusion_kit.config import Config, about, automatic
 
 # %% ../nbs/lib/settings.ipynb #cab5e1ff
-RUN_FORMAT = 2
+RUN_FORMAT = 3
 
 
 class Settings(Config):

@@ -95,7 +95,9 @@ def outputs(models):
     latents, text = torch.randn(1, 4, 8, 8, generator=draw), torch.randn(1, 25, 160, generator=draw)
     with torch.no_grad():
         for name, model in models.items():
-            if name == "unet":
+            if name == "unet" and "cross_attention_dim" not in model.config:
+                answers[name] = model(latents[:, :3], 500).sample
+            elif name == "unet":
                 added = {"text_embeds": text[:, 0, :24], "time_ids": torch.ones(1, 6)}
                 answers[name] = model(
                     latents, 500, text[..., : model.config.cross_attention_dim], added_cond_kwargs=added

@@ -1,6 +1,8 @@
 """Small runs, and ways to compare them."""
 
+import json
 import os
+import shutil
 import subprocess
 import sys
 import uuid
@@ -11,9 +13,9 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
-from safetensors.torch import load_file, save
+from safetensors.torch import load_file, save, save_file
 
-from diffusion_kit import Callback, Config, train
+from diffusion_kit import Callback, Config, practice_path, train
 from diffusion_kit.families.base import SampleRequest
 from diffusion_kit.runtime.components import Components
 from diffusion_kit.runtime.encodings import Encodings
@@ -43,7 +45,34 @@ CASES = {  # the later families and methods, for the tests that every one must p
     "flux2-dreambooth": ("dreambooth", {"model": "untrained-flux2", "train_text_encoder": False, "lr": 1e-4}),
     "zimage-lora": ("lora", {"model": "untrained-zimage", "train_text_encoder": False}),
     "zimage-dreambooth": ("dreambooth", {"model": "untrained-zimage", "train_text_encoder": False, "lr": 1e-4}),
+    "ddpm-lora": ("lora", {"model": "untrained-ddpm", "train_text_encoder": False}),
+    "ddpm-dreambooth": ("dreambooth", {"model": "untrained-ddpm", "train_text_encoder": False, "lr": 1e-4}),
 }
+OVERFLOWING = {  # by the ends of weights' names: gains that take activations a hundred times past fp16's range
+    "flux2": {"to_v.weight": 3e3, "to_out.0.weight": 2e4, "linear_in.weight": 100, "linear_out.weight": 1e4},
+    "zimage": {"to_v.weight": 3e4, "to_out.0.weight": 600, "w1.weight": 30, "w3.weight": 3e3, "w2.weight": 230},
+    "cogvideox": {"to_v.weight": 3e3, "to_out.0.weight": 2e4, "net.0.proj.weight": 1e3, "net.2.weight": 2e4},
+}
+
+
+def scaled_copy(family, gains=None):
+    "The settings for a copy of an untrained model, some of whose weights are far larger."
+    folder = Path(shutil.copytree(practice_path(f"untrained-{family}"), f"large-{uuid.uuid4().hex[:8]}"))
+    file = folder / "transformer/diffusion_pytorch_model.safetensors"
+    weights = {name: weight.float() for name, weight in load_file(file).items()}
+    for end, gain in (gains or OVERFLOWING[family]).items():
+        weights |= {name: weight * gain for name, weight in weights.items() if name.endswith(end)}
+    file.unlink()
+    save_file(
+        {name: weight.half().float() if weight.abs().max() < 6e4 else weight for name, weight in weights.items()}, file
+    )
+    if family == "cogvideox":
+        return {"model": folder, "data": "practice-clips", "resolution": (48, 32), "rank": 4}
+    return {"model": folder, "data": "practice-subject", "resolution": 32, "max_sequence_length": 64, "rank": 4}
+
+
+def status(run):
+    return json.loads((run.path / "status.json").read_text())
 
 
 def of_case(name, **changes):

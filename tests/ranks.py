@@ -92,6 +92,6 @@ for path in sorted(Path(sys.argv[1]).glob("*.toml")):
         assert launch(config).state == "finished"
     else:
         stop = [lambda trainer: rank == 1 and trainer.step == 2 and trainer.stop()]
-        more = {"stop": stop, "slip": [spoil(1)], "slow": [OnStart(impatient)]}.get(kind, [])
-        train(config, [OnStart(really_has), *more], progress=False)
+        more = {"stop": stop, "slip": [spoil(1)], "overflow": [spoil(2)], "slow": [OnStart(impatient)]}
+        train(config, [OnStart(really_has), *more.get(kind, [])], progress=False)
         dist.distributed_c10d._set_pg_timeout(timedelta(minutes=10))

@@ -36,10 +36,11 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from diffusion_kit import UserError, practice_path
 from diffusion_kit.data.clips import unrolled
+from diffusion_kit.export.loading_lines import load_code
 from diffusion_kit.methods.registry import make_method
 from diffusion_kit.planning.memory import RUNTIME_BYTES, Footprint
 from diffusion_kit.planning.placement import place
-from diffusion_kit.runtime import sampling
+from diffusion_kit.runtime import safe_fp16, sampling
 from diffusion_kit.settings import Settings
 from diffusion_kit.training.batches import losses
 
@@ -122,18 +123,26 @@ def test_the_disk_estimate_is_what_a_run_writes():
         ("klein", "dreambooth", "fp32"),
         ("zimage", "lora", "fp16"),
         ("zimage", "dreambooth", "fp32"),
+        ("zimage", "lora", "safe fp16"),
+        ("klein", "lora", "safe fp16"),
+        ("cogvideox", "lora", "safe fp16"),
+        ("ddpm", "lora", "fp32"),
     ],
 )
-def test_the_estimated_activations_are_what_autograd_keeps_at_full_size(model, method, precision):
+def test_the_estimated_activations_are_what_autograd_keeps_at_full_size(model, method, precision, monkeypatch):
     "On tensors that have shapes and no numbers."
-    plan, kept = planned("large CPU", model, method, precision=precision), {}
+    is_safe, precision = precision.startswith("safe"), precision.removeprefix("safe ")
+    plan, kept = planned("large CPU", model, method, precision=precision, batch_size=1), {}
     mode, batch = FakeTensorMode(allow_non_fake_inputs=True), fake_batch(plan)
     components = fake_components(plan.method, precision, mode)
+    monkeypatch.setattr(safe_fp16, "_gains", lambda layer: [1.0, 1.0])  # these weights have no values to measure
+    with mode:
+        components.set_safe_fp16(is_safe)
     with mode, saved_tensors_hooks(lambda t: kept.setdefault(t.untyped_storage()._cdata, t), lambda t: t):
         losses(components, batch)
     weights = {p.untyped_storage()._cdata for p in components.live.parameters()}
     measured = sum(t.untyped_storage().nbytes() for key, t in kept.items() if key not in weights)
-    estimate = Footprint(plan.method).activations(plan.placement)
+    estimate = Footprint(plan.method).activations(plan.safe_placement if is_safe else plan.placement)
     print(f"estimate {estimate / measured:.2f} of what is kept: {model} {method} {precision}")
     assert estimate == pytest.approx(measured, rel=0.2)
 
@@ -320,3 +329,9 @@ print(inside, psutil.Process().memory_info().rss - start > 2**27, held_after_fre
 def test_freed_memory_is_kept_only_while_training(tuned):
     said = subprocess.check_output([sys.executable, "-c", HEAP], env=os.environ | tuned, text=True)
     assert said.split() == [str(not tuned), "False", "False"]
+
+
+@pytest.mark.parametrize(("model", "is_said"), [("klein", True), ("zimage", True), ("sd35", True), ("sdxl", False)])
+def test_loading_lines_that_outgrow_a_free_colab_say_so(model, is_said):
+    plan = planned("T4", model)
+    assert ("which a free Colab does not have" in load_code(plan.method, "export", plan.identity)) == is_said

@@ -22,7 +22,6 @@ from diffusion_kit.methods.lora_files import _layers_by_spelling, read_lora
 from diffusion_kit.planning.memory import Footprint
 from diffusion_kit.planning.placement import fits
 from diffusion_kit.randomness import generator
-from diffusion_kit.training.batches import losses
 from diffusion_kit.training.plan import make_plan
 from diffusion_kit.training.preparing import encode_texts
 
@@ -209,30 +208,6 @@ def test_packing_nothing_and_training_qwen_are_refused(monkeypatch):
 def test_the_text_encoder_is_never_loaded_whole(model, loads):
     go(quick(model=model, steps=1, preview_every=1))
     assert "text_encoder" not in loads and "transformer" in loads
-
-
-def test_z_image_in_fp16_agrees_with_fp32_where_it_would_overflow(monkeypatch):
-    file = Path(shutil.copytree(practice_path(ZIMAGE), "large"), "transformer/diffusion_pytorch_model.safetensors")
-    gains = {"to_v.weight": 300, "to_out.0.weight": 600, "w1.weight": 30, "w3.weight": 300, "w2.weight": 230}
-    weights = load_file(file)
-    save_file({k: v * next((g for end, g in gains.items() if k.endswith(end)), 1) for k, v in weights.items()}, file)
-
-    def result(precision):
-        loaded = Loaded(quick(model="large", data=dataset(3), resolution=32, rank=4, precision=precision))
-        block, peaks = loaded.components.denoiser.layers[0], []
-        for branch in (block.attention, block.feed_forward):
-            branch.register_forward_hook(lambda _, __, output: peaks.append(output.abs().max().item()))
-        loss = losses(loaded.components, loaded.batch())
-        (loss.sum() * 1024).backward()  # as the loss scaler would
-        return loss.detach(), torch.cat([p.grad.flatten() for p in loaded.components.trainable().values()]), peaks
-
-    exact, half = result("fp32"), result("fp16")
-    assert exact[2][0] > 1e5 and exact[2][1] > 1e6, exact[2]
-    gaps = [((ours - wanted).norm() / wanted.norm()).item() for ours, wanted in zip(half[:2], exact[:2], strict=True)]
-    print(exact[2], gaps)
-    assert gaps[0] < 0.005 and gaps[1] < 0.03
-    monkeypatch.setattr(ZImage, "adapt", lambda *_: None)
-    assert not result("fp16")[0].isfinite().any()
 
 
 def test_turbos_adapter_is_trained_through_and_is_in_no_preview_or_export():

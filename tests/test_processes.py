@@ -10,7 +10,22 @@ from pathlib import Path
 import numpy as np
 import pytest
 from checks import check_same_run, reference
-from helpers import CLI, clips, dataset, full, go, group_environment, of_case, on_two_processes, saved, stock, stop_at
+from helpers import (
+    CLI,
+    clips,
+    dataset,
+    full,
+    go,
+    group_environment,
+    of_case,
+    on_two_processes,
+    quick,
+    saved,
+    scaled_copy,
+    status,
+    stock,
+    stop_at,
+)
 from PIL import Image
 
 from diffusion_kit import Run
@@ -54,10 +69,9 @@ def test_every_engine_gives_the_one_process_run(engine):
     for name, run in on_two(engine, configs).items():
         alone, start = reference(configs[name])
         check_same_run(run, alone, start)
-        status = json.loads((run.path / "status.json").read_text())
-        notes = json.loads((alone.path / "status.json").read_text())["notes"]
-        assert (status["engine"], status["processes"]) == (engine, 2)
-        assert ["no picture to work on" in note for note in status["notes"] if note not in notes] == [True] * (
+        notes = status(alone)["notes"]
+        assert (status(run)["engine"], status(run)["processes"]) == (engine, 2)
+        assert ["no picture to work on" in note for note in status(run)["notes"] if note not in notes] == [True] * (
             name == "dora"
         )
         assert os.listdir(run.path / "checkpoints") == ["step-000004"] and list(run.previews) == [0, 2, 4]
@@ -111,6 +125,18 @@ def test_resuming_and_mishaps(engine):
     assert all(tensor.isfinite().all() for tensor in saved(runs["slip"], "adam_exp_avg").values())
 
 
+@pytest.mark.parametrize("engine", ["ddp", pytest.param("zero2", marks=long), pytest.param("zero3", marks=long)])
+def test_safe_fp16_from_the_start_and_after_an_overflow(engine):
+    shared = {"precision": "fp16", "preview_every": 4, "preview_prompts": ["a heart"]}
+    configs = {"large": quick(**scaled_copy("flux2") | shared, lr=1e-6), "overflow": quick(**shared)}
+    for name, run in on_two(engine, configs).items():
+        assert json.loads((run.path / "run.json").read_text())["safe_fp16"] and list(run.previews) == [0, 4]
+        assert ("Update 2 overflowed" in str(status(run)["notes"])) == (name == "overflow")
+        alone, _ = reference(configs[name])
+        for key in ("loss", "grad_norm"):
+            assert [line[key] for line in run.metrics] == pytest.approx([line[key] for line in alone.metrics], rel=0.02)
+
+
 def raise_the_loss_scale(run):
     from diffusion_kit.files import digest
 
@@ -159,6 +185,5 @@ def test_two_nodes_train_together():
                 node.terminate()
     assert [node.returncode for node in nodes] == [0, 0]
     assert ["load_lora_weights" in text for text in said] == [True, False]
-    status = json.loads(Path("shared/status.json").read_text())
-    assert (status["engine"], status["processes"]) == ("zero2", 2)
+    assert (status(Run("shared"))["engine"], status(Run("shared"))["processes"]) == ("zero2", 2)
     check_same_run(Run("shared"), *reference(config))

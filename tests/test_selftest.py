@@ -17,8 +17,8 @@ from diffusion_kit.practice.selftest import CHECKS, selftest
 def test_it_passes_and_names_no_folder(device):
     done = subprocess.run([*CLI, "selftest", "--device", device], capture_output=True, text=True)
     print(done.stdout, done.stderr)
-    verdicts = [line.split()[1] for line in done.stdout.splitlines()[-4:]]
-    assert verdicts == ["ok", "ok", "ok", "ok" if device == "cuda" else "skipped"]
+    verdicts = [line[11:].split()[0] for line in done.stdout.splitlines()[-5:]]
+    assert verdicts == ["ok", "ok", "ok", "ok", "ok" if device == "cuda" else "skipped"]
     assert done.returncode == 0 and "/" not in done.stdout and torch.__version__ in done.stdout
 
 
@@ -28,7 +28,12 @@ def test_replay_is_checked_and_a_broken_resume_is_reported(monkeypatch, capsys):
     monkeypatch.setattr(EMA, "update", lambda self, update=EMA.update: update(self) or drift(self))
     assert not selftest("cpu", {"Resume": CHECKS["Resume"]})
     report = capsys.readouterr().out
-    assert "Resume   FAILED" in report and "Replay   ok      the same bits" in report
+    assert "Resume     FAILED" in report and "Replay     ok      the same bits" in report
+
+
+def test_safe_fp16_is_timed_against_plain(capsys):
+    assert selftest("cpu", {"Safe fp16": CHECKS["Safe fp16"]})
+    assert "ms a pass plain" in capsys.readouterr().out
 
 
 def drift(ema):

@@ -72,7 +72,7 @@ class Cache:
             if all(v.isfinite().all() for v in tensors.values()):
                 raise UserError(f"The encoding of {what} is too large for fp16. Set `cache_precision` to fp32 or bf16.")
             raise UserError(
-                f"Encoding {what} gave values that are not finite. If `precision` is fp16, try bf16 or fp32; "
+                f"Encoding {what} gave values that are not finite. If `precision` is fp16, try fp32; "
                 "otherwise the model's files are damaged: download them again."
             )
         content = save({k: v.contiguous().clone() for k, v in stored.items()})

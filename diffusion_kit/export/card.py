@@ -58,7 +58,7 @@ def write_card(
 ) -> None:
     settings, trigger = method.settings, identity.trigger
     model = _text(shared_name(settings.model))
-    code = load_code(method, ".", trigger, shared=True)
+    code = load_code(method, ".", identity, shared=True)
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", code)))
     rows = [
         f"| `{name}` | {_text(value)} |"

@@ -8,12 +8,15 @@ __all__ = []
 # %% ../../nbs/lib/export/loading_lines.ipynb #d86de16b
 from pathlib import PurePosixPath
 
+from diffusion_kit.data.cache_size import amount
 from diffusion_kit.data.trigger import fill_placeholder
 from diffusion_kit.export.headers import shared_name
 from diffusion_kit.families.base import Family
 from diffusion_kit.loading.single_file import SingleFile
+from diffusion_kit.loading.weights import numbers_in
 from diffusion_kit.methods.base import Method
 from diffusion_kit.practice.presets import PRACTICE_MODELS
+from diffusion_kit.store.identity import Identity
 
 # %% ../../nbs/lib/export/loading_lines.ipynb #7f1afa19
 def _from_pretrained(model: str, arguments: list[str]) -> tuple[str, list[str]]:
@@ -39,6 +42,7 @@ def _from_single_file(
     return "import diffusers, transformers", lines
 
 # %% ../../nbs/lib/export/loading_lines.ipynb #145e4e67
+FREE_COLAB_RAM = 10 * 2**30  # of its 12 GB, what Python and the libraries leave
 DTYPE_LINES = [
     'is_newer = tuple(map(int, diffusers.__version__.split(".")[:2])) >= (0, 43)',
     'in_dtype = {"dtype" if is_newer else "torch_dtype": dtype}',
@@ -59,7 +63,17 @@ def _sampling_lines(family: Family, trigger: str) -> list[str]:
     return [*lines, family.drawing_lines(call)[0]]
 
 
-def load_code(method: Method, folder: str, trigger: str = "", shared: bool = False) -> str:
+def _memory_remark(family: Family) -> list[str]:
+    size = 2 * sum(numbers_in(family.source.outline(name)) for name in family.components)
+    if size < FREE_COLAB_RAM:
+        return []
+    return [
+        f"# These lines hold the whole pipeline in RAM, about {amount(size)}, which a free Colab does not have.",
+        "# There, use diffusion_kit's `Run(folder).sample(prompt)`, which loads one part at a time.",
+    ]
+
+
+def load_code(method: Method, folder: str, identity: Identity, shared: bool = False) -> str:
     "`folder` holds the export. If `shared`, they name no other folder of this machine."
     settings, family, source = method.settings, method.family, method.family.source
 
@@ -79,8 +93,10 @@ def load_code(method: Method, folder: str, trigger: str = "", shared: bool = Fal
         imports, making = _from_pretrained(named(settings.model), variant + more)
     if any("practice_path(" in line for line in making):
         imports += "\nfrom diffusion_kit import practice_path"
-    half = "bfloat16" if settings.precision == "bf16" or family.stock_overflows else "float16"
+    needs_bf16 = settings.precision == "bf16" or family.stock_overflows or identity.safe_fp16
+    half = "bfloat16" if needs_bf16 else "float16"
     lines = [
+        *_memory_remark(family),
         "import torch",
         imports,
         "",
@@ -89,11 +105,11 @@ def load_code(method: Method, folder: str, trigger: str = "", shared: bool = Fal
         *making,
         *method.loading_lines(PurePosixPath(folder)),
         *family.placing_lines(),
-        *_sampling_lines(family, trigger),
+        *_sampling_lines(family, identity.trigger),
     ]
     return "\n".join(lines)
 
 
-def load_script(method: Method, trigger: str = "") -> str:
+def load_script(method: Method, identity: Identity) -> str:
     "It runs in the export's folder, and saves what it draws."
-    return f"{load_code(method, '.', trigger)}\n{method.family.drawing_lines('')[1]}\n"
+    return f"{load_code(method, '.', identity)}\n{method.family.drawing_lines('')[1]}\n"

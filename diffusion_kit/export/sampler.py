@@ -21,7 +21,12 @@ from diffusion_kit.runtime.sampling import sample
 
 # %% ../../nbs/lib/export/sampler.ipynb #52d0845b
 def sample_export(
-    method: Method, folder: Path, requests: Sequence[SampleRequest], device: str | None, strength: float
+    method: Method,
+    folder: Path,
+    requests: Sequence[SampleRequest],
+    device: str | None,
+    strength: float,
+    safe_fp16: bool = True,
 ) -> list[Image.Image]:
     settings = method.settings
     hardware = find_hardware(device)
@@ -36,4 +41,5 @@ def sample_export(
                 encodings.cache.get(*entry)
         components.unload_encoders()
         method.attach_export(components, folder, strength)
+        components.set_safe_fp16(safe_fp16)
         return [sample(encodings, request) for request in requests]

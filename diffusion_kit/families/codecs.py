@@ -41,6 +41,7 @@ class Codec(ABC):
         return 0, 0
 
 # %% ../../nbs/lib/families/codecs.ipynb #cfd79cc2
+NOT_FINITE = "The model drew values that are not finite. Try an earlier step, a lower strength or a lower `lr`."
 TILE = 512  # pixels a side, when a picture is too large to decode whole
 ENCODER_MAPS, DECODER_MAPS = 5, 4.5  # how many of its largest feature maps a VAE holds at its peak
 
@@ -62,7 +63,7 @@ class ImageVae(Codec):
     def pixels(self, model: Any, latents: Tensor) -> Tensor:
         pixels = model.decode(self.unscaled(model, latents)).sample
         if not pixels.isfinite().all():
-            raise UserError("The model drew values that are not finite. If `precision` is fp16, try bf16 or fp32.")
+            raise UserError(NOT_FINITE)
         return pixels
 
     def decode(self, model: Any, latents: Tensor, tiled: bool) -> Image.Image:

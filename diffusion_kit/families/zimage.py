@@ -36,32 +36,6 @@ class UnpaddedQwen(Qwen):
     def collate(self, entries: Sequence[Tensors]) -> dict[str, Any]:
         return {"prompt_embeds": [entry["prompt_embeds"][0] for entry in entries]}
 
-# %% ../../nbs/lib/families/zimage.ipynb #dace1a51
-ATTENTION_SCALE, FEED_FORWARD_SCALE = 16, 128
-
-
-def _scale_attention(attention: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    return inputs[0] / ATTENTION_SCALE, *inputs[1:]
-
-
-class ScaledFeedForward(nn.Module):
-    "It keeps the layers' names, which adapters and exports go by."
-
-    def __init__(self, plain: Any) -> None:
-        super().__init__()
-        self.w1, self.w2, self.w3 = plain.w1, plain.w2, plain.w3
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.w2(nn.functional.silu(self.w1(x)) * (self.w3(x) / FEED_FORWARD_SCALE))
-
-
-def scale_down(block: Any) -> None:
-    block.attention.register_forward_pre_hook(_scale_attention)
-    for norm in (block.attention.norm_q, block.attention.norm_k, block.attention_norm2):
-        norm.eps /= ATTENTION_SCALE**2
-    block.feed_forward = ScaledFeedForward(block.feed_forward)
-    block.ffn_norm2.eps /= FEED_FORWARD_SCALE**2
-
 # %% ../../nbs/lib/families/zimage.ipynb #d97b0da1
 LAYERS = [*(f"attention.{name}" for name in ATTENTION), *(f"feed_forward.w{number}" for number in (1, 2, 3))]
 TURBO_ADAPTER = "ostris/zimage_turbo_training_adapter/zimage_turbo_training_adapter_v2.safetensors"
@@ -117,11 +91,6 @@ class ZImage(Family):
     def largest(self) -> tuple[float, float]:
         _, rows, columns = self.model.axes_lens
         return columns * self.size_step, rows * self.size_step
-
-    def adapt(self, denoiser: nn.Module, dtype: torch.dtype) -> None:
-        if dtype == torch.float16:
-            for block in self.repeated_blocks(denoiser).values():
-                scale_down(block)
 
     def objective(self) -> Objective:
         # About 2 at 512 pixels and 3 at 1024. The scheduler's fixed `shift` is for sampling.

@@ -68,6 +68,19 @@ def _packed(layer: nn.Linear, weight: Tensor, dtype: torch.dtype, device: torch.
     return new
 
 
+def is_quantized(layer: nn.Linear) -> bool:
+    return hasattr(layer.weight, "quant_state")
+
+
+def dense_weight(layer: nn.Linear) -> Tensor:
+    "Its weight in the dtype that it computes in, whether or not it is quantized."
+    if not is_quantized(layer):
+        return layer.weight
+    from bitsandbytes.functional import dequantize_4bit
+
+    return dequantize_4bit(layer.weight.data, cast(Any, layer.weight).quant_state)
+
+
 def load_weights(
     model: nn.Module,
     weights: Mapping[str, Tensor],

@@ -48,7 +48,8 @@ class FrozenBranch:
     def __call__(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
         if self.components.is_sampling:
             return output
-        return output + inputs[0].to(self.down.dtype) @ self.down.T @ self.up.T
+        dtype = self.components.activation_dtype
+        return output + inputs[0].to(dtype) @ self.down.T.to(dtype) @ self.up.T.to(dtype)
 
 
 def attach_training_adapter(components: Components) -> None:

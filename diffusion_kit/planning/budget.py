@@ -157,7 +157,7 @@ def describe_placement(
     footprint: Footprint, placement: Placement, needs: dict[str, float], shapes: int = 1
 ) -> dict[str, str]:
     split, hardware = placement.split, placement.hardware
-    where = f"{placement.precision} on {hardware.name}"
+    where = f"{'safe fp16' if placement.safe_fp16 else placement.precision} on {hardware.name}"
     if placement.processes > 1:
         where += f" × {placement.processes}"
     batch = f"batch of {footprint.settings.batch_size}"

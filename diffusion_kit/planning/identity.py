@@ -82,6 +82,7 @@ def make_identity(
         "parent",
         "warnings",
         "first_listings",
+        "safe_fp16",
         "began_in",
     )
     return replace(identity, **{name: getattr(saved.identity, name) for name in kept})

@@ -10,6 +10,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torch import nn
+
 from diffusion_kit.data.cache import DTYPES
 from diffusion_kit.engines.hardware import Hardware
 from diffusion_kit.engines.ladder import Split
@@ -28,6 +30,7 @@ class Placement:
     optimizer: str = "adamw"
     quantize: bool = False
     replay: bool = False
+    safe_fp16: bool = False  # whether activations are in fp32, because they overflow fp16
 
     def settings(self) -> dict[str, Any]:
         "As the run's config records it."
@@ -46,6 +49,7 @@ RUNTIME_BYTES = 0.68 * 2**30  # the libraries in a process, or the CUDA context 
 FP32_BYTES = 4
 NF4_BYTES = 0.5 + 4 / 64  # four bits, and a scale for each 64 weights
 AUTOCAST_BYTES = 2.8  # for each kept number: most have 16 bits, and norms keep 32
+SAFE_FP16_BYTES = 3.3  # most have 32 bits, and attention keeps 16
 HALF_BYTES = 2
 HEAP_BYTES = 2**29  # the most that a CPU's heap keeps of what recomputing frees
 OVERLAP = 0.25  # of the gradients or the activations, whichever is less, that is there beside the other
@@ -66,6 +70,9 @@ class Footprint:
         self.packable = sum(
             outline(family.denoiser).get_submodule(name).weight.numel() for name in family.packable_layers()
         )
+        denoiser = outline(family.denoiser)
+        linear = sum(numbers_in(layer) for layer in denoiser.modules() if isinstance(layer, nn.Linear))
+        self.not_linear = 0 if method.learns_all else numbers_in(denoiser) - linear  # fp32 in safe fp16
         self.codec = numbers_in(outline(family.codec.component)) if family.codec.component else 0
         self.blocks = family.blocks(self.settings.size)
         for name in method.clips.keys() & method.tuned:
@@ -83,6 +90,8 @@ class Footprint:
         weights: float = self.frozen * width + self.learning * FP32_BYTES
         if placement.quantize:
             weights -= self.packable * (width - NF4_BYTES)
+        if placement.safe_fp16:
+            weights += self.not_linear * (FP32_BYTES - width)
         state = OPTIMIZERS[placement.optimizer].state_bytes
         if self.settings.deepspeed:  # it steps a copy of the weights
             state = 0 if self.settings.deepspeed.endswith("offload") else state + FP32_BYTES
@@ -98,10 +107,12 @@ class Footprint:
         if self.settings.class_prompt:
             pictures *= 2
         factor = self.family.kept_to_learn if self.method.learns_all else 1
-        is_wide = placement.precision == "fp32"
+        is_wide = placement.precision == "fp32" or placement.safe_fp16
         is_lean = self.settings.is_lean and not self.method.learns_all
         width = FP32_BYTES if is_wide else HALF_BYTES if is_lean else AUTOCAST_BYTES
-        widening = FP32_BYTES - width if is_lean else 0
+        if placement.safe_fp16 and is_lean:
+            width = SAFE_FP16_BYTES
+        widening = 0 if is_wide or not is_lean else FP32_BYTES - width
         kept = [block.inputs * (block.kept * factor * width + block.kept_in_fp32 * widening) for block in self.blocks]
         inputs = width * sum(block.inputs for block in self.blocks)
         working = max(kept) * (2 if share else 1)

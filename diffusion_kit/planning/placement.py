@@ -77,8 +77,19 @@ def place(
     ways = placements(footprint.method, hardware, precision, processes)
     if saved:
         ways.insert(0, _as_before(ways[0], footprint.settings, saved))
+    return _quickest(footprint, ways)
+
+
+def place_safe_fp16(footprint: Footprint, plain: Placement) -> Placement:
+    "For when fp16 turns out to overflow. Only the split and replay may change, since the run has begun by then."
+    ways = placements(footprint.method, plain.hardware, plain.precision, plain.processes)
+    splits = [plain.split, *(way.split for way in ways)]
+    return _quickest(footprint, [replace(plain, split=split, replay=False, safe_fp16=True) for split in splits])
+
+
+def _quickest(footprint: Footprint, ways: list[Placement]) -> Placement:
     way = next((way for way in ways if fits(footprint, way)), ways[-1])
-    if not wants_replay(footprint.settings, hardware, processes):
+    if not wants_replay(footprint.settings, way.hardware, way.processes):
         return way
     # Asked for by name, it is worth a lower rung, but never other numbers.
     rungs = [replace(way, split=other.split) for other in ways] if footprint.settings.replay else []

@@ -23,15 +23,19 @@ import diffusers
 import psutil
 import torch
 from safetensors.torch import load_file
+from torch import Tensor, nn
 
 from diffusion_kit.config import Config
 from diffusion_kit.data.cache_size import amount
 from diffusion_kit.engines.hardware import find_hardware
+from diffusion_kit.lora import add_lora
+from diffusion_kit.methods.lean import make_lean
 from diffusion_kit.planning.memory import RUNTIME_BYTES, Footprint
 from diffusion_kit.practice.demo import judged
 from diffusion_kit.practice.presets import PRACTICE_SUBJECT, practice_path
 from diffusion_kit.randomness import seeded
 from diffusion_kit.run import Run
+from diffusion_kit.runtime.safe_fp16 import make_safe
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.store.status import read_progress
 from diffusion_kit.training.callbacks import Trainer
@@ -128,8 +132,48 @@ def check_memory(config: Config, folder: Path) -> Verdict:
         train(config, progress=False)
     return Verdict(0.7 <= estimate / peak[0] <= 1.5, f"estimated {amount(estimate)}, used {amount(peak[0])}")
 
+# %% ../../nbs/lib/practice/selftest.ipynb #912c19db
+def check_safe_fp16(config: Config, folder: Path) -> Verdict:
+    device = find_hardware(config.device).device
+    if device.type == "mps":
+        return Verdict(None, "fp16 is not used on Apple's GPU")
+    heads, side = (30, 64) if device.type == "cuda" else (1, 16)
+    with seeded("self-test"):
+        shape = {"dim": 128 * heads, "n_heads": heads, "n_kv_heads": heads, "cap_feat_dim": 64}
+        model = diffusers.ZImageTransformer2DModel(n_layers=2, n_refiner_layers=0, **shape)
+        for token in (model.x_pad_token, model.cap_pad_token):
+            nn.init.normal_(token)
+        add_lora(nn.Module.to(model, device, torch.float16), ["to_q", "to_v", "w1", "w2"], rank=16)
+        latents, text = (torch.randn(size).to(device, torch.float16) for size in [(16, 1, side, side), (32, 64)])
+    make_lean(model)
+
+    def timed_gradient() -> tuple[float, Tensor]:
+        seconds = []
+        for _ in range(7):
+            began = time.perf_counter()
+            model.zero_grad()
+            [output] = model([latents], torch.full((1,), 0.5, device=device), [text]).sample
+            (1024 * output.float().square().mean()).backward()
+            gradient = torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+            gradient.sum().item()  # waits for the device
+            seconds.append(time.perf_counter() - began)
+        return median(seconds[2:]), gradient
+
+    plain_time, plain = timed_gradient()
+    with make_safe(model, model.layers):
+        safe_time, safe = timed_gradient()
+    gap = ((safe - plain).norm() / plain.norm()).item()
+    times = f"{1000 * plain_time:.0f} ms a pass plain, {1000 * safe_time:.0f} safe: {safe_time / plain_time:.2f} times"
+    return Verdict(gap < 0.02, f"{times}; gradients {gap:.0e} apart")
+
 # %% ../../nbs/lib/practice/selftest.ipynb #d7659137
-CHECKS = {"Memory": check_memory, "Learning": check_learning, "Resume": check_resume, "Replay": check_replay}
+CHECKS = {
+    "Memory": check_memory,
+    "Learning": check_learning,
+    "Resume": check_resume,
+    "Safe fp16": check_safe_fp16,
+    "Replay": check_replay,
+}
 
 
 def selftest(device: str | None, checks: Mapping[str, Callable[[Config, Path], Verdict]] = CHECKS) -> bool:
@@ -147,6 +191,6 @@ def selftest(device: str | None, checks: Mapping[str, Callable[[Config, Path], V
             except Exception as error:
                 verdict = Verdict(False, f"{type(error).__name__}: {error}".replace(folder, "…"))
             word = {True: "ok", False: "FAILED", None: "skipped"}[verdict.passed]
-            print(f"{name:9}{word:8}{verdict.detail} ({time.monotonic() - began:.0f} s)", flush=True)
+            print(f"{name:11}{word:8}{verdict.detail} ({time.monotonic() - began:.0f} s)", flush=True)
             verdicts.append(verdict)
     return not any(verdict.passed is False for verdict in verdicts)

@@ -8,16 +8,17 @@ __all__ = []
 # %% ../../nbs/lib/runtime/components.ipynb #03c350bb
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, cast
 
 import torch.utils.checkpoint
 from accelerate.utils.memory import clear_device_cache
-from torch import nn
+from torch import Tensor, nn
 
 from diffusion_kit.data.cache import DTYPES
 from diffusion_kit.families.base import Family
 from diffusion_kit.lora import file_key
+from diffusion_kit.runtime.safe_fp16 import OverflowWatch, make_safe
 
 # %% ../../nbs/lib/runtime/components.ipynb #780a89c9
 def _turn_dropout_off(model: nn.Module) -> None:
@@ -53,6 +54,8 @@ class Components:
         self.needs_autocast = not family.settings.is_lean  # or once a model is loaded whose own weights learn
         self.is_compiled = False
         self.is_sampling = False
+        self.overflow_watch: OverflowWatch | None = None
+        self._undo_safe_fp16: ExitStack | None = None
         self.live = nn.ModuleDict()
         self.encoders: dict[str, nn.Module] = {}  # the frozen ones that are loaded now
 
@@ -69,6 +72,8 @@ class Components:
             _turn_dropout_off(model)
             if name == self.family.denoiser:
                 self.family.adapt(model, self.dtype)
+            if name == self.family.denoiser and self.dtype == torch.float16:
+                self.overflow_watch = OverflowWatch(self.family.repeated_blocks(model).values(), self.device)
             self.needs_autocast |= learns
             self.live[name] = model.requires_grad_(learns).train()
         return self.live[name]
@@ -98,6 +103,7 @@ class Components:
         clear_device_cache(garbage_collection=had_text_encoder)
 
     def close(self) -> None:
+        self._undo_safe_fp16 = None
         self.live = nn.ModuleDict()
         self.encoders = {}
         clear_device_cache(garbage_collection=True)
@@ -106,8 +112,41 @@ class Components:
         "What learns, by the names that checkpoints use: the component's, then the parameter's."
         return {file_key(name): p for name, p in self.live.named_parameters() if p.requires_grad}
 
+    @property
+    def is_safe_fp16(self) -> bool:
+        return self._undo_safe_fp16 is not None
+
+    @property
+    def is_plain_fp16(self) -> bool:
+        return self.dtype == torch.float16 and not self.is_safe_fp16
+
+    @property
+    def activation_dtype(self) -> torch.dtype:
+        return torch.float32 if self.is_safe_fp16 else self.dtype
+
+    def set_safe_fp16(self, on: bool) -> None:
+        "Adapters must have been attached first. In another precision this does nothing."
+        if on and self.is_plain_fp16:
+            self._undo_safe_fp16 = make_safe(self.denoiser, self.family.repeated_blocks(self.denoiser).values())
+        elif not on and self._undo_safe_fp16:
+            self._undo_safe_fp16.close()
+            self._undo_safe_fp16 = None
+
+    @contextmanager
+    def in_safe_fp16(self) -> Iterator[None]:
+        was_on = self.is_safe_fp16
+        self.set_safe_fp16(True)
+        try:
+            yield
+        finally:
+            self.set_safe_fp16(was_on)
+
+    def checked(self, compute: Callable[[], Tensor]) -> Tensor:
+        "What `compute` gets from the denoiser; or NaN, if that overflowed in plain fp16."
+        return self.overflow_watch.checked(compute) if self.overflow_watch and self.is_plain_fp16 else compute()
+
     def autocast(self) -> AbstractContextManager[Any]:
-        if self.dtype == torch.float32:
+        if self.activation_dtype == torch.float32:
             return nullcontext()
         # In training, its cache would hold a 16-bit copy of each weight that learns, to be used once.
         return torch.autocast(self.device.type, self.dtype, cache_enabled=not torch.is_grad_enabled())

@@ -40,7 +40,8 @@ def conditioning(components: Components, text: TextInputs) -> dict[str, Any]:
                 parts[name] = encoder.encode(components.live[name], text.tokens[name])
         else:
             parts[name] = text.cached[name]
-    parts = tree_map(lambda value: value.to(components.dtype) if value.is_floating_point() else value, parts)
+    dtype = components.activation_dtype
+    parts = tree_map(lambda value: value.to(dtype) if value.is_floating_point() else value, parts)
     joined = family.join_text(parts)
     if family.empty_is_zeros:
         return {key: value * text.is_given.view(-1, *[1] * (value.ndim - 1)) for key, value in joined.items()}

@@ -22,6 +22,7 @@ from diffusion_kit.data.items import Item
 from diffusion_kit.data.sampling import buckets_for, nearest_bucket
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import SampleRequest
+from diffusion_kit.families.codecs import NOT_FINITE
 from diffusion_kit.runtime.components import Components
 from diffusion_kit.runtime.encodings import Encodings
 from diffusion_kit.settings import Settings
@@ -63,14 +64,25 @@ def _with_reference(components: Components, request: SampleRequest) -> tuple[Sam
 
 def sample(encodings: Encodings, request: SampleRequest, on_step: Callable[[], object] = lambda: None) -> Image.Image:
     components = encodings.components
+
+    def denoise() -> Tensor:
+        text = encodings.conditioning([request.prompt]) | reference
+        negative = encodings.conditioning([request.negative_prompt])
+        with components.autocast():
+            return components.family.denoise(components.denoiser, text, negative, request, on_step)
+
     components.is_sampling = True
     try:
         with components.evaluating():
             request, reference = _with_reference(components, request)
-            text = encodings.conditioning([request.prompt]) | reference
-            negative = encodings.conditioning([request.negative_prompt])
-            with components.autocast():
-                latents = components.family.denoise(components.denoiser, text, negative, request, on_step)
+            latents = components.checked(denoise)
+            if (
+                components.is_plain_fp16 and not latents.isfinite().all()
+            ):  # a prompt may overflow where training does not
+                with components.in_safe_fp16():
+                    latents = denoise()
+            if not latents.isfinite().all():
+                raise UserError(NOT_FINITE)
             return _decode(components, latents, request.size)
     finally:
         components.is_sampling = False

@@ -48,6 +48,7 @@ class Identity:
     parent: dict[str, Any] = field(default_factory=dict)  # the `path` and `step` of `start_from`
     warnings: list[str] = field(default_factory=list)  # of whatever makes it differ from a run made today
     first_listings: list[Listing] = field(default_factory=list)  # as format 1 had `data` and `class_data`
+    safe_fp16: bool | None = None  # whether fp16 must be computed the safe way; None if that was never checked
     began_in: int = RUN_FORMAT
 
 

@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/lib/training/batches.ipynb #555000ef
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -84,10 +85,29 @@ class Batches:
         )
 
 # %% ../../nbs/lib/training/batches.ipynb #48bd0a81
+def predict(components: Components, batch: Batch) -> Tensor:
+    inputs = conditioning(components, batch.text) | batch.extra
+    noisy, timesteps = batch.noised.noisy, batch.noised.timesteps
+    if not components.needs_autocast:
+        noisy = noisy.to(components.activation_dtype)
+    with components.pass_autocast():
+        return components.checked(partial(components.family.predict, components.denoiser, noisy, timesteps, inputs))
+
+
 def losses(components: Components, batch: Batch, loss: Loss | None = None) -> Tensor:
     "One for each example. `batch` is on the device."
-    inputs = conditioning(components, batch.text) | batch.extra
-    noisy = batch.noised.noisy if components.needs_autocast else batch.noised.noisy.to(components.dtype)
-    with components.pass_autocast():
-        prediction = components.family.predict(components.denoiser, noisy, batch.noised.timesteps, inputs)
-    return batch.noised.losses(prediction, batch.mask, loss) * batch.weights
+    return batch.noised.losses(predict(components, batch), batch.mask, loss) * batch.weights
+
+# %% ../../nbs/lib/training/batches.ipynb #d0651bc5
+CHECKED_LEVELS = (0.05, 0.5, 0.95)
+AGREEMENT = 0.02  # the largest distance between the two predictions, as a share of their size
+
+
+def needs_safe_fp16(encodings: Encodings, example: Example) -> bool:
+    components, load = encodings.components, Batches(encodings)
+    batches = [load([example._replace(quantile=level)]) for level in CHECKED_LEVELS]
+    with components.evaluating():
+        plain = [predict(components, batch).float() for batch in batches]
+        with components.in_safe_fp16():
+            safe = [predict(components, batch) for batch in batches]
+    return not all((a - b).norm() <= AGREEMENT * b.norm() for a, b in zip(plain, safe, strict=True))

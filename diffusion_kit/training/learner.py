@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../nbs/lib/training/learner.ipynb #212a0fae
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -40,7 +40,6 @@ from diffusion_kit.update.replay import Replay
 
 # %% ../../nbs/lib/training/learner.ipynb #62e8424f
 T = TypeVar("T")
-REDRAWS = (0, 0, 1, 2)
 
 
 class NotFinite(UserError):
@@ -53,12 +52,12 @@ class GroupOutOfMemory(UserError):
     retry_with: Split | None = None
 
 
-def _diagnosis(number: int, examples: list[Example], lr: float, precision: str) -> str:
+def _diagnosis(number: int, examples: list[Example], lr: float, placement: Placement) -> str:
     if number > 1:
-        overflow = ", or fp16 overflows" if precision == "fp16" else ""
-        cause = f"`lr` = {lr:g} is too high{overflow}: start a new run with a lower one"
-    elif precision == "fp16":
-        cause = "this model overflows in fp16: set `precision` to bf16 or fp32"
+        cause = f"`lr` = {lr:g} is too high: start a new run with a lower one"
+    elif placement.precision == "fp16":
+        others = " or ".join(name for name in placement.hardware.precisions if name != "fp16")
+        cause = f"this model's weights are too large for fp16: set `precision` to {others}"
     else:
         cause = "the model's files are damaged: download them again"
     pictures = a_few(dict.fromkeys(example.sample.item.path for example in examples))
@@ -79,6 +78,7 @@ class Learner:
         checkpoint: Checkpoint | None,
         note: Callable[[str], object],
         loss: Loss | None = None,
+        safe_placement: Placement | None = None,  # for when plain fp16 overflows
     ) -> None:
         self.method = method
         self.settings = settings = method.settings
@@ -86,6 +86,7 @@ class Learner:
         self.components = encodings.components
         self.examples = examples
         self.placement = placement
+        self.safe_placement = safe_placement
         self.group = group
         self.note = note
         self.batches = Batches(encodings)
@@ -128,8 +129,7 @@ class Learner:
             self.step.load_state_dict(checkpoint.state)
             with group.together():
                 self.engine.restore(checkpoint)
-        own_share = math.ceil(settings.batch_size / group.size)
-        self._take(replace(placement.split, micro_batch=min(placement.split.micro_batch, own_share)))
+        self._take(placement.split)
 
     def _make_engine(self) -> Engine:
         # A whole model's gradients are better made afresh: they then take the place of the activations.
@@ -145,7 +145,8 @@ class Learner:
         return Zero(self.settings.deepspeed, *parts)
 
     def _take(self, split: Split) -> None:
-        self.split = split
+        own_share = math.ceil(self.settings.batch_size / self.group.size)
+        self.split = replace(split, micro_batch=min(split.micro_batch, own_share))
         if split.recompute_share:
             self.components.recompute(split.recompute_share)
 
@@ -157,14 +158,14 @@ class Learner:
         number = len(self.metrics) + 1
         rates = self.optimizer.param_groups[0]
         self.lr_share = rates["lr"] / rates["initial_lr"]
-        for redraw in REDRAWS:
+        for redraw in self._attempts(number):
             examples = self.examples.of_update(number - 1, redraw)
             result = self._step_somehow(examples)
             self.is_consistent = True
             if result.updated:
                 break
         else:
-            raise NotFinite(_diagnosis(number, examples, self.settings.lr, self.placement.precision))
+            raise NotFinite(_diagnosis(number, examples, self.settings.lr, self.placement))
         line = {"step": number, "loss": result.loss, "lr": result.lr, "grad_norm": result.grad_norm}
         line |= {"clipped_grad_norm": result.clipped_grad_norm} | self.figures | self.engine.optimizer.figures()
         if scaler := self.step.state_dict()["scaler"]:
@@ -173,6 +174,28 @@ class Learner:
             line["redraws"] = redraw
             self.note(f"Update {number} gave a loss that is not finite, and was done again with other noise.")
         self.metrics.append(line | {"seconds": round(time.perf_counter() - began, 4)})
+
+    def _attempts(self, number: int) -> Iterator[int]:
+        "Which draw of the noise each attempt at an update takes."
+        yield from (0, 0)
+        if self.components.is_plain_fp16:
+            self._switch_to_safe_fp16(number)
+            yield 0
+        yield from (1, 2)
+
+    def _switch_to_safe_fp16(self, number: int) -> None:
+        self.note(
+            f"Update {number} overflowed in plain fp16. It is done again in safe fp16, and the run stays in that."
+        )
+        with self.engine.unsharded():
+            self.components.set_safe_fp16(True)
+        safe = self.safe_placement or self.placement
+        if self.replay:
+            self.replay.forget()
+        if not safe.replay:
+            self.free_replays_memory()
+        if safe.split != self.placement.split:  # otherwise any split that running out of memory led to is kept
+            self._take(safe.split)
 
     def _own_batches(self, examples: list[Example]) -> list[list[Example]]:
         "Class pictures are shared out like the others, so that even a batch of one keeps two processes busy."
@@ -248,7 +271,10 @@ class Learner:
         "A checkpoint, unless this step has one. It is on the disk afterwards, unless it may be written `behind`."
 
         def write(groups: Groups) -> None:
-            self.writer.write(done, {**groups, **self._average()}, self.step.state_dict(), self.metrics, behind)
+            state = self.step.state_dict()
+            if self.placement.precision == "fp16":
+                state["safe_fp16"] = self.components.is_safe_fp16
+            self.writer.write(done, {**groups, **self._average()}, state, self.metrics, behind)
 
         if (done := len(self.metrics)) > self.saved_at:
             self.engine.save(done, write)

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from diffusion_kit.config import Config, used_by, with_automatic
+from diffusion_kit.data.cache_size import amount
 from diffusion_kit.data.clips import is_clip
 from diffusion_kit.data.items import problem_notes
 from diffusion_kit.engines.group import Group, uses_gpus
@@ -38,7 +39,7 @@ from diffusion_kit.planning.identity import (
 from diffusion_kit.planning.memory import Footprint, Placement
 from diffusion_kit.planning.parent import Parent, find_parent, parent_notes, require_same_weights, with_inherited
 from diffusion_kit.planning.pictures import find_data, read_class_data, read_data
-from diffusion_kit.planning.placement import place
+from diffusion_kit.planning.placement import place, place_safe_fp16
 from diffusion_kit.planning.settings import read_request, resolve_settings, with_absolute_paths
 from diffusion_kit.planning.summary import describe_training
 from diffusion_kit.settings import Settings, learning_settings
@@ -58,7 +59,8 @@ class Plan:
     method: Method  # with its family, and no weights
     saved: Settings | None  # of the run that this one continues
     notes: list[str]
-    summary: dict[str, str]  # how it will run, and what it will need
+    needs: dict[str, float]  # bytes on the disk, by kind
+    safe_placement: Placement | None  # in fp16: for when the plain way overflows
     loss: Loss | None = None  # the user's own
     parent: Parent | None = None  # if its checkpoint is still to be copied
 
@@ -74,6 +76,25 @@ class Plan:
         }
         added["preview_prompts"] = self.dataset.preview_prompts
         return Settings(with_automatic(self.settings, added), self.settings.began_in)
+
+    def describe(self, safe_fp16: bool | None) -> dict[str, str]:
+        "How it will run, and what it will need."
+        footprint, safe = Footprint(self.method), self.safe_placement
+        shapes = len({shape for _, shape in self.dataset.pool.entries})
+        summary = describe_training(self.settings, self.dataset, self.identity)
+        summary |= describe_placement(footprint, safe if safe and safe_fp16 else self.placement, self.needs, shapes)
+        if safe and safe_fp16:
+            summary["fp16"] = "The model overflows plain fp16, so its activations are kept in fp32. That is slower."
+        elif safe:
+            checked = "It is checked before the first preview." if safe_fp16 is None else "Plain fp16 passed its check."
+            summary["fp16"] = (
+                f"{checked} If it overflows, the run goes on in safe fp16, in about {amount(footprint.peak(safe))}."
+            )
+        return summary
+
+    @property
+    def summary(self) -> dict[str, str]:
+        return self.describe(self.identity.safe_fp16)
 
     @property
     def is_finished(self) -> bool:
@@ -198,14 +219,13 @@ def make_plan(
     placement = place(footprint, hardware, precision, processes, before)
     needs = disk_needs(footprint, placement) | {"cache": cache_bytes(method, dataset)}
     notes += _precision_notes(request, settings, placement, resumes=bool(saved))
+    safe = place_safe_fp16(footprint, placement) if precision == "fp16" else None
     if not _is_finished(settings, before):
-        require_fit(footprint, placement, notes.append)
+        require_fit(footprint, safe if safe and identity.safe_fp16 else placement, notes.append)
     if not saved:
         check_disk(needs, settings, notes.append)
     notes += problem_notes(dataset.problems, "data-warnings.txt in the run's folder")
-    summary = describe_training(settings, dataset, identity)
-    summary |= describe_placement(footprint, placement, needs, len({shape for _, shape in dataset.pool.entries}))
-    return Plan(settings, dataset, identity, placement, method, before, notes, summary, loss, parent)
+    return Plan(settings, dataset, identity, placement, method, before, notes, needs, safe, loss, parent)
 
 # %% ../../nbs/lib/training/plan.ipynb #84eb5f86
 def make_shared_plan(config: Config, progress: bool, group: Group, loss: Loss | None = None) -> Plan:
@@ -214,7 +234,8 @@ def make_shared_plan(config: Config, progress: bool, group: Group, loss: Loss | 
             if group.leads == leaders_turn:
                 plan = make_plan(config, progress, group, loss=loss)
     own = plan.placement
-    plan = replace(plan, placement=replace(group.broadcast(own), hardware=own.hardware))  # the devices may differ
+    placement, safe = group.broadcast((own, plan.safe_placement))
+    plan = replace(plan, placement=replace(placement, hardware=own.hardware), safe_placement=safe)  # devices may differ
     facts = digest([learning_settings(plan.config), vars(plan.identity), plan.settings.steps, own.precision])
     if len(set(group.gather(facts))) > 1:
         raise UserError(

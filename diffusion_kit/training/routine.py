@@ -8,7 +8,8 @@ __all__ = []
 # %% ../../nbs/lib/training/routine.ipynb #5d303450
 import json
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 
 from PIL import Image
@@ -86,6 +87,27 @@ class Saving(Callback):
     def on_end(self, trainer: Trainer) -> None:
         self.status.report("saving")
         self.learner.save()
+
+
+@dataclass
+class RecordingFp16(Callback):
+    "Keeps run.json and the plan on show in step with the way that fp16 is computed."
+
+    learner: Learner
+    status: Status
+    describe: Callable[[bool], dict[str, str]]
+    recorded: bool | None = None
+
+    def on_update(self, trainer: Trainer) -> None:
+        is_safe, folder = self.learner.components.is_safe_fp16, self.status.folder
+        if self.learner.placement.precision == "fp16" and is_safe != self.recorded:
+            self.recorded = is_safe
+            with self.learner.group.together():
+                if self.learner.group.leads:
+                    folder.record(trainer.config, replace(folder.identity(), safe_fp16=is_safe))
+                    self.status.publish(plan=self.describe(is_safe))
+
+    on_start = on_update
 
 
 @dataclass

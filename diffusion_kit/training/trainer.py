@@ -31,6 +31,7 @@ from diffusion_kit.runtime.components import Components
 from diffusion_kit.runtime.encodings import Encodings
 from diffusion_kit.store.checkpoints import Checkpoint, copy_checkpoint
 from diffusion_kit.store.status import Status
+from diffusion_kit.training.batches import needs_safe_fp16
 from diffusion_kit.training.callbacks import Callback, Trainer, as_callback
 from diffusion_kit.training.class_images import generate_class_images
 from diffusion_kit.training.examples import Examples
@@ -44,7 +45,7 @@ from diffusion_kit.training.previews import Previews, score_earlier_previews
 from diffusion_kit.training.processes import launch_and_watch
 from diffusion_kit.training.progress_bar import ProgressBar
 from diffusion_kit.training.rewinding import rewind
-from diffusion_kit.training.routine import Logging, Previewing, Saving
+from diffusion_kit.training.routine import Logging, Previewing, RecordingFp16, Saving
 from diffusion_kit.training.tensorboard import TensorBoard
 
 # %% ../../nbs/lib/training/trainer.ipynb #95672d51
@@ -88,6 +89,13 @@ def _get_ready(plan: Plan, previews: Previews, checkpoint: Checkpoint | None, gr
     with group.together():
         method.attach(encodings.components)
         attach_training_adapter(encodings.components)
+    if plan.safe_placement:
+        # A checkpoint knows how its own updates were computed, so a resume changes over where the unbroken run did.
+        is_safe = checkpoint.state.get("safe_fp16") if checkpoint else None
+        with group.together():
+            if is_safe is None and group.leads:
+                is_safe = needs_safe_fp16(encodings, examples.of_update(done)[0])
+        encodings.components.set_safe_fp16(bool(group.broadcast(is_safe)))
     if settings.class_prompt and (missing := settings.class_images - len(dataset.class_items)):
         drawn = generate_class_images(encodings, missing, plan.identity, status, group)
         with group.together():
@@ -106,7 +114,9 @@ def _get_ready(plan: Plan, previews: Previews, checkpoint: Checkpoint | None, gr
         if group.leads and settings.preview_every and not previews.exist(0):
             status.report("drawing the untrained preview")
             previews.draw(0)
-    return Learner(method, encodings, examples, plan.placement, group, checkpoint, status.note, plan.loss)
+    safe = plan.safe_placement
+    placement = safe if safe and encodings.components.is_safe_fp16 else plan.placement
+    return Learner(method, encodings, examples, placement, group, checkpoint, status.note, plan.loss, safe)
 
 # %% ../../nbs/lib/training/trainer.ipynb #c5a66971
 def _train_to_checkpoint(
@@ -122,7 +132,12 @@ def _train_to_checkpoint(
         fix = "Restart the kernel if other models are loaded; or use lora, a lower `resolution` or a larger GPU."
         raise UserError(f"Out of memory while {status.progress['phase']}. {fix}") from error
     status.progress |= {"engine": learner.engine.name, "processes": group.size}
-    routine = [Logging(learner, plan.folder, callbacks), Saving(learner, status), Previewing(learner, previews)]
+    routine = [
+        RecordingFp16(learner, status, plan.describe),
+        Logging(learner, plan.folder, callbacks),
+        Saving(learner, status),
+        Previewing(learner, previews),
+    ]
     with gentle_interrupts(status.stop, status.signals), kept_heap(plan.placement.hardware.device):
         try:
             training_loop(Trainer(plan.config, learner, status.stop), learner, routine, status.is_stopping)
@@ -201,7 +216,8 @@ def train_here(
     if job and job.split:
         change = job.split.change_from(plan.placement.split)
         notes.append(f"Out of memory: started again from the last checkpoint with {change}. The updates stay the same.")
-        plan = replace(plan, placement=replace(plan.placement, split=job.split))
+        safe = plan.safe_placement and replace(plan.safe_placement, split=job.split)
+        plan = replace(plan, placement=replace(plan.placement, split=job.split), safe_placement=safe)
     with ExitStack() as exits:
         with group.together():
             if config.deepspeed:
