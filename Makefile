@@ -77,7 +77,7 @@ clean:
 .venv-colab/.made: tests/colab-constraints.txt
 	$(COLAB_PYTHON) -m venv .venv-colab
 	.venv-colab/bin/pip install "$(COLAB_TORCH)" || .venv-colab/bin/pip install "$(or $(TORCH),torch)"
-	.venv-colab/bin/pip install -r $< nbclient pytest jupyterlab "jupyterlab_widgets<2"
+	.venv-colab/bin/pip install -r $< nbclient pytest hypothesis jupyterlab "jupyterlab_widgets<2"
 	@touch $@
 
 # The oldest libraries that exports are tested with. It takes the rest from .venv.

@@ -113,3 +113,4 @@ def test_on_colabs_versions():
         env=os.environ | {"PATH": path, "COLAB_RELEASE_TAG": "imitation"},
     )
     assert before < installed()
+    run(python, "-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "tests/test_pretend_t4.py")
