@@ -148,26 +148,52 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     return {}
 
-# %% ../nbs/lib/files.ipynb #8cf886c5
-REPLACED = ".replaced-"
+# %% ../nbs/lib/files.ipynb #bca8419b
+REPLACED = ".replaced-"  # the prefix of a folder whose successor is being put in place
 
 
+def is_run_folder(path: Path) -> bool:
+    return (path / RUN_MARKER).exists() and (path / "config.toml").exists()
+
+
+def _require_ours(path: Path) -> None:
+    path = Path(os.path.normpath(path.absolute()))
+    is_scratch = path.name.startswith((PARTIAL, REPLACED))
+    is_in_run = any(map(is_run_folder, path.parents[:2]))
+    is_unpacked_zip = path.parent.name == "zips" and re.fullmatch("[0-9a-f]{32}", path.name)
+    is_upload = path.parent.name == "uploads" and any(path.parent.parent.glob(".form-*.json"))
+    if not (is_scratch or is_in_run or is_unpacked_zip or is_upload):
+        raise UserError(f"{path} is not inside a folder that diffusion_kit made, so it was not deleted.")
+    with suppress(FileNotFoundError):  # there may be no working directory
+        if Path.cwd().is_relative_to(path.resolve()):
+            raise UserError(f"{path} holds the working directory, so it was not deleted. Change to another one.")
+
+
+def remove_folder(path: Path) -> None:
+    "Of a link, only the link goes."
+    if not os.path.lexists(path):
+        return
+    _require_ours(path)
+    with suppress(FileNotFoundError):  # another process was quicker
+        if path.is_symlink():
+            path.unlink()
+        else:
+            shutil.rmtree(path.rename(_partial(path)), ignore_errors=True)
+
+# %% ../nbs/lib/files.ipynb #602dbeaa
 def _settle(old: Path) -> None:
     path = old.with_name(old.name.removeprefix(REPLACED))
     if old.exists() and not path.exists():
         old.rename(path)
-    elif old.exists():
-        shutil.rmtree(old, ignore_errors=True)
-
-
-def remove_folder(path: Path) -> None:
-    with suppress(FileNotFoundError):
-        shutil.rmtree(path.rename(_partial(path)), ignore_errors=True)
+    else:
+        remove_folder(old)
 
 
 def write_folder(path: Path, fill: Callable[[Path], object]) -> None:
     "Replace the folder `path` by one that `fill` has filled."
     partial, old = _partial(path), path.with_name(REPLACED + path.name)
+    if path.exists():
+        _require_ours(path)
     try:
         _settle(old)
         partial.mkdir()  # never its parents: if they are gone, a mount has dropped
@@ -179,7 +205,8 @@ def write_folder(path: Path, fill: Callable[[Path], object]) -> None:
         partial.rename(path)
         _flush(path.parent)
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        with suppress(OSError):
+            remove_folder(partial)
         with suppress(OSError):
             _settle(old)
 
@@ -193,7 +220,7 @@ def sweep(folder: Path, everyones: bool = False) -> None:
         if not everyones and owner and owner[0] == _writer(int(owner[1])):
             continue
         if entry.is_dir():
-            shutil.rmtree(entry, ignore_errors=True)
+            remove_folder(entry)
         else:
             entry.unlink(missing_ok=True)
 

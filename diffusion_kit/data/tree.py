@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/tree.ipynb #552e82bc
+# %% ../../nbs/lib/data/tree.ipynb #521111c0
 import os
 import re
 import shutil
@@ -17,7 +17,7 @@ from pathlib import Path
 
 from diffusion_kit.data.items import Problem
 from diffusion_kit.errors import UserError
-from diffusion_kit.files import RUN_MARKER, digest, sweep, with_retries, write_folder
+from diffusion_kit.files import digest, is_run_folder, sweep, with_retries, write_folder
 
 # %% ../../nbs/lib/data/tree.ipynb #6e76d6cb
 MAX_FILES = 1_000_000
@@ -28,7 +28,7 @@ LITTER = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 
-# %% ../../nbs/lib/data/tree.ipynb #097934ab
+# %% ../../nbs/lib/data/tree.ipynb #947afa45
 def walk(root: Path, problems: list[Problem], without: Collection[Path] = ()) -> list[str]:
     "Every file under `root` that is not litter, relative and with /, sorted."
     found: list[str] = []
@@ -38,8 +38,7 @@ def walk(root: Path, problems: list[Problem], without: Collection[Path] = ()) ->
     while pending:
         prefix = pending.pop()
         here = (root / prefix).resolve()
-        is_run = (here / RUN_MARKER).exists() and (here / "config.toml").exists()
-        if prefix and (here in entered or is_run):
+        if prefix and (here in entered or is_run_folder(here)):
             continue
         entered.add(here)
         folders = []

@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/drawings.ipynb #2dc87ef6
+# %% ../../nbs/lib/store/drawings.ipynb #48f8332e
 import os
-import shutil
 import sys
 import time
 import uuid
@@ -22,7 +21,7 @@ from PIL import Image
 from diffusion_kit.data.clips import load_sample, save_sample
 from diffusion_kit.data.images import load_image, save_png
 from diffusion_kit.errors import UserError
-from diffusion_kit.files import explained, json_bytes, read_json, with_retries, write_file
+from diffusion_kit.files import explained, json_bytes, read_json, remove_folder, with_retries, write_file
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.store.previews import PreviewFolder
 from diffusion_kit.store.status import read_progress
@@ -50,7 +49,7 @@ def takes_drawings(run: RunFolder) -> bool:
     is_own = progress.get("pid") in [process.pid for process in (own, *own.parents())] or "RANK" in os.environ
     return bool(progress.get("draws")) and not is_own and run.is_live
 
-# %% ../../nbs/lib/store/drawings.ipynb #a900483b
+# %% ../../nbs/lib/store/drawings.ipynb #8219c0b8
 def ask(run: RunFolder, drawing: Drawing) -> list[Image.Image]:
     "Nothing, if the trainer ended first."
     folder = run.requests / f"draw-{uuid.uuid4().hex[:8]}"
@@ -72,7 +71,8 @@ def ask(run: RunFolder, drawing: Drawing) -> list[Image.Image]:
             raise UserError((folder / ERROR).read_text("utf-8"))
         return [load_sample(path, sys.maxsize) for path in PreviewFolder(folder).pictures]
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        with suppress(OSError):
+            remove_folder(folder)
 
 # %% ../../nbs/lib/store/drawings.ipynb #d125641b
 def asked_drawings(run: RunFolder) -> list[Path]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/folder.ipynb #ba1d6c7c
+# %% ../../nbs/lib/store/folder.ipynb #788922b1
 import json
 import os
 import sys
@@ -20,7 +20,16 @@ from filelock import FileLock, Timeout
 
 from diffusion_kit.config import Config
 from diffusion_kit.errors import UserError
-from diffusion_kit.files import RUN_MARKER, StorageError, digest, read_json, sweep, with_retries, write_file
+from diffusion_kit.files import (
+    RUN_MARKER,
+    StorageError,
+    digest,
+    is_run_folder,
+    read_json,
+    sweep,
+    with_retries,
+    write_file,
+)
 from diffusion_kit.settings import Settings
 from diffusion_kit.store.identity import WAY_OUT, Identity, is_identity, read_identity, write_identity
 from diffusion_kit.store.mending import SPARES, mend, spare_of, write_with_spare
@@ -51,7 +60,7 @@ def _lock_in(folder: Path) -> FileLock:
             path = Path(tempfile.gettempdir(), f"diffusion_kit-{digest(str(folder.resolve()))[:16]}.lock")
     return FileLock(path)
 
-# %% ../../nbs/lib/store/folder.ipynb #a424529f
+# %% ../../nbs/lib/store/folder.ipynb #6888dc9a
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
@@ -67,7 +76,7 @@ class RunFolder:
 
     @property
     def is_run(self) -> bool:
-        return self.identity_file.exists() and self.config_file.exists()
+        return is_run_folder(self.path)
 
     @property
     def has_work(self) -> bool:
@@ -115,9 +124,10 @@ class RunFolder:
 
     def require_ours(self) -> None:
         self.mend()
-        if self.path.exists() and not self.is_run:
+        is_foreign = read_json(self.identity_file) and not is_identity(self.identity_file)
+        if self.path.exists() and (is_foreign or not self.is_run):
             visible = [entry.name for entry in self.path.glob("[!.]*") if entry.name != LAUNCH_LOG]
-            half_made = visible == [RUN_MARKER] and "data" in read_json(self.path / RUN_MARKER)
+            half_made = visible == [RUN_MARKER] and is_identity(self.identity_file)
             if by_step(self.checkpoints):
                 raise UserError(f"{self.path} has lost its {RUN_MARKER} or its config.toml. {WAY_OUT}")
             if not self.path.is_dir() or (visible and not half_made):

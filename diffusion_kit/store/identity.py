@@ -30,7 +30,7 @@ def listing(items: Sequence[Item]) -> Listing:
 
     return [[item.digest[:24], taught(item), item.path] for item in items]
 
-# %% ../../nbs/lib/store/identity.ipynb #5a24417f
+# %% ../../nbs/lib/store/identity.ipynb #8c9b56f4
 @dataclass(frozen=True)
 class Identity:
     model: str
@@ -60,15 +60,19 @@ WAY_OUT = "To go on from its last checkpoint, give the same settings, this folde
 
 
 def is_identity(path: Path) -> bool:
-    return isinstance(values := read_json(path), dict) and "format" in values
+    "Other tools write a run.json too."
+    return isinstance(values := read_json(path), dict) and {"format", "model", "data", "class_data"} <= values.keys()
 
 
 def read_identity(path: Path) -> Identity:
     if not is_identity(path):
-        raise UserError(f"{path} is damaged. {WAY_OUT}")
+        raise UserError(f"{path} is damaged, or is another tool's. {WAY_OUT}")
     values = read_json(path)
     require_format(version := values.pop("format", None), RUN_FORMAT, path)
-    return Identity(**{"began_in": version} | values)
+    try:
+        return Identity(**{"began_in": version} | values)
+    except TypeError as error:
+        raise UserError(f"{path} is damaged ({error}). {WAY_OUT}") from None
 
 # %% ../../nbs/lib/store/identity.ipynb #f9450090
 def default_name(config: Config, identity: Identity) -> str:

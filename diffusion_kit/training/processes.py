@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/processes.ipynb #c024adcd
+# %% ../../nbs/lib/training/processes.ipynb #ad5e30d4
 import json
 import os
 import signal
@@ -27,7 +27,7 @@ from diffusion_kit.engines.deepspeed import require_deepspeed
 from diffusion_kit.engines.group import require_devices
 from diffusion_kit.errors import UserError, warn
 from diffusion_kit.families.base import Family
-from diffusion_kit.files import with_retries
+from diffusion_kit.files import PARTIAL, with_retries
 from diffusion_kit.practice.presets import ASSETS
 from diffusion_kit.run import Run, in_notebook, show_dashboard
 from diffusion_kit.store.folder import LAUNCH_LOG, RunFolder
@@ -62,7 +62,7 @@ def _environment(processes: int, device: torch.device, family: type[Family]) -> 
     own = {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
     return usual | dict(os.environ) | own
 
-# %% ../../nbs/lib/training/processes.ipynb #7835df33
+# %% ../../nbs/lib/training/processes.ipynb #ecd81876
 def start(config: Config, detach: bool, progress: bool) -> tuple[Run, subprocess.Popen[bytes] | None]:
     "Returns once the run has begun. There is no process if it had finished already."
     if sys.platform == "win32":
@@ -81,7 +81,7 @@ def start(config: Config, detach: bool, progress: bool) -> tuple[Run, subprocess
     log = folder.path / LAUNCH_LOG
     with_retries(lambda: folder.path.mkdir(parents=True, exist_ok=True), f"make the run folder {folder.path}")
     with with_retries(lambda: log.open("ab"), f"write {log}") as output:
-        private = Path(tempfile.mkdtemp(prefix="diffusion_kit-"))
+        private = Path(tempfile.mkdtemp(prefix=f"{PARTIAL}diffusion_kit-"))
         job = Job(private, config.replace(out=folder.path), None if detach else os.getpid(), family)
         job.save()
         process = subprocess.Popen(

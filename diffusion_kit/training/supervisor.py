@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/supervisor.ipynb #a42d5aec
+# %% ../../nbs/lib/training/supervisor.ipynb #899cfd27
 import json
 import os
-import shutil
 import signal
 import socket
 import sys
@@ -24,7 +23,7 @@ import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
 
 from diffusion_kit.errors import UserError
-from diffusion_kit.files import read_json
+from diffusion_kit.files import read_json, remove_folder
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.store.status import read_progress, write_progress
 from diffusion_kit.training.job import Job, load_job
@@ -79,7 +78,7 @@ def first_failure(failures: dict[int, ProcessFailure]) -> Failure:
         return Failure(message.removeprefix("UserError: "), is_users=True)
     return Failure(f"Process {rank} failed: {message}")
 
-# %% ../../nbs/lib/training/supervisor.ipynb #2933e3cc
+# %% ../../nbs/lib/training/supervisor.ipynb #2899122d
 class Supervisor:
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -142,5 +141,5 @@ def main() -> None:
     except UserError as error:
         supervisor.answer(Failure(str(error), is_users=True))
     finally:
-        shutil.rmtree(supervisor.job.folder, ignore_errors=True)
+        remove_folder(supervisor.job.folder)
     supervisor.answer(None)

@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/uploads.ipynb #70989f2b
+# %% ../../nbs/lib/ui/uploads.ipynb #0b09d079
 import os
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ import ipywidgets as widgets
 
 from diffusion_kit.data.tree import walk
 from diffusion_kit.errors import plural
-from diffusion_kit.files import short_path
+from diffusion_kit.files import remove_folder, short_path
 from diffusion_kit.loading.tokens import host
 from diffusion_kit.store.exports import unused_name
 from diffusion_kit.ui.controls import button, explaining, line, show_if
@@ -45,7 +44,7 @@ def uploaded_files(value: Any) -> list[tuple[str, bytes]]:
     pairs = value.items() if isinstance(value, dict) else ((file["name"], file) for file in value)
     return [(name, bytes(file["content"])) for name, file in pairs]
 
-# %% ../../nbs/lib/ui/uploads.ipynb #a885d425
+# %% ../../nbs/lib/ui/uploads.ipynb #519676cf
 class Uploader:
     def __init__(self, shared: Shared) -> None:
         self.shared = shared
@@ -53,9 +52,14 @@ class Uploader:
         self.is_showing = False
         self.sets = widgets.Dropdown(layout={"width": "200px"})
         self.sets.observe(self._choose, "value")
-        self.delete = button("Delete set", self._delete)
+        self.delete = button("Delete set", self._ask)
+        # The answer is another button, in another place, so that no number of clicks on the first can give it.
+        self.doomed: Path | None = None
+        self.confirm = button("", self._delete, button_style="danger")
+        self.question = line(button("Keep it", self._withdraw), self.confirm)
         self.place, self.said = widgets.Box(), widgets.HTML()
-        self.widget = widgets.VBox([widgets.HTML(upload_limit()), line(self.place, self.sets, self.delete), self.said])
+        controls = line(self.place, self.sets, self.delete)
+        self.widget = widgets.VBox([widgets.HTML(upload_limit()), controls, self.question, self.said])
         self.renew()
 
     def renew(self) -> None:
@@ -73,11 +77,12 @@ class Uploader:
         self.sets.options = [("to a new set", ""), *((f"to the set {Path(path).name}", path) for path in sets)]
         self.sets.value = current if current in sets else ""
         self.is_showing = False
-        self.delete.description = "Delete set"
+        self._withdraw()
         show_if(self.sets, sets)
         show_if(self.delete, self.sets.value)
 
     def _choose(self, change: Any) -> None:
+        self._withdraw()
         show_if(self.delete, change.new)
         if change.new and not self.is_showing:
             self.shared.state.set("data", change.new)
@@ -96,13 +101,23 @@ class Uploader:
             self.said.value = notice(said, ACCENT)
         self.renew()
 
+    def _ask(self) -> None:
+        if self.sets.value:
+            self.doomed = Path(self.sets.value).absolute()
+            self.confirm.description = f"Really delete {plural(len(walk(self.doomed, [])), 'file')}?"
+            show_if(self.question, True)
+
+    def _withdraw(self) -> None:
+        self.doomed = None
+        show_if(self.question, False)
+
     def _delete(self) -> None:
-        folder, state = Path(self.sets.value), self.shared.state
-        if self.delete.description == "Delete set":
-            self.delete.description = f"Really delete {plural(len(walk(folder, [])), 'file')}?"
+        folder, state = self.doomed, self.shared.state
+        self._withdraw()
+        if folder is None:
             return
         with explaining(self.said):
-            shutil.rmtree(folder)
+            remove_folder(next(path for path in upload_sets(self.first) if path.resolve() == folder))
             state.edits.update({"captions": {}, "exclude": []})
             state.set("data", "")
             self.said.value = notice(f"The set {folder.name} is deleted. {state.said}", ACCENT)
