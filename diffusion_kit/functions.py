@@ -24,7 +24,7 @@ def outer_values(function: Any) -> dict[str, Any]:
         return {name: value for name, value in {**outer.globals, **outer.nonlocals}.items() if name not in written}
     return {}
 
-# %% ../nbs/lib/functions.ipynb #14d6653f
+# %% ../nbs/lib/functions.ipynb #b69395e1
 def _plain(value: Any) -> object:
     if isinstance(value, int | float):
         return float(value)
@@ -33,7 +33,7 @@ def _plain(value: Any) -> object:
     return value.__name__ if inspect.isroutine(value) else None
 
 
-def function_digest(function: Any) -> str:
+def bytecode_digest(function: Any) -> str:
     given: dict[object, Any] = {}
     while isinstance(function, partial):
         given = dict(enumerate(function.args)) | function.keywords | given

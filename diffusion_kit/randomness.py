@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING
 
 from diffusion_kit.files import digest
 
-# %% ../nbs/lib/randomness.ipynb #2a9bdcdf
+# %% ../nbs/lib/randomness.ipynb #bf5d1378
 if TYPE_CHECKING:  # `check` uses `chooser`, and must start without torch
-    from torch import Generator
+    import torch
 
 
 def _seed(address: tuple[int | str, ...]) -> int:
@@ -27,17 +27,20 @@ def chooser(*address: int | str) -> random.Random:
     return random.Random(_seed(address))
 
 
-def generator(*address: int | str) -> "Generator":
+def generator(*address: int | str) -> "torch.Generator":
     "For tensors. Always on the CPU, so that every device sees the same numbers."
     import torch
 
     return torch.Generator().manual_seed(_seed(address))
 
-# %% ../nbs/lib/randomness.ipynb #0df19c05
+# %% ../nbs/lib/randomness.ipynb #8c352364
 @contextmanager
-def seeded(*address: int | str) -> Iterator[None]:
+def seeded(*address: int | str, device: "torch.device | None" = None) -> Iterator[None]:
     import torch
 
-    with torch.random.fork_rng(devices=[]):
+    gpus = [device.index or 0] if device and device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus):
         torch.default_generator.manual_seed(_seed(address))
+        for index in gpus:
+            torch.cuda.default_generators[index].manual_seed(_seed(address))
         yield

@@ -64,7 +64,7 @@ def test_the_cache_is_keyed_by_content():
         pictures = ImageDataset(folder, 32)
         pictures.cache("out", lambda pixels: calls.append(1) or encoder(pixels), encoder, keep_pixels=False)
         assert set(pictures[0]) == {"out", "caption", "seed"}
-        return len(calls), pictures
+        return len(calls) - 1, pictures  # one is the probe
 
     assert encoded_anew()[0] == 3
     (folder / "0.png").rename(folder / "0.PNG")

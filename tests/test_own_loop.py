@@ -2,7 +2,6 @@
 
 import copy
 import json
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,7 +18,6 @@ from torch.utils.data import DataLoader, default_collate
 
 from diffusion_kit import UserError, save_lora, train
 from diffusion_kit.ema import EMA
-from diffusion_kit.functions import function_digest
 from diffusion_kit.lora import add_lora
 from diffusion_kit.step import Step
 
@@ -120,23 +118,6 @@ def test_all_linear_leaves_a_namesake_alone():
     model = nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 4)))
     add_lora(model, "all-linear", rank=2)
     assert [name.partition(".lora_A")[0] for name in model.state_dict() if "lora_A" in name] == ["0", "1.1"]
-
-
-def test_a_function_is_known_by_what_it_computes():
-    calls = 0
-
-    def counted(a, b, kind="l1"):
-        nonlocal calls
-        calls += 1
-
-    def through(function):
-        return lambda a, b: function(a, b)
-
-    functions = [lambda a, b: (a - b) ** 2, lambda a, b: (a + b) ** 2, counted, partial(counted, kind="l2")]
-    functions += [through(nn.functional.l1_loss), through(nn.functional.mse_loss), nn.L1Loss(), nn.MSELoss()]
-    digests = list(map(function_digest, functions))
-    counted(0, 0)
-    assert len(set(digests)) == len(functions) and function_digest(counted) == digests[2]
 
 
 @pytest.mark.parametrize("count", [2, 5])

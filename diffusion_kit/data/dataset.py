@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ImageDataset']
 
-# %% ../../nbs/lib/data/dataset.ipynb #ab5abd87
+# %% ../../nbs/lib/data/dataset.ipynb #1cbca19f
 import hashlib
 import itertools
 import math
@@ -34,8 +34,7 @@ from diffusion_kit.data.sources import Search, Source, find_items
 from diffusion_kit.data.trigger import UNUSED_PROMPT, captions_of, find_trigger, trigger_problems, uses_prompt
 from diffusion_kit.errors import UserError, warn
 from diffusion_kit.files import cache_home
-from diffusion_kit.functions import function_digest
-from diffusion_kit.randomness import chooser
+from diffusion_kit.randomness import chooser, generator, seeded
 from diffusion_kit.text import CaptionLines
 
 # %% ../../nbs/lib/data/dataset.ipynb #d7ee998c
@@ -87,16 +86,31 @@ class ShapeBatches(Sampler[list[int]]):
             self.start += count
         yield from islice(chain.from_iterable(map(self._epoch, itertools.count(epoch))), skipped, skipped + count)
 
-# %% ../../nbs/lib/data/dataset.ipynb #35c0e536
-def _encoder_key(model: str | nn.Module, encode: Callable[[Any], Tensor]) -> str:
+# %% ../../nbs/lib/data/dataset.ipynb #d1d76918
+PROBE_CAPTION = "A photo of SKS dog_2 (left), on  the grass. It is asleep"
+
+
+def _encoded(encode: Callable[[Any], Tensor], given: Any) -> Tensor:
+    output = encode(given)
+    if not isinstance(output, Tensor) or output.shape[:1] != (1,):
+        raise UserError("`encode` is given a batch of one, and must return a tensor with one row.")
+    return output
+
+
+def _encoder_key(model: str | nn.Module, encode: Callable[[Any], Tensor], probes: list[Any]) -> str:
     if isinstance(model, str):
         return model
-    hasher = hashlib.sha256(f"{getattr(model, 'config', '')!r} {function_digest(encode)}".encode())
-    for tensor in model.state_dict().values():
+    if not isinstance(model, nn.Module):
+        raise UserError(f"`model` is a {type(model).__name__}. Give the encoder's module, or a name for it.")
+    weights = list(model.state_dict().values())
+    with seeded("encoder probe", device=weights[0].device if weights else None):  # it may sample
+        answers = [_encoded(encode, probe) for probe in probes]
+    hasher = hashlib.sha256(f"{getattr(model, 'config', '')!r} {answers[0].shape}".encode())
+    for tensor in (*answers, *weights):
         hasher.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
     return hasher.hexdigest()
 
-# %% ../../nbs/lib/data/dataset.ipynb #9c75eaf9
+# %% ../../nbs/lib/data/dataset.ipynb #ae2c8637
 class ImageDataset(Dataset[dict[str, Any]]):
     "Each sample has `pixel_values` from -1 to 1, a `caption`, a `seed` for its noise and, with `masks`, a `mask`."
 
@@ -145,6 +159,7 @@ class ImageDataset(Dataset[dict[str, Any]]):
         self._pool = Pool(report.items, [sizes], captions, variants, flip)
         self._ends = list(accumulate(item.repeats for item in report.items))
         self._fps = fps if frames else None
+        self._probe_shape = (frames, *size[::-1]) if frames else size[::-1]
         self._masks = masks
         self._cache = Cache(cache_home(cache_dir))
         self._cached: dict[str, tuple[str, str]] = {}  # by name: what is encoded, and the encoder's key
@@ -205,7 +220,7 @@ class ImageDataset(Dataset[dict[str, Any]]):
         "Encode now whatever the cache lacks, for every flip or caption variant."
         if of not in ("pixel_values", "caption"):
             raise UserError(f'`of` cannot be {of!r}. Choose "pixel_values" or "caption".')
-        self._cached[name] = of, _encoder_key(model, encode)
+        self._cached[name] = of, _encoder_key(model, encode, self._probes(of))
         self._has_pixels &= keep_pixels
         samples = [Sample(*view, caption="") for view in self._pool.views()]
         if of == "caption":
@@ -217,12 +232,13 @@ class ImageDataset(Dataset[dict[str, Any]]):
                     if of == "caption"
                     else prepared_tensors(*sample[:2], self._fps, sample.flip)[0][None]
                 )
-                output = encode(given)
-                if not isinstance(output, Tensor) or output.shape[:1] != (1,):
-                    raise UserError(
-                        f"The encoder of `{name}` is given a batch of one, and must return a tensor with one row."
-                    )
-                self._cache.write(key, {"output": output}, name)
+                self._cache.write(key, {"output": _encoded(encode, given)}, name)
+
+    def _probes(self, of: str) -> list[Any]:
+        "Inputs that show what an encoder does. The longest caption shows where it cuts a text off."
+        if of == "caption":
+            return [[PROBE_CAPTION], [max(sorted(self._pool.texts()), key=len)]]
+        return [2 * torch.rand(1, 3, *self._probe_shape, generator=generator("encoder probe")) - 1]
 
     def _key(self, name: str, sample: Sample) -> tuple[object, ...]:
         of, model = self._cached[name]

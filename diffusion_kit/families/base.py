@@ -45,7 +45,7 @@ class SampleRequest:
     negative_prompt: str = ""
     reference: Image.Image | None = None  # for editing: the picture to change
 
-# %% ../../nbs/lib/families/base.ipynb #f93ce47a
+# %% ../../nbs/lib/families/base.ipynb #e1f4fd42
 class Family(ABC):
     "A kind of model. Subclass it, and give the class to `register_family`."
 
@@ -157,6 +157,10 @@ class Family(ABC):
 
     @abstractmethod
     def objective(self) -> Objective: ...
+
+    def latent_shape(self, size: Size) -> tuple[int, ...]:
+        "Of one sample, as the codec gives it: the channels first."
+        return self.noise_shape(size)[1:]
 
     def join_text(self, parts: dict[str, Any]) -> dict[str, Any]:
         "The encoders' results, under the names that the stock pipeline takes them by."

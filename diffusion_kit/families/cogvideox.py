@@ -95,7 +95,7 @@ class VideoVae(ImageVae):
         decoding = VIDEO_DECODER_MAPS * self.config["block_out_channels"][:2][-1] * tile
         return frames * encoding, frames * decoding
 
-# %% ../../nbs/lib/families/cogvideox.ipynb #cd8a48ee
+# %% ../../nbs/lib/families/cogvideox.ipynb #5efa4c8e
 BLOCK_KEEPS = 16
 COMFY_LAYERS = {  # what ComfyUI calls the parts that it names differently
     "transformer_blocks.": "blocks.",
@@ -200,6 +200,10 @@ class CogVideoX(Family):
             image_rotary_emb=inputs.get("rotary"),
         )
         return answer.sample.transpose(1, 2)
+
+    def latent_shape(self, size: Size) -> tuple[int, ...]:
+        _, frames, channels, *sides = self.noise_shape(size)
+        return channels, frames, *sides
 
     def noise_shape(self, size: Size) -> tuple[int, ...]:
         return 1, self.codec.latent_frames(self.settings.frames), *super().noise_shape(size)[1:]

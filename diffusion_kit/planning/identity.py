@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/identity.ipynb #b9686922
+# %% ../../nbs/lib/planning/identity.ipynb #0e81345c
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from diffusion_kit.config import Config, about, chosen, used_by
 from diffusion_kit.data.choices import without_marks
@@ -20,21 +20,15 @@ from diffusion_kit.data.items import Item
 from diffusion_kit.data.trigger import uses_prompt
 from diffusion_kit.errors import UserError, a_few
 from diffusion_kit.files import RUN_MARKER, file_digest
-from diffusion_kit.functions import function_digest
 from diffusion_kit.methods.base import Method
-from diffusion_kit.objectives import Loss
 from diffusion_kit.planning.dataset import trigger_of
+from diffusion_kit.planning.loss import LossProbe
 from diffusion_kit.planning.settings import base_defaults, idle_settings
 from diffusion_kit.settings import Settings
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.store.identity import Identity, Listing, default_name, listing, read_identity
 
-# %% ../../nbs/lib/planning/identity.ipynb #5e65f14f
-def loss_identity(loss: Any) -> str:
-    inner = getattr(loss, "func", loss)  # of a `partial`
-    return f"{getattr(inner, '__name__', type(inner).__name__)}:{function_digest(loss)}"
-
-# %% ../../nbs/lib/planning/identity.ipynb #30fd63f5
+# %% ../../nbs/lib/planning/identity.ipynb #c3000901
 class SavedRun(NamedTuple):
     settings: Settings
     identity: Identity
@@ -47,7 +41,7 @@ def saved_run(folder: RunFolder) -> SavedRun | None:
 
 
 def make_identity(
-    method: Method, items: list[Item], class_items: list[Item], saved: SavedRun | None, loss: Loss | None = None
+    method: Method, items: list[Item], class_items: list[Item], saved: SavedRun | None, loss: LossProbe
 ) -> Identity:
     settings, family, source = method.settings, method.family, method.family.source
     usual = base_defaults(settings.method, source)
@@ -67,7 +61,8 @@ def make_identity(
         start=start,
         trigger=trigger_of(method, items),
         tags=dict(tags.most_common(100)),
-        loss=loss_identity(loss) if loss else "",
+        loss=loss.label,
+        loss_probe=loss.values,
         uses_prompt=uses_prompt(items),
         parent={"path": str(Path(settings.start_from).expanduser().absolute())} if settings.start_from else {},
     )
@@ -79,12 +74,14 @@ def make_identity(
         "drawn",
         "schedule_changes",
         "trigger",
+        "loss",
         "parent",
         "warnings",
         "first_listings",
         "safe_fp16",
         "began_in",
     )
+    identity = replace(identity, loss_probe=saved.identity.loss_probe or loss.values)
     return replace(identity, **{name: getattr(saved.identity, name) for name in kept})
 
 # %% ../../nbs/lib/planning/identity.ipynb #138c0364
@@ -126,8 +123,10 @@ def with_new_reading(stored: Identity, now: Identity, reread: Collection[str]) -
         stored, data=data, class_data=class_data, first_listings=first, warnings=[warning] if changes else []
     )
 
-# %% ../../nbs/lib/planning/identity.ipynb #3027e671
-def default_folder(request: Config, settings: Settings, identity: Identity, reread: Collection[str] = ()) -> RunFolder:
+# %% ../../nbs/lib/planning/identity.ipynb #97e1e582
+def default_folder(
+    request: Config, settings: Settings, identity: Identity, loss: LossProbe, reread: Collection[str] = ()
+) -> RunFolder:
     named = settings.replace(
         precision=request.precision, optimizer=request.optimizer, quantize=request.quantize or None
     )
@@ -142,12 +141,13 @@ def default_folder(request: Config, settings: Settings, identity: Identity, rere
             is_same_data = not any(
                 chain(data_changes(stored.data, identity.data), data_changes(stored.class_data, identity.class_data))
             )
-            name = default_name(earlier, replace(identity, first_listings=stored.first_listings))
-            if stored.began_in == 1 and is_same_data and marker.parent.name == name:
+            as_stored = replace(identity, first_listings=stored.first_listings, loss=stored.loss)
+            name = default_name(earlier if stored.began_in == 1 else named, as_stored)
+            if marker.parent.name == name and is_same_data and loss.matches(stored):
                 return RunFolder(marker.parent)
     return usual
 
-# %% ../../nbs/lib/planning/identity.ipynb #1ba26b62
+# %% ../../nbs/lib/planning/identity.ipynb #da5934f3
 def setting_change(name: str, old: Config, new: Config) -> str:
     before, now = ("unset" if value is None else repr(value) for value in (getattr(old, name), getattr(new, name)))
     return f"{name}: was {before}, now {now}"
@@ -169,7 +169,7 @@ def _parent_name(path: str) -> tuple[str, ...]:
     return parts[-3:] if Path(path).parent.name == "checkpoints" else parts[-1:]
 
 
-def require_same_run(saved: SavedRun, settings: Settings, identity: Identity) -> None:
+def require_same_run(saved: SavedRun, settings: Settings, identity: Identity, loss: LossProbe) -> None:
     old = saved.settings
     changes = setting_changes(old, settings)
     if saved.identity.model != identity.model:
@@ -177,9 +177,9 @@ def require_same_run(saved: SavedRun, settings: Settings, identity: Identity) ->
         changes.append(
             "model: its files have changed" if is_same_name else f"model: was {old.model}, now {settings.model}"
         )
-    if saved.identity.loss != identity.loss:
+    if not loss.matches(saved.identity):
         changes.append(
-            f"`train`'s loss: was {saved.identity.loss or 'the usual one'}, now {identity.loss or 'the usual one'}"
+            f"`train`'s loss: was {saved.identity.loss or 'the usual one'}, now {loss.label or 'the usual one'}"
         )
     if saved.identity.start != identity.start:
         changes.append("init_lora, init_embedding or training_adapter: not the file that the run started from")

@@ -30,7 +30,7 @@ def listing(items: Sequence[Item]) -> Listing:
 
     return [[item.digest[:24], taught(item), item.path] for item in items]
 
-# %% ../../nbs/lib/store/identity.ipynb #8c9b56f4
+# %% ../../nbs/lib/store/identity.ipynb #0004a443
 @dataclass(frozen=True)
 class Identity:
     model: str
@@ -44,6 +44,7 @@ class Identity:
     trigger: str = ""
     tags: dict[str, int] = field(default_factory=dict)  # the commonest, for the exports' headers
     loss: str = ""  # the user's own loss function, if there is one
+    loss_probe: list[float] = field(default_factory=list)  # what it gave on a fixed batch
     uses_prompt: bool = True  # whether any picture is captioned by it
     parent: dict[str, Any] = field(default_factory=dict)  # the `path` and `step` of `start_from`
     warnings: list[str] = field(default_factory=list)  # of whatever makes it differ from a run made today

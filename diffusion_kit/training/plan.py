@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/plan.ipynb #384a1914
+# %% ../../nbs/lib/training/plan.ipynb #9756c22f
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -36,6 +36,7 @@ from diffusion_kit.planning.identity import (
     saved_run,
     with_new_reading,
 )
+from diffusion_kit.planning.loss import probe_loss
 from diffusion_kit.planning.memory import Footprint, Placement
 from diffusion_kit.planning.parent import Parent, find_parent, parent_notes, require_same_weights, with_inherited
 from diffusion_kit.planning.pictures import find_data, read_class_data, read_data
@@ -157,7 +158,7 @@ def _parent_of(
         )
     return parent
 
-# %% ../../nbs/lib/training/plan.ipynb #6adf597d
+# %% ../../nbs/lib/training/plan.ipynb #feabcd4c
 def make_plan(
     config: Config,
     progress: bool = False,
@@ -181,11 +182,12 @@ def make_plan(
     report = read_data(draft.settings, progress, draft.family.timing)
     class_report = read_class_data(draft.settings, progress)
     reread = report.reread | class_report.reread
+    probe = probe_loss(loss, draft.family, hardware.device)
     if request.out:
         folder = RunFolder(request.out)
     else:
         folder = default_folder(
-            request, draft.settings, make_identity(draft, report.items, class_report.items, None, loss), reread
+            request, draft.settings, make_identity(draft, report.items, class_report.items, None, probe), probe, reread
         )
         saved = saved_run(folder)
         if saved and saved.identity.revision != source.repository.revision:
@@ -199,10 +201,10 @@ def make_plan(
     settings = resolve_settings(request, source, before, hardware.precisions, notes.append)
     method = make_method(source, settings)
     method.choose_files()
-    identity = make_identity(method, report.items, class_report.items, saved, loss)
+    identity = make_identity(method, report.items, class_report.items, saved, probe)
     if saved:
         stored = with_new_reading(saved.identity, identity, reread)
-        require_same_run(SavedRun(saved.settings, stored), settings, identity)
+        require_same_run(SavedRun(saved.settings, stored), settings, identity, probe)
         identity = replace(identity, first_listings=stored.first_listings, warnings=stored.warnings)
         notes += identity.warnings
     if parent:
