@@ -59,14 +59,16 @@ def _load_captioner(name: str, device: str | None) -> tuple[Any, Any]:
         processor.image_processor.do_image_splitting = False
     return processor, model
 
-# %% ../nbs/lib/captioner.ipynb #07641d1b
-def tidy_caption(answer: str) -> str:
+# %% ../nbs/lib/captioner.ipynb #8075eab3
+def tidy_caption(answer: str, is_cut_off: bool = False) -> str:
     opening = r"^((in )?(this|the) (image|photo|picture)( (shows|features|depicts|is of|is)|,? (we|i) can see|,)?) "
     text = re.sub(opening, "", one_line(answer), flags=re.IGNORECASE)
-    text = text[: text.rfind(". ")] if ". " in text and not text.endswith(".") else text.rstrip(".")
-    return re.sub(r"^(A|An|The) ", lambda article: article[0].lower(), text)
+    whole_sentences = re.match(r"(.*\b[a-z]{3,})\. [A-Z]", text)  # not at "St. Bernard" or "U.S. Navy"
+    if is_cut_off and whole_sentences and not text.endswith("."):
+        text = whole_sentences[1]
+    return re.sub(r"^(A|An|The) ", lambda article: article[0].lower(), text.rstrip("."))
 
-# %% ../nbs/lib/captioner.ipynb #6ceeaeaa
+# %% ../nbs/lib/captioner.ipynb #f4d88cfb
 def describe(
     items: Sequence[Item], model: str = CAPTION_MODEL, device: str | None = None
 ) -> Generator[tuple[Item, str], None, None]:
@@ -82,10 +84,8 @@ def describe(
             inputs = processor(text=question, images=[picture], return_tensors="pt").to(network.device, network.dtype)
             with quiet(), torch.no_grad():
                 tokens = network.generate(**inputs, max_new_tokens=MOST_TOKENS, do_sample=False)
-            yield (
-                item,
-                tidy_caption(processor.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)),
-            )
+            answer = tokens[0, inputs["input_ids"].shape[1] :]
+            yield item, tidy_caption(processor.decode(answer, skip_special_tokens=True), len(answer) == MOST_TOKENS)
     finally:
         del network
         clear_device_cache(garbage_collection=True)

@@ -13,6 +13,7 @@ from PIL import Image
 from safetensors import safe_open
 
 from diffusion_kit import UserError, check
+from diffusion_kit.data.items import Item
 from diffusion_kit.data.trigger import find_trigger, with_trigger
 from diffusion_kit.randomness import generator
 from diffusion_kit.training.plan import make_plan
@@ -82,13 +83,18 @@ def test_a_placeholder_needs_a_trigger():
         (["ohwx, 1girl, solo, red hair, smile", "ohwx, 1girl, solo, red hair, hat"], "ohwx"),
         (["a photo of sks dog on grass", "a red sks dog, asleep on grass"], "sks dog"),
         (["a cat", "the dog"], ""),
+        (["1girl, mika_red, smile", "1girl, mika_blue, smile"], ""),
+        (["1girl, ohwx, smile", "1girl, ohwx, hat"], "ohwx"),
+        (["make it snow", "make it rain"], ""),
+        (["masterpiece, a woman"], ""),
+        ([None, None], "Mika"),
         (["there is a sks dog on grass", "there is a red sks dog"], "sks dog"),
         ([r"zwx \(a series\), smile", r"zwx \(a series\), hat"], r"zwx \(a series\)"),
         (["{photo|painting} of zwx", "{sketch|painting} of zwx"], "zwx"),
     ],
 )
-def test_an_inferred_trigger_is_the_first_shared_tag_or_phrase(captions, trigger):
-    assert find_trigger(captions) == trigger
+def test_a_trigger_is_inferred_only_where_it_cannot_be_wrong(captions, trigger):
+    assert find_trigger([Item("a.jpg", "a.jpg", caption) for caption in captions], "a photo of Mika") == trigger
 
 
 def test_the_placeholder_works_in_the_prompts_that_are_drawn():

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/captions.ipynb #4b35305e
+# %% ../../nbs/lib/data/captions.ipynb #f4759634
 from dataclasses import dataclass
 from typing import Any
 
 from diffusion_kit.data.choices import all_choices, choice_count, with_choices, without_marks
-from diffusion_kit.data.trigger import trigger_pattern, words_of
+from diffusion_kit.data.items import Problem
+from diffusion_kit.data.trigger import NO_TRIGGER, trigger_pattern, words_of
 from diffusion_kit.randomness import chooser
 
 # %% ../../nbs/lib/data/captions.ipynb #5ee706a7
@@ -24,7 +25,7 @@ def _trigger_in(text: str, trigger: str) -> str:
     present = {word.lower() for word in words_of(text)}
     return " ".join(word for word in words_of(trigger) if word.lower() in present)
 
-# %% ../../nbs/lib/data/captions.ipynb #076d4cfe
+# %% ../../nbs/lib/data/captions.ipynb #4190268b
 @dataclass(frozen=True)
 class Variants:
     trigger: str = ""
@@ -32,6 +33,11 @@ class Variants:
     shuffle: bool = False
     seed: int = 0
     chooses: bool = False  # whether {a|b} is a choice
+
+    def problems(self) -> list[Problem]:
+        if self.trigger or not (self.dropout or self.shuffle):
+            return []
+        return [Problem(".", "warning", f"{NO_TRIGGER} So shuffling and caption dropout keep only the first tag.")]
 
     def shuffled(self, marked: str, number: int) -> str:
         caption = without_marks(marked)

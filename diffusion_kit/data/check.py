@@ -150,7 +150,7 @@ def advice(items: list[Item], resolution: Size, sizes: Sequence[Size], captions_
 # %% ../../nbs/lib/data/check.ipynb #81652321
 CLIP_TOKENS = 75  # of 77, between the start and end marks
 
-# %% ../../nbs/lib/data/check.ipynb #b813e221
+# %% ../../nbs/lib/data/check.ipynb #257f8114
 def check(
     data: Source,  # a folder, a zip, or a list of those, of paths or of PIL images
     *,
@@ -171,7 +171,7 @@ def check(
     others = [Path(typed_path(reference_data)).expanduser()] if reference_data else []
     report = find_items(data, Search(None, others, True if frames else None, encoding, caption_lines))
     if reference_data:
-        pair_up(report, find_items(reference_data))
+        pair_up(report, find_items(reference_data, Search(encoding=encoding, caption_lines=caption_lines)))
     timing = Timing(frames or 49, fps) if frames or any(is_clip(item.picture) for item in report.items) else None
     examine(report, progress, masked_loss, timing)
     size = (resolution, resolution) if isinstance(resolution, int) else resolution

@@ -110,7 +110,7 @@ def _encoder_key(model: str | nn.Module, encode: Callable[[Any], Tensor], probes
         hasher.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
     return hasher.hexdigest()
 
-# %% ../../nbs/lib/data/dataset.ipynb #ae2c8637
+# %% ../../nbs/lib/data/dataset.ipynb #92aeb8f7
 class ImageDataset(Dataset[dict[str, Any]]):
     "Each sample has `pixel_values` from -1 to 1, a `caption`, a `seed` for its noise and, with `masks`, a `mask`."
 
@@ -146,10 +146,11 @@ class ImageDataset(Dataset[dict[str, Any]]):
         if about_trigger.errors:
             raise cannot_train(what, about_trigger.errors)
         captions = partial(captions_of, prompt=prompt, trigger=trigger)
-        texts = [caption for item in report.items for caption in captions(item)]
-        variants = Variants(
-            trigger or find_trigger(texts), caption_dropout, shuffle_tags, chooses=caption_lines == "choose"
-        )
+        for item in report.items:
+            captions(item)  # raises if it has none
+        kept = trigger or find_trigger(report.items, prompt)
+        variants = Variants(kept, caption_dropout, shuffle_tags, chooses=caption_lines == "choose")
+        report.problems += variants.problems()
         if prompt and not uses_prompt(report.items):
             report.problems.append(UNUSED_PROMPT)
         for note in problem_notes(

@@ -23,11 +23,17 @@ from diffusion_kit.data.records import json_values, record_row
 from diffusion_kit.data.tables import CAPTION_COLUMNS, column_among
 from diffusion_kit.errors import UserError
 
-# %% ../../nbs/lib/data/folders.ipynb #9c1bfd5a
+# %% ../../nbs/lib/data/folders.ipynb #d5563877
 # Camera raw files start like a TIFF, and would decode to their thumbnail.
 UNSUPPORTED = tuple(f".{end}" for end in "dng cr2 cr3 nef arw orf raf rw2 pef avi psd jxl jp2 svg tga exr pdf".split())  # noqa: SIM905
 CAPTION_ADVICE = (
     "Captions come from .txt, .caption or .json files of a picture's name, or from metadata.csv, .jsonl or .json."
+)
+
+
+CONTROL_ADVICE = (
+    "The metadata names it as a control picture or a mask, so it is left out. "
+    "To teach an edit, put the pictures before it in `reference_data`, under their partners' names."
 )
 
 
@@ -125,7 +131,7 @@ def _set_aside(root: Path, kinds: Kinds, reader: Reader) -> tuple[Kinds, dict[st
     pictures, masks = without_companions(kept.pictures, reader)
     return kept._replace(pictures=pictures), {name: str(root / mask) for name, mask in masks.items()}
 
-# %% ../../nbs/lib/data/folders.ipynb #e5dca583
+# %% ../../nbs/lib/data/folders.ipynb #858788df
 def read_folder(root: Path, files: list[str], reader: Reader, clips: bool | None, folder_name: str = "") -> None:
     "Adds to the reader's report."
     found = _sort_files(root, files, reader, clips)
@@ -134,6 +140,9 @@ def read_folder(root: Path, files: list[str], reader: Reader, clips: bool | None
     listed = listed_captions(root, kinds.metadata, named, reader)
     sidecars = Names(kinds.captions)
     for name in kinds.pictures:
+        if name in reader.report.controls:
+            reader.remark(name, CONTROL_ADVICE)
+            continue
         repeats, fallback = kohya_folder(f"{folder_name}/{name}")
         item = Item(name, str(root / name), repeats=repeats, mask=masks.get(name))
         is_read = give_caption(item, {file: root / file for file in sidecars.beside(name)}, listed.get(name), reader)

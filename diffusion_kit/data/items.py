@@ -19,7 +19,7 @@ from diffusion_kit.text import one_line
 MAX_CAPTION_BYTES = 64 * 1024
 TOO_LONG = "The caption is longer than 64 KB. Text encoders read a few hundred words at most: shorten it."
 
-# %% ../../nbs/lib/data/items.ipynb #3455179c
+# %% ../../nbs/lib/data/items.ipynb #8ef7cbf1
 @dataclass(slots=True)
 class Item:
     "One training picture. Its caption and mask always travel with it."
@@ -57,6 +57,7 @@ class Report:
     items: list[Item] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     reread: set[str] = field(default_factory=set, init=False, compare=False)  # see `Reader`
+    controls: set[str] = field(default_factory=set, init=False, compare=False)  # that formats 1 and 2 trained on
 
     @property
     def errors(self) -> list[Problem]:

@@ -72,14 +72,24 @@ def _places(typed: str, beside: str, root: Path) -> Iterator[str]:
         for start in (beside, ""):
             yield posixpath.normpath(posixpath.join(start, spelling))
 
-# %% ../../nbs/lib/data/metadata.ipynb #0e7b0612
+# %% ../../nbs/lib/data/metadata.ipynb #2af9c4cf
 def listed_captions(root: Path, files: list[str], pictures: list[str], reader: Reader) -> dict[str, str | None]:
     "By picture. None stands for a caption that may be in the part of a file that could not be read."
     captions: dict[str, str | None] = {}
     names = Names(pictures if files else [])
 
+    subjects: set[str] = set()
+    controls: set[str] = set()
+
+    def find(typed: str, file: str) -> list[str]:
+        return next(filter(None, map(names.find, _places(typed, posixpath.dirname(file), root))), [])
+
     def take(row: Row, file: str) -> None:
-        found = next(filter(None, map(names.find, _places(row.name, posixpath.dirname(file), root))), [])
+        found = find(row.name, file)
+        subjects.update(found)
+        for control in row.controls:
+            with suppress(UserError):  # it lies outside the dataset
+                controls.update(find(control, file))
         if len(found) > 1:
             raise UserError(f"{row.name} could be {' or '.join(found)}. Write its name in full.")
         if not found:
@@ -104,4 +114,5 @@ def listed_captions(root: Path, files: list[str], pictures: list[str], reader: R
         except UserError as error:
             reader.error(file, error)
             broken.append(file[: file.rfind("/") + 1])
+    reader.report.controls |= controls - subjects
     return dict.fromkeys(name for name in pictures if name.startswith(tuple(broken))) | captions

@@ -5,23 +5,60 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/pairs.ipynb #fee26acd
+# %% ../../nbs/lib/data/pairs.ipynb #8a78cdfb
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import replace
+from typing import NamedTuple
+
 from diffusion_kit.data.items import Problem, Report
 from diffusion_kit.data.names import Names, stem_of
 from diffusion_kit.errors import a_few
 
-# %% ../../nbs/lib/data/pairs.ipynb #0cf9272c
+# %% ../../nbs/lib/data/pairs.ipynb #b99f83cf
+class _Match(NamedTuple):
+    skipped: tuple[str, ...]  # the folders in front of the name that matched
+    found: list[str]
+
+
+def _match(path: str, names: Names, folders: set[str]) -> _Match:
+    parts = path.split("/")
+    for first in range(len(parts)):
+        ending = "/".join(parts[first:])
+        if found := names.find(ending) or names.with_stem(stem_of(ending)):
+            return _Match(tuple(parts[:first]), found)
+        if parts[first].lower() in folders:
+            break
+    return _Match((), [])
+
+
+def _partners(paths: list[str], references: Collection[str]) -> dict[str, list[str]]:
+    names = Names(references)
+    folders = {path.partition("/")[0].lower() for path in references if "/" in path}
+    matches = {path: _match(path, names, folders) for path in paths}
+    claims = defaultdict(set)
+    for skipped, found in matches.values():
+        for reference in found:
+            claims[reference].add(skipped)
+    owners = set().union(*claims.values())
+
+    def is_certain(skipped: tuple[str, ...], reference: str) -> bool:
+        lies_in_an_owner = any(skipped[:length] in owners for length in range(len(skipped)))
+        rivals = [other for other in claims[reference] if other[: len(skipped)] != skipped]
+        return not lies_in_an_owner and not rivals
+
+    return {path: [name for name in found if is_certain(skipped, name)] for path, (skipped, found) in matches.items()}
+
+
 def pair_up(report: Report, before: Report) -> None:
     "Give each item of `report` its `reference`."
     references = {item.path: item for item in before.items}
-    names = Names(references)
+    partners = _partners([item.path for item in report.items], references)
+    report.problems += [replace(problem, path=f"before picture {problem.path}") for problem in before.problems]
     used: set[str] = set()
     items, report.items = report.items, []
     for item in items:
-        # A kohya folder such as `10_edit`, or a listed folder, may lie in front of the name on one side only.
-        parts = item.path.split("/")
-        endings = ("/".join(parts[first:]) for first in range(len(parts)))
-        found = next(filter(None, (names.find(end) or names.with_stem(stem_of(end)) for end in endings)), [])
+        found = partners[item.path]
         used.update(found)
         if len(found) == 1:
             item.reference = references[found[0]]
@@ -29,7 +66,8 @@ def pair_up(report: Report, before: Report) -> None:
         elif found:
             report.problems.append(Problem(item.path, "error", f"It could be paired with {a_few(found)}. Keep one."))
         else:
-            report.problems.append(Problem(item.path, "error", "`reference_data` has no picture of this name."))
+            message = "`reference_data` has no picture of this name. Give it one, in the same subfolder."
+            report.problems.append(Problem(item.path, "error", message))
     for path in sorted(references.keys() - used):
         message = "It is in `reference_data`, and no picture of `data` has its name. It is not used."
         report.problems.append(Problem(path, "warning", message))

@@ -5,16 +5,24 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/records.ipynb #3bbc5d5e
+# %% ../../nbs/lib/data/records.ipynb #118c475a
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from diffusion_kit.data.tables import CAPTION_COLUMNS, EXPECTED, NAME_COLUMNS, Row, column_among, row_from
+from diffusion_kit.data.tables import (
+    CAPTION_COLUMNS,
+    EXPECTED,
+    NAME_COLUMNS,
+    Row,
+    column_among,
+    control_files,
+    row_from,
+)
 from diffusion_kit.errors import UserError, a_few
 
-# %% ../../nbs/lib/data/records.ipynb #8eec0021
+# %% ../../nbs/lib/data/records.ipynb #53e5444e
 def _as_text(value: Any, place: str, separator: str) -> str:
     if isinstance(value, list) and all(isinstance(part, str) for part in value):
         return separator.join(value)
@@ -33,7 +41,7 @@ def record_row(name: str, record: Any, place: str, chooses: bool) -> Row:
     cells = {
         key: _as_text(record[key], place, "\n" if chooses and key != tags else ", ") for key in (first, tags) if key
     }
-    return row_from(name, cells, place)
+    return row_from(name, cells, place)._replace(controls=control_files(record))
 
 # %% ../../nbs/lib/data/records.ipynb #4039c4ae
 def json_values(text: str) -> Iterator[tuple[Any, int]]:

@@ -62,7 +62,7 @@ def _read_collection(path: Path, search: Search) -> Report:
         read_folder(root, walk(root, problems), reader, search.clips)
     return reader.finish()
 
-# %% ../../nbs/lib/data/sources.ipynb #a1ab44e9
+# %% ../../nbs/lib/data/sources.ipynb #e541de1c
 def _add_collection(typed: Path, caption: str, times: int, search: Search, reader: Reader) -> None:
     report = reader.report
     found = _read_collection(typed.expanduser().absolute(), search)
@@ -72,6 +72,7 @@ def _add_collection(typed: Path, caption: str, times: int, search: Search, reade
         if not item.caption:
             reader.set_caption(item, caption)
     report.items += found.items
+    report.controls |= {f"{typed.as_posix()}/{path}" for path in found.controls}
     report.problems += [replace(problem, path=f"{typed.as_posix()}/{problem.path}") for problem in found.problems]
     if not found.items and not found.errors:
         report.problems.append(Problem(typed.as_posix(), "error", "There are no pictures here."))

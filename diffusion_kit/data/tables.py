@@ -5,20 +5,20 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/tables.ipynb #3cd8c966
+# %% ../../nbs/lib/data/tables.ipynb #d5c12b73
 import csv
 import io
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import islice, pairwise, zip_longest
-from typing import NamedTuple
+from itertools import chain, islice, pairwise, zip_longest
+from typing import Any, NamedTuple
 
 from diffusion_kit.data.clips import CLIP_SUFFIXES
 from diffusion_kit.data.items import TOO_LONG
 from diffusion_kit.data.names import PICTURE_SUFFIXES
 from diffusion_kit.errors import UserError, plural
 
-# %% ../../nbs/lib/data/tables.ipynb #3858ebb9
+# %% ../../nbs/lib/data/tables.ipynb #50d3f1a4
 NAME_COLUMNS = (
     *("filename", "imagefilename", "filepath", "imagepath", "imagefile", "imagename", "videopath", "videofile"),
     *("video", "file", "image", "img", "path", "name"),
@@ -32,11 +32,19 @@ class Row(NamedTuple):
     caption: str
     place: str  # such as "line 3"
     is_joined: bool = False  # from more than one cell
+    controls: tuple[str, ...] = ()  # the files that accompany it, such as control pictures and masks
 
 
 def column_among(names: Iterable[str], wanted: Sequence[str]) -> str | None:
     plain = {re.sub(r"[\W_]", "", name).lower(): name for name in names}
     return next((plain[name] for name in wanted if name in plain), None)
+
+
+def control_files(record: Mapping[str, Any]) -> tuple[str, ...]:
+    kinds = "control|condition|cond_|mask|depth|canny|pose|ref|source|input|original|before"
+    values = [value for column, value in record.items() if re.match(kinds, column.strip(), re.IGNORECASE)]
+    listed = chain.from_iterable(value if isinstance(value, list) else [value] for value in values)
+    return tuple(name for name in listed if isinstance(name, str) and name.strip().lower().endswith(PICTURE_SUFFIXES))
 
 
 def row_from(name: str, cells: Mapping[str, str], place: str) -> Row:
@@ -73,7 +81,7 @@ def _layout(lines: list[str]) -> Layout:
     start = filled[0][1].strip()[:80] if filled else ""
     raise UserError(f"It has no header with a file column and a caption column. It starts: {start}. {EXPECTED}")
 
-# %% ../../nbs/lib/data/tables.ipynb #c4f59e60
+# %% ../../nbs/lib/data/tables.ipynb #946bce9d
 def _spilled(cells: dict[str, str], row: Row, written: str, separator: str) -> tuple[str, str] | None:
     "The column after a caption that has no quotes, and its text. A number counts only after a lone space."
     for (_, text), (column, following) in pairwise(cells.items()):
@@ -107,7 +115,7 @@ def table_rows(text: str, remark: Callable[[str], object]) -> Iterator[Row]:
                     )
                 if has_spilled and len(cells) <= width:
                     unnamed.append(f"On {place} a column with no name is read as part of the caption {row.caption!r}")
-                yield row._replace(is_joined=row.is_joined or has_spilled)
+                yield row._replace(is_joined=row.is_joined or has_spilled, controls=control_files(named))
             start = table.line_num
     except csv.Error as error:
         quotes = 'A double quote is out of place. Write a caption that has one like this: "a ""big"" dog"'

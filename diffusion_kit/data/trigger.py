@@ -5,12 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/trigger.ipynb #fcc57ee3
+# %% ../../nbs/lib/data/trigger.ipynb #ea7922c8
 import re
 from collections.abc import Callable, Iterator, Sequence
+from itertools import dropwhile, takewhile
 
 from diffusion_kit.data.choices import CHOICE, FILLER
 from diffusion_kit.data.items import Item, Problem
+from diffusion_kit.data.names import has_own_caption
 from diffusion_kit.errors import UserError, plural
 
 # %% ../../nbs/lib/data/trigger.ipynb #e8d4578c
@@ -75,12 +77,16 @@ def trigger_problems(items: Sequence[Item], prompt: str | None, trigger: str | N
             led[0], "warning", f"The trigger {trigger!r} is put in front of the captions that lack it: {count}."
         )
 
-# %% ../../nbs/lib/data/trigger.ipynb #ef585631
+# %% ../../nbs/lib/data/trigger.ipynb #bce3335b
 def words_of(text: str) -> list[str]:
     return re.findall(r"<[^\s<>]+>|[\w'’-]+", text)
 
 
-def find_trigger(captions: Sequence[str]) -> str:
+RARE_WORD = re.compile(r"(?i:sks|ohwx|zwx|p3r5on)(_\w+)?|TOK|<[^\s<>:]+>")
+
+
+def shared_rare_phrase(captions: Sequence[str]) -> str:
+    "A rare word that every caption has, with the words that follow it in all of them."
     captions = [CHOICE.sub(",", caption) for caption in captions]  # a choice is not in every sample
 
     def is_shared(words: list[str]) -> bool:
@@ -88,14 +94,23 @@ def find_trigger(captions: Sequence[str]) -> str:
         return words[-1].lower() not in FILLER and all(map(pattern.search, captions))
 
     for tag in re.split(r"[,.;:|{}、，。]", captions[0] if captions else ""):
-        if re.fullmatch(r"[^()]{1,30}\(.+\)", tag := tag.strip()) and is_shared([tag]):  # a name (its series)
-            return tag
-        phrase: list[str] = []
-        for word in words_of(tag):
-            if is_shared([*phrase, word]):
-                phrase.append(word)
-            elif phrase:
-                break
-        if phrase:
-            return " ".join(phrase)
+        words = list(dropwhile(lambda word: not RARE_WORD.fullmatch(word), words_of(tag)))
+        if words and re.fullmatch(r"[^()]{1,30}\(.+\)", tag.strip()) and is_shared([tag.strip()]):
+            return tag.strip()  # a name (its series)
+        phrases = list(takewhile(is_shared, (words[: length + 1] for length in range(min(len(words), 8)))))
+        if phrases:
+            return " ".join(phrases[-1])
     return ""
+
+
+def find_trigger(items: Sequence[Item], prompt: str | None) -> str:
+    captions = [text for item in items for text in written_captions(item, prompt)]
+    if phrase := shared_rare_phrase(captions):
+        return phrase
+    is_one_name = len(set(captions)) == 1 and not any(has_own_caption(item) or item.reference for item in items)
+    if not is_one_name or re.search(r"[,|{]", captions[0]):
+        return ""
+    return re.sub(r"(?i)^(an? )?(photo|picture|image) of (an? |the )?", "", captions[0])
+
+
+NO_TRIGGER = "No `trigger` is set, and the captions do not show which words name the subject."

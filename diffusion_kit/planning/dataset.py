@@ -5,21 +5,23 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/dataset.ipynb #cf20b399
+# %% ../../nbs/lib/planning/dataset.ipynb #6a915b88
 import math
+import posixpath
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from operator import itemgetter
 
 from diffusion_kit.config import automatic, chosen
 from diffusion_kit.data.captions import Variants, overlong
 from diffusion_kit.data.check import advice, cannot_train
-from diffusion_kit.data.choices import all_choices, with_choices, without_marks
+from diffusion_kit.data.choices import with_choices, without_marks
 from diffusion_kit.data.images import Size
 from diffusion_kit.data.items import MOST_NOTES, Item, Problem, Report
 from diffusion_kit.data.names import has_own_caption
 from diffusion_kit.data.pool import Pool
 from diffusion_kit.data.sampling import buckets_for, held_out
-from diffusion_kit.data.trigger import UNUSED_PROMPT, fill_placeholder, find_trigger, uses_prompt, written_captions
+from diffusion_kit.data.trigger import UNUSED_PROMPT, fill_placeholder, find_trigger, uses_prompt
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import Family
 from diffusion_kit.methods.base import Method
@@ -48,13 +50,11 @@ def training_sizes(family: Family) -> list[list[Size]]:
     sides = sorted(set(family.settings.resolutions or []))
     return [_sizes_at(size, family) for size in [(side, side) for side in sides] or [family.settings.size]]
 
-# %% ../../nbs/lib/planning/dataset.ipynb #442dda90
+# %% ../../nbs/lib/planning/dataset.ipynb #15ec74de
 def trigger_of(method: Method, items: list[Item]) -> str:
     if not method.family.reads_text:
         return ""
-    return method.trigger or find_trigger(
-        [text for item in items for text in written_captions(item, method.settings.prompt)]
-    )
+    return method.trigger or find_trigger(items, method.settings.prompt)
 
 # %% ../../nbs/lib/planning/dataset.ipynb #11e28e0e
 def length_problems(method: Method, items: list[Item], trigger: str) -> list[Problem]:
@@ -97,7 +97,8 @@ def steps_for(epochs: int, settings: Settings, items: list[Item]) -> int:
     samples = sum(item.repeats for item in items if item.digest not in held) * len(set(settings.resolutions or [0]))
     return math.ceil(epochs * samples / settings.batch_size)
 
-# %% ../../nbs/lib/planning/dataset.ipynb #62e57d82
+# %% ../../nbs/lib/planning/dataset.ipynb #62ed27da
+MOST_SUBJECTS = 8  # that the default previews show
 UNCONDITIONAL_PREVIEWS = 6  # pictures for each step, from a model that reads no prompt
 
 
@@ -113,7 +114,21 @@ class TrainingData:
 
 def _first_caption(method: Method, item: Item) -> str:
     caption = without_marks(method.captions(item)[0])
-    return next(all_choices(caption)) if method.settings.caption_lines == "choose" else caption
+    return with_choices(caption, itemgetter(0)) if method.settings.caption_lines == "choose" else caption
+
+
+def _default_prompts(method: Method, items: list[Item]) -> list[str]:
+    "Each folder may hold another subject, so each gets a preview, unless their captions are the same."
+    settings = method.settings
+    by_folder: dict[str, Item] = {}
+    for item in sorted(items, key=lambda item: bool(item.caption)):  # `prompt` describes no one picture
+        by_folder.setdefault(posixpath.dirname(item.path), item)
+    if "prompt" in automatic(settings):  # the practice subject's, which names no background
+        by_folder = {"": replace(items[0], caption=None)}
+    captions = list(dict.fromkeys(_first_caption(method, item) for _, item in sorted(by_folder.items())))
+    if len(captions) > 1:
+        return captions[:MOST_SUBJECTS]
+    return preview_prompts(captions[0], settings.model, settings.data)
 
 
 def make_dataset(method: Method, report: Report, class_report: Report, trigger: str) -> TrainingData:
@@ -141,14 +156,12 @@ def make_dataset(method: Method, report: Report, class_report: Report, trigger: 
     elif prompts is None and pairs:
         prompts = [_first_caption(method, item) for item in pairs]
     elif prompts is None:
-        shown = next((item for item in items if not item.caption), items[0])
-        if "prompt" in automatic(settings):  # the practice subject's, which names no background
-            shown = replace(shown, caption=None)
-        prompts = preview_prompts(_first_caption(method, shown), settings.model, settings.data)
+        prompts = _default_prompts(method, items)
     prompts = [fill_placeholder(prompt, trigger) for prompt in prompts]
     variants = Variants(
         trigger, settings.caption_dropout, settings.shuffle_tags, settings.seed, settings.caption_lines == "choose"
     )
+    problems += variants.problems()
     trained = [item for item in items if item.digest not in held]
     pool = Pool(trained, sizes, method.captions, variants, bool(settings.flip))
     validation = Pool(

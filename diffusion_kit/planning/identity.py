@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/identity.ipynb #0e81345c
+# %% ../../nbs/lib/planning/identity.ipynb #636a406c
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from diffusion_kit.config import Config, about, chosen, used_by
 from diffusion_kit.data.choices import without_marks
-from diffusion_kit.data.items import Item
+from diffusion_kit.data.items import Item, Report
 from diffusion_kit.data.trigger import uses_prompt
 from diffusion_kit.errors import UserError, a_few
 from diffusion_kit.files import RUN_MARKER, file_digest
@@ -101,10 +101,13 @@ def data_changes(before: Listing, now: Listing) -> Iterator[str]:
         if paths:
             yield f"{kind}: {a_few(paths)}"
 
-# %% ../../nbs/lib/planning/identity.ipynb #8c56f106
-def with_new_reading(stored: Identity, now: Identity, reread: Collection[str]) -> Identity:
-    "`stored`, as if the files that are `reread` had always been read as they are now."
-    if stored.began_in > 1 or stored.first_listings:
+# %% ../../nbs/lib/planning/identity.ipynb #f0b357f6
+def with_new_reading(stored: Identity, now: Identity, reports: Sequence[Report]) -> Identity:
+    "`stored`, as if its files had always been read as they are now."
+    reread = {path for report in reports for path in report.controls if stored.began_in < 3}
+    if stored.began_in == 1 and not stored.first_listings:
+        reread.update(*(report.reread for report in reports))
+    elif reread.isdisjoint(path for _, _, path in stored.data + stored.class_data):
         return stored
 
     def updated(before: Listing, rows: Listing) -> Listing:
@@ -118,14 +121,13 @@ def with_new_reading(stored: Identity, now: Identity, reread: Collection[str]) -
         "Some files are now read differently than when this run began, and it goes on with the new reading "
         f"({changes})."
     )
-    first = [stored.data, stored.class_data]
-    return replace(
-        stored, data=data, class_data=class_data, first_listings=first, warnings=[warning] if changes else []
-    )
+    first = stored.first_listings or [stored.data, stored.class_data]
+    warnings = [*stored.warnings, warning] if changes else stored.warnings
+    return replace(stored, data=data, class_data=class_data, first_listings=first, warnings=warnings)
 
-# %% ../../nbs/lib/planning/identity.ipynb #97e1e582
+# %% ../../nbs/lib/planning/identity.ipynb #0630e730
 def default_folder(
-    request: Config, settings: Settings, identity: Identity, loss: LossProbe, reread: Collection[str] = ()
+    request: Config, settings: Settings, identity: Identity, loss: LossProbe, reports: Sequence[Report] = ()
 ) -> RunFolder:
     named = settings.replace(
         precision=request.precision, optimizer=request.optimizer, quantize=request.quantize or None
@@ -137,7 +139,7 @@ def default_folder(
     usual = RunFolder(runs / default_name(named, identity))
     for marker in [] if usual.is_run else sorted(runs.glob(f"{settings.method}-*/{RUN_MARKER}")):
         with suppress(UserError):
-            stored = with_new_reading(read_identity(marker), identity, reread)
+            stored = with_new_reading(read_identity(marker), identity, reports)
             is_same_data = not any(
                 chain(data_changes(stored.data, identity.data), data_changes(stored.class_data, identity.class_data))
             )

@@ -21,7 +21,7 @@ from diffusion_kit.data.sources import Search, find_items
 from diffusion_kit.errors import UserError
 from diffusion_kit.practice.presets import PRACTICE_DATA, practice_path
 
-# %% ../../nbs/lib/planning/pictures.ipynb #9bbeacb7
+# %% ../../nbs/lib/planning/pictures.ipynb #93cff608
 def search_of(config: Config, clips: bool | None = False, without: Iterable[str | None] = ()) -> Search:
     others = [Path(folder).expanduser() for folder in without if folder]
     return Search(config.cache_dir, others, clips, config.encoding, config.caption_lines)
@@ -58,6 +58,7 @@ def with_edits(config: Config, found: Report) -> Report:
             text = captions[item.path]
             reader.set_caption(item, text if config.caption_lines else " ".join(text.split()))
     edited.reread = found.reread | reader.report.reread
+    edited.controls = found.controls
     return edited
 
 # %% ../../nbs/lib/planning/pictures.ipynb #bb56a81e

@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/summary.ipynb #c681c8c2
+# %% ../../nbs/lib/planning/summary.ipynb #b59f0bb4
 from collections import Counter
 
+from diffusion_kit.data.trigger import NO_TRIGGER
 from diffusion_kit.errors import a_few, plural
 from diffusion_kit.planning.dataset import TrainingData
 from diffusion_kit.settings import Settings
 from diffusion_kit.store.identity import Identity
 
-# %% ../../nbs/lib/planning/summary.ipynb #5b9d4711
+# %% ../../nbs/lib/planning/summary.ipynb #b71619c6
 def describe_training(settings: Settings, dataset: TrainingData, identity: Identity) -> dict[str, str]:
     pool = dataset.pool
     pictures = [plural(len(pool.items), "clip" if settings.fps else "picture")]
@@ -42,5 +43,5 @@ def describe_training(settings: Settings, dataset: TrainingData, identity: Ident
         "Learning rate": " · ".join(rate),
     }
     if any(dataset.preview_prompts) or identity.trigger:
-        summary["Trigger"] = identity.trigger or "none: the captions share no words"
+        summary["Trigger"] = identity.trigger or f"none. {NO_TRIGGER}"
     return summary

@@ -158,7 +158,7 @@ def _parent_of(
         )
     return parent
 
-# %% ../../nbs/lib/training/plan.ipynb #feabcd4c
+# %% ../../nbs/lib/training/plan.ipynb #e7617edd
 def make_plan(
     config: Config,
     progress: bool = False,
@@ -181,13 +181,13 @@ def make_plan(
     draft.family.check()
     report = read_data(draft.settings, progress, draft.family.timing)
     class_report = read_class_data(draft.settings, progress)
-    reread = report.reread | class_report.reread
+    reports = report, class_report
     probe = probe_loss(loss, draft.family, hardware.device)
     if request.out:
         folder = RunFolder(request.out)
     else:
         folder = default_folder(
-            request, draft.settings, make_identity(draft, report.items, class_report.items, None, probe), probe, reread
+            request, draft.settings, make_identity(draft, report.items, class_report.items, None, probe), probe, reports
         )
         saved = saved_run(folder)
         if saved and saved.identity.revision != source.repository.revision:
@@ -203,7 +203,7 @@ def make_plan(
     method.choose_files()
     identity = make_identity(method, report.items, class_report.items, saved, probe)
     if saved:
-        stored = with_new_reading(saved.identity, identity, reread)
+        stored = with_new_reading(saved.identity, identity, reports)
         require_same_run(SavedRun(saved.settings, stored), settings, identity, probe)
         identity = replace(identity, first_listings=stored.first_listings, warnings=stored.warnings)
         notes += identity.warnings
