@@ -25,8 +25,8 @@ from diffusion_kit.text import CaptionLines, one_line, require_encoding, typed_p
 from diffusion_kit.toml_file import read_toml
 from diffusion_kit.translation import translated
 
-# %% ../nbs/lib/config.ipynb #32c55e1c
-CONFIG_FORMAT = 2
+# %% ../nbs/lib/config.ipynb #2cc7e73b
+CONFIG_FORMAT = 3
 IN_MEMORY = "(pictures given from Python)"  # stands for `data` that no file can hold
 INVERSION = ("textual_inversion",)
 LORA = ("lora",)
@@ -157,7 +157,7 @@ def _explained(error: ValidationError, known: Collection[str]) -> ConfigError:
     explained.problems = problems
     return explained
 
-# %% ../nbs/lib/config.ipynb #a771813f
+# %% ../nbs/lib/config.ipynb #a759ce10
 class Config(BaseModel):
     "The settings of one run. The same config and data give the same weights."
 
@@ -433,11 +433,11 @@ class Config(BaseModel):
     def replace(self, **changes: Any) -> "Config":
         "A copy with some settings changed."
         outdated = {name: None for name in self._automatic if about(name).follows in changes}
-        for given, other in (("steps", "epochs"), ("epochs", "steps")):  # one takes the other's place
-            if changes.get(given):
+        for one, other in (("steps", "epochs"), ("epochs", "steps")):  # one takes the other's place
+            if changes.get(one):
                 outdated[other] = None
         changes = outdated | changes
-        copy = Config(**dict(self) | changes)
+        copy = Config(**given(self) | changes)
         copy._automatic = self._automatic.difference(changes)
         return copy
 
@@ -485,24 +485,37 @@ def about(name: str) -> Setting:
 def used_by(name: str, method: str) -> bool:
     return method in (about(name).only or [method])
 
-# %% ../nbs/lib/config.ipynb #b1c75dce
+# %% ../nbs/lib/config.ipynb #e4322038
+def given(config: Config) -> dict[str, Any]:
+    "The settings that have been given a value, by the user or automatically. It may equal the default."
+    return {name: value for name, value in config if name in config.model_fields_set and value is not None}
+
+
 def automatic(config: Config) -> dict[str, Any]:
     return {name: value for name, value in config if name in config._automatic}
 
 
 def chosen(config: Config) -> dict[str, Any]:
     "What the user has set, and the method."
-    return {name: value for name, value in config.__repr_args__() if name not in config._automatic}
+    return {"method": config.method} | {name: v for name, v in given(config).items() if name not in config._automatic}
+
+
+def without(config: Config, names: Collection[str]) -> Config:
+    "A copy in which these settings are unset."
+    copy = Config(**{name: value for name, value in given(config).items() if name not in names})
+    copy._automatic = config._automatic.difference(names)
+    return copy
 
 
 def with_automatic(config: Config, values: Mapping[str, Any]) -> Config:
     "A copy in which `values` fill the settings that are unset."
-    unset = {name: value for name, value in values.items() if getattr(config, name) == about(name).default != value}
-    copy = Config(**dict(config) | unset)
+    known = given(config)
+    unset = {name: value for name, value in values.items() if name not in known and value != about(name).default}
+    copy = Config(**known | unset)
     copy._automatic = config._automatic.union(unset)
     return copy
 
-# %% ../nbs/lib/config.ipynb #ff3d304d
+# %% ../nbs/lib/config.ipynb #3ef57eb3
 def _fingerprint(name: str, value: Any) -> str:
     return f"{name}:{digest(value)[:4]}"
 
@@ -515,7 +528,8 @@ def _as_toml(config: Config) -> str:
             values["data"] = IN_MEMORY
     if config.captions is not None:
         values["captions"] = list(config.captions.items())  # a mapping would be a table, and the file is flat
-    filled_in = {name: values.pop(name) for name in automatic(config)}
+    choices = chosen(config)
+    filled_in = {name: values.pop(name) for name in list(values) if name not in choices}
     text = tomli_w.dumps({"format": CONFIG_FORMAT} | values)
     if filled_in:
         fingerprints = " ".join(_fingerprint(name, value) for name, value in filled_in.items())
@@ -545,4 +559,7 @@ def _read_config(path: Path) -> tuple[dict[str, Any], frozenset[str]]:
         if version == 1:
             values.setdefault("data", IN_MEMORY)
             names = _automatic_in_format_1(values)
-    return values, names
+    # Before format 3, a file listed the defaults among the choices.
+    unchosen = (names if version >= 3 else values.keys()) & Config.model_fields.keys()
+    defaults = {name for name in unchosen if values[name] == about(name).default}
+    return {name: value for name, value in values.items() if name not in defaults}, names - defaults

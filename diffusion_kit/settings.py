@@ -5,20 +5,27 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/settings.ipynb #2a749e30
-from typing import TYPE_CHECKING, Any
+# %% ../nbs/lib/settings.ipynb #272ff9bc
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic import ConfigDict, PrivateAttr
 
-from diffusion_kit.config import Config, about, automatic
+from diffusion_kit.config import Config, about, automatic, given
 
-# %% ../nbs/lib/settings.ipynb #cab5e1ff
+# %% ../nbs/lib/settings.ipynb #9292afe9
 RUN_FORMAT = 3
+
+
+class Origin(NamedTuple):
+    "Where a later release computes differently, a run keeps to the ways of the format that it began in."
+
+    run: int = RUN_FORMAT
+    weights: int = RUN_FORMAT  # older than `run`, if they come from `start_from`
 
 
 class Settings(Config):
     model_config = ConfigDict(frozen=True)
-    _began_in: int = PrivateAttr(RUN_FORMAT)
+    _origin: Origin = PrivateAttr(Origin())
 
     if TYPE_CHECKING:  # the settings that are no longer optional
         model: str
@@ -43,20 +50,23 @@ class Settings(Config):
         alpha: float
         targets: list[str]
 
-    def __init__(self, config: Config, began_in: int = RUN_FORMAT) -> None:
-        super().__init__(**dict(config))
+    def __init__(self, config: Config, origin: Origin = Origin()) -> None:  # noqa: B008
+        super().__init__(**given(config))
         self._automatic = frozenset(automatic(config))
-        self._began_in = began_in
+        self._origin = origin
+
+    @property
+    def origin(self) -> Origin:
+        return self._origin
 
     @property
     def began_in(self) -> int:
-        "The run's format when it was begun. Where a later release computes differently, a run keeps to its own."
-        return self._began_in
+        return self._origin.run
 
     @property
     def is_lean(self) -> bool:
         "Whether a frozen model runs without autocast, with lean adapters. That rounds differently from format 1."
-        return self._began_in > 1
+        return self.began_in > 1
 
     @property
     def size(self) -> tuple[int, int]:

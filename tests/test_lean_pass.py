@@ -18,7 +18,7 @@ from diffusion_kit.engines.optimizers import AdamW
 from diffusion_kit.lora import MaxNorm, add_lora
 from diffusion_kit.methods.registry import make_method
 from diffusion_kit.runtime.components import Components
-from diffusion_kit.settings import Settings
+from diffusion_kit.settings import Origin, Settings
 from diffusion_kit.step import Step
 from diffusion_kit.training.batches import losses
 from diffusion_kit.update.plain import PlainBackend
@@ -37,7 +37,7 @@ class Operations(TorchDispatchMode):
 
 def as_released(plan):
     "A run that began in format 1 keeps the first release's pass: autocast, and peft's own layers."
-    return make_method(plan.method.family.source, Settings(plan.settings, began_in=1))
+    return make_method(plan.method.family.source, Settings(plan.settings, Origin(1, 1)))
 
 
 @pytest.mark.slow

@@ -41,7 +41,7 @@ from diffusion_kit.methods.registry import make_method
 from diffusion_kit.planning.memory import RUNTIME_BYTES, Footprint
 from diffusion_kit.planning.placement import place
 from diffusion_kit.runtime import safe_fp16, sampling
-from diffusion_kit.settings import Settings
+from diffusion_kit.settings import Origin, Settings
 from diffusion_kit.training.batches import losses
 
 
@@ -161,7 +161,7 @@ def test_the_estimate_covers_what_the_first_release_allocated_on_a_gpu_held_to_a
     model, method, settings, allocated
 ):
     plan = planned("T4", model, method, replay=False, **settings)
-    footprint = Footprint(make_method(plan.method.family.source, Settings(plan.settings, began_in=1)))
+    footprint = Footprint(make_method(plan.method.family.source, Settings(plan.settings, Origin(1, 1))))
     estimate = (footprint.peak(place(footprint, plan.placement.hardware, "fp16", 1)) - RUNTIME_BYTES) / GB
     print(f"{model} {method}: estimate {estimate:.1f}, allocated {allocated}")
     assert allocated <= estimate <= 1.2 * allocated

@@ -38,11 +38,17 @@ from diffusion_kit.store.exports import (
 from diffusion_kit.store.folder import RunFolder, by_step, step_name
 from diffusion_kit.store.previews import previews_of
 
-# %% ../../nbs/lib/export/writer.ipynb #5ea8400a
+# %% ../../nbs/lib/export/writer.ipynb #fae51378
 def write_export(
     method: Method, run: RunFolder, source: Checkpoint | Path, step: int, folder: Path, averaged: bool
 ) -> Path:
     "`source` is a checkpoint, or a folder with weights that are already in the exported form."
+    updates = (run.metrics() if isinstance(source, Path) else source.metrics())[:step]
+    if updates and not any(line["lr"] and line["grad_norm"] for line in updates):
+        raise UserError(
+            f"Nothing was learned by step {step}, so it is not exported: every update had a rate or a gradient of 0. "
+            "A warm-up begins at a rate of 0. Choose a later step, or check the loss and the masks."
+        )
     identity = run.identity()
     previews = previews_of(run).get(step) if averaged == method.settings.ema else None
 
@@ -54,7 +60,7 @@ def write_export(
                 copy = shutil.copytree if (source / name).is_dir() else shutil.copyfile
                 copy(source / name, new / name)
         else:
-            method.write(source.group("ema" if averaged else "weights"), new)
+            method.write(source.learned(averaged), new)
         write_card(method, identity, step, previews, method.write_others(new, header), new)
         for name, own in method.headers().items():
             stamp(new / name, header | own)

@@ -47,7 +47,7 @@ def decay_norms(rows: Tensor, target: float, share: float) -> None:
     norms = rows.norm(dim=-1, keepdim=True)
     rows.mul_((norms + share * (target - norms)) / norms.clamp(min=1e-12))
 
-# %% ../../nbs/lib/methods/textual_inversion.ipynb #2a528760
+# %% ../../nbs/lib/methods/textual_inversion.ipynb #9435e6d7
 OPENINGS = ("a photo of", "a picture of", "an image of", "a good photo of", "a close photo of")
 WORKS = ("a picture", "a painting", "a drawing", "an illustration", "an artwork", "a detailed picture", "a scene")
 TEMPLATES = {
@@ -175,7 +175,7 @@ class TextualInversion(Method):
 
     def _pools_at_end(self, name: str) -> bool:
         "As ComfyUI, Forge and kohya do. CLIP's old configs pool at the highest id, which a new token would be."
-        return self.clips[name].pooled and self.settings.began_in > 1
+        return self.clips[name].pooled and self.settings.origin.weights > 1
 
     def _rows(self, components: Components) -> dict[str, Tensor]:
         return {name: cast(Any, components.live[name]).get_input_embeddings().rows.data for name in self.tuned}

@@ -27,12 +27,12 @@ from diffusion_kit.planning.memory import FP32_BYTES, Footprint, Placement
 from diffusion_kit.planning.placement import PLACED, USABLE, fits, place, placements, wants_replay
 from diffusion_kit.settings import Settings
 
-# %% ../../nbs/lib/planning/budget.ipynb #e734332d
+# %% ../../nbs/lib/planning/budget.ipynb #7dae9c3e
 def _ways_out(footprint: Footprint, placement: Placement) -> Iterator[str]:
     settings, family, hardware = footprint.settings, footprint.family, placement.hardware
 
     def would_fit(device: Hardware = hardware, **changes: object) -> bool:
-        changed = Settings(settings.replace(**dict.fromkeys(PLACED) | changes), settings.began_in)
+        changed = Settings(settings.replace(**dict.fromkeys(PLACED) | changes), settings.origin)
         other = Footprint(make_method(family.source, changed))
         return fits(other, place(other, device, placement.precision, changed.processes or placement.processes))
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/identity.ipynb #636a406c
+# %% ../../nbs/lib/planning/identity.ipynb #0371f647
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -19,7 +19,7 @@ from diffusion_kit.data.choices import without_marks
 from diffusion_kit.data.items import Item, Report
 from diffusion_kit.data.trigger import uses_prompt
 from diffusion_kit.errors import UserError, a_few
-from diffusion_kit.files import RUN_MARKER, file_digest
+from diffusion_kit.files import RUN_MARKER, file_digest, read_json
 from diffusion_kit.methods.base import Method
 from diffusion_kit.planning.dataset import trigger_of
 from diffusion_kit.planning.loss import LossProbe
@@ -28,7 +28,7 @@ from diffusion_kit.settings import Settings
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.store.identity import Identity, Listing, default_name, listing, read_identity
 
-# %% ../../nbs/lib/planning/identity.ipynb #c3000901
+# %% ../../nbs/lib/planning/identity.ipynb #0abd5b89
 class SavedRun(NamedTuple):
     settings: Settings
     identity: Identity
@@ -65,6 +65,7 @@ def make_identity(
         loss_probe=loss.values,
         uses_prompt=uses_prompt(items),
         parent={"path": str(Path(settings.start_from).expanduser().absolute())} if settings.start_from else {},
+        weights_began_in=settings.origin.weights,
     )
     if not saved:
         return identity
@@ -125,7 +126,21 @@ def with_new_reading(stored: Identity, now: Identity, reports: Sequence[Report])
     warnings = [*stored.warnings, warning] if changes else stored.warnings
     return replace(stored, data=data, class_data=class_data, first_listings=first, warnings=warnings)
 
-# %% ../../nbs/lib/planning/identity.ipynb #0630e730
+# %% ../../nbs/lib/planning/identity.ipynb #ea01c3f6
+def is_parent(start_from: str, child: RunFolder, identity: Identity) -> bool:
+    "A child's metrics begin with its parent's, and those stay the same when the parent is moved or trains on."
+    if not identity.parent:
+        return False
+    path, step = Path(start_from).expanduser(), identity.parent["step"]
+    in_checkpoint = read_json(path / "metrics.json")
+    if in_checkpoint and len(in_checkpoint) != step:
+        return False
+    pairs = list(zip(in_checkpoint or RunFolder(path).metrics(), child.metrics()[:step], strict=False))
+    if any(theirs[key] != ours[key] for theirs, ours in pairs for key in ("loss", "grad_norm", "lr")):
+        return False
+    return len(pairs) == step or path.name == Path(identity.parent["path"]).name  # one that has gone has only its name
+
+
 def default_folder(
     request: Config, settings: Settings, identity: Identity, loss: LossProbe, reports: Sequence[Report] = ()
 ) -> RunFolder:
@@ -143,13 +158,15 @@ def default_folder(
             is_same_data = not any(
                 chain(data_changes(stored.data, identity.data), data_changes(stored.class_data, identity.class_data))
             )
-            as_stored = replace(identity, first_listings=stored.first_listings, loss=stored.loss)
+            as_stored = replace(identity, first_listings=stored.first_listings, loss=stored.loss, parent=stored.parent)
             name = default_name(earlier if stored.began_in == 1 else named, as_stored)
-            if marker.parent.name == name and is_same_data and loss.matches(stored):
-                return RunFolder(marker.parent)
+            folder = RunFolder(marker.parent)
+            has_parent = is_parent(request.start_from, folder, stored) if request.start_from else not stored.parent
+            if folder.path.name == name and is_same_data and has_parent and loss.matches(stored):
+                return folder
     return usual
 
-# %% ../../nbs/lib/planning/identity.ipynb #da5934f3
+# %% ../../nbs/lib/planning/identity.ipynb #4dcb7174
 def setting_change(name: str, old: Config, new: Config) -> str:
     before, now = ("unset" if value is None else repr(value) for value in (getattr(old, name), getattr(new, name)))
     return f"{name}: was {before}, now {now}"
@@ -163,12 +180,6 @@ def setting_changes(old: Settings, new: Settings) -> list[str]:
         for name, value in new
         if about(name).on_resume == "fixed" and name not in idle and value != getattr(old, name)
     ]
-
-
-def _parent_name(path: str) -> tuple[str, ...]:
-    "What stays when it is moved: the run's name, and the checkpoint's if it names one."
-    parts = Path(path).parts
-    return parts[-3:] if Path(path).parent.name == "checkpoints" else parts[-1:]
 
 
 def require_same_run(saved: SavedRun, settings: Settings, identity: Identity, loss: LossProbe) -> None:
@@ -185,8 +196,9 @@ def require_same_run(saved: SavedRun, settings: Settings, identity: Identity, lo
         )
     if saved.identity.start != identity.start:
         changes.append("init_lora, init_embedding or training_adapter: not the file that the run started from")
-    if settings.start_from and _parent_name(settings.start_from) != _parent_name(saved.identity.parent.get("path", "")):
-        changes.append(f"start_from: was {saved.identity.parent.get('path', 'unset')}, now {settings.start_from}")
+    if settings.start_from and not is_parent(settings.start_from, RunFolder(settings.out), saved.identity):
+        was = saved.identity.parent.get("path", "unset")
+        changes.append(f"start_from: was {was}, and {settings.start_from} does not hold that run")
     changes += [f"data, {change}" for change in data_changes(saved.identity.data, identity.data)]
     changes += [f"class_data, {change}" for change in data_changes(saved.identity.class_data, identity.class_data)]
     if changes:

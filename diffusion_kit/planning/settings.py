@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/settings.ipynb #8580db39
+# %% ../../nbs/lib/planning/settings.ipynb #aa05bbdc
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from diffusion_kit.config import IN_MEMORY, Config, about, automatic, chosen, with_automatic
+from diffusion_kit.config import IN_MEMORY, Config, about, automatic, chosen, with_automatic, without
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.registry import FAMILIES, family_class
 from diffusion_kit.loading.single_file import SingleFile, open_source
@@ -18,7 +18,7 @@ from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.registry import METHODS, make_method, unused_by_method
 from diffusion_kit.practice.presets import DEFAULT_MODEL, PRACTICE_DATA, PRACTICE_MODELS, preset, subject_settings
-from diffusion_kit.settings import RUN_FORMAT, Settings
+from diffusion_kit.settings import Origin, Settings
 
 # %% ../../nbs/lib/planning/settings.ipynb #341d3255
 def read_request(config: Config) -> Config:
@@ -45,7 +45,7 @@ def read_request(config: Config) -> Config:
     request = request.replace(model=request.model or DEFAULT_MODEL, data=request.data or subject["data"])
     return with_automatic(request, subject)
 
-# %% ../../nbs/lib/planning/settings.ipynb #747262f1
+# %% ../../nbs/lib/planning/settings.ipynb #f25172bb
 TEXT_SETTINGS = (
     *("prompt", "trigger", "captions", "caption_lines", "caption_dropout", "shuffle_tags"),
     *("class_prompt", "class_data", "class_images", "prior_weight"),
@@ -87,11 +87,11 @@ def idle_settings(config: Config) -> dict[str, str]:
 
 def _without(config: Config, reasons: dict[str, str], note: Callable[[str], object]) -> Config:
     for name, value in chosen(config).items():
-        if name in reasons and value is not False:
+        if name in reasons and value is not False and value != about(name).default:
             note(f"`{name}` is ignored: {reasons[name]}.")
-    return config.replace(**{name: about(name).default for name in reasons})
+    return without(config, reasons)
 
-# %% ../../nbs/lib/planning/settings.ipynb #3ea664cd
+# %% ../../nbs/lib/planning/settings.ipynb #dbc210a3
 GENERAL_DEFAULTS = {
     "flip": False,
     "train_text_encoder": False,
@@ -146,7 +146,7 @@ def resolve_settings(
         "preview_every": fifth,
         "validate_every": max(1, fifth // 4),
     }
-    return Settings(filled(config, derived | method.derived_defaults()), saved.began_in if saved else RUN_FORMAT)
+    return Settings(filled(config, derived | method.derived_defaults()), saved.origin if saved else Origin())
 
 # %% ../../nbs/lib/planning/settings.ipynb #4adfb003
 def with_absolute_paths(request: Config, source: ModelSource, out: Path) -> Config:

@@ -88,7 +88,7 @@ def _discard(path: Path) -> None:
             os.truncate(shard, 0)
     remove_folder(path)
 
-# %% ../../nbs/lib/store/checkpoints.ipynb #15692d3b
+# %% ../../nbs/lib/store/checkpoints.ipynb #fee9e605
 class DamagedCheckpoint(UserError):
     pass
 
@@ -135,6 +135,12 @@ class Checkpoint:
 
     def group(self, name: str) -> Mapping[str, Tensor]:
         return Shards([self.path / file for file in self.files if file.startswith(f"{name}-")])
+
+    def learned(self, averaged: bool) -> Mapping[str, Tensor]:
+        "The checkpoint of a parent run may have no average. The child's then begins as these weights."
+        if not (weights := (averaged and self.group("ema")) or self.group("weights")):
+            raise DamagedCheckpoint(f"The checkpoint {self.path} holds no weights.")
+        return weights
 
     @torch.no_grad()
     def load_into(self, groups: Groups) -> None:

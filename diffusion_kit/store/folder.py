@@ -60,7 +60,7 @@ def _lock_in(folder: Path) -> FileLock:
             path = Path(tempfile.gettempdir(), f"diffusion_kit-{digest(str(folder.resolve()))[:16]}.lock")
     return FileLock(path)
 
-# %% ../../nbs/lib/store/folder.ipynb #6888dc9a
+# %% ../../nbs/lib/store/folder.ipynb #89a9c19f
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
@@ -113,7 +113,7 @@ class RunFolder:
         return config
 
     def settings(self) -> Settings:
-        return Settings(self.config(), self.identity().began_in)
+        return Settings(self.config(), self.identity().origin)
 
     def record(self, config: Config, identity: Identity) -> None:
         def write() -> None:

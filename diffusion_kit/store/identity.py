@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/identity.ipynb #1eb1c113
+# %% ../../nbs/lib/store/identity.ipynb #735fa354
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +15,7 @@ from diffusion_kit.config import Config
 from diffusion_kit.data.items import Item
 from diffusion_kit.errors import UserError
 from diffusion_kit.files import digest, json_bytes, read_json, require_format, write_file
-from diffusion_kit.settings import RUN_FORMAT, learning_settings
+from diffusion_kit.settings import RUN_FORMAT, Origin, learning_settings
 
 # %% ../../nbs/lib/store/identity.ipynb #183389c4
 Listing = list[list[str]]
@@ -30,7 +30,7 @@ def listing(items: Sequence[Item]) -> Listing:
 
     return [[item.digest[:24], taught(item), item.path] for item in items]
 
-# %% ../../nbs/lib/store/identity.ipynb #0004a443
+# %% ../../nbs/lib/store/identity.ipynb #89294b66
 @dataclass(frozen=True)
 class Identity:
     model: str
@@ -51,6 +51,11 @@ class Identity:
     first_listings: list[Listing] = field(default_factory=list)  # as format 1 had `data` and `class_data`
     safe_fp16: bool | None = None  # whether fp16 must be computed the safe way; None if that was never checked
     began_in: int = RUN_FORMAT
+    weights_began_in: int = RUN_FORMAT  # older, if they come from `start_from`
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(self.began_in, min(self.began_in, self.weights_began_in))
 
 
 def write_identity(identity: Identity, path: Path) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/plan.ipynb #9756c22f
+# %% ../../nbs/lib/training/plan.ipynb #36a380d0
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -43,14 +43,14 @@ from diffusion_kit.planning.pictures import find_data, read_class_data, read_dat
 from diffusion_kit.planning.placement import place, place_safe_fp16
 from diffusion_kit.planning.settings import read_request, resolve_settings, with_absolute_paths
 from diffusion_kit.planning.summary import describe_training
-from diffusion_kit.settings import Settings, learning_settings
+from diffusion_kit.settings import Origin, Settings, learning_settings
 from diffusion_kit.store.exports import existing_export, exported_step
 from diffusion_kit.store.folder import RunFolder, by_step
 from diffusion_kit.store.identity import Identity
 from diffusion_kit.store.status import read_progress, write_progress
 from diffusion_kit.training.previews import load_scorer, score_earlier_previews
 
-# %% ../../nbs/lib/training/plan.ipynb #f13c0d7d
+# %% ../../nbs/lib/training/plan.ipynb #48d396c5
 @dataclass(frozen=True)
 class Plan:
     settings: Settings
@@ -76,7 +76,7 @@ class Plan:
             name: value for name, value in self.placement.settings().items() if used_by(name, self.settings.method)
         }
         added["preview_prompts"] = self.dataset.preview_prompts
-        return Settings(with_automatic(self.settings, added), self.settings.began_in)
+        return Settings(with_automatic(self.settings, added), self.settings.origin)
 
     def describe(self, safe_fp16: bool | None) -> dict[str, str]:
         "How it will run, and what it will need."
@@ -158,7 +158,7 @@ def _parent_of(
         )
     return parent
 
-# %% ../../nbs/lib/training/plan.ipynb #e7617edd
+# %% ../../nbs/lib/training/plan.ipynb #55aff3aa
 def make_plan(
     config: Config,
     progress: bool = False,
@@ -199,6 +199,10 @@ def make_plan(
     if request.epochs:
         request = with_automatic(request, {"steps": steps_for(request.epochs, draft.settings, report.items)})
     settings = resolve_settings(request, source, before, hardware.precisions, notes.append)
+    if parent and parent.saved and not saved:
+        settings = Settings(settings, Origin(weights=parent.saved.identity.origin.weights))
+    if settings.steps == 1 and settings.warmup_steps:
+        raise UserError("The first update of a warm-up has a rate of 0, so nothing would be learned. Raise `steps`.")
     method = make_method(source, settings)
     method.choose_files()
     identity = make_identity(method, report.items, class_report.items, saved, probe)

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/state.ipynb #ce6aca55
+# %% ../../nbs/lib/ui/state.ipynb #187b27a6
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from diffusion_kit.config import Config, about, chosen, used_by
+from diffusion_kit.config import Config, about, chosen, used_by, without
 from diffusion_kit.files import short_path
 from diffusion_kit.practice.presets import PRACTICE_DATA, PRACTICE_MODELS
 from diffusion_kit.store.form import Edits, read_form, write_form
@@ -40,7 +40,7 @@ def dataset_key(data: str) -> str:
         return short_path(Path(data).expanduser().resolve())
     return data
 
-# %% ../../nbs/lib/ui/state.ipynb #d6ae31af
+# %% ../../nbs/lib/ui/state.ipynb #3df8f070
 EDITS = ("captions", "exclude")  # made in the gallery
 PRESETS: dict[str, dict[str, Any]] = {
     "Subject": {"flip": False},
@@ -103,7 +103,7 @@ class FormState:
         values["preview_prompts"] = [text for text in values["preview_prompts"].splitlines() if text.strip()] or None
         if self.kept.is_trial:
             values |= TRIAL | {"runs_dir": Path(self.start.runs_dir or "runs", TRIALS)}
-        return values
+        return {name: value for name, value in values.items() if value not in (None, as_typed(name, None))}
 
     def changed(self, said: str = "") -> None:
         self.said = said
@@ -152,7 +152,7 @@ class FormState:
             said += f" It was for {config.method}."
         if dropped:
             said += f" Dropped: {', '.join(f'`{name}`' for name in dropped)}."
-        self._take(config.replace(**{name: about(name).default for name in dropped}))
+        self._take(without(config, dropped))
         self.edits.update({"captions": dict(config.captions or {}), "exclude": list(config.exclude or [])})
         self.kept.from_preset = {}
         self.kept.is_trial = False
