@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/commands.ipynb #b82ed58b
+# %% ../nbs/lib/commands.ipynb #e383fc62
 import itertools
 import json
+import math
 import os
 import shutil
 import sys
@@ -19,9 +20,9 @@ from typing import Any
 
 import diffusion_kit
 from diffusion_kit.config import Config, about
-from diffusion_kit.data.cache_size import CACHE_KINDS, GIGABYTE, amount, cache_contents, trim_cache
+from diffusion_kit.data.cache_size import CACHE_KINDS, GIGABYTE, amount, cache_contents, in_use_since, trim_cache
 from diffusion_kit.data.items import Item, Problem, Report
-from diffusion_kit.errors import UserError, plural
+from diffusion_kit.errors import UserError, plural, validated
 from diffusion_kit.files import RUN_MARKER, cache_home, with_retries
 from diffusion_kit.run import Run
 from diffusion_kit.runs import list_runs
@@ -152,11 +153,14 @@ def runs_command(arguments: Namespace) -> int:
         print(f"There are no runs in {arguments.folder}.")
     return 0
 
-# %% ../nbs/lib/commands.ipynb #b2526057
+# %% ../nbs/lib/commands.ipynb #c166d79c
 def cache_command(arguments: Namespace) -> int:
     folder = cache_home(arguments.cache_dir)
     if arguments.trim is not None:
-        print(f"Freed {amount(trim_cache(folder, arguments.trim * GIGABYTE))}.")
+        limit = validated("--trim", arguments.trim, float, ge=0)
+        print(f"Freed {amount(trim_cache(folder, limit * GIGABYTE))}.")
+        if in_use_since(folder) < math.inf:
+            print("A run is using this cache, so what it needs was kept.")
     contents = cache_contents(folder)
     print(
         f"The cache is in {folder}. Training trims it to `cache_limit`, by default {about('cache_limit').default:g} GB."

@@ -5,10 +5,15 @@
 # %% auto #0
 __all__ = ['UserError']
 
-# %% ../nbs/lib/errors.ipynb #a37e6081
+# %% ../nbs/lib/errors.ipynb #6454c3e3
+import reprlib
 import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
+from functools import cache
+from typing import Annotated, Any
+
+from pydantic import Field, TypeAdapter, ValidationError
 
 # %% ../nbs/lib/errors.ipynb #a8ddcac1
 class UserError(ValueError):
@@ -21,7 +26,21 @@ class UserError(ValueError):
 def warn(message: str) -> None:
     warnings.warn_explicit(message, UserWarning, filename="diffusion_kit", lineno=0, module="diffusion_kit")
 
-# %% ../nbs/lib/errors.ipynb #55bbaf2a
+# %% ../nbs/lib/errors.ipynb #9b50f820
+@cache
+def _checker(kind: Any, **limits: float) -> TypeAdapter[Any]:
+    return TypeAdapter(Annotated[kind, Field(**limits)], config={"allow_inf_nan": False})  # type: ignore[arg-type]
+
+
+def validated(name: str, value: object, kind: Any, **limits: float) -> Any:
+    "An argument as a plain `kind`, such as an int for one of numpy's. The `limits` are pydantic's: ge, le and so on."
+    try:
+        return _checker(kind, **limits).validate_python(value)
+    except ValidationError as error:
+        reason = error.errors()[0]["msg"].replace("Input", "it")
+        raise UserError(f"`{name}` cannot be {reprlib.repr(value)}: {reason}.") from None
+
+
 def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.5) -> str:
     "A sentence that suggests the nearest known word, or nothing."
     nearest = get_close_matches(word.lower().replace("-", "_"), list(known), n=1, cutoff=cutoff)

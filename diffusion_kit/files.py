@@ -97,15 +97,22 @@ def with_retries(action: Callable[[], T], what: str) -> T:
                 fix = "If the folder is on a mounted drive, mount it again, then run this again."
             raise StorageError(f"Could not {what}: {error.strerror or error}. {fix}") from error
 
-# %% ../nbs/lib/files.ipynb #02ec907c
-def _writer(pid: int) -> str:
+# %% ../nbs/lib/files.ipynb #cf1f1a99
+def process_tag(pid: int) -> str:
+    "Empty if there is no such process. With its starting time, a reused id is told apart."
     with suppress(psutil.Error):
         return f"{pid}.{psutil.Process(pid).create_time():.0f}"
     return ""
 
 
+def is_living(tagged: str) -> bool:
+    "Whether a name starts with the tag of a process that is still running."
+    tag = re.match(r"(\d+)\.\d+", tagged)
+    return bool(tag and tag[0] == process_tag(int(tag[1])))
+
+
 def _partial(path: Path) -> Path:
-    return path.with_name(f"{PARTIAL}{_writer(os.getpid())}-{uuid.uuid4().hex[:8]}")
+    return path.with_name(f"{PARTIAL}{process_tag(os.getpid())}-{uuid.uuid4().hex[:8]}")
 
 
 def _flush(path: Path) -> None:
@@ -180,7 +187,7 @@ def remove_folder(path: Path) -> None:
         else:
             shutil.rmtree(path.rename(_partial(path)), ignore_errors=True)
 
-# %% ../nbs/lib/files.ipynb #602dbeaa
+# %% ../nbs/lib/files.ipynb #de5eb644
 def _settle(old: Path) -> None:
     path = old.with_name(old.name.removeprefix(REPLACED))
     if old.exists() and not path.exists():
@@ -216,8 +223,7 @@ def sweep(folder: Path, everyones: bool = False) -> None:
     for old in folder.glob(f"{REPLACED}*"):
         _settle(old)
     for entry in folder.glob(f"{PARTIAL}*"):
-        owner = re.match(r"(\d+)\.\d+", entry.name.removeprefix(PARTIAL))
-        if not everyones and owner and owner[0] == _writer(int(owner[1])):
+        if not everyones and is_living(entry.name.removeprefix(PARTIAL)):
             continue
         if entry.is_dir():
             remove_folder(entry)

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/randomness.ipynb #a5b9c531
+# %% ../nbs/lib/randomness.ipynb #395c5ff3
 import random
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -33,13 +34,17 @@ def generator(*address: int | str) -> "torch.Generator":
 
     return torch.Generator().manual_seed(_seed(address))
 
-# %% ../nbs/lib/randomness.ipynb #8c352364
+# %% ../nbs/lib/randomness.ipynb #030a62bd
+# Held by whatever changes a library's global state for a while, so that two threads cannot undo each other's change.
+GLOBAL_STATE = threading.RLock()
+
+
 @contextmanager
 def seeded(*address: int | str, device: "torch.device | None" = None) -> Iterator[None]:
     import torch
 
     gpus = [device.index or 0] if device and device.type == "cuda" else []
-    with torch.random.fork_rng(devices=gpus):
+    with GLOBAL_STATE, torch.random.fork_rng(devices=gpus):
         torch.default_generator.manual_seed(_seed(address))
         for index in gpus:
             torch.cuda.default_generators[index].manual_seed(_seed(address))

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Run']
 
-# %% ../nbs/lib/run.ipynb #dd009275
+# %% ../nbs/lib/run.ipynb #614a0cba
+import math
 import sys
 import time
 from collections.abc import Sequence
@@ -18,9 +19,10 @@ from PIL import Image
 from diffusion_kit.config import Config
 from diffusion_kit.data.images import load_image
 from diffusion_kit.data.trigger import fill_placeholder
-from diffusion_kit.errors import UserError, warn
+from diffusion_kit.errors import UserError, validated, warn
 from diffusion_kit.export.advice import recommend
 from diffusion_kit.files import short_path, with_retries
+from diffusion_kit.randomness import GLOBAL_STATE
 from diffusion_kit.store.drawings import Drawing, ask, takes_drawings
 from diffusion_kit.store.exports import existing_export, exported_step, kept_steps
 from diffusion_kit.store.folder import Metrics, RunFolder, by_step, step_name
@@ -28,7 +30,7 @@ from diffusion_kit.store.previews import Scores, pictures_of, scores_of
 from diffusion_kit.store.status import read_progress, run_state
 from diffusion_kit.text import typed_path
 
-# %% ../nbs/lib/run.ipynb #f6e0557b
+# %% ../nbs/lib/run.ipynb #d90379b5
 class Run:
     "The run in a folder. In a notebook it shows itself as a dashboard."
 
@@ -96,6 +98,7 @@ class Run:
 
     def wait(self, timeout: float | None = None) -> "Run":
         "Wait until no trainer is at work here. If the run has failed, warn with its error."
+        timeout = None if timeout == math.inf else validated("timeout", timeout, float | None)
         began = time.monotonic()
         while self._folder.is_live:
             if timeout is not None and time.monotonic() - began > timeout:
@@ -109,7 +112,9 @@ class Run:
         "The file or folder to load for the newest step, or a kept one. `ema=False` gives the raw weights."
         from diffusion_kit.export.writer import export_newest, export_step
 
-        return export_newest(self._folder, ema) if step is None else export_step(self._folder, step, ema)
+        step = validated("step", step, int | None)
+        with GLOBAL_STATE:  # two threads must not write one folder
+            return export_newest(self._folder, ema) if step is None else export_step(self._folder, step, ema)
 
     def load_code(self, step: int | None = None) -> str:
         "The Python that loads this run's export with stock diffusers."
@@ -159,9 +164,15 @@ class Run:
         from diffusion_kit.export.writer import saved_method
         from diffusion_kit.runtime.sampling import preview_request
 
-        if count < 1 or (steps is not None and steps < 1):
-            raise UserError("`count` and `steps` must be at least 1.")
-        texts = [prompt] if isinstance(prompt, str) else prompt
+        texts = validated("prompt", [prompt] if isinstance(prompt, str) else prompt, list[str])
+        count = validated("count", count, int, ge=1)
+        seed = validated("seed", seed, int)
+        steps = validated("steps", steps, int | None, ge=1)
+        guidance = validated("guidance", guidance, float | None)
+        strength = validated("strength", strength, float)
+        negative_prompt = validated("negative_prompt", negative_prompt, str | None)
+        if not texts:
+            return []
         if self.config.preview_guidance is None and (any(texts) or negative_prompt or guidance is not None):
             warn("This model reads no text, so the prompt, `negative_prompt` and `guidance` are ignored.")
         trigger = self._folder.identity().trigger
@@ -169,18 +180,30 @@ class Run:
         options: dict[str, Any] = {"steps": steps, "guidance": guidance, "negative_prompt": negative_prompt}
         reference = typed_path(reference) if isinstance(reference, str) else reference
         before = None if reference is None else load_image(reference)
-        drawing = Drawing(self._any_export(step), strength, prompts, seed, options, before)
+        method = saved_method(self._folder)
+        weights = self._whole_model(step) if method.learns_all else self._any_export(step)
+        drawing = Drawing(weights, strength, prompts, seed, options, before)
         while device is None and takes_drawings(self._folder):
             if pictures := ask(self._folder, drawing):
                 return pictures
-        method = saved_method(self._folder)
         requests = drawing.requests(partial(preview_request, method.settings))
         safe_fp16 = self._folder.identity().safe_fp16 is not False  # it is right for a run that never checked, too
         return sample_export(method, drawing.export, requests, device, strength, safe_fp16)
 
     def _any_export(self, step: int | None) -> Path:
         "The folder with that step's export. If it is the run's result, no copy is made."
+        step = validated("step", step, int | None)
         return (existing_export(self._folder.export, step, self.config.ema) or self.export(step)).parent
+
+    def _whole_model(self, step: int | None) -> Path:
+        "Where to read a step's weights from, without writing gigabytes to export them."
+        step = validated("step", step, int | None)
+        folder, checkpoints = self._folder, by_step(self._folder.checkpoints)
+        if step is None and max(checkpoints, default=0) > exported_step(folder.export):
+            return folder.checkpoints  # a live run may replace its newest before it draws
+        if step in checkpoints and not existing_export(folder.export, step, self.config.ema):
+            return checkpoints[step]
+        return self._any_export(step)
 
     def __repr__(self) -> str:
         return f"<Run {short_path(self.path)}: {self.state} at step {self.step} of {self.config.steps}>"

@@ -5,13 +5,16 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/cache_size.ipynb #ea5631ee
+# %% ../../nbs/lib/data/cache_size.ipynb #c5e08590
 import math
+import os
+import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from diffusion_kit.files import remove_folder
+from diffusion_kit.files import is_living, process_tag, remove_folder
 
 # %% ../../nbs/lib/data/cache_size.ipynb #063c28fa
 HEX = "[0-9a-f]"  # only names that we make count: `cache_dir` may hold the user's own files too
@@ -42,10 +45,38 @@ def cache_contents(folder: Path) -> list[Stored]:
                 found.append(Stored(path.stat().st_mtime, sum(file.stat().st_size for file in files), kind, path))
     return sorted(found)
 
-# %% ../../nbs/lib/data/cache_size.ipynb #462b94ab
+# %% ../../nbs/lib/data/cache_size.ipynb #b9c34cef
+def mark_in_use(folder: Path) -> Callable[[], None]:
+    "Returns the function that takes the mark away."
+    pid = os.getpid()
+    mark = folder / "in-use" / f"{process_tag(pid)}-{uuid.uuid4().hex[:8]}"
+    with suppress(OSError):  # a cache that cannot be written is reported when it is needed
+        mark.parent.mkdir(parents=True, exist_ok=True)
+        mark.touch()
+
+    def unmark() -> None:
+        with suppress(OSError):
+            if os.getpid() == pid:  # not in a loader's forked worker
+                mark.unlink()
+
+    return unmark
+
+
+def in_use_since(folder: Path) -> float:
+    since = math.inf
+    for mark in folder.glob(f"in-use/[0-9]*.[0-9]*-{HEX * 8}"):
+        with suppress(OSError):
+            if is_living(mark.name):
+                since = min(since, mark.stat().st_mtime)
+            else:
+                mark.unlink()
+    return since
+
+
 def trim_cache(folder: Path, limit: float, keep_since: float = math.inf) -> int:
     "Returns the bytes freed."
     contents = cache_contents(folder)
+    keep_since = min(keep_since, in_use_since(folder))
     excess = sum(stored.size for stored in contents) - limit
     freed = 0
     for stored in sorted(contents, key=lambda stored: stored.kind == "unpacked zips"):

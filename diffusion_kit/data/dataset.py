@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['ImageDataset']
 
-# %% ../../nbs/lib/data/dataset.ipynb #1cbca19f
+# %% ../../nbs/lib/data/dataset.ipynb #a8880656
 import hashlib
 import itertools
 import math
+import weakref
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset, Sampler
 
 from diffusion_kit.data.cache import Cache
+from diffusion_kit.data.cache_size import mark_in_use
 from diffusion_kit.data.captions import Variants
 from diffusion_kit.data.check import advice, cannot_train, require_usable
 from diffusion_kit.data.clips import Timing
@@ -110,7 +112,7 @@ def _encoder_key(model: str | nn.Module, encode: Callable[[Any], Tensor], probes
         hasher.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
     return hasher.hexdigest()
 
-# %% ../../nbs/lib/data/dataset.ipynb #92aeb8f7
+# %% ../../nbs/lib/data/dataset.ipynb #4888551d
 class ImageDataset(Dataset[dict[str, Any]]):
     "Each sample has `pixel_values` from -1 to 1, a `caption`, a `seed` for its noise and, with `masks`, a `mask`."
 
@@ -139,6 +141,7 @@ class ImageDataset(Dataset[dict[str, Any]]):
             raise UserError(f"`resolution` must be a multiple of {multiple_of}, and `caption_dropout` from 0 to 1.")
         has_buckets = isinstance(resolution, int) if buckets is None else buckets
         sizes = buckets_for(size, multiple_of) if has_buckets else [size]
+        weakref.finalize(self, mark_in_use(cache_home(cache_dir)))
         what = str(data) if isinstance(data, str | Path) else "this list"
         report = find_items(data, Search(cache_dir, (), bool(frames), encoding, caption_lines))
         require_usable(report, what, skip_bad, False, masks, Timing(frames, fps) if frames else None)

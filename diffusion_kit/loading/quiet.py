@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/loading/quiet.ipynb #000961c1
+# %% ../../nbs/lib/loading/quiet.ipynb #d0c744dc
 import importlib
 import warnings
 from collections.abc import Iterator
@@ -13,13 +13,21 @@ from contextlib import contextmanager
 
 from huggingface_hub import utils as hub_utils
 
-# %% ../../nbs/lib/loading/quiet.ipynb #d20cb4e5
+from diffusion_kit.randomness import GLOBAL_STATE
+
+# %% ../../nbs/lib/loading/quiet.ipynb #7c2934a5
 # diffusers passes this to the hub's client on every load, and the user can do nothing about it.
 warnings.filterwarnings("ignore", "The `local_dir_use_symlinks` argument is deprecated")
 
 
 @contextmanager
 def quiet() -> Iterator[None]:
+    with GLOBAL_STATE, _without_logs():
+        yield
+
+
+@contextmanager
+def _without_logs() -> Iterator[None]:
     logs = [importlib.import_module(f"{library}.utils.logging") for library in ("diffusers", "transformers")]
     before = [(log.get_verbosity(), log.is_progress_bar_enabled()) for log in logs]
     hub_bars = not hub_utils.are_progress_bars_disabled()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/loading/source.ipynb #88bdc831
+# %% ../../nbs/lib/loading/source.ipynb #07948c91
 import importlib
 import sys
 from collections.abc import Collection, Iterable, Mapping
@@ -14,23 +14,30 @@ from typing import Any
 
 import diffusers
 import torch
-from accelerate import init_empty_weights
 from safetensors import SafetensorError
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from diffusion_kit.errors import UserError, a_few
 from diffusion_kit.files import DISK_FULL, digest, is_disk_full
 from diffusion_kit.loading.quiet import quiet
 from diffusion_kit.loading.repository import INDEX, Repository
 from diffusion_kit.loading.weights import Shards, load_weights
-from diffusion_kit.randomness import seeded
+from diffusion_kit.randomness import GLOBAL_STATE, seeded
 
-# %% ../../nbs/lib/loading/source.ipynb #efceb416
+# %% ../../nbs/lib/loading/source.ipynb #8bcc0533
 # Older diffusers would ignore the newer keyword, and newer ones warn about the older.
 DTYPE_KEYWORD = "dtype" if tuple(map(int, diffusers.__version__.split(".")[:2])) >= (0, 43) else "torch_dtype"
 
 
 CLIP_PREFIX = "text_model."  # which its tensors had before transformers 5.6
+
+
+class _EmptyOnMeta(TorchFunctionMode):
+    "Weights begin as `torch.empty`, and buffers are computed. Unlike accelerate's way, this holds in one thread only."
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return function(*args, **(kwargs or {}) | ({"device": "meta"} if function is torch.empty else {}))
 
 
 class ModelSource:
@@ -85,7 +92,7 @@ class ModelSource:
 
     def _build(self, component: str, real_buffers: bool) -> Any:
         kind = self.class_of(component)
-        with quiet(), init_empty_weights(include_buffers=not real_buffers), seeded("outline"):
+        with quiet(), _EmptyOnMeta() if real_buffers else torch.device("meta"), seeded("outline"):
             if hasattr(kind, "config_class"):  # transformers'
                 return kind(kind.config_class.from_dict(self.config(component)))
             return kind.from_config(self.config(component))
@@ -142,7 +149,8 @@ class ModelSource:
     ) -> nn.Module:
         "Frozen, and loaded straight into its dtype and device."
         if weights := self.weights(component):
-            return load_weights(self.empty(component), weights, dtype, torch.device(device), packed=packed).eval()
+            with GLOBAL_STATE:  # while `from_pretrained` runs in any thread, new parameters have no numbers
+                return load_weights(self.empty(component), weights, dtype, torch.device(device), packed=packed).eval()
         if packed:
             raise UserError(f"`quantize` needs the {component} of {self.name} in safetensors. Turn it off.")
         options = {DTYPE_KEYWORD: dtype, "device_map": {"": str(device)}, "output_loading_info": True}

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/dreambooth.ipynb #7f39ef8e
+# %% ../../nbs/lib/methods/dreambooth.ipynb #036e9ff3
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,17 @@ from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.loading.weights import numbers_in
 from diffusion_kit.loading.writing import LazyTensors
 from diffusion_kit.methods.base import Method
-from diffusion_kit.methods.whole_model import SINGLE_FILE, single_file_dtype, write_pipeline, write_single_file
+from diffusion_kit.methods.whole_model import (
+    SINGLE_FILE,
+    WeightsOf,
+    single_file_dtype,
+    write_pipeline,
+    write_single_file,
+)
 from diffusion_kit.runtime.components import Components
+from diffusion_kit.store.checkpoints import require_checkpoint
 
-# %% ../../nbs/lib/methods/dreambooth.ipynb #3e0832fc
+# %% ../../nbs/lib/methods/dreambooth.ipynb #765eea46
 class DreamBooth(Method):
     defaults = {"steps": 800, "batch_size": 1, "lr": 2e-6, "weight_decay": 1e-2}
     artifact = "pipeline"
@@ -39,12 +47,16 @@ class DreamBooth(Method):
             components.load(name, learns=True)
         self.freeze_unused(components)
 
-    def write(self, weights: Mapping[str, Tensor], folder: Path) -> None:
-        def weights_of(name: str) -> Mapping[str, Tensor]:
-            base = self.family.source.tensors(name)
-            return LazyTensors(base, lambda key: weights[f"{name}.{key}"] if f"{name}.{key}" in weights else base[key])
+    def _weights_of(self, learned: Mapping[str, Tensor], component: str) -> Mapping[str, Tensor]:
+        base = self.family.source.tensors(component)
 
-        write_pipeline(self.family, weights_of, folder / self.artifact)
+        def tensor(key: str) -> Tensor:
+            return learned[name] if (name := f"{component}.{key}") in learned else base[key]
+
+        return LazyTensors(base, tensor)
+
+    def write(self, weights: Mapping[str, Tensor], folder: Path) -> None:
+        write_pipeline(self.family, partial(self._weights_of, weights), folder / self.artifact)
 
     def write_others(self, folder: Path, header: Mapping[str, object]) -> list[str]:
         family, notes = self.family, []
@@ -70,8 +82,13 @@ class DreamBooth(Method):
 
     @torch.no_grad()
     def take_export(self, components: Components, folder: Path, strength: float) -> None:
-        export = ModelSource(str(folder / self.artifact))
+        "`folder` may also be a checkpoint, or hold some, so that drawing leaves no whole model on the disk."
+        weights_of: WeightsOf
+        if (folder / self.artifact).exists():
+            weights_of = ModelSource(str(folder / self.artifact)).tensors
+        else:
+            weights_of = partial(self._weights_of, require_checkpoint(folder).learned(self.settings.ema))
         for name in self.tuned:
-            base, trained = self.family.source.tensors(name), export.tensors(name)
+            base, trained = self.family.source.tensors(name), weights_of(name)
             for key, p in components.live[name].named_parameters():
                 p.copy_(trained[key] if strength == 1 else base[key].float().lerp(trained[key].float(), strength))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/checkpoints.ipynb #6b34571d
+# %% ../../nbs/lib/store/checkpoints.ipynb #67365d63
 import hashlib
 import json
 import os
@@ -20,7 +20,7 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from diffusion_kit.errors import UserError, a_few
+from diffusion_kit.errors import UserError, a_few, warn
 from diffusion_kit.files import (
     digest,
     file_digest,
@@ -164,7 +164,7 @@ def copy_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
 
     with_retries(write, f"copy {checkpoint.path}")
 
-# %% ../../nbs/lib/store/checkpoints.ipynb #5c1a614f
+# %% ../../nbs/lib/store/checkpoints.ipynb #a52eb4ec
 def newest_checkpoint(folder: Path, note: Callable[[str], object], set_aside: bool = False) -> Checkpoint | None:
     "With `set_aside`, damaged ones are renamed, so that they never count as kept."
     for path in reversed(by_step(folder).values()):
@@ -176,3 +176,10 @@ def newest_checkpoint(folder: Path, note: Callable[[str], object], set_aside: bo
                 remove_folder(path.with_suffix(".damaged"))
                 path.rename(path.with_suffix(".damaged"))
     return None
+
+
+def require_checkpoint(path: Path, note: Callable[[str], object] = warn) -> Checkpoint:
+    "The one at `path`, or the newest in it."
+    if not (checkpoint := Checkpoint(path) if (path / "checkpoint.json").exists() else newest_checkpoint(path, note)):
+        raise UserError(f"There is no checkpoint in {path}. If the run has moved on, choose a step that it has kept.")
+    return checkpoint

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['train', 'Trainer']
 
-# %% ../../nbs/lib/training/trainer.ipynb #b8f69c76
+# %% ../../nbs/lib/training/trainer.ipynb #b3cbdfdf
 import signal
 import time
 from collections.abc import Callable, Iterable
@@ -14,7 +14,7 @@ from dataclasses import replace
 from functools import partial
 
 from diffusion_kit.config import Config
-from diffusion_kit.data.cache_size import GIGABYTE, trim_cache
+from diffusion_kit.data.cache_size import GIGABYTE, mark_in_use, trim_cache
 from diffusion_kit.engines.deepspeed import require_deepspeed
 from diffusion_kit.engines.determinism import deterministic_kernels
 from diffusion_kit.engines.group import Group, find_group, is_launched
@@ -22,7 +22,7 @@ from diffusion_kit.engines.hardware import memory_use
 from diffusion_kit.engines.ladder import is_out_of_memory
 from diffusion_kit.errors import UserError
 from diffusion_kit.export.writer import export_result
-from diffusion_kit.files import StorageError, explained, write_file
+from diffusion_kit.files import StorageError, cache_home, explained, write_file
 from diffusion_kit.methods.registry import make_method
 from diffusion_kit.methods.training_adapter import attach_training_adapter
 from diffusion_kit.objectives import Loss
@@ -173,7 +173,7 @@ def _run(plan: Plan, checkpoint: Checkpoint | None, status: Status, callbacks: l
         raise
     status.report("finished" if done == steps else "stopped", done, steps, step=done)
 
-# %% ../../nbs/lib/training/trainer.ipynb #b25bdfc9
+# %% ../../nbs/lib/training/trainer.ipynb #0bf5737b
 def _open_status(plan: Plan, notes: list[str], progress: bool, group: Group) -> Status:
     status = Status(plan.folder, silent=not group.leads)
     status.memory = partial(memory_use, plan.placement.hardware.device)
@@ -210,7 +210,16 @@ def train_here(
 ) -> tuple[Run, list[int]]:
     "Train in this process, with any group that it belongs to. Returns the signals that came, too."
     group = find_group(getattr(config, "device", None))
-    progress = progress and group.leads
+    unmark = mark_in_use(cache_home(getattr(config, "cache_dir", None)))
+    try:
+        return _train_in(group, config, callbacks, progress and group.leads, job, loss)
+    finally:
+        unmark()
+
+
+def _train_in(
+    group: Group, config: Config, callbacks: list[Callback], progress: bool, job: Job | None, loss: Loss | None
+) -> tuple[Run, list[int]]:
     plan = make_shared_plan(config, progress, group, loss)
     folder, notes, signals = plan.folder, list(plan.notes), []
     if job and job.split:
