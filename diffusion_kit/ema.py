@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EMA']
 
-# %% ../nbs/lib/ema.ipynb #cd7ba9d7
+# %% ../nbs/lib/ema.ipynb #e9b66a4c
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from diffusion_kit.errors import UserError
+from diffusion_kit.errors import UserError, validated
 
-# %% ../nbs/lib/ema.ipynb #1ad8af4e
+# %% ../nbs/lib/ema.ipynb #78da05ea
 class EMA:
     "Call `update` once after each optimizer update."
 
@@ -34,10 +34,11 @@ class EMA:
         if not self._parameters:
             raise UserError("EMA was given no trainable parameters. Make it after adding adapters or unfreezing.")
         self._shadows = [p.detach().to(device or p.device, torch.float32, copy=True) for p in self._parameters]
-        self._bounds = min_decay, max_decay
-        self._gamma = gamma
-        self._power = power
-        self._delay = delay
+        max_decay = validated("max_decay", max_decay, float, ge=0, le=1)
+        self._bounds = validated("min_decay", min_decay, float, le=1), max_decay
+        self._gamma = validated("gamma", gamma, float, gt=0)
+        self._power = validated("power", power, float, ge=0)
+        self._delay = validated("delay", delay, int)
         self._updates = 0
         self._applied = False
 

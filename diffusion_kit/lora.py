@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['add_lora', 'MaxNormResult', 'apply_max_norm', 'register_lora_hooks']
 
-# %% ../nbs/lib/lora.ipynb #35efe974
+# %% ../nbs/lib/lora.ipynb #72c31588
 import json
 import re
 from collections import defaultdict
@@ -24,7 +24,7 @@ from safetensors.torch import load_file, save
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from diffusion_kit.errors import UserError, a_few, did_you_mean
+from diffusion_kit.errors import UserError, a_few, did_you_mean, validated
 from diffusion_kit.files import write_file
 from diffusion_kit.update.zero import gathered
 
@@ -63,7 +63,7 @@ def require_targets(model: nn.Module, targets: Iterable[str]) -> None:
                 f"{did_you_mean(target, ends)} Its layers' names end in: {a_few(ends, 30)}."
             )
 
-# %% ../nbs/lib/lora.ipynb #ec663712
+# %% ../nbs/lib/lora.ipynb #cd09ae1b
 def add_lora(
     model: nn.Module,
     targets: Iterable[str],  # the ends of layer names, such as "to_q" or "attn.to_out.0"; or "all-linear"
@@ -73,7 +73,10 @@ def add_lora(
     dora: bool = False,
 ) -> None:
     "Add fp32 adapters to `model` in place, and freeze everything else."
-    targets = expanded_targets(model, [targets] if isinstance(targets, str) else targets)
+    rank = validated("rank", rank, int, ge=1)
+    alpha = alpha if type(alpha) is int else validated("alpha", alpha, float | None)
+    targets = validated("targets", [targets] if isinstance(targets, str) else targets, list[str], min_length=1)
+    targets = expanded_targets(model, targets)
     if any(isinstance(layer, LoraLayer) for layer in model.modules()):
         raise UserError("This model already has adapters. To start again, load the model again.")
     require_targets(model, targets)
@@ -116,7 +119,7 @@ class MaxNormResult(NamedTuple):
     mean_norm: float
     largest_norm: float
 
-# %% ../nbs/lib/lora.ipynb #e7110589
+# %% ../nbs/lib/lora.ipynb #7989d5d1
 class MaxNorm:
     def __init__(self, model: nn.Module, limit: float) -> None:
         by_rank = defaultdict(list)
@@ -125,7 +128,7 @@ class MaxNorm:
                 for name, down in layer.lora_A.items():
                     if down.weight.requires_grad:
                         by_rank[layer.r[name]].append((down.weight, layer.lora_B[name].weight, layer.scaling[name]))
-        if not by_rank or limit <= 0:
+        if not by_rank or not limit > 0:
             raise UserError(
                 "Max-norm needs a limit above 0 and a model with trainable adapters: call `add_lora` first."
             )

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from diffusion_kit.errors import UserError
 
-# %% ../nbs/lib/objectives.ipynb #0d373f05
+# %% ../nbs/lib/objectives.ipynb #5834187c
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]  # of the prediction, the target and the timesteps
 
 
@@ -30,6 +30,8 @@ class NoisedBatch(NamedTuple):
         "One weighted loss a sample, in fp32: by default the mean squared error."
         prediction = prediction.float()
         errors = loss(prediction, self.target, self.timesteps) if loss else (prediction - self.target).square()
+        if not isinstance(errors, Tensor):
+            raise UserError(f"`loss` gave a {type(errors).__name__}. Return only a tensor.")
         if errors.shape == prediction.shape:
             errors = (errors if mask is None else errors * mask).flatten(1).mean(1)
         elif errors.shape != self.weights.shape or mask is not None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['StepResult', 'Step']
 
-# %% ../nbs/lib/step.ipynb #2bfc7f27
+# %% ../nbs/lib/step.ipynb #d7dcd93b
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -17,7 +17,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.scheduler import AcceleratedScheduler
 from torch import Tensor, nn
 
-from diffusion_kit.errors import UserError, warn
+from diffusion_kit.errors import UserError, validated, warn
 from diffusion_kit.functions import outer_values
 from diffusion_kit.update.passes import LossFn, Passes, cut
 from diffusion_kit.update.plain import PlainBackend
@@ -62,7 +62,7 @@ class _Window:
                     return False
         return True
 
-# %% ../nbs/lib/step.ipynb #1297cad2
+# %% ../nbs/lib/step.ipynb #3f019857
 class Step:
     "Call it with one update's samples and a function that gives one loss a sample."
 
@@ -81,6 +81,8 @@ class Step:
         kind = accelerator.distributed_type.value if accelerator else "NO"
         if kind in ("FSDP", "MEGATRON_LM", "XLA"):
             raise UserError(f"Step cannot drive {kind}. Use one process, DDP or DeepSpeed.")
+        max_grad_norm = None if max_grad_norm == math.inf else max_grad_norm
+        max_grad_norm = validated("max_grad_norm", max_grad_norm, float | None, ge=0)
         self._accelerator = accelerator
         self._processes: int = accelerator.num_processes if accelerator else 1
         self._max_grad_norm = max_grad_norm
@@ -145,8 +147,9 @@ class Step:
         return True
 
     def _cut(self, samples: Any, micro_batch: int | None) -> Passes:
-        if sample_count(samples) == 0 or (micro_batch is not None and micro_batch < 1):
-            raise UserError("An update needs at least one sample, and `micro_batch` must be at least 1.")
+        micro_batch = validated("micro_batch", micro_batch, int | None, ge=1)
+        if sample_count(samples) == 0:
+            raise UserError("An update needs at least one sample.")
         share, count = own_share(samples, self._accelerator)
         return Passes(cut(samples, share, micro_batch or count), count)
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check']
 
-# %% ../../nbs/lib/data/check.ipynb #c18f7bfa
+# %% ../../nbs/lib/data/check.ipynb #38f12757
 import hashlib
 import os
 import posixpath
@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from pydantic import PositiveInt
 from tqdm.auto import tqdm
 
 from diffusion_kit.data.clips import Timing, is_clip, survey
@@ -26,7 +27,7 @@ from diffusion_kit.data.pairs import pair_up
 from diffusion_kit.data.sampling import buckets_for, nearest_bucket
 from diffusion_kit.data.sources import Search, Source, find_items
 from diffusion_kit.data.trigger import trigger_problems, with_trigger
-from diffusion_kit.errors import UserError
+from diffusion_kit.errors import UserError, validated
 from diffusion_kit.files import file_digest
 from diffusion_kit.text import CaptionLines, typed_path
 
@@ -150,7 +151,7 @@ def advice(items: list[Item], resolution: Size, sizes: Sequence[Size], captions_
 # %% ../../nbs/lib/data/check.ipynb #81652321
 CLIP_TOKENS = 75  # of 77, between the start and end marks
 
-# %% ../../nbs/lib/data/check.ipynb #257f8114
+# %% ../../nbs/lib/data/check.ipynb #437fb61c
 def check(
     data: Source,  # a folder, a zip, or a list of those, of paths or of PIL images
     *,
@@ -166,8 +167,11 @@ def check(
     reference_data: str | Path | None = None,
 ) -> Report:
     "What would be trained on, and what is wrong. It needs neither torch nor a model."
-    if not fps >= 1 or (frames is not None and frames < 1):
-        raise UserError("`frames` and `fps` must be at least 1.")
+    resolution = validated("resolution", resolution, PositiveInt | tuple[PositiveInt, PositiveInt])
+    frames = validated("frames", frames, int | None, ge=1)
+    fps = validated("fps", fps, float, ge=1)
+    prompt = validated("prompt", prompt, str | None)
+    trigger = validated("trigger", trigger, str | None)
     others = [Path(typed_path(reference_data)).expanduser()] if reference_data else []
     report = find_items(data, Search(None, others, True if frames else None, encoding, caption_lines))
     if reference_data:

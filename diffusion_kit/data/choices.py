@@ -33,18 +33,26 @@ def joined_lines(lines: Sequence[str], mode: CaptionLines | None) -> list[str]:
         return [", ".join(filter(None, (line.strip(", ") for line in lines)))]
     return [" ".join(lines)]
 
-# %% ../../nbs/lib/data/choices.ipynb #2c8dd472
-CHOICE = re.compile(r"\{([^{}]*\|[^{}]*)\}")
-KEEP_MARK = re.compile(r"[\s,]*\|\|\|[\s,]*")
+# %% ../../nbs/lib/data/choices.ipynb #5c3efc59
+CHOICE = re.compile(r"\{([^{}|]*\|[^{}]*)\}")
 
 
 def with_choices(caption: str, pick: Callable[[list[str]], str]) -> str:
-    while choice := CHOICE.search(caption):
-        caption = caption[: choice.start()] + pick(choice[1].split("|")) + caption[choice.end() :]
-    return " ".join(caption.split())
+    "In one pass, in the order of the closing braces."
+    open_parts = [""]  # the text so far, cut at each brace that is still open
+    for piece in re.split(r"([{}])", caption):
+        if piece == "{":
+            open_parts.append(piece)
+        elif piece == "}" and len(open_parts) > 1:
+            group = open_parts.pop() + piece
+            open_parts[-1] += pick(group[1:-1].split("|")) if CHOICE.fullmatch(group) else group
+        else:
+            open_parts[-1] += piece
+    return " ".join("".join(open_parts).split())
 
 
 def all_choices(caption: str) -> Iterator[str]:
+    "There may be billions: ask `choice_count` first."
     if not (choice := CHOICE.search(caption)):
         yield " ".join(caption.split())
         return
@@ -60,4 +68,4 @@ def choice_count(caption: str) -> int:
 
 
 def without_marks(caption: str) -> str:
-    return KEEP_MARK.sub(", ", caption).strip(", ") if "|||" in caption else caption
+    return ", ".join(part.strip(", ") for part in caption.split("|||")).strip(", ") if "|||" in caption else caption

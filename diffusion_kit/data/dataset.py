@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ImageDataset']
 
-# %% ../../nbs/lib/data/dataset.ipynb #a8880656
+# %% ../../nbs/lib/data/dataset.ipynb #6dfd7c38
 import hashlib
 import itertools
 import math
@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.utils.data import Dataset, Sampler
 
@@ -34,7 +35,7 @@ from diffusion_kit.data.prepared import Shape, prepared_tensors
 from diffusion_kit.data.sampling import buckets_for
 from diffusion_kit.data.sources import Search, Source, find_items
 from diffusion_kit.data.trigger import UNUSED_PROMPT, captions_of, find_trigger, trigger_problems, uses_prompt
-from diffusion_kit.errors import UserError, warn
+from diffusion_kit.errors import UserError, validated, warn
 from diffusion_kit.files import cache_home
 from diffusion_kit.randomness import chooser, generator, seeded
 from diffusion_kit.text import CaptionLines
@@ -88,7 +89,8 @@ class ShapeBatches(Sampler[list[int]]):
             self.start += count
         yield from islice(chain.from_iterable(map(self._epoch, itertools.count(epoch))), skipped, skipped + count)
 
-# %% ../../nbs/lib/data/dataset.ipynb #d1d76918
+# %% ../../nbs/lib/data/dataset.ipynb #9b70b827
+MOST_VARIANTS = 10_000
 PROBE_CAPTION = "A photo of SKS dog_2 (left), on  the grass. It is asleep"
 
 
@@ -112,7 +114,7 @@ def _encoder_key(model: str | nn.Module, encode: Callable[[Any], Tensor], probes
         hasher.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
     return hasher.hexdigest()
 
-# %% ../../nbs/lib/data/dataset.ipynb #4888551d
+# %% ../../nbs/lib/data/dataset.ipynb #ff5ad754
 class ImageDataset(Dataset[dict[str, Any]]):
     "Each sample has `pixel_values` from -1 to 1, a `caption`, a `seed` for its noise and, with `masks`, a `mask`."
 
@@ -136,9 +138,16 @@ class ImageDataset(Dataset[dict[str, Any]]):
         skip_bad: bool = False,
         cache_dir: str | Path | None = None,
     ) -> None:
-        size = (resolution, resolution) if isinstance(resolution, int) else (resolution[0], resolution[1])
-        if min(size) < 1 or any(side % multiple_of for side in size) or not 0 <= caption_dropout <= 1:
-            raise UserError(f"`resolution` must be a multiple of {multiple_of}, and `caption_dropout` from 0 to 1.")
+        resolution = validated("resolution", resolution, PositiveInt | tuple[PositiveInt, PositiveInt])
+        multiple_of = validated("multiple_of", multiple_of, int, ge=1)
+        caption_dropout = validated("caption_dropout", caption_dropout, float, ge=0, le=1)
+        frames = validated("frames", frames or None, int | None, ge=1)
+        fps = validated("fps", fps, float, gt=0)
+        prompt = validated("prompt", prompt, str | None)
+        trigger = validated("trigger", trigger, str | None)
+        size = (resolution, resolution) if isinstance(resolution, int) else resolution
+        if any(side % multiple_of for side in size):
+            raise UserError(f"`resolution` must be a multiple of {multiple_of}.")
         has_buckets = isinstance(resolution, int) if buckets is None else buckets
         sizes = buckets_for(size, multiple_of) if has_buckets else [size]
         weakref.finalize(self, mark_in_use(cache_home(cache_dir)))
@@ -176,7 +185,7 @@ class ImageDataset(Dataset[dict[str, Any]]):
 
     def set_epoch(self, epoch: int) -> None:
         "Without `batches`, this gives each epoch its own flips, captions and seeds. A prepared loader calls it."
-        self._epoch.fill_(epoch)
+        self._epoch.fill_(validated("epoch", epoch, int))
 
     def __getitems__(self, indices: list[int]) -> list[dict[str, Any]]:
         "What a `DataLoader` calls."
@@ -207,8 +216,10 @@ class ImageDataset(Dataset[dict[str, Any]]):
         self, batch_size: int, seed: int = 0, *, start: int = 0, steps: int | None = None
     ) -> Sampler[list[int]]:
         "For `batch_sampler`. From batch `start` on, each loop is the next epoch; or with `steps`, all up to there."
-        if batch_size < 1 or start < 0:
-            raise UserError("`batch_size` must be at least 1, and `start` at least 0.")
+        batch_size = validated("batch_size", batch_size, int, ge=1)
+        seed = validated("seed", seed, int)
+        start = validated("start", start, int, ge=0)
+        steps = validated("steps", steps, int | None)
         return ShapeBatches(self._pool, batch_size, seed, start, steps)
 
     @torch.no_grad()
@@ -224,6 +235,11 @@ class ImageDataset(Dataset[dict[str, Any]]):
         "Encode now whatever the cache lacks, for every flip or caption variant."
         if of not in ("pixel_values", "caption"):
             raise UserError(f'`of` cannot be {of!r}. Choose "pixel_values" or "caption".')
+        if of == "caption" and self._pool.most_texts > MOST_VARIANTS * len(self._pool.items):
+            raise UserError(
+                f"The `{{a|b}}` choices give over {MOST_VARIANTS:,} captions a picture, which is too many to cache. "
+                "Use fewer choices, or encode each batch's captions in the loop."
+            )
         self._cached[name] = of, _encoder_key(model, encode, self._probes(of))
         self._has_pixels &= keep_pixels
         samples = [Sample(*view, caption="") for view in self._pool.views()]

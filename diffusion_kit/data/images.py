@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['load_image', 'to_image']
 
-# %% ../../nbs/lib/data/images.ipynb #aba10aed
+# %% ../../nbs/lib/data/images.ipynb #5aee2e15
 import io
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, lru_cache
@@ -148,9 +149,11 @@ def decode(
     sideways = turn in (TURNS[5], TURNS[6], TURNS[7], TURNS[8])
     return colour, alpha, (height, width) if sideways else (width, height)
 
-# %% ../../nbs/lib/data/images.ipynb #62861c0d
+# %% ../../nbs/lib/data/images.ipynb #65d767ba
 def load_image(path: Picture) -> Image.Image:
     "A file or a PIL image as upright 8-bit sRGB, with transparency composited on white."
+    if not isinstance(path, str | os.PathLike | Image.Image):
+        raise UserError(f"A picture must be a path or a PIL image, not a {type(path).__name__}.")
     try:
         return decode(path)[0]
     except UserError as error:

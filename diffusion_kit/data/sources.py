@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/sources.ipynb #d2f958b5
+# %% ../../nbs/lib/data/sources.ipynb #7b5e5994
 import os
 import sys
 import zipfile
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -137,9 +137,11 @@ def _read_list(entries: Sequence[Any], search: Search) -> Report:
         _add_collection(typed, caption, times, search, reader)
     return reader.finish()
 
-# %% ../../nbs/lib/data/sources.ipynb #43970fa9
+# %% ../../nbs/lib/data/sources.ipynb #c8398e05
 def find_items(data: Source, search: Search = Search()) -> Report:  # noqa: B008
     if not isinstance(data, str | Path):
+        if not isinstance(data, Sized) or isinstance(data, Mapping | bytes):
+            raise UserError(f"`data` is a {type(data).__name__}. Give a folder, a zip, or a list of pictures.")
         return _read_list(data, search)
     path = Path(typed_path(data)).expanduser().absolute()
     if not path.exists():

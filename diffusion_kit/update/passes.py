@@ -16,7 +16,7 @@ from torch import Tensor
 from diffusion_kit.errors import UserError
 from diffusion_kit.update.samples import sample_count, sliced
 
-# %% ../../nbs/lib/update/passes.ipynb #bbb985d6
+# %% ../../nbs/lib/update/passes.ipynb #8cb5a390
 LossFn = Callable[[Any], Tensor]
 
 
@@ -40,6 +40,8 @@ class LossShapeError(UserError):
 
 
 def summed_loss(losses: Tensor, size: int) -> Tensor:
+    if not isinstance(losses, Tensor):
+        raise UserError(f"`loss_fn` gave a {type(losses).__name__}. Return only a tensor, with one loss a sample.")
     if losses.shape != (size,):
         kind = LossShapeError if losses.ndim == 1 else UserError  # one of another length may be the batch's fault
         raise kind(
