@@ -1538,6 +1538,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                             'diffusion_kit/methods/lora_files.py'),
                                                   'diffusion_kit.methods.lora_files._plain': ( 'lib/methods/lora_files.html#_plain',
                                                                                                'diffusion_kit/methods/lora_files.py'),
+                                                  'diffusion_kit.methods.lora_files._swapped': ( 'lib/methods/lora_files.html#_swapped',
+                                                                                                 'diffusion_kit/methods/lora_files.py'),
                                                   'diffusion_kit.methods.lora_files.comfy_tensors': ( 'lib/methods/lora_files.html#comfy_tensors',
                                                                                                       'diffusion_kit/methods/lora_files.py'),
                                                   'diffusion_kit.methods.lora_files.read_lora': ( 'lib/methods/lora_files.html#read_lora',

@@ -31,12 +31,15 @@ from diffusion_kit.update.zero import gathered
 # %% ../nbs/lib/lora.ipynb #2dd7ca2e
 LORA_FILE = "pytorch_lora_weights.safetensors"  # the name that diffusers looks for
 
-# %% ../nbs/lib/lora.ipynb #68a8a129
+# %% ../nbs/lib/lora.ipynb #48fde759
 ALL_LINEAR = "all-linear"
 
 
+ADAPTABLE = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
 def expanded_targets(model: nn.Module, targets: Iterable[str]) -> list[str]:
-    names = [name for name, layer in model.named_modules() if hasattr(layer, "weight")]
+    names = [name for name, layer in model.named_modules() if isinstance(layer, ADAPTABLE)]
     named = []
     for target in targets:
         matching = [name for name in names if fnmatchcase(name, target)] if "*" in target else []
@@ -53,8 +56,7 @@ def expanded_targets(model: nn.Module, targets: Iterable[str]) -> list[str]:
 
 
 def require_targets(model: nn.Module, targets: Iterable[str]) -> None:
-    kinds = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
-    layers = [f".{name}" for name, layer in model.named_modules() if isinstance(layer, kinds)]
+    layers = [f".{name}" for name, layer in model.named_modules() if isinstance(layer, ADAPTABLE)]
     for target in expanded_targets(model, targets):
         if not any(name.endswith(f".{target}") for name in layers):
             ends = sorted({re.sub(r"^.*\.(?=\D)", "", name).lstrip(".") for name in layers})

@@ -45,7 +45,7 @@ class SampleRequest:
     negative_prompt: str = ""
     reference: Image.Image | None = None  # for editing: the picture to change
 
-# %% ../../nbs/lib/families/base.ipynb #e1f4fd42
+# %% ../../nbs/lib/families/base.ipynb #8f523fee
 class Family(ABC):
     "A kind of model. Subclass it, and give the class to `register_family`."
 
@@ -62,6 +62,7 @@ class Family(ABC):
     runs_in_comfyui: ClassVar[bool] = True  # whether a LoRA is exported for it too
     embedding_keys: ClassVar[dict[str, str] | None] = None  # of a new token's file, by encoder; None: it takes none
     has_single_file: ClassVar[bool] = False  # whether `single_file` is filled in
+    swapped_layers: ClassVar[tuple[str, ...]] = ()  # whose outputs' two halves change places under `lora_names`
     stock_overflows: ClassVar[bool] = False  # whether the stock pipeline needs bf16 where we can use fp16
     empty_is_zeros = False  # whether the empty prompt is given as zeros, rather than encoded
     kept_to_learn: ClassVar[float] = 1.7  # how much more a block keeps when its own weights learn

@@ -70,7 +70,7 @@ REFERENCE_PLACE = 10
 def positions(first: int = 0, rows: int = 1, columns: int = 1, words: int = 1) -> Tensor:
     return torch.cartesian_prod(torch.tensor([first]), torch.arange(rows), torch.arange(columns), torch.arange(words))
 
-# %% ../../nbs/lib/families/flux2.ipynb #d3ea477b
+# %% ../../nbs/lib/families/flux2.ipynb #90a10cff
 TEXT_LAYERS = (9, 18, 27)
 DOUBLE_LAYERS = [*(f"attn.{name}" for name in JOINT_ATTENTION), "linear_in", "linear_out"]
 SINGLE_LAYERS = ["attn.to_qkv_mlp_proj", "single_transformer_blocks.*.attn.to_out"]
@@ -87,6 +87,19 @@ ORIGINAL_NAMES = {  # Black Forest Labs', which most trainers write
     r"ff_context\.linear_in$": "txt_mlp.0",
     r"ff_context\.linear_out$": "txt_mlp.2",
 }
+OUTER_NAMES = {  # of the layers outside the blocks. ComfyUI finds most of them only under the original name.
+    "x_embedder": "img_in",
+    "context_embedder": "txt_in",
+    "time_guidance_embed.timestep_embedder.linear_1": "time_in.in_layer",
+    "time_guidance_embed.timestep_embedder.linear_2": "time_in.out_layer",
+    "time_guidance_embed.guidance_embedder.linear_1": "guidance_in.in_layer",
+    "time_guidance_embed.guidance_embedder.linear_2": "guidance_in.out_layer",
+    "double_stream_modulation_img.linear": "double_stream_modulation_img.lin",
+    "double_stream_modulation_txt.linear": "double_stream_modulation_txt.lin",
+    "single_stream_modulation.linear": "single_stream_modulation.lin",
+    "norm_out.linear": "final_layer.adaLN_modulation.1",
+    "proj_out": "final_layer.linear",
+}
 LARGEST_REFERENCE = 1024**2  # pixels; the pipeline shrinks a larger one
 # How many times its input a block keeps for the backward pass, and how many of those in fp32.
 DOUBLE_KEEPS, SINGLE_KEEPS, KEEPS_IN_FP32 = 22, 21, 4
@@ -99,6 +112,7 @@ class Flux2Klein(Family):
     denoiser_class = "Flux2Transformer2DModel"
     own_settings = ("reference_data", "max_sequence_length", *FLOW_DEFAULTS)
     first_settings = ("reference_data",)
+    swapped_layers = ("norm_out.linear",)  # the original gives the shift first, and diffusers the scale
     kept_to_learn = 1.2
 
     @classmethod
@@ -182,6 +196,8 @@ class Flux2Klein(Family):
 
     @classmethod
     def lora_names(cls, model: Any, component: str, layer: str) -> list[str]:
+        if layer in OUTER_NAMES:
+            return [f"diffusion_model.{OUTER_NAMES[layer]}"]
         original = layer
         for ours, theirs in ORIGINAL_NAMES.items():
             original = re.sub(ours, theirs, original)

@@ -36,7 +36,7 @@ class UnpaddedQwen(Qwen):
     def collate(self, entries: Sequence[Tensors]) -> dict[str, Any]:
         return {"prompt_embeds": [entry["prompt_embeds"][0] for entry in entries]}
 
-# %% ../../nbs/lib/families/zimage.ipynb #d97b0da1
+# %% ../../nbs/lib/families/zimage.ipynb #d0c441d2
 LAYERS = [*(f"attention.{name}" for name in ATTENTION), *(f"feed_forward.w{number}" for number in (1, 2, 3))]
 TURBO_ADAPTER = "ostris/zimage_turbo_training_adapter/zimage_turbo_training_adapter_v2.safetensors"
 USUAL_TOKENS = 128  # of a caption, for the memory estimate
@@ -110,7 +110,7 @@ class ZImage(Family):
     @classmethod
     def lora_names(cls, model: Any, component: str, layer: str) -> list[str]:
         fused = re.sub(r"to_[qkv]$", "qkv", layer).replace("to_out.0", "out")
-        return [f"{component}.{layer}", fused]
+        return [f"{component}.{layer}", re.sub(r"^all_(\w+)\.2-1", r"\1", fused)]
 
     def placing_lines(self) -> list[str]:
         return OFFLOADING_LINES

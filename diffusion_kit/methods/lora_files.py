@@ -22,7 +22,7 @@ from diffusion_kit.families.base import Family
 from diffusion_kit.families.text_encoders import Clip
 from diffusion_kit.loading.weights import open_safetensors
 
-# %% ../../nbs/lib/methods/lora_files.ipynb #febf9762
+# %% ../../nbs/lib/methods/lora_files.ipynb #ae4e48c0
 COMFY_FILE = "lora_comfy.safetensors"
 MAGNITUDE = ".lora_magnitude_vector"
 
@@ -31,6 +31,10 @@ def _dora_scale(magnitude: Tensor, base: Tensor, down: Tensor, up: Tensor) -> Te
     rows = base.float().flatten(1)
     ratio = rows.norm(dim=1) / (rows + up.flatten(1) @ down.flatten(1)).norm(dim=1)
     return (magnitude.flatten() * ratio).view(-1, *[1] * (base.ndim - 1))
+
+
+def _swapped(rows: Tensor) -> Tensor:
+    return rows.roll(len(rows) // 2, dims=0)
 
 
 def comfy_tensors(
@@ -48,14 +52,17 @@ def comfy_tensors(
             parts = {"lora_down.weight": down, "lora_up.weight": up, "alpha": torch.tensor(float(len(down)))}
         if key + MAGNITUDE in weights:
             parts["dora_scale"] = _dora_scale(weights[key + MAGNITUDE], base_weight(component, layer), down, up)
+        if layer in family.swapped_layers:
+            parts |= {part: _swapped(parts[part]) for part in ("lora_up.weight", "dora_scale") if part in parts}
         tensors |= {f"{name}.{part}": value for part, value in parts.items()}
     return tensors
 
-# %% ../../nbs/lib/methods/lora_files.ipynb #abc29281
+# %% ../../nbs/lib/methods/lora_files.ipynb #6218d1af
 class Layer(NamedTuple):
     component: str
     name: str
     shape: torch.Size
+    is_swapped: bool = False  # under this spelling
 
 
 def _plain(name: str) -> str:
@@ -70,14 +77,13 @@ def _layers_by_spelling(family: Family) -> dict[str, list[Layer]]:
     for component in (*encoders, family.denoiser):
         for name, module in family.source.outline(component).named_modules():
             if isinstance(module, nn.Linear | nn.Conv2d):
-                spellings = [f"{component}.{name}", *family.lora_names(family.model, component, name)]
-                if component == family.denoiser:
-                    spellings.append(name)
-                for spelling in set(map(_plain, spellings)):
-                    found.setdefault(spelling, []).append(Layer(component, name, module.weight.shape))
+                own = {_plain(f"{component}.{name}"), *([_plain(name)] if component == family.denoiser else [])}
+                for spelling in own.union(map(_plain, family.lora_names(family.model, component, name))):
+                    is_swapped = name in family.swapped_layers and spelling not in own
+                    found.setdefault(spelling, []).append(Layer(component, name, module.weight.shape, is_swapped))
     return found
 
-# %% ../../nbs/lib/methods/lora_files.ipynb #9c3b5bf0
+# %% ../../nbs/lib/methods/lora_files.ipynb #7c7f9bee
 KEY = re.compile(r"(.+?)[._](?:lora(?:_linear_layer)?[._](A|B|down|up)(?:\.default)?\.weight|(alpha))")
 OTHER_KINDS = {  # by a part of their tensors' names
     r"^model\.diffusion_model\..*(?<!lora_[AB])(?<!lora_up)(?<!lora_down)\.weight$": "a whole model",
@@ -111,7 +117,7 @@ def _adapter(path: Path, header: Mapping[str, str], layer: Layer, parts: Tensors
     up = up * (parts["alpha"] / len(down) if "alpha" in parts else _header_scale(header, layer, len(down)))
     if not (down.isfinite().all() and up.isfinite().all()):
         raise UserError(f"{where} is not finite. Give another file.")
-    return down, up
+    return down, _swapped(up) if layer.is_swapped else up
 
 
 def read_lora(path: Path, family: Family) -> Adapters:

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['save_lora']
 
-# %% ../../nbs/lib/methods/own_lora.ipynb #117a4daa
+# %% ../../nbs/lib/methods/own_lora.ipynb #31ea31e5
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,7 +18,7 @@ from peft.tuners.lora import LoraLayer
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from diffusion_kit.errors import UserError, a_few
+from diffusion_kit.errors import UserError, a_few, warn
 from diffusion_kit.families.registry import FAMILIES
 from diffusion_kit.files import with_retries, write_file
 from diffusion_kit.lora import LORA_FILE
@@ -39,18 +40,18 @@ def _adapter_tensors(name: str, model: nn.Module) -> Iterator[tuple[str, Tensor]
             if adapter in layer.lora_magnitude_vector:
                 yield key + MAGNITUDE, layer.lora_magnitude_vector[adapter].weight
 
-# %% ../../nbs/lib/methods/own_lora.ipynb #7862e7c8
+# %% ../../nbs/lib/methods/own_lora.ipynb #3400424f
 def save_lora(
     folder: str | Path,
     **models: nn.Module,  # by their names in the pipeline, such as unet=... and text_encoder=...; wrapped or not
 ) -> Path:
-    "Write the adapters as `pytorch_lora_weights.safetensors` and `lora_comfy.safetensors`. Returns the first."
+    "Write any model's adapters for diffusers, and a known family's for ComfyUI too. Returns the diffusers file."
     bare = {name: extract_model_from_parallel(model, keep_torch_compile=False) for name, model in models.items()}
     family = next((kind for kind in FAMILIES.values() if kind.has_denoiser(bare.get(kind.denoiser))), None)
-    if family is None:
-        known = "; ".join(f"{kind.denoiser}= for {kind.title}" for kind in FAMILIES.values())
-        raise UserError(f"Give the denoiser under its name in the pipeline, even if it has no adapters: {known}.")
-    if odd := [name for name in bare if name != family.denoiser and not name.startswith("text_encoder")]:
+    for kind, (name, model) in product(FAMILIES.values(), bare.items()):
+        if family is None and kind.has_denoiser(model):
+            raise UserError(f"Give the denoiser under its name in the pipeline: {kind.denoiser}=, not {name}=.")
+    if family and (odd := [name for name in bare if name != family.denoiser and not name.startswith("text_encoder")]):
         raise UserError(
             f"Loaders take adapters only for {family.denoiser} and the text encoders, not for {a_few(odd)}."
         )
@@ -67,7 +68,9 @@ def save_lora(
     if not weights:
         raise UserError("These models have no adapters. Call `add_lora` first.")
     files = {LORA_FILE: weights}
-    if family.runs_in_comfyui:
+    if family is None:
+        warn(f"{COMFY_FILE} is not written: ComfyUI's names are known only for the denoisers that `train` takes.")
+    elif family.runs_in_comfyui:
         files[COMFY_FILE] = comfy_tensors(family, bare[family.denoiser].config, weights, base_weight)
 
     def write() -> None:
