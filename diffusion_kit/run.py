@@ -18,7 +18,6 @@ from PIL import Image
 
 from diffusion_kit.config import Config
 from diffusion_kit.data.images import load_image
-from diffusion_kit.data.trigger import fill_placeholder
 from diffusion_kit.errors import UserError, validated, warn
 from diffusion_kit.export.advice import recommend
 from diffusion_kit.files import short_path, with_retries
@@ -30,7 +29,7 @@ from diffusion_kit.store.previews import Scores, pictures_of, scores_of
 from diffusion_kit.store.status import read_progress, run_state
 from diffusion_kit.text import typed_path
 
-# %% ../nbs/lib/run.ipynb #d90379b5
+# %% ../nbs/lib/run.ipynb #f5bdf494
 class Run:
     "The run in a folder. In a notebook it shows itself as a dashboard."
 
@@ -176,7 +175,7 @@ class Run:
         if self.config.preview_guidance is None and (any(texts) or negative_prompt or guidance is not None):
             warn("This model reads no text, so the prompt, `negative_prompt` and `guidance` are ignored.")
         trigger = self._folder.identity().trigger
-        prompts = [fill_placeholder(text, trigger) for text in texts for _ in range(count)]
+        prompts = [text for text in texts for _ in range(count)]
         options: dict[str, Any] = {"steps": steps, "guidance": guidance, "negative_prompt": negative_prompt}
         reference = typed_path(reference) if isinstance(reference, str) else reference
         before = None if reference is None else load_image(reference)
@@ -186,7 +185,7 @@ class Run:
         while device is None and takes_drawings(self._folder):
             if pictures := ask(self._folder, drawing):
                 return pictures
-        requests = drawing.requests(partial(preview_request, method.settings))
+        requests = drawing.requests(partial(preview_request, method.settings, trigger))
         safe_fp16 = self._folder.identity().safe_fp16 is not False  # it is right for a run that never checked, too
         return sample_export(method, drawing.export, requests, device, strength, safe_fp16)
 

@@ -119,3 +119,11 @@ def test_clips_and_bad_input():
     Path("photos/bad.png").touch()
     with pytest.raises(UserError, match=r"bad\.png"):
         ImageDataset("photos", 32, prompt="a heart")
+
+
+def test_inside_a_concat_dataset_a_repeated_epoch_is_warned_of():
+    pictures = ImageDataset(dataset(3), 32)
+    loader = DataLoader(torch.utils.data.ConcatDataset([pictures]), 3)
+    list(loader)
+    with pytest.warns(UserWarning, match="set_epoch"):
+        list(loader)

@@ -245,3 +245,10 @@ def test_the_text_encoder_has_its_own_rate():
     for prefix, rate in (("transformer", 1e-3), ("text_encoder", 1e-5)):
         moved = max((end[key] - start[key]).abs().max().item() for key in end if key.startswith(prefix))
         assert moved == pytest.approx(rate, rel=0.01)
+
+
+def test_class_pictures_are_not_shared_between_a_quantized_and_a_full_model():
+    config = quick(class_prompt="a heart", class_data="class", class_images=1, steps=1)
+    for number, quantize in enumerate([False, True, False]):
+        go(config.replace(quantize=quantize, out=f"run-{number}"))
+    assert len(list(Path("class").iterdir())) == 2

@@ -13,6 +13,7 @@ import torch
 from checks import base_pipeline, check_split
 from full_size_plans import planned
 from helpers import Loaded, assert_identical, checksum, dataset, distance, go, picture, quick, saved, stock, stop_at
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from diffusion_kit import UserError, check, practice_path
@@ -262,3 +263,10 @@ def test_a_t4_fits(model):
     plan = planned("T4", model)
     print(plan.summary)
     assert plan.settings.size == (1024, 1024) and fits(Footprint(plan.method), plan.placement)
+
+
+def test_an_edits_loading_lines_keep_the_pictures_shape():
+    run = go(quick(**pairs(1, (128, 64)) | {"resolution": 64}, buckets=True, steps=1))
+    names = {"photo": Image.open("before/0.jpg")}
+    exec(run.load_code().replace("before = None", "before = photo"), names)
+    assert names["image"].size == run.sample("a", reference="before/0.jpg")[0].size != (64, 64)

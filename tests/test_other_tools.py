@@ -220,3 +220,10 @@ def add_old_tokenizer_files(folder):
     (folder / "merges.txt").write_text(
         "".join(f"{' '.join(pair)}\n" for pair in [["#version:", "0.2"], *model["merges"]]), "utf-8"
     )
+
+
+def test_nothing_in_a_zip_names_a_local_path():
+    model = Path(shutil.copytree(practice_path("practice-sd"), "my-model")).absolute()
+    with zipfile.ZipFile(go(quick(model=model, data=dataset(1), steps=1)).archive()) as archive:
+        assert not [name for name in archive.namelist() if str(model.parent).encode() in archive.read(name)]
+        assert b"Put the path of your copy" in archive.read("load.py")

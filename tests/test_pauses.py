@@ -5,6 +5,7 @@ import os
 import threading
 from pathlib import Path
 
+import psutil
 import pytest
 from helpers import assert_identical, full, go, quick, stop_at
 
@@ -35,7 +36,10 @@ def kept(config):
 def test_no_copy_is_made_beyond_a_containers_limit(gate, monkeypatch):
     Path("unlimited").write_text("max\n")
     Path("limited").write_text("1000000\n")
-    monkeypatch.setattr(checkpoint_writer, "CONTAINER_LIMITS", ["unlimited", "absent", "limited"])
+    monkeypatch.setattr("diffusion_kit.ram.CONTAINER_LIMITS", ["unlimited", "absent", "limited"])
+    with pytest.raises(UserError, match="the CPU has 977 KB"):
+        go(quick())
+    Path("limited").write_text(f"{psutil.Process().memory_info().rss // 2}\n")
     config, seen = quick(steps=3, checkpoint_every=1), []
     go(config, lambda trainer: seen.append(kept(config)))
     assert 1 in seen[1]

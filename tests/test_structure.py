@@ -18,7 +18,7 @@ TREES = {
     for path in sorted(PACKAGE.rglob("[!_]*.py"))
 }
 LAYERS = [
-    {"errors", "files", "functions", "text", "toml_file", "randomness", "translation"},
+    {"errors", "files", "functions", "text", "toml_file", "randomness", "ram", "translation"},
     {"practice.presets", "practice.shapes"},
     {"data", "step", "update", "ema", "lora", "objectives"},
     {"config", "settings", "kohya"},  # above the reusable parts, which must not know them

@@ -271,3 +271,16 @@ def test_the_loading_lines_draw_the_preview(settings, epsilon_sd):
         <= 1
         < abs(preview - run.sample(prompt, negative_prompt="red")[0]).max()
     )
+
+
+def test_the_placeholder_is_filled_in_every_prompt_or_refused():
+    def run_with(word):
+        prompts = {"class_prompt": f"not {word}", "preview_negative_prompt": f"bad {word}", "class_images": 1}
+        return go(quick(data=dataset(1), trigger="heart", steps=1, preview_every=1, **prompts))
+
+    marked, typed = run_with("[trigger]"), run_with("heart")
+    assert distance(saved(marked), saved(typed)) == 0 and "bad heart" in marked.load_code()
+    assert marked.previews[1][0].read_bytes() == typed.previews[1][0].read_bytes()
+    assert marked.sample("a", negative_prompt="[trigger]") == marked.sample("a", negative_prompt="heart")
+    with pytest.raises(UserError, match="no `trigger` is set"):
+        make_plan(quick(data=dataset(1, "plain", caption="a dog"), preview_negative_prompt="[trigger]"))

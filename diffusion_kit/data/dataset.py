@@ -114,7 +114,7 @@ def _encoder_key(model: str | nn.Module, encode: Callable[[Any], Tensor], probes
         hasher.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
     return hasher.hexdigest()
 
-# %% ../../nbs/lib/data/dataset.ipynb #ff5ad754
+# %% ../../nbs/lib/data/dataset.ipynb #e677b7a2
 class ImageDataset(Dataset[dict[str, Any]]):
     "Each sample has `pixel_values` from -1 to 1, a `caption`, a `seed` for its noise and, with `masks`, a `mask`."
 
@@ -178,6 +178,8 @@ class ImageDataset(Dataset[dict[str, Any]]):
         self._cached: dict[str, tuple[str, str]] = {}  # by name: what is encoded, and the encoder's key
         self._has_pixels = True
         self._epoch = torch.tensor(-1).share_memory_()  # so that workers that persist see it change
+        self._reads = torch.tensor(0).share_memory_()
+        self._has_warned = torch.tensor(False).share_memory_()
 
     def __len__(self) -> int:
         "Pictures times their repeats."
@@ -190,14 +192,22 @@ class ImageDataset(Dataset[dict[str, Any]]):
     def __getitems__(self, indices: list[int]) -> list[dict[str, Any]]:
         "What a `DataLoader` calls."
         if self._epoch < 0 and not hasattr(indices[0], "address"):
+            self._warn_of_same_epochs()
+        return [self[index] for index in indices]
+
+    def _warn_of_same_epochs(self) -> None:
+        if not self._has_warned:
+            self._has_warned.fill_(True)
             warn(
                 "Every epoch will have the same flips, captions and seeds. "
                 "Use `batch_sampler=dataset.batches(...)`, or call `dataset.set_epoch(n)` before each epoch."
             )
-        return [self[index] for index in indices]
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         place = range(len(self))[index]
+        # Inside a `ConcatDataset`, a loader's call is not seen. A second epoch is, by the count.
+        if self._epoch < 0 and not hasattr(index, "address") and self._reads.add_(1) > len(self):
+            self._warn_of_same_epochs()
         address = getattr(index, "address", None) or (max(0, int(self._epoch)) * len(self) + place,)
         sample = self._pool.draw(bisect_right(self._ends, place), *address)
         values: dict[str, Any] = {"caption": sample.caption, "seed": int(chooser(*address, "seed").random() * 2**53)}

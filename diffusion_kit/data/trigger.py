@@ -26,9 +26,15 @@ def trigger_pattern(trigger: str) -> re.Pattern[str]:
     after = f"(?!{LETTER})" if re.match(LETTER, trigger[-1:]) else ""
     return re.compile(before + re.escape(trigger) + after, re.IGNORECASE)
 
-# %% ../../nbs/lib/data/trigger.ipynb #ea7b645e
+# %% ../../nbs/lib/data/trigger.ipynb #c9411b74
 def fill_placeholder(text: str, trigger: str | None) -> str:
     return PLACEHOLDER.sub(lambda _: trigger.strip(", "), text) if trigger else text
+
+
+def filled_prompt(prompt: str, trigger: str | None) -> str:
+    if not trigger and PLACEHOLDER.search(prompt):
+        raise UserError(f"The prompt {prompt!r} has `[trigger]`, and no `trigger` is set. Write the word itself.")
+    return fill_placeholder(prompt, trigger)
 
 
 def with_trigger(caption: str, trigger: str | None) -> str:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/engines/hardware.ipynb #491b0ae3
+# %% ../../nbs/lib/engines/hardware.ipynb #7b99c621
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ import psutil
 import torch
 
 from diffusion_kit.errors import UserError
+from diffusion_kit.ram import total_ram
 
 # %% ../../nbs/lib/engines/hardware.ipynb #538484b7
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def describe_device(kind: str, name: str, memory: float, capability: int = 0, bi
     precisions = {"cuda": on_gpu, "cpu": ("fp32", "fp16", "bf16")}.get(device.type, ("fp32",))
     return Hardware(device, precisions, name, memory, bitsandbytes and device.type != "mps")
 
-# %% ../../nbs/lib/engines/hardware.ipynb #b9c6d986
+# %% ../../nbs/lib/engines/hardware.ipynb #391e91a7
 def require_kernels(name: str, capability: tuple[int, int], built_for: Sequence[str]) -> None:
     "`built_for` is torch's list of architectures, such as sm_75."
     numbers = [int(found[1]) for arch in built_for if (found := re.match(r"(?:sm|compute)_(\d+)", arch))]
@@ -59,12 +60,12 @@ def find_hardware(name: str | None) -> Hardware:
         return describe_device(device, gpu.name, gpu.total_memory, gpu.major, has_bitsandbytes)
     if device == "mps":
         return describe_device(device, "Apple's GPU", torch.mps.recommended_max_memory())
-    return describe_device("cpu", "the CPU", psutil.virtual_memory().total, bitsandbytes=has_bitsandbytes)
+    return describe_device("cpu", "the CPU", total_ram(), bitsandbytes=has_bitsandbytes)
 
 
 def memory_use(device: torch.device) -> dict[str, list[int]]:
     "Bytes used and in all: this process's share of the RAM, and the most that it has held on a GPU."
-    use = {"RAM": [psutil.Process().memory_info().rss, psutil.virtual_memory().total]}
+    use = {"RAM": [psutil.Process().memory_info().rss, total_ram()]}
     if device.type == "cuda":
         use["GPU"] = [torch.cuda.max_memory_reserved(device), torch.cuda.get_device_properties(device).total_memory]
     return use

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/loading_lines.ipynb #d86de16b
-from pathlib import PurePosixPath
+# %% ../../nbs/lib/export/loading_lines.ipynb #8ccf9906
+from pathlib import Path, PurePosixPath
 
 from diffusion_kit.data.cache_size import amount
 from diffusion_kit.data.trigger import fill_placeholder
@@ -41,7 +41,7 @@ def _from_single_file(
         lines.append(f"    **{file.schedule})")
     return "import diffusers, transformers", lines
 
-# %% ../../nbs/lib/export/loading_lines.ipynb #145e4e67
+# %% ../../nbs/lib/export/loading_lines.ipynb #74192664
 FREE_COLAB_RAM = 10 * 2**30  # of its 12 GB, what Python and the libraries leave
 DTYPE_LINES = [
     'is_newer = tuple(map(int, diffusers.__version__.split(".")[:2])) >= (0, 43)',
@@ -57,7 +57,8 @@ def _sampling_lines(family: Family, trigger: str) -> list[str]:
     if family.reads_text:
         width, height = settings.size
         arguments = {"width": width, "height": height} | arguments | {"guidance_scale": settings.preview_guidance}
-        lines, text = family.prompt_lines(settings.preview_negative_prompt)
+        lines, text = family.prompt_lines(fill_placeholder(settings.preview_negative_prompt or "", trigger))
+        arguments = {name: value for name, value in arguments.items() if f"{name}={name}" not in text}
         lines = [*lines, f"prompt = {fill_placeholder((settings.preview_prompts or [trigger])[0], trigger)!r}"]
     call = f"pipe({', '.join([*text, *(f'{name}={value!r}' for name, value in arguments.items())])})"
     return [*lines, family.drawing_lines(call)[0]]
@@ -93,6 +94,8 @@ def load_code(method: Method, folder: str, identity: Identity, shared: bool = Fa
         imports, making = _from_pretrained(named(settings.model), variant + more)
     if any("practice_path(" in line for line in making):
         imports += "\nfrom diffusion_kit import practice_path"
+    if shared and not method.learns_all and Path(settings.model).is_absolute():
+        making.insert(0, "# The base model was a local one. Put the path of your copy in place of its name.")
     needs_bf16 = settings.precision == "bf16" or family.stock_overflows or identity.safe_fp16
     half = "bfloat16" if needs_bf16 else "float16"
     lines = [
@@ -112,4 +115,4 @@ def load_code(method: Method, folder: str, identity: Identity, shared: bool = Fa
 
 def load_script(method: Method, identity: Identity) -> str:
     "It runs in the export's folder, and saves what it draws."
-    return f"{load_code(method, '.', identity)}\n{method.family.drawing_lines('')[1]}\n"
+    return f"{load_code(method, '.', identity, shared=True)}\n{method.family.drawing_lines('')[1]}\n"

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/base.ipynb #8b4332a5
+# %% ../../nbs/lib/families/base.ipynb #c9c0d698
 import inspect
 import math
 from abc import ABC, abstractmethod
@@ -24,6 +24,7 @@ from diffusion_kit.data.clips import Timing
 from diffusion_kit.data.images import Size
 from diffusion_kit.data.items import Item
 from diffusion_kit.data.prepared import Shape
+from diffusion_kit.data.sampling import buckets_for
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.blocks import Block
 from diffusion_kit.families.codecs import Codec, ImageVae
@@ -45,7 +46,7 @@ class SampleRequest:
     negative_prompt: str = ""
     reference: Image.Image | None = None  # for editing: the picture to change
 
-# %% ../../nbs/lib/families/base.ipynb #8f523fee
+# %% ../../nbs/lib/families/base.ipynb #7a2bee4a
 class Family(ABC):
     "A kind of model. Subclass it, and give the class to `register_family`."
 
@@ -137,6 +138,11 @@ class Family(ABC):
     def buckets_sizes(self) -> bool:
         "Whether pictures keep their shapes."
         return bool(self.settings.buckets)
+
+    def sizes_at(self, resolution: Size) -> list[Size]:
+        "Its buckets, or the one size."
+        sizes = buckets_for(resolution, self.size_step) if self.buckets_sizes else [resolution]
+        return [size for size in sizes if size[0] <= self.largest[0] and size[1] <= self.largest[1]]
 
     @property
     def timing(self) -> Timing | None:

@@ -70,7 +70,7 @@ REFERENCE_PLACE = 10
 def positions(first: int = 0, rows: int = 1, columns: int = 1, words: int = 1) -> Tensor:
     return torch.cartesian_prod(torch.tensor([first]), torch.arange(rows), torch.arange(columns), torch.arange(words))
 
-# %% ../../nbs/lib/families/flux2.ipynb #90a10cff
+# %% ../../nbs/lib/families/flux2.ipynb #a69740b4
 TEXT_LAYERS = (9, 18, 27)
 DOUBLE_LAYERS = [*(f"attn.{name}" for name in JOINT_ATTENTION), "linear_in", "linear_out"]
 SINGLE_LAYERS = ["attn.to_qkv_mlp_proj", "single_transformer_blocks.*.attn.to_out"]
@@ -214,7 +214,14 @@ class Flux2Klein(Family):
             arguments.append("negative_prompt_embeds=negative")
         if self.settings.reference_data:
             lines.append('before = None  # the picture to change, such as diffusers.utils.load_image("photo.jpg")')
-            lines.append("from PIL import ImageOps")
+            sizes = sorted(self.sizes_at(self.settings.size), key=math.prod, reverse=True)
+            lines += [
+                "import math",
+                "from PIL import ImageOps",
+                f"sizes = {sizes}  # those that it was trained at",
+                f"shape = before.width / before.height if before else {self.settings.size[0] / self.settings.size[1]}",
+                "width, height = min(sizes, key=lambda size: abs(math.log(size[0] / size[1] / shape)))",
+            ]
             # It was trained on pairs of one size, so that the two line up.
-            arguments.append(f"image=before and ImageOps.fit(before, {self.settings.size})")
+            arguments += ["image=before and ImageOps.fit(before, (width, height))", "width=width", "height=height"]
         return lines, arguments

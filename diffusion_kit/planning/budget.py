@@ -5,14 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/budget.ipynb #6497f0c0
+# %% ../../nbs/lib/planning/budget.ipynb #5f9de46d
 import math
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-
-import psutil
 
 from diffusion_kit.data.cache import DTYPES
 from diffusion_kit.data.cache_size import amount
@@ -25,6 +23,7 @@ from diffusion_kit.methods.registry import make_method
 from diffusion_kit.planning.dataset import TrainingData
 from diffusion_kit.planning.memory import FP32_BYTES, Footprint, Placement
 from diffusion_kit.planning.placement import PLACED, USABLE, fits, place, placements, wants_replay
+from diffusion_kit.ram import total_ram
 from diffusion_kit.settings import Settings
 
 # %% ../../nbs/lib/planning/budget.ipynb #7dae9c3e
@@ -59,7 +58,7 @@ def _ways_out(footprint: Footprint, placement: Placement) -> Iterator[str]:
     ways = placements(footprint.method, hardware, placement.precision, placement.processes)
     yield f"a device with about {amount(min(map(footprint.peak, ways)) / USABLE)}"
 
-# %% ../../nbs/lib/planning/budget.ipynb #c7847b5a
+# %% ../../nbs/lib/planning/budget.ipynb #a4b63c58
 OFFLOAD_BYTES = 20  # of RAM under zero2-offload, for each weight that learns
 
 
@@ -71,7 +70,7 @@ def require_fit(footprint: Footprint, placement: Placement, note: Callable[[str]
         if not footprint.packable:
             raise UserError(f"`quantize` finds no layer of {footprint.family.title} to hold in four bits. Turn it off.")
     offloaded = OFFLOAD_BYTES * footprint.learning
-    ram = psutil.virtual_memory().total
+    ram = total_ram()
     if settings.deepspeed == "zero2-offload" and offloaded > USABLE * ram:
         note(f"zero2-offload needs an estimated {amount(offloaded)} of RAM, and there is {amount(ram)}. Try zero2.")
     if settings.batch_size * (2 if settings.class_prompt else 1) < placement.processes:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/dataset.ipynb #6a915b88
+# %% ../../nbs/lib/planning/dataset.ipynb #cfd5d54d
 import math
 import posixpath
 from collections.abc import Iterator
@@ -20,29 +20,26 @@ from diffusion_kit.data.images import Size
 from diffusion_kit.data.items import MOST_NOTES, Item, Problem, Report
 from diffusion_kit.data.names import has_own_caption
 from diffusion_kit.data.pool import Pool
-from diffusion_kit.data.sampling import buckets_for, held_out
-from diffusion_kit.data.trigger import UNUSED_PROMPT, fill_placeholder, find_trigger, uses_prompt
+from diffusion_kit.data.sampling import held_out
+from diffusion_kit.data.trigger import UNUSED_PROMPT, filled_prompt, find_trigger, uses_prompt
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import Family
 from diffusion_kit.methods.base import Method
 from diffusion_kit.practice.presets import preview_prompts
 from diffusion_kit.settings import Settings
 
-# %% ../../nbs/lib/planning/dataset.ipynb #d82ae2e5
+# %% ../../nbs/lib/planning/dataset.ipynb #6e413c9d
 def _sizes_at(size: Size, family: Family) -> list[Size]:
     step = family.size_step
     name = "resolutions" if family.settings.resolutions else "resolution"
 
-    def is_possible(size: Size) -> bool:
-        return size[0] <= family.largest[0] and size[1] <= family.largest[1]
-
     if any(side % step for side in size):
         near = "x".join(str(max(step, round(side / step) * step)) for side in size)
         raise UserError(f"`{name}` is {size[0]}x{size[1]}, and this model needs multiples of {step}. Try {near}.")
-    if not is_possible(size):
+    if size[0] > family.largest[0] or size[1] > family.largest[1]:
         most = "x".join(map(str, family.largest))
         raise UserError(f"`{name}` is {size[0]}x{size[1]}. Lower it: this model takes at most {most}.")
-    return list(filter(is_possible, buckets_for(size, step))) if family.buckets_sizes else [size]
+    return family.sizes_at(size)
 
 
 def training_sizes(family: Family) -> list[list[Size]]:
@@ -97,7 +94,7 @@ def steps_for(epochs: int, settings: Settings, items: list[Item]) -> int:
     samples = sum(item.repeats for item in items if item.digest not in held) * len(set(settings.resolutions or [0]))
     return math.ceil(epochs * samples / settings.batch_size)
 
-# %% ../../nbs/lib/planning/dataset.ipynb #62ed27da
+# %% ../../nbs/lib/planning/dataset.ipynb #1e387c71
 MOST_SUBJECTS = 8  # that the default previews show
 UNCONDITIONAL_PREVIEWS = 6  # pictures for each step, from a model that reads no prompt
 
@@ -107,7 +104,9 @@ class TrainingData:
     pool: Pool
     validation: Pool
     class_items: list[Item]  # the user's own
+    class_prompt: str | None  # this and the next two have the trigger in place of [trigger]
     preview_prompts: list[str]
+    negative_prompt: str
     preview_references: list[Item]  # for editing: the pictures that the previews change
     problems: list[Problem]
 
@@ -157,7 +156,11 @@ def make_dataset(method: Method, report: Report, class_report: Report, trigger: 
         prompts = [_first_caption(method, item) for item in pairs]
     elif prompts is None:
         prompts = _default_prompts(method, items)
-    prompts = [fill_placeholder(prompt, trigger) for prompt in prompts]
+    prompts = [filled_prompt(prompt, trigger) for prompt in prompts]
+    negative_prompt = filled_prompt(settings.preview_negative_prompt or "", trigger)
+    class_prompt = settings.class_prompt
+    if class_prompt and settings.began_in > 2:
+        class_prompt = filled_prompt(class_prompt, trigger)
     variants = Variants(
         trigger, settings.caption_dropout, settings.shuffle_tags, settings.seed, settings.caption_lines == "choose"
     )
@@ -171,4 +174,5 @@ def make_dataset(method: Method, report: Report, class_report: Report, trigger: 
         Variants(chooses=variants.chooses),
     )
     references = [item.reference for item in pairs if item.reference]
-    return TrainingData(pool, validation, class_report.items, prompts, references, problems)
+    class_items = class_report.items
+    return TrainingData(pool, validation, class_items, class_prompt, prompts, negative_prompt, references, problems)

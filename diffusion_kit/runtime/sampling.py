@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/runtime/sampling.ipynb #9ebb60a6
+# %% ../../nbs/lib/runtime/sampling.ipynb #07afc296
 import math
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,7 +19,8 @@ from torch import Tensor
 
 from diffusion_kit.data.images import Size, fit, to_tensor
 from diffusion_kit.data.items import Item
-from diffusion_kit.data.sampling import buckets_for, nearest_bucket
+from diffusion_kit.data.sampling import nearest_bucket
+from diffusion_kit.data.trigger import filled_prompt
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import SampleRequest
 from diffusion_kit.families.codecs import NOT_FINITE
@@ -27,7 +28,7 @@ from diffusion_kit.runtime.components import Components
 from diffusion_kit.runtime.encodings import Encodings
 from diffusion_kit.settings import Settings
 
-# %% ../../nbs/lib/runtime/sampling.ipynb #99060405
+# %% ../../nbs/lib/runtime/sampling.ipynb #03dc068e
 DECODING_MARGIN = 1.5  # for the convolutions' own workspace, and for fragmentation
 
 
@@ -56,7 +57,7 @@ def _with_reference(components: Components, request: SampleRequest) -> tuple[Sam
         return request, {}
     if "reference_data" not in family.own_settings:
         raise UserError(f"{family.title} does not edit pictures. Leave `reference` unset.")
-    sizes = buckets_for(request.size, family.size_step) if family.buckets_sizes else [request.size]
+    sizes = family.sizes_at(request.size)
     size = nearest_bucket(Item("", "", width=request.reference.width, height=request.reference.height), sizes)
     pixels = to_tensor(fit(request.reference, size))[None].to(components.device)
     return replace(request, size=size), {"reference": family.codec.encode(components.load_codec(), pixels)["mean"]}
@@ -88,8 +89,8 @@ def sample(encodings: Encodings, request: SampleRequest, on_step: Callable[[], o
         components.is_sampling = False
         components.unload_encoders()
 
-# %% ../../nbs/lib/runtime/sampling.ipynb #8d7f42d3
-def preview_request(settings: Settings, prompt: str, seed: int, **changes: Any) -> SampleRequest:
+# %% ../../nbs/lib/runtime/sampling.ipynb #295d269c
+def preview_request(settings: Settings, trigger: str, prompt: str, seed: int, **changes: Any) -> SampleRequest:
     request = SampleRequest(
         prompt,
         seed,
@@ -98,4 +99,6 @@ def preview_request(settings: Settings, prompt: str, seed: int, **changes: Any) 
         settings.preview_guidance,
         settings.preview_negative_prompt or "",
     )
-    return replace(request, **{name: value for name, value in changes.items() if value is not None})
+    request = replace(request, **{name: value for name, value in changes.items() if value is not None})
+    texts = filled_prompt(prompt, trigger), filled_prompt(request.negative_prompt, trigger)
+    return replace(request, prompt=texts[0], negative_prompt=texts[1])

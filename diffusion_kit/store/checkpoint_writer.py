@@ -5,35 +5,21 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/checkpoint_writer.ipynb #69dd8c68
+# %% ../../nbs/lib/store/checkpoint_writer.ipynb #3e1aa14a
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import psutil
-
+from diffusion_kit.ram import free_ram
 from diffusion_kit.store.checkpoints import Groups, save_checkpoint
 from diffusion_kit.store.folder import Metrics
 
-# %% ../../nbs/lib/store/checkpoint_writer.ipynb #ef1f627a
+# %% ../../nbs/lib/store/checkpoint_writer.ipynb #f5497699
 SMALL_BYTES = 32 * 2**20  # written at once, in about the time that a copy would take
 RAM_SHARE = 0.5  # of what is free: the rest is for a preview, and for other programs
 LEAST_INTERVAL = 120  # seconds between automatic checkpoints
 INTERVAL_FACTOR = 10  # or so many times what the last one took to write, if that is longer
-
-
-CONTAINER_LIMITS = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]
-
-
-def _free_ram() -> int:
-    "A container sees its host's RAM, and is killed at a limit of its own."
-    free = psutil.virtual_memory().available
-    for file in CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):  # no such file, or "max"
-            free = min(free, int(Path(file).read_text()) - psutil.Process().memory_info().rss)
-    return free
 
 
 class CheckpointWriter:
@@ -51,7 +37,7 @@ class CheckpointWriter:
 
     def write(self, step: int, groups: Groups, state: dict[str, Any], metrics: list[Metrics], behind: bool) -> None:
         self.wait()
-        if not (behind and SMALL_BYTES < self.size < RAM_SHARE * _free_ram()):
+        if not (behind and SMALL_BYTES < self.size < RAM_SHARE * free_ram()):
             self._save(step, groups, state, metrics)
             return
         copies = {

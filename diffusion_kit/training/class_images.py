@@ -24,22 +24,23 @@ from diffusion_kit.runtime.sampling import sample
 from diffusion_kit.store.identity import Identity
 from diffusion_kit.store.status import Status
 
-# %% ../../nbs/lib/training/class_images.ipynb #54b76afb
+# %% ../../nbs/lib/training/class_images.ipynb #6388d999
 def _is_whole(path: Path) -> bool:
     with suppress(UserError):
         return bool(decode(path))
     return False
 
 
-def _draw(encodings: Encodings, indices: Sequence[int], identity: Identity, status: Status) -> list[Item]:
+def _draw(encodings: Encodings, prompt: str, indices: Sequence[int], identity: Identity, status: Status) -> list[Item]:
     family, settings = encodings.family, encodings.family.settings
-    prompt, size = str(settings.class_prompt), settings.size
+    size = settings.size
     own = status.folder.path / "class_images"
     given = Path(settings.class_data or own)
     has_users_files = any(not is_generated(entry.name) for entry in given.glob("[!.]*"))
     is_writable = not given.exists() or (given.is_dir() and os.access(given, os.W_OK) and not has_users_files)
     lengths = {name: encoder.length for name, encoder in family.text_encoders.items()}
-    reading = filter(None, [settings.clip_skip, settings.prediction_type])
+    is_quantized = encodings.components.quantize and settings.began_in > 2
+    reading = filter(None, [settings.clip_skip, settings.prediction_type, is_quantized and "4 bits"])
     key = digest([identity.model, prompt, size, identity.class_sampling, lengths, settings.precision, *reading])[:8]
     items = []
     for index in status.each("drawing class images", indices):
@@ -59,11 +60,11 @@ def _draw(encodings: Encodings, indices: Sequence[int], identity: Identity, stat
 
 
 def generate_class_images(
-    encodings: Encodings, count: int, identity: Identity, status: Status, group: Group
+    encodings: Encodings, prompt: str, count: int, identity: Identity, status: Status, group: Group
 ) -> list[Item]:
     "Each process draws a share, and all get the whole set."
     with group.together():
-        own = _draw(encodings, group.share(range(count)), identity, status)
+        own = _draw(encodings, prompt, group.share(range(count)), identity, status)
     shares = group.gather(own)
     items = [shares[index % group.size][index // group.size] for index in range(count)]
     for item in items:

@@ -20,7 +20,7 @@ from diffusion_kit.planning.dataset import TrainingData
 from diffusion_kit.randomness import chooser
 from diffusion_kit.settings import Settings
 
-# %% ../../nbs/lib/training/examples.ipynb #09a501f8
+# %% ../../nbs/lib/training/examples.ipynb #7a26668c
 VALIDATION_LEVELS = 4  # noise levels for each held-out picture
 PLENTY = 20  # with so many samples for each variant, all are taken to be used
 
@@ -46,6 +46,7 @@ class Needs(NamedTuple):
 class Examples:
     def __init__(self, settings: Settings, dataset: TrainingData, class_items: list[Item]) -> None:
         self.settings = settings
+        self.class_prompt = dataset.class_prompt
         self.held_out = dataset.validation
         self.pools = {"own": dataset.pool}
         if class_items:
@@ -61,7 +62,7 @@ class Examples:
         }
 
     def _class_captions(self, item: Item) -> list[str]:
-        return written_captions(item, self.settings.class_prompt)
+        return written_captions(item, self.class_prompt)
 
     def _example(self, kind: str, update: int, slot: int, redraw: int) -> Example:
         address = (self.settings.seed, kind, update, slot)

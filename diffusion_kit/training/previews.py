@@ -54,7 +54,7 @@ def score_earlier_previews(run: RunFolder, load: Callable[[], Scorer | None]) ->
             with suppress(OSError, UserError):  # a damaged preview stays unscored
                 write_file(preview.scores_file, json_bytes(scorer([load_image(path) for path in preview.pictures])))
 
-# %% ../../nbs/lib/training/previews.ipynb #db4f20a3
+# %% ../../nbs/lib/training/previews.ipynb #7f6189de
 class Previews:
     def __init__(self, method: Method, encodings: Encodings, dataset: TrainingData, status: Status) -> None:
         self.method = method
@@ -91,7 +91,7 @@ class Previews:
         learned = [(p, p.detach().to("cpu", copy=True)) for p in components.trainable().values()]
         try:
             self.method.take_export(components, drawing.export, drawing.strength)
-            requests = drawing.requests(partial(preview_request, self.settings))
+            requests = drawing.requests(partial(preview_request, self.settings, self.dataset.pool.variants.trigger))
             return [sample(self.encodings, request, self._abandon_if_stopping) for request in requests]
         finally:
             for p, value in learned:
@@ -108,7 +108,8 @@ class Previews:
         for index, prompt in enumerate(prompts):
             references = self.dataset.preview_references
             before = load_image(references[index % len(references)].picture) if references else None
-            request = preview_request(settings, prompt, settings.seed + index, reference=before)
+            trigger = self.dataset.pool.variants.trigger
+            request = preview_request(settings, trigger, prompt, settings.seed + index, reference=before)
             pictures.append(sample(self.encodings, request, self._abandon_if_stopping))
             if before:
                 save_sample(fit(before, pictures[-1].size), folder.reference(index))

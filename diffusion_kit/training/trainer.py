@@ -64,7 +64,7 @@ def training_loop(
     for callback in reversed(callbacks):
         callback.on_end(trainer)
 
-# %% ../../nbs/lib/training/trainer.ipynb #a0910a83
+# %% ../../nbs/lib/training/trainer.ipynb #1ca881ef
 RECENT = 3600  # seconds: cache entries used since may be this run's zip, or another run's
 
 
@@ -75,10 +75,10 @@ def _get_ready(plan: Plan, previews: Previews, checkpoint: Checkpoint | None, gr
     began, done = time.time(), checkpoint.step if checkpoint else 0
     needs = examples.needs(done)
     texts = needs.texts
-    if settings.class_prompt:
-        texts |= {"", settings.class_prompt}
+    if dataset.class_prompt:
+        texts |= {"", dataset.class_prompt}
     if settings.preview_every:
-        texts |= {settings.preview_negative_prompt or "", *dataset.preview_prompts}
+        texts |= {dataset.negative_prompt, *dataset.preview_prompts}
     frozen = [name for name in method.family.text_encoders if name not in method.tuned]
     encode_texts(encodings, frozen, texts, status, group)
     encode_pictures(encodings, needs, status, group)
@@ -96,8 +96,8 @@ def _get_ready(plan: Plan, previews: Previews, checkpoint: Checkpoint | None, gr
             if is_safe is None and group.leads:
                 is_safe = needs_safe_fp16(encodings, examples.of_update(done)[0])
         encodings.components.set_safe_fp16(bool(group.broadcast(is_safe)))
-    if settings.class_prompt and (missing := settings.class_images - len(dataset.class_items)):
-        drawn = generate_class_images(encodings, missing, plan.identity, status, group)
+    if dataset.class_prompt and (missing := settings.class_images - len(dataset.class_items)):
+        drawn = generate_class_images(encodings, dataset.class_prompt, missing, plan.identity, status, group)
         with group.together():
             if group.leads:
                 digests = {item.path: item.digest for item in drawn}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['set_up']
 
-# %% ../../nbs/lib/ui/host.ipynb #581d42e5
+# %% ../../nbs/lib/ui/host.ipynb #b7346a95
 import shutil
 import warnings
 from contextlib import suppress
@@ -18,6 +18,7 @@ from IPython.display import HTML, display
 from diffusion_kit.errors import UserError
 from diffusion_kit.files import short_path
 from diffusion_kit.loading.tokens import host, read_secret_token
+from diffusion_kit.ram import free_ram, total_ram
 from diffusion_kit.ui.html import notice, prose, standalone, table
 
 # %% ../../nbs/lib/ui/host.ipynb #a8372dd4
@@ -33,7 +34,7 @@ def clicks_reach_a_running_cell() -> bool:
 def unbind_from_cell(widget: Any) -> None:
     getattr(widget.comm, "__dict__", {}).pop("_reply_subshell_id", None)
 
-# %% ../../nbs/lib/ui/host.ipynb #abf336a0
+# %% ../../nbs/lib/ui/host.ipynb #642301c9
 def _is_logged_in() -> bool:
     from huggingface_hub import get_token
 
@@ -43,7 +44,6 @@ def _is_logged_in() -> bool:
 
 
 def _facts(runs: Path) -> dict[str, str]:
-    import psutil
     import torch
 
     gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
@@ -55,10 +55,10 @@ def _facts(runs: Path) -> dict[str, str]:
         "Kaggle": " Choose one under Settings > Accelerator.",
     }
     log_in = "Run `hf auth login` in a terminal." if host() == "Jupyter" else "Add a secret named HF_TOKEN."
-    memory, existing = psutil.virtual_memory(), next(folder for folder in (runs, *runs.parents) if folder.exists())
+    existing = next(folder for folder in (runs, *runs.parents) if folder.exists())
     return {
         "GPU": "; ".join(names) or f"None: enough for a practice run.{get_one.get(host(), '')}",
-        "Memory": f"{memory.available / 2**30:.0f} GB free of {memory.total / 2**30:.0f}",
+        "Memory": f"{free_ram() / 2**30:.0f} GB free of {total_ram() / 2**30:.0f}",
         "Disk": f"{shutil.disk_usage(existing).free / 2**30:.0f} GB free",
         "Hugging Face": "A token is set."
         if _is_logged_in()
