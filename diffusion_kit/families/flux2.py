@@ -70,7 +70,7 @@ REFERENCE_PLACE = 10
 def positions(first: int = 0, rows: int = 1, columns: int = 1, words: int = 1) -> Tensor:
     return torch.cartesian_prod(torch.tensor([first]), torch.arange(rows), torch.arange(columns), torch.arange(words))
 
-# %% ../../nbs/lib/families/flux2.ipynb #a69740b4
+# %% ../../nbs/lib/families/flux2.ipynb #4a8dbb25
 TEXT_LAYERS = (9, 18, 27)
 DOUBLE_LAYERS = [*(f"attn.{name}" for name in JOINT_ATTENTION), "linear_in", "linear_out"]
 SINGLE_LAYERS = ["attn.to_qkv_mlp_proj", "single_transformer_blocks.*.attn.to_out"]
@@ -223,5 +223,6 @@ class Flux2Klein(Family):
                 "width, height = min(sizes, key=lambda size: abs(math.log(size[0] / size[1] / shape)))",
             ]
             # It was trained on pairs of one size, so that the two line up.
-            arguments += ["image=before and ImageOps.fit(before, (width, height))", "width=width", "height=height"]
+            lines.append("before = before and ImageOps.fit(before, (max(width, 64), max(height, 64)))")
+            arguments += ["image=before", "width=width", "height=height"]
         return lines, arguments
