@@ -11,7 +11,7 @@ from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
 from diffusion_kit import Config, check
 from diffusion_kit.data.images import fit, load_image
-from diffusion_kit.training.scoring import Scorer
+from diffusion_kit.export.scoring import Scorer
 
 
 def near_copies(photo: Image.Image) -> list[Image.Image]:

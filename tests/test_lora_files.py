@@ -146,7 +146,7 @@ def test_the_starting_file_is_part_of_the_run():
 
 def test_a_file_that_does_not_fit_is_an_error(loads):
     sd3, sdxl, embedding = (
-        go(c.replace(steps=1)).export()
+        go(c.replace(steps=1, warmup_steps=0)).export()
         for c in (lora("practice-sd3"), lora("untrained-sdxl"), of_case("sdxl-inversion"))
     )
     save_file({}, "empty.safetensors")

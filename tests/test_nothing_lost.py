@@ -193,6 +193,9 @@ def test_a_folder_survives_when_its_last_rename_fails(monkeypatch):
     def fill(text):
         return lambda new: (new / "a").write_text(text)
 
+    records = ["config.toml", "run.json"]
+    for name in records:
+        Path(name).touch()
     files.write_folder(Path("kept"), fill("old"))
     rename = Path.rename
     with monkeypatch.context() as patch, pytest.raises(OSError, match="gone"):
@@ -201,7 +204,7 @@ def test_a_folder_survives_when_its_last_rename_fails(monkeypatch):
         )
         files.write_folder(Path("kept"), fill("new"))
     files.sweep(Path())
-    assert Path("kept/a").read_text() == "old" and os.listdir() == ["kept"]
+    assert Path("kept/a").read_text() == "old" and set(os.listdir()) == {"kept", *records}
 
 
 def test_a_failed_archive_leaves_the_earlier_zip(monkeypatch):

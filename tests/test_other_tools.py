@@ -79,7 +79,7 @@ def test_comfyuis_dora_arithmetic_gives_the_trained_layers():
 
 
 def test_cogvideox_has_comfyuis_names_and_reads_them_back():
-    config = of_case("cogvideox", steps=1, targets=["to_q", "to_k", "to_v", "to_out.0", "ff.net.2"])
+    config = of_case("cogvideox", steps=2, targets=["to_q", "to_k", "to_v", "to_out.0", "ff.net.2"])
     path = go(config).path / "export/lora_comfy.safetensors"
     pattern = r"diffusion_model\.blocks\.\d+\.(q|k|v|attn_out|ff_out)\.(alpha|lora_(up|down)\.weight)"
     assert {re.fullmatch(pattern, key)[1] for key in load_file(path)} == {"q", "k", "v", "attn_out", "ff_out"}

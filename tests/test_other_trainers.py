@@ -235,7 +235,7 @@ def test_a_child_reads_the_model_as_its_parent_did_and_says_what_differs(epsilon
     assert any("lr: was 0.0001, now 0.5" in note for note in make_plan(child.replace(lr=0.5)).notes)
     go(child, stop_at(3))
     with pytest.raises(UserError, match="start_from: was"):
-        go(child.replace(start_from="straight/checkpoints/step-000002"))
+        go(child.replace(start_from="straight/checkpoints/step-000003"))
     assert distance(saved(go(child)), saved(straight)) == 0
 
 
