@@ -16,11 +16,11 @@ import torch
 from bench import prepare
 
 from diffusion_kit import Config, train
+from diffusion_kit.backends.plain import PlainBackend
 from diffusion_kit.ema import EMA
 from diffusion_kit.methods.lora import Lora
 from diffusion_kit.store.status import Status
 from diffusion_kit.ui.dashboard import Dashboard
-from diffusion_kit.update.plain import PlainBackend
 
 UPDATES = 100
 spent: Counter[str] = Counter()

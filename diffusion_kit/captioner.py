@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['caption']
 
-# %% ../nbs/lib/captioner.ipynb #dfec5e69
+# %% ../nbs/lib/captioner.ipynb #c06a1e2a
 import re
 from collections import Counter
 from collections.abc import Generator, Sequence
@@ -20,17 +20,17 @@ from accelerate.utils.memory import clear_device_cache
 from tqdm.auto import tqdm
 
 from diffusion_kit.data.cache import DTYPES
+from diffusion_kit.data.captions import with_trigger
 from diffusion_kit.data.check import examine
 from diffusion_kit.data.images import decode
 from diffusion_kit.data.items import Item, problem_notes
-from diffusion_kit.data.names import CAPTION_SUFFIXES, Names, has_own_caption
-from diffusion_kit.data.sources import find_items
-from diffusion_kit.data.trigger import with_trigger
-from diffusion_kit.engines.hardware import find_hardware
+from diffusion_kit.data.reading.names import CAPTION_SUFFIXES, Names, has_own_caption
+from diffusion_kit.data.reading.sources import find_items
 from diffusion_kit.errors import UserError, a_few, warn
-from diffusion_kit.files import with_retries, write_file
 from diffusion_kit.loading.quiet import quiet
-from diffusion_kit.text import one_line, typed_path
+from diffusion_kit.planning.hardware import find_hardware
+from diffusion_kit.utils.files import with_retries, write_file
+from diffusion_kit.utils.text import one_line, typed_path
 
 # %% ../nbs/lib/captioner.ipynb #17e1a15f
 CAPTION_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"

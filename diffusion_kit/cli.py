@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/cli.ipynb #f7c528b7
+# %% ../nbs/lib/cli.ipynb #a171f255
 import argparse
 import io
 import sys
@@ -35,7 +35,7 @@ from diffusion_kit.commands import (
 )
 from diffusion_kit.config import Config, about, unknown_setting
 from diffusion_kit.errors import UserError
-from diffusion_kit.text import typed_path
+from diffusion_kit.utils.text import typed_path
 
 # %% ../nbs/lib/cli.ipynb #5f1fd414
 LISTS = ("resolutions", "preview_prompts", "targets", "text_encoder_targets", "captions", "exclude")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/commands.ipynb #e383fc62
+# %% ../nbs/lib/commands.ipynb #ee4cb7d4
 import itertools
 import json
 import math
@@ -23,10 +23,10 @@ from diffusion_kit.config import Config, about
 from diffusion_kit.data.cache_size import CACHE_KINDS, GIGABYTE, amount, cache_contents, in_use_since, trim_cache
 from diffusion_kit.data.items import Item, Problem, Report
 from diffusion_kit.errors import UserError, plural, validated
-from diffusion_kit.files import RUN_MARKER, cache_home, with_retries
 from diffusion_kit.run import Run
 from diffusion_kit.runs import list_runs
-from diffusion_kit.text import typed_path
+from diffusion_kit.utils.files import RUN_MARKER, cache_home, with_retries
+from diffusion_kit.utils.text import typed_path
 
 # %% ../nbs/lib/commands.ipynb #b1b0874c
 STOPPED = 130
@@ -63,9 +63,9 @@ def config_from(arguments: Namespace) -> Config:
     is_folder = Path(typed_path(file)).expanduser().is_dir()
     return (Run(file).config if is_folder else Config.load(file)).replace(**flags)
 
-# %% ../nbs/lib/commands.ipynb #d63dceb0
+# %% ../nbs/lib/commands.ipynb #1e5aba3f
 def plan_command(arguments: Namespace) -> int:
-    from diffusion_kit.training.plan import make_plan
+    from diffusion_kit.planning.plan import make_plan
 
     plan = make_plan(config_from(arguments), progress=True)
     for name, text in [*plan.summary.items(), *(("warning", note) for note in plan.notes)]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Config']
 
-# %% ../nbs/lib/config.ipynb #08445b6d
+# %% ../nbs/lib/config.ipynb #a568cf34
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -19,11 +19,10 @@ import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, ValidationInfo, field_validator
 
 from diffusion_kit.errors import UserError, did_you_mean, warn
-from diffusion_kit.files import RUN_MARKER, digest, require_format, with_retries, write_file
-from diffusion_kit.kohya import read_kohya
-from diffusion_kit.text import CaptionLines, one_line, require_encoding, typed_path
-from diffusion_kit.toml_file import read_toml
-from diffusion_kit.translation import translated
+from diffusion_kit.importers.kohya import read_kohya
+from diffusion_kit.importers.names import translated
+from diffusion_kit.utils.files import RUN_MARKER, digest, require_format, with_retries, write_file
+from diffusion_kit.utils.text import CaptionLines, one_line, read_toml, require_encoding, typed_path
 
 # %% ../nbs/lib/config.ipynb #2cc7e73b
 CONFIG_FORMAT = 3

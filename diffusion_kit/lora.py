@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['add_lora', 'MaxNormResult', 'apply_max_norm', 'register_lora_hooks']
 
-# %% ../nbs/lib/lora.ipynb #72c31588
+# %% ../nbs/lib/lora.ipynb #8c9ca67e
 import json
 import re
 from collections import defaultdict
@@ -24,9 +24,9 @@ from safetensors.torch import load_file, save
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
+from diffusion_kit.backends.zero import gathered
 from diffusion_kit.errors import UserError, a_few, did_you_mean, validated
-from diffusion_kit.files import write_file
-from diffusion_kit.update.zero import gathered
+from diffusion_kit.utils.files import write_file
 
 # %% ../nbs/lib/lora.ipynb #2dd7ca2e
 LORA_FILE = "pytorch_lora_weights.safetensors"  # the name that diffusers looks for

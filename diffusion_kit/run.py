@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Run']
 
-# %% ../nbs/lib/run.ipynb #614a0cba
+# %% ../nbs/lib/run.ipynb #5cc36ce1
 import math
 import sys
 import time
@@ -20,14 +20,14 @@ from diffusion_kit.config import Config
 from diffusion_kit.data.images import load_image
 from diffusion_kit.errors import UserError, validated, warn
 from diffusion_kit.export.advice import recommend
-from diffusion_kit.files import short_path, with_retries
-from diffusion_kit.randomness import GLOBAL_STATE
-from diffusion_kit.store.drawings import Drawing, ask, takes_drawings
 from diffusion_kit.store.exports import existing_export, exported_step, kept_steps
 from diffusion_kit.store.folder import Metrics, RunFolder, by_step, step_name
 from diffusion_kit.store.previews import Scores, pictures_of, scores_of
+from diffusion_kit.store.sample_requests import Drawing, ask, takes_drawings
 from diffusion_kit.store.status import read_progress, run_state
-from diffusion_kit.text import typed_path
+from diffusion_kit.utils.files import short_path, with_retries
+from diffusion_kit.utils.randomness import GLOBAL_STATE
+from diffusion_kit.utils.text import typed_path
 
 # %% ../nbs/lib/run.ipynb #f5bdf494
 class Run:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/runs.ipynb #bac07c81
+# %% ../nbs/lib/runs.ipynb #d49735d1
 import os
 import time
 from itertools import chain
@@ -14,9 +14,9 @@ from typing import Any
 
 from diffusion_kit.config import about, automatic
 from diffusion_kit.errors import UserError, plural
-from diffusion_kit.files import RUN_MARKER, digest
 from diffusion_kit.run import Run
 from diffusion_kit.store.folder import RunFolder
+from diffusion_kit.utils.files import RUN_MARKER, digest
 
 # %% ../nbs/lib/runs.ipynb #0d0c0043
 def _learning_facts(run: Run) -> dict[str, Any]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['StepResult', 'Step']
 
-# %% ../nbs/lib/step.ipynb #d7dcd93b
+# %% ../nbs/lib/step.ipynb #8888e799
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -17,15 +17,43 @@ from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.scheduler import AcceleratedScheduler
 from torch import Tensor, nn
 
+from diffusion_kit.backends.plain import LossFn, Passes, PlainBackend
+from diffusion_kit.backends.replay import Replay
+from diffusion_kit.backends.samples import COLUMNS_ADVICE, cut, looks_like_columns, own_share, sample_count
+from diffusion_kit.backends.zero import ZeroBackend
 from diffusion_kit.errors import UserError, validated, warn
-from diffusion_kit.functions import outer_values
-from diffusion_kit.update.passes import LossFn, Passes, cut
-from diffusion_kit.update.plain import PlainBackend
-from diffusion_kit.update.replay import Replay
-from diffusion_kit.update.samples import COLUMNS_ADVICE, looks_like_columns, sample_count
-from diffusion_kit.update.scaling import LossScale
-from diffusion_kit.update.sharing import own_share
-from diffusion_kit.update.zero import ZeroBackend
+from diffusion_kit.utils.functions import outer_values
+
+# %% ../nbs/lib/step.ipynb #459f7a5e
+LOWEST_SCALE = 2.0**-10  # a gradient that still overflows here was never finite
+
+
+class LossScale:
+    "The scale during one update. Nothing is written back unless it is kept."
+
+    def __init__(self, scaler: torch.amp.GradScaler) -> None:
+        self.scaler = scaler
+        self.state = scaler.state_dict()  # empty if the scaler is off
+        self.value: float = self.state.get("scale", 1.0)
+        self.overflows = 0
+
+    def lower(self) -> bool:
+        "After an overflow. False if a lower scale cannot help."
+        if not self.state or self.value * self.state["backoff_factor"] <= LOWEST_SCALE:
+            return False
+        self.value *= self.state["backoff_factor"]
+        self.overflows += 1
+        return True
+
+    def keep(self) -> None:
+        "After the update. A long enough stretch with no overflow raises the scale."
+        if not self.state:
+            return
+        stretch = 1 if self.overflows else self.state["_growth_tracker"] + 1
+        if stretch == self.state["growth_interval"]:
+            self.value *= self.state["growth_factor"]
+            stretch = 0
+        self.scaler.load_state_dict(self.state | {"scale": self.value, "_growth_tracker": stretch})
 
 # %% ../nbs/lib/step.ipynb #417707fa
 @dataclass(frozen=True)

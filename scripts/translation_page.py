@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from diffusion_kit.translation import ADVICE, SAME
+from diffusion_kit.importers.names import ADVICE, SAME
 
 print(
     """\

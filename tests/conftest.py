@@ -86,7 +86,7 @@ def sd3_with_t5(tmp_path_factory):
 @pytest.fixture
 def loads(monkeypatch):
     "The components whose weights have been loaded, in order."
-    from diffusion_kit.families.streaming import StreamedT5
+    from diffusion_kit.families.parts.streaming import StreamedT5
     from diffusion_kit.loading.source import ModelSource
 
     names, load = [], ModelSource.load_model

@@ -15,10 +15,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from diffusion_kit.engines import hardware
-from diffusion_kit.planning import placement
+from diffusion_kit.backends import replay
+from diffusion_kit.planning import hardware, placement
 from diffusion_kit.practice import selftest
-from diffusion_kit.update import replay
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda:0")
 WAIT_WARNING = "called a synchronizing CUDA operation"

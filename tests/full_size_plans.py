@@ -13,10 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from diffusion_kit import Config
-from diffusion_kit.engines.hardware import describe_device
 from diffusion_kit.families.zimage import USUAL_TOKENS, UnpaddedQwen
+from diffusion_kit.planning.hardware import describe_device
+from diffusion_kit.planning.plan import make_plan
 from diffusion_kit.runtime.components import Components
-from diffusion_kit.training.plan import make_plan
 
 GB = 2**30
 DEVICES = {

@@ -17,12 +17,11 @@ from safetensors.torch import load_file, save, save_file
 
 from diffusion_kit import Callback, Config, practice_path, train
 from diffusion_kit.families.base import SampleRequest
+from diffusion_kit.planning.plan import make_plan
 from diffusion_kit.runtime.components import Components
 from diffusion_kit.runtime.encodings import Encodings
 from diffusion_kit.runtime.sampling import sample
-from diffusion_kit.training.batches import losses, make_batch
-from diffusion_kit.training.examples import Examples
-from diffusion_kit.training.plan import make_plan
+from diffusion_kit.training.batches import Examples, losses, make_batch
 
 METHODS = ["textual_inversion", "dreambooth", "lora"]
 CLI = [str(Path(sys.executable).with_name("diffusion-kit"))]
@@ -251,7 +250,7 @@ def group_environment():
 
 def on_two_processes(script, *arguments):
     "Runs a script of this folder as a user's torchrun would, on loopback. Returns what it printed."
-    start = "import sys, diffusion_kit.training.supervisor as s; exit(len(s.torchrun(2, sys.argv[1:], 'logs')))"
+    start = "import sys, diffusion_kit.launching.supervisor as s; exit(len(s.torchrun(2, sys.argv[1:], 'logs')))"
     command = [sys.executable, "-c", start, sys.executable, ROOT / "tests" / script, *arguments]
     done = subprocess.run(command, env=group_environment(), capture_output=True, text=True, timeout=1200)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-9000:]

@@ -20,8 +20,8 @@ from sentencepiece import SentencePieceTrainer
 from diffusion_kit import UserError, practice_path
 from diffusion_kit.data.clips import unrolled
 from diffusion_kit.data.prepared import prepare
-from diffusion_kit.randomness import generator
-from diffusion_kit.training.plan import make_plan
+from diffusion_kit.planning.plan import make_plan
+from diffusion_kit.utils.randomness import generator
 
 PROMPT = "a photo of sks heart"
 

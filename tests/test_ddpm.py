@@ -11,9 +11,9 @@ from helpers import Loaded, assert_identical, cli, dataset, go, quick, stock
 from safetensors.torch import load_file
 
 from diffusion_kit import Config, UserError, practice_path
-from diffusion_kit.randomness import generator
-from diffusion_kit.training.plan import make_plan
+from diffusion_kit.planning.plan import make_plan
 from diffusion_kit.ui.form import Form
+from diffusion_kit.utils.randomness import generator
 
 MODEL = "untrained-ddpm"
 

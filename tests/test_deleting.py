@@ -9,9 +9,9 @@ from helpers import ROOT, dataset, go, quick, snapshot
 from test_widgets import START, click, html
 
 from diffusion_kit import UserError
-from diffusion_kit.files import remove_folder, write_folder
 from diffusion_kit.ui.form import Form
 from diffusion_kit.ui.gallery import Gallery
+from diffusion_kit.utils.files import remove_folder, write_folder
 
 
 def test_one_function_does_every_recursive_delete():

@@ -18,9 +18,9 @@ from diffusion_kit import practice_path
 from diffusion_kit.data.clips import save_clip
 from diffusion_kit.data.images import to_tensor
 from diffusion_kit.data.prepared import prepared_tensors
+from diffusion_kit.planning.plan import make_plan
 from diffusion_kit.practice.shapes import COLOURS, SUBJECT
 from diffusion_kit.training import batches
-from diffusion_kit.training.plan import make_plan
 
 pytestmark = pytest.mark.slow
 LORA = {"method": "lora", "targets": ["all-linear"], "rank": 32, "lr": 3e-3}

@@ -9,7 +9,7 @@ from helpers import ROOT, dataset, go, picture, quick
 
 from diffusion_kit import check
 from diffusion_kit.captioner import tidy_caption
-from diffusion_kit.training.plan import make_plan
+from diffusion_kit.planning.plan import make_plan
 
 
 def save_pictures(folder, names):

@@ -5,10 +5,10 @@ from checks import check_export_is_the_trained_model, check_max_norm, check_spli
 from helpers import full, quick
 from torch.nn.utils import clip_grad_norm_
 
+from diffusion_kit.backends.plain import PlainBackend
 from diffusion_kit.lora import apply_max_norm
 from diffusion_kit.methods.lora import Lora
 from diffusion_kit.training.learner import Learner
-from diffusion_kit.update.plain import PlainBackend
 
 
 def on_each_micro_batch(monkeypatch, fault):

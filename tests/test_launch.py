@@ -160,7 +160,7 @@ def test_ending_the_command_saves_and_stops_every_rank(number, code):
 
 
 def test_what_cannot_work_is_refused_before_anything_starts(monkeypatch, loads):
-    from diffusion_kit.engines import deepspeed as zero
+    from diffusion_kit.backends import deepspeed as zero
 
     with pytest.raises(UserError, match="cannot follow a run"):
         go(quick(processes=2), print)
@@ -178,7 +178,7 @@ def test_what_cannot_work_is_refused_before_anything_starts(monkeypatch, loads):
 
 
 def test_more_processes_than_gpus_are_refused():
-    from diffusion_kit.engines.group import require_devices
+    from diffusion_kit.backends.group import require_devices
 
     require_devices(None, 8, gpus=0)
     require_devices("cpu", 8, gpus=1)

@@ -13,15 +13,15 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from diffusion_kit import Callback
+from diffusion_kit.backends.optimizers import AdamW
+from diffusion_kit.backends.plain import PlainBackend
 from diffusion_kit.ema import EMA
-from diffusion_kit.engines.optimizers import AdamW
 from diffusion_kit.lora import MaxNorm, add_lora
 from diffusion_kit.methods.registry import make_method
 from diffusion_kit.runtime.components import Components
-from diffusion_kit.settings import Origin, Settings
+from diffusion_kit.settings.resolved import Origin, Settings
 from diffusion_kit.step import Step
 from diffusion_kit.training.batches import losses
-from diffusion_kit.update.plain import PlainBackend
 
 
 class Operations(TorchDispatchMode):

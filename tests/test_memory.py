@@ -41,7 +41,7 @@ from diffusion_kit.methods.registry import make_method
 from diffusion_kit.planning.memory import RUNTIME_BYTES, Footprint
 from diffusion_kit.planning.placement import place
 from diffusion_kit.runtime import safe_fp16, sampling
-from diffusion_kit.settings import Origin, Settings
+from diffusion_kit.settings.resolved import Origin, Settings
 from diffusion_kit.training.batches import losses
 
 

@@ -28,8 +28,8 @@ from safetensors.torch import load_file
 
 from diffusion_kit import Callback, Config, Run, UserError, practice_path
 from diffusion_kit.families.base import Family
-from diffusion_kit.randomness import generator
-from diffusion_kit.training.plan import make_plan
+from diffusion_kit.planning.plan import make_plan
+from diffusion_kit.utils.randomness import generator
 
 
 @pytest.mark.parametrize(

@@ -22,9 +22,9 @@ from diffusion_kit.families.zimage import TURBO_ADAPTER, ZImage
 from diffusion_kit.methods.lora_files import _layers_by_spelling, read_lora
 from diffusion_kit.planning.memory import Footprint
 from diffusion_kit.planning.placement import fits
-from diffusion_kit.randomness import generator
-from diffusion_kit.training.plan import make_plan
+from diffusion_kit.planning.plan import make_plan
 from diffusion_kit.training.preparing import encode_texts
+from diffusion_kit.utils.randomness import generator
 
 MODELS = KLEIN, ZIMAGE = "untrained-flux2", "untrained-zimage"
 PROMPTS = ["a heart", "a photo of sks heart on a beach"]

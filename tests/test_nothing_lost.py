@@ -16,10 +16,11 @@ from helpers import dataset, distance, go, quick, saved, stop_at, without_time
 from PIL import Image
 from safetensors.torch import load_file
 
-from diffusion_kit import Run, UserError, files
+from diffusion_kit import Run, UserError
 from diffusion_kit.data import cache
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.store.status import Status
+from diffusion_kit.utils import files
 
 MINE = {
     "export/notes.txt": b"my own notes",

@@ -21,12 +21,12 @@ from safetensors.torch import load_file
 from diffusion_kit import Config, Run, UserError, check
 from diffusion_kit.cli import main
 from diffusion_kit.config import PATHS
-from diffusion_kit.data import sampling
+from diffusion_kit.data import pool as sampling
 from diffusion_kit.data.cache_size import cache_contents
-from diffusion_kit.data.sampling import Order
+from diffusion_kit.data.pool import Order
+from diffusion_kit.importers.names import SAME
+from diffusion_kit.planning.plan import make_plan
 from diffusion_kit.training.batches import losses, make_batch
-from diffusion_kit.training.plan import make_plan
-from diffusion_kit.translation import SAME
 
 
 def laid_out(*names):

@@ -9,10 +9,12 @@ import psutil
 import pytest
 from helpers import assert_identical, full, go, quick, stop_at
 
-from diffusion_kit import Run, UserError, files
-from diffusion_kit.store import checkpoint_writer, checkpoints
+from diffusion_kit import Run, UserError
+from diffusion_kit.backends.plain import PlainBackend
+from diffusion_kit.store import checkpoints
+from diffusion_kit.store import checkpoints as checkpoint_writer
 from diffusion_kit.training import batches
-from diffusion_kit.update.plain import PlainBackend
+from diffusion_kit.utils import files
 
 
 @pytest.fixture
@@ -36,7 +38,7 @@ def kept(config):
 def test_no_copy_is_made_beyond_a_containers_limit(gate, monkeypatch):
     Path("unlimited").write_text("max\n")
     Path("limited").write_text("1000000\n")
-    monkeypatch.setattr("diffusion_kit.ram.CONTAINER_LIMITS", ["unlimited", "absent", "limited"])
+    monkeypatch.setattr("diffusion_kit.utils.machine.CONTAINER_LIMITS", ["unlimited", "absent", "limited"])
     with pytest.raises(UserError, match="the CPU has 977 KB"):
         go(quick())
     Path("limited").write_text(f"{psutil.Process().memory_info().rss // 2}\n")

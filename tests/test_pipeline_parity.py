@@ -19,8 +19,8 @@ from torch.utils._pytree import tree_leaves
 from diffusion_kit import UserError, practice_path
 from diffusion_kit.ema import EMA
 from diffusion_kit.objectives import Diffusion, FlowMatching
-from diffusion_kit.randomness import generator
 from diffusion_kit.training.batches import losses
+from diffusion_kit.utils.randomness import generator
 
 PROMPT = "a photo of sks heart on a red background"
 

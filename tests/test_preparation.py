@@ -15,8 +15,9 @@ from safetensors.torch import load, load_file, save_file
 from diffusion_kit import UserError, practice_path
 from diffusion_kit.data import cache
 from diffusion_kit.data.captions import Variants
-from diffusion_kit.data.sampling import Order, bucket_sizes
-from diffusion_kit.training.plan import make_plan
+from diffusion_kit.data.pool import Order
+from diffusion_kit.data.prepared import bucket_sizes
+from diffusion_kit.planning.plan import make_plan
 
 
 @given(

@@ -11,7 +11,7 @@ from torch import nn
 
 from diffusion_kit import UserError, train
 from diffusion_kit.data.dataset import ImageDataset
-from diffusion_kit.training.plan import make_plan
+from diffusion_kit.planning.plan import make_plan
 
 
 def squared(p, target, t):

@@ -138,7 +138,7 @@ def test_safe_fp16_from_the_start_and_after_an_overflow(engine):
 
 
 def raise_the_loss_scale(run):
-    from diffusion_kit.files import digest
+    from diffusion_kit.utils.files import digest
 
     [path] = run.path.glob("checkpoints/*/checkpoint.json")
     manifest = json.loads(path.read_text())

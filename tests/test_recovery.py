@@ -27,8 +27,9 @@ from helpers import (
     stop_at,
 )
 
-from diffusion_kit import Run, UserError, files
+from diffusion_kit import Run, UserError
 from diffusion_kit.store import checkpoints
+from diffusion_kit.utils import files
 
 
 @pytest.fixture(scope="module")

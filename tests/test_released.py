@@ -10,10 +10,10 @@ from release import NAMED, RELEASED, REREAD, STOPPED, job, lay_out_inputs, lay_o
 from safetensors.torch import load_file
 
 from diffusion_kit import Config, Run, UserError
-from diffusion_kit.data.sampling import Order
-from diffusion_kit.randomness import chooser, generator
-from diffusion_kit.training.plan import make_plan
+from diffusion_kit.data.pool import Order
+from diffusion_kit.planning.plan import make_plan
 from diffusion_kit.ui.form import Form
+from diffusion_kit.utils.randomness import chooser, generator
 
 PINS = json.loads((RELEASED / "pins.json").read_text())
 

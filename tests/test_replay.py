@@ -10,12 +10,11 @@ from helpers import CASES, METHODS, assert_identical, dataset, denoiser, full, g
 from torch import nn
 
 from diffusion_kit import Run, train
+from diffusion_kit.backends import replay
 from diffusion_kit.families.base import Family
 from diffusion_kit.families.sd3 import StableDiffusion3
-from diffusion_kit.step import Step
+from diffusion_kit.step import LossScale, Step
 from diffusion_kit.training.learner import Learner
-from diffusion_kit.update import replay
-from diffusion_kit.update.scaling import LossScale
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

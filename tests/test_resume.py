@@ -25,8 +25,8 @@ from helpers import (
 )
 
 from diffusion_kit import Callback, Config, Run, UserError, practice_path
-from diffusion_kit.engines.hardware import Hardware
-from diffusion_kit.training import plan
+from diffusion_kit.planning import plan
+from diffusion_kit.planning.hardware import Hardware
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -14,9 +14,9 @@ from PIL import Image
 from diffusion_kit import Callback
 from diffusion_kit.planning.memory import Footprint
 from diffusion_kit.planning.placement import fits
+from diffusion_kit.planning.plan import make_plan
 from diffusion_kit.runtime.safe_fp16 import FP16_MAX, OverflowWatch
 from diffusion_kit.training.batches import losses, predict
-from diffusion_kit.training.plan import make_plan
 
 
 def recorded(run):

@@ -9,10 +9,10 @@ from helpers import ROOT, assert_identical, dataset, go, picture, quick, stop_at
 
 from diffusion_kit import Config, Run, UserError
 from diffusion_kit.cli import main
-from diffusion_kit.engines.hardware import describe_device
+from diffusion_kit.planning.hardware import describe_device
 from diffusion_kit.planning.memory import RUNTIME_BYTES
 from diffusion_kit.planning.placement import USABLE
-from diffusion_kit.training.plan import make_plan
+from diffusion_kit.planning.plan import make_plan
 
 
 @pytest.mark.parametrize(("alpha", "expected"), [(None, 64), (16, 16)])

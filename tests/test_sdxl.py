@@ -19,7 +19,7 @@ from helpers import (
 )
 
 from diffusion_kit import practice_path
-from diffusion_kit.randomness import generator
+from diffusion_kit.utils.randomness import generator
 
 PROMPT = "a photo of sks heart"
 

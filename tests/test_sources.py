@@ -10,7 +10,7 @@ from helpers import assert_identical, dataset, go, picture, quick
 from PIL import Image
 
 from diffusion_kit import UserError, check
-from diffusion_kit.data import tree
+from diffusion_kit.data.reading import tree
 
 
 def make(*names, root="data"):

@@ -11,9 +11,9 @@ from peft import LoraConfig
 from PIL import Image
 
 from diffusion_kit import Config
-from diffusion_kit.randomness import generator
-from diffusion_kit.training.examples import Examples
-from diffusion_kit.training.plan import make_plan
+from diffusion_kit.planning.plan import make_plan
+from diffusion_kit.training.batches import Examples
+from diffusion_kit.utils.randomness import generator
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from diffusion_kit import Config, UserError, train
 from diffusion_kit.config import chosen
-from diffusion_kit.training.plan import make_plan
+from diffusion_kit.planning.plan import make_plan
 
 
 def test_a_default_that_was_given_is_a_choice_in_python_and_in_a_file():

@@ -18,19 +18,30 @@ TREES = {
     for path in sorted(PACKAGE.rglob("[!_]*.py"))
 }
 LAYERS = [
-    {"errors", "files", "functions", "text", "toml_file", "randomness", "ram", "translation"},
+    {"errors", "files", "functions", "utils", "importers.names"},
     {"practice.presets", "practice.shapes"},
-    {"data", "step", "update", "ema", "lora", "objectives"},
-    {"config", "settings", "kohya"},  # above the reusable parts, which must not know them
+    {
+        "data",
+        "step",
+        "backends.flat",
+        "backends.plain",
+        "backends.replay",
+        "backends.samples",
+        "backends.zero",
+        "ema",
+        "lora",
+        "objectives",
+    },
+    {"config", "settings", "importers.kohya"},  # above the reusable parts, which must not know them
     {"loading"},
     {"store"},
     {"families"},
     {"runtime"},
     {"methods"},
-    {"engines"},
+    {"backends.group", "backends.optimizers", "backends.setup", "backends.deepspeed", "planning.hardware"},
     {"planning"},
     {"run", "export"},
-    {"training", "captioner", "runs"},
+    {"training", "launching", "planning.plan", "captioner", "runs"},
     {"__init__"},
     {"ui", "cli", "commands", "practice.demo", "practice.selftest"},
 ]

@@ -13,10 +13,10 @@ from PIL import Image
 from safetensors import safe_open
 
 from diffusion_kit import UserError, check
+from diffusion_kit.data.captions import find_trigger, with_trigger
 from diffusion_kit.data.items import Item
-from diffusion_kit.data.trigger import find_trigger, with_trigger
-from diffusion_kit.randomness import generator
-from diffusion_kit.training.plan import make_plan
+from diffusion_kit.planning.plan import make_plan
+from diffusion_kit.utils.randomness import generator
 
 
 def folder_of(name, files):

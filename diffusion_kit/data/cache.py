@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/cache.ipynb #6ed3624f
+# %% ../../nbs/lib/data/cache.ipynb #a78e0d9b
 import hashlib
 import os
 from collections import OrderedDict
@@ -20,7 +20,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from diffusion_kit.errors import UserError
-from diffusion_kit.files import digest, with_retries, write_file
+from diffusion_kit.utils.files import digest, with_retries, write_file
 
 # %% ../../nbs/lib/data/cache.ipynb #c2f03bb8
 Tensors = dict[str, Tensor]

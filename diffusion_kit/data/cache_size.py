@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/cache_size.ipynb #c5e08590
+# %% ../../nbs/lib/data/cache_size.ipynb #3ad1f8c9
 import math
 import os
 import uuid
@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from diffusion_kit.files import is_living, process_tag, remove_folder
+from diffusion_kit.utils.files import is_living, process_tag, remove_folder
 
 # %% ../../nbs/lib/data/cache_size.ipynb #063c28fa
 HEX = "[0-9a-f]"  # only names that we make count: `cache_dir` may hold the user's own files too

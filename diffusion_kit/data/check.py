@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['check']
 
-# %% ../../nbs/lib/data/check.ipynb #38f12757
+# %% ../../nbs/lib/data/check.ipynb #032a44c6
 import hashlib
 import os
 import posixpath
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -19,17 +20,43 @@ from PIL import Image
 from pydantic import PositiveInt
 from tqdm.auto import tqdm
 
+from diffusion_kit.data.captions import trigger_problems, with_trigger
 from diffusion_kit.data.clips import Timing, is_clip, survey
-from diffusion_kit.data.duplicates import THUMBNAIL, Duplicates
 from diffusion_kit.data.images import FORMAT_NAMES, Size, decode
 from diffusion_kit.data.items import Item, Problem, Report
-from diffusion_kit.data.pairs import pair_up
-from diffusion_kit.data.sampling import buckets_for, nearest_bucket
-from diffusion_kit.data.sources import Search, Source, find_items
-from diffusion_kit.data.trigger import trigger_problems, with_trigger
+from diffusion_kit.data.prepared import buckets_for, nearest_bucket
+from diffusion_kit.data.reading.pairs import pair_up
+from diffusion_kit.data.reading.sources import Search, Source, find_items
 from diffusion_kit.errors import UserError, validated
-from diffusion_kit.files import file_digest
-from diffusion_kit.text import CaptionLines, typed_path
+from diffusion_kit.utils.files import file_digest
+from diffusion_kit.utils.text import CaptionLines, typed_path
+
+# %% ../../nbs/lib/data/check.ipynb #d1c7c884
+THUMBNAIL = 6, 6
+
+
+class Duplicates:
+    def __init__(self) -> None:
+        self.by_digest: dict[str, Item] = {}
+        self.by_colour: dict[tuple[int, ...], tuple[list[Item], bytearray]] = {}
+
+    def original_of(self, item: Item, thumbnail: bytes) -> Item | None:
+        if (first := self.by_digest.setdefault(item.digest, item)) is not item:
+            return first if first.path != item.path else None  # a folder is listed twice to repeat it
+        pixels = np.frombuffer(thumbnail, np.uint8).astype(np.int16)
+        colour = pixels.reshape(-1, 3).mean(0).tolist()
+        for cell in product(*({int(mean - 1) // 8, int(mean + 1) // 8} for mean in colour)):
+            others, thumbnails = self.by_colour.get(cell, ([], b""))
+            # Only the latest, so that thousands of similar pictures still take linear time.
+            latest = np.frombuffer(thumbnails[-256 * len(pixels) :], np.uint8).reshape(-1, len(pixels))
+            for index in np.flatnonzero(abs(latest - pixels).max(1) <= 3):
+                other = others[index - len(latest)]
+                if abs(item.width / item.height * other.height / other.width - 1) < 0.02:
+                    return other
+        others, stored = self.by_colour.setdefault(tuple(int(mean) // 8 for mean in colour), ([], bytearray()))
+        others.append(item)
+        stored += thumbnail
+        return None
 
 # %% ../../nbs/lib/data/check.ipynb #41373025
 def _check_mask(item: Item, alpha: Image.Image | None) -> Problem | None:

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/choices.ipynb #fac48725
+# %% ../../nbs/lib/data/choices.ipynb #c6cca7d5
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 
-from diffusion_kit.text import CaptionLines
+from diffusion_kit.utils.text import CaptionLines
 
 # %% ../../nbs/lib/data/choices.ipynb #a9c14875
 FILLER = {"a", "an", "the", "of", "on", "in", "at", "with", "and", "is", "photo", "picture", "image"}

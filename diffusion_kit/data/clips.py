@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/clips.ipynb #b39308ad
+# %% ../../nbs/lib/data/clips.ipynb #8b69cc15
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from diffusion_kit.data.images import Picture, png_bytes
 from diffusion_kit.errors import UserError
-from diffusion_kit.files import write_file
+from diffusion_kit.utils.files import write_file
 
 # %% ../../nbs/lib/data/clips.ipynb #32ddb53a
 CLIP_SUFFIXES = (".mp4", ".m4v", ".mov", ".webm", ".mkv", ".gif")

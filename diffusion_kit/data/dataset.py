@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ImageDataset']
 
-# %% ../../nbs/lib/data/dataset.ipynb #6dfd7c38
+# %% ../../nbs/lib/data/dataset.ipynb #7d11ff9f
 import hashlib
 import itertools
 import math
@@ -25,20 +25,25 @@ from torch.utils.data import Dataset, Sampler
 
 from diffusion_kit.data.cache import Cache
 from diffusion_kit.data.cache_size import mark_in_use
-from diffusion_kit.data.captions import Variants
+from diffusion_kit.data.captions import (
+    UNUSED_PROMPT,
+    Variants,
+    captions_of,
+    find_trigger,
+    trigger_problems,
+    uses_prompt,
+)
 from diffusion_kit.data.check import advice, cannot_train, require_usable
 from diffusion_kit.data.clips import Timing
 from diffusion_kit.data.images import Size
 from diffusion_kit.data.items import Report, problem_notes
 from diffusion_kit.data.pool import Pool, Sample
-from diffusion_kit.data.prepared import Shape, prepared_tensors
-from diffusion_kit.data.sampling import buckets_for
-from diffusion_kit.data.sources import Search, Source, find_items
-from diffusion_kit.data.trigger import UNUSED_PROMPT, captions_of, find_trigger, trigger_problems, uses_prompt
+from diffusion_kit.data.prepared import Shape, buckets_for, prepared_tensors
+from diffusion_kit.data.reading.sources import Search, Source, find_items
 from diffusion_kit.errors import UserError, validated, warn
-from diffusion_kit.files import cache_home
-from diffusion_kit.randomness import chooser, generator, seeded
-from diffusion_kit.text import CaptionLines
+from diffusion_kit.utils.files import cache_home
+from diffusion_kit.utils.randomness import chooser, generator, seeded
+from diffusion_kit.utils.text import CaptionLines
 
 # %% ../../nbs/lib/data/dataset.ipynb #d7ee998c
 class _Index(int):

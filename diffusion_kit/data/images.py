@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['load_image', 'to_image']
 
-# %% ../../nbs/lib/data/images.ipynb #5aee2e15
+# %% ../../nbs/lib/data/images.ipynb #16de32c2
 import io
 import os
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from diffusion_kit.errors import UserError
-from diffusion_kit.files import write_file
+from diffusion_kit.utils.files import write_file
 
 # %% ../../nbs/lib/data/images.ipynb #bd126a0a
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Item', 'Problem', 'Report']
 
-# %% ../../nbs/lib/data/items.ipynb #eac6d795
+# %% ../../nbs/lib/data/items.ipynb #42b2d0f6
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from diffusion_kit.data.images import Picture
 from diffusion_kit.errors import UserError, plural
-from diffusion_kit.text import one_line
+from diffusion_kit.utils.text import one_line
 
 # %% ../../nbs/lib/data/items.ipynb #a74dcd78
 MAX_CAPTION_BYTES = 64 * 1024

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/prepared.ipynb #efd23473
+# %% ../../nbs/lib/data/prepared.ipynb #f2f188d6
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,12 +16,36 @@ from PIL import Image
 from diffusion_kit.data.clips import animated, is_clip, read_clip
 from diffusion_kit.data.images import Size, decode, fit, to_tensor
 from diffusion_kit.data.items import Item
-from diffusion_kit.data.sampling import nearest_bucket
 from diffusion_kit.errors import UserError
-from diffusion_kit.files import file_digest
+from diffusion_kit.utils.files import file_digest
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+# %% ../../nbs/lib/data/prepared.ipynb #6704188d
+WIDEST = 3.0  # a panorama beyond this ratio is cropped to it
+
+
+def bucket_sizes(resolution: Size, step: int) -> list[Size]:
+    "Sides are multiples of `step`."
+    area = resolution[0] * resolution[1]
+    sizes = {resolution}
+    for short in range(step, math.isqrt(area) + 1, step):
+        long = area // short // step * step
+        if long <= WIDEST * short:
+            sizes |= {(long, short), (short, long)}
+    return sorted(sizes)
+
+
+def buckets_for(resolution: Size, multiple: int) -> list[Size]:
+    "About an eighth of a side apart: 64 pixels for the real models."
+    return bucket_sizes(resolution, multiple * math.ceil(min(64, min(resolution) / 8) / multiple))
+
+
+def nearest_bucket(item: Item, sizes: Sequence[Size]) -> Size:
+    return min(
+        sizes, key=lambda size: (abs(math.log(size[0] / size[1] * item.height / item.width)), -size[0] * size[1])
+    )
 
 # %% ../../nbs/lib/data/prepared.ipynb #88af3760
 Shape = tuple[int, ...]

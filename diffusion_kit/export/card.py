@@ -5,18 +5,53 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/card.ipynb #b6977a89
+# %% ../../nbs/lib/export/card.ipynb #7cddeeae
 import json
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
-from diffusion_kit.export.headers import shared_name, shared_settings
-from diffusion_kit.export.loading_lines import load_code
+import torch
+from safetensors.torch import load
+
+from diffusion_kit.export.loading_lines import load_code, shared_name
+from diffusion_kit.loading.writing import write_tensors
 from diffusion_kit.methods.base import Method
+from diffusion_kit.settings.resolved import Settings, learning_settings
 from diffusion_kit.store.identity import Identity
 from diffusion_kit.store.previews import PreviewFolder
+
+# %% ../../nbs/lib/export/card.ipynb #5e013d8b
+def shared_settings(settings: Settings, step: int, uses_prompt: bool = True) -> dict[str, Any]:
+    "Those that make this export again. Under a constant rate, it does not matter how long the run went on."
+    shared = {name: value for name, value in learning_settings(settings).items() if name != "prompt" or uses_prompt}
+    return {"steps": step if settings.lr_schedule == "constant" else settings.steps} | shared
+
+# %% ../../nbs/lib/export/card.ipynb #50669f8c
+def run_header(method: Method, identity: Identity, step: int) -> dict[str, object]:
+    settings = method.settings
+    return {
+        "format": "pt",
+        "modelspec.sai_model_spec": "1.0.0",
+        "modelspec.implementation": "diffusers",
+        "modelspec.title": identity.trigger or settings.method,
+        "modelspec.trigger_phrase": identity.trigger,
+        "modelspec.resolution": "x".join(map(str, settings.size)),
+        "ss_base_model_version": method.family.architecture[1],
+        "ss_sd_model_name": shared_name(settings.model),
+        "ss_steps": step,
+        "ss_tag_frequency": json.dumps({"data": identity.tags}, sort_keys=True),
+        "diffusion_kit.settings.resolved": json.dumps(
+            {"method": settings.method} | shared_settings(settings, step, identity.uses_prompt), sort_keys=True
+        ),
+    }
+
+
+def stamp(path: Path, header: Mapping[str, object]) -> None:
+    tensors = sorted(load(path.read_bytes()).items())
+    write_tensors(path, tensors, tensors, torch.float32, header)
 
 # %% ../../nbs/lib/export/card.ipynb #ff3fe735
 def _text(value: object) -> str:

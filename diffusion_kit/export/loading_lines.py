@@ -5,12 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/loading_lines.ipynb #8ccf9906
+# %% ../../nbs/lib/export/loading_lines.ipynb #92da2b06
 from pathlib import Path, PurePosixPath
 
 from diffusion_kit.data.cache_size import amount
-from diffusion_kit.data.trigger import fill_placeholder
-from diffusion_kit.export.headers import shared_name
+from diffusion_kit.data.captions import fill_placeholder
 from diffusion_kit.families.base import Family
 from diffusion_kit.loading.single_file import SingleFile
 from diffusion_kit.loading.weights import numbers_in
@@ -41,7 +40,7 @@ def _from_single_file(
         lines.append(f"    **{file.schedule})")
     return "import diffusers, transformers", lines
 
-# %% ../../nbs/lib/export/loading_lines.ipynb #74192664
+# %% ../../nbs/lib/export/loading_lines.ipynb #f65eed40
 FREE_COLAB_RAM = 10 * 2**30  # of its 12 GB, what Python and the libraries leave
 DTYPE_LINES = [
     'is_newer = tuple(map(int, diffusers.__version__.split(".")[:2])) >= (0, 43)',
@@ -72,6 +71,10 @@ def _memory_remark(family: Family) -> list[str]:
         f"# These lines hold the whole pipeline in RAM, about {amount(size)}, which a free Colab does not have.",
         "# There, use diffusion_kit's `Run(folder).sample(prompt)`, which loads one part at a time.",
     ]
+
+
+def shared_name(model: str) -> str:
+    return Path(model).name if Path(model).is_absolute() else model
 
 
 def load_code(method: Method, folder: str, identity: Identity, shared: bool = False) -> str:

@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/sampler.ipynb #29593043
+# %% ../../nbs/lib/export/sampler.ipynb #5ff4bbe7
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
 from PIL import Image
 
-from diffusion_kit.engines.hardware import find_hardware
 from diffusion_kit.families.base import SampleRequest
 from diffusion_kit.methods.base import Method
+from diffusion_kit.planning.hardware import find_hardware
 from diffusion_kit.runtime.components import Components
 from diffusion_kit.runtime.encodings import Encodings
 from diffusion_kit.runtime.sampling import sample

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/writer.ipynb #56486ab5
+# %% ../../nbs/lib/export/writer.ipynb #504cca6a
 import shutil
 import zipfile
 from contextlib import suppress
@@ -14,9 +14,7 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 from diffusion_kit.errors import UserError, a_few, warn
-from diffusion_kit.export.card import write_card
-from diffusion_kit.export.headers import run_header, stamp
-from diffusion_kit.files import replacing, sweep, with_retries, write_folder
+from diffusion_kit.export.card import run_header, stamp, write_card
 from diffusion_kit.loading.single_file import open_source
 from diffusion_kit.loading.weights import open_safetensors
 from diffusion_kit.lora import LORA_FILE
@@ -37,6 +35,7 @@ from diffusion_kit.store.exports import (
 )
 from diffusion_kit.store.folder import RunFolder, by_step, step_name
 from diffusion_kit.store.previews import previews_of
+from diffusion_kit.utils.files import replacing, sweep, with_retries, write_folder
 
 # %% ../../nbs/lib/export/writer.ipynb #fae51378
 def write_export(

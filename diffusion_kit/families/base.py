@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/base.ipynb #c9c0d698
+# %% ../../nbs/lib/families/base.ipynb #3c5b8f92
 import inspect
 import math
 from abc import ABC, abstractmethod
@@ -23,8 +23,7 @@ from diffusion_kit.data.cache import Tensors
 from diffusion_kit.data.clips import Timing
 from diffusion_kit.data.images import Size
 from diffusion_kit.data.items import Item
-from diffusion_kit.data.prepared import Shape
-from diffusion_kit.data.sampling import buckets_for
+from diffusion_kit.data.prepared import Shape, buckets_for
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.blocks import Block
 from diffusion_kit.families.codecs import Codec, ImageVae
@@ -32,8 +31,8 @@ from diffusion_kit.families.text_encoders import Clip, TextEncoder
 from diffusion_kit.loading.quiet import quiet
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.objectives import Objective
-from diffusion_kit.randomness import generator
-from diffusion_kit.settings import Settings
+from diffusion_kit.settings.resolved import Settings
+from diffusion_kit.utils.randomness import generator
 
 # %% ../../nbs/lib/families/base.ipynb #603d0362
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/cogvideox.ipynb #9e22b25c
+# %% ../../nbs/lib/families/cogvideox.ipynb #2c7dd052
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -24,7 +24,7 @@ from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import ATTENTION, OFFLOADING_LINES, Family
 from diffusion_kit.families.blocks import Block
 from diffusion_kit.families.codecs import Codec, ImageVae
-from diffusion_kit.families.streaming import T5
+from diffusion_kit.families.parts.streaming import T5
 from diffusion_kit.families.text_encoders import TextEncoder
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.objectives import Diffusion

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/ddpm.ipynb #550eb0dc
+# %% ../../nbs/lib/families/ddpm.ipynb #2263ed83
 import math
 from collections.abc import Callable
 from typing import Any
@@ -25,7 +25,7 @@ from diffusion_kit.families.text_encoders import TextEncoder
 from diffusion_kit.loading.quiet import quiet
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.objectives import Diffusion
-from diffusion_kit.randomness import generator
+from diffusion_kit.utils.randomness import generator
 
 # %% ../../nbs/lib/families/ddpm.ipynb #31ed3d8f
 class Pixels(Codec):

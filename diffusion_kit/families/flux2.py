@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/flux2.ipynb #8ce131c4
+# %% ../../nbs/lib/families/flux2.ipynb #3a9802c4
 import math
 import re
 from collections.abc import Sequence
@@ -24,8 +24,8 @@ from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import OFFLOADING_LINES, Family
 from diffusion_kit.families.blocks import Block
 from diffusion_kit.families.codecs import Codec, ImageVae
-from diffusion_kit.families.flow import FLOW_DEFAULTS, shifted_by_size
-from diffusion_kit.families.qwen import Qwen
+from diffusion_kit.families.parts.flow import FLOW_DEFAULTS, shifted_by_size
+from diffusion_kit.families.parts.streaming import Qwen
 from diffusion_kit.families.sd3 import JOINT_ATTENTION
 from diffusion_kit.families.text_encoders import TextEncoder
 from diffusion_kit.loading.source import ModelSource

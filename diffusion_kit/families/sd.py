@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/sd.ipynb #3c743ffa
+# %% ../../nbs/lib/families/sd.ipynb #12a86903
 import math
 import re
 from collections.abc import Mapping
@@ -21,7 +21,13 @@ from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import ATTENTION, Family, native_resolution
 from diffusion_kit.families.blocks import Block, unet_blocks
 from diffusion_kit.families.codecs import Codec, ImageVae
-from diffusion_kit.families.original import NamedTensors, original_clip, original_sd2_clip, original_unet, original_vae
+from diffusion_kit.families.parts.original_names import (
+    NamedTensors,
+    original_clip,
+    original_sd2_clip,
+    original_unet,
+    original_vae,
+)
 from diffusion_kit.families.text_encoders import Clip, TextEncoder
 from diffusion_kit.loading.quiet import quiet
 from diffusion_kit.loading.source import ModelSource

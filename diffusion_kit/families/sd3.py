@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/sd3.ipynb #7e04db2f
+# %% ../../nbs/lib/families/sd3.ipynb #c95e0636
 import math
 from typing import Any
 
@@ -17,8 +17,8 @@ from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import ATTENTION, OFFLOADING_LINES, Family, native_resolution
 from diffusion_kit.families.blocks import Block
 from diffusion_kit.families.codecs import Codec, ImageVae
-from diffusion_kit.families.flow import FLOW_DEFAULTS, flow_matching
-from diffusion_kit.families.streaming import T5
+from diffusion_kit.families.parts.flow import FLOW_DEFAULTS, flow_matching
+from diffusion_kit.families.parts.streaming import T5
 from diffusion_kit.families.text_encoders import PenultimateClip, TextEncoder
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.objectives import FlowMatching

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/sdxl.ipynb #1214aa19
+# %% ../../nbs/lib/families/sdxl.ipynb #a48abd14
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from diffusion_kit.data.items import Item
 from diffusion_kit.data.prepared import Shape
 from diffusion_kit.errors import UserError
-from diffusion_kit.families.original import NamedTensors, original_clip, original_name, original_open_clip
+from diffusion_kit.families.parts.original_names import NamedTensors, original_clip, original_name, original_open_clip
 from diffusion_kit.families.sd import LONGER, StableDiffusion, encoding_lines
 from diffusion_kit.families.text_encoders import Clip, PenultimateClip, TextEncoder
 from diffusion_kit.loading.source import ModelSource
-from diffusion_kit.settings import Settings
+from diffusion_kit.settings.resolved import Settings
 
 # %% ../../nbs/lib/families/sdxl.ipynb #5c8d59c6
 class StableDiffusionXL(StableDiffusion):

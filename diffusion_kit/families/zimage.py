@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/zimage.ipynb #66499112
+# %% ../../nbs/lib/families/zimage.ipynb #35e68afe
 import math
 import re
 from collections.abc import Sequence
@@ -20,8 +20,8 @@ from diffusion_kit.data.images import Size
 from diffusion_kit.families.base import ATTENTION, OFFLOADING_LINES, Family
 from diffusion_kit.families.blocks import Block
 from diffusion_kit.families.codecs import Codec, ImageVae
-from diffusion_kit.families.flow import FLOW_DEFAULTS, shifted_by_size
-from diffusion_kit.families.qwen import Qwen
+from diffusion_kit.families.parts.flow import FLOW_DEFAULTS, shifted_by_size
+from diffusion_kit.families.parts.streaming import Qwen
 from diffusion_kit.families.text_encoders import TextEncoder
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.objectives import Objective

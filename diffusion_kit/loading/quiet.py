@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/loading/quiet.ipynb #d0c744dc
+# %% ../../nbs/lib/loading/quiet.ipynb #8cddd7fb
 import importlib
 import warnings
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 from huggingface_hub import utils as hub_utils
 
-from diffusion_kit.randomness import GLOBAL_STATE
+from diffusion_kit.utils.randomness import GLOBAL_STATE
 
 # %% ../../nbs/lib/loading/quiet.ipynb #7c2934a5
 # diffusers passes this to the hub's client on every load, and the user can do nothing about it.

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/loading/repository.ipynb #5829a559
+# %% ../../nbs/lib/loading/repository.ipynb #57ffba54
 import hashlib
 import re
 from collections.abc import Iterable
@@ -20,8 +20,8 @@ from huggingface_hub import get_cached_repo_tree, snapshot_download
 from tqdm.auto import tqdm
 
 from diffusion_kit.errors import UserError
-from diffusion_kit.files import DISK_FULL, StorageError, digest, file_digest, is_disk_full, read_json
-from diffusion_kit.loading.tokens import read_secret_token
+from diffusion_kit.utils.files import DISK_FULL, StorageError, digest, file_digest, is_disk_full, read_json
+from diffusion_kit.utils.machine import read_secret_token
 
 # %% ../../nbs/lib/loading/repository.ipynb #2cc0e21a
 INDEX = "model_index.json"

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/loading/single_file.ipynb #5b36ca1f
+# %% ../../nbs/lib/loading/single_file.ipynb #ad2d09ef
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -16,12 +16,12 @@ from diffusers.loaders import single_file_utils as converters
 from torch import Tensor
 
 from diffusion_kit.errors import UserError, a_few
-from diffusion_kit.files import digest
 from diffusion_kit.loading.quiet import quiet
 from diffusion_kit.loading.repository import sampled_digest
 from diffusion_kit.loading.source import CLIP_PREFIX, ModelSource
 from diffusion_kit.loading.weights import Shards, open_safetensors
 from diffusion_kit.practice.presets import PRACTICE_MODELS, practice_path
+from diffusion_kit.utils.files import digest
 
 # %% ../../nbs/lib/loading/single_file.ipynb #a4f22c9f
 DENOISER = "model.diffusion_model."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/loading/source.ipynb #07948c91
+# %% ../../nbs/lib/loading/source.ipynb #775e2bf9
 import importlib
 import sys
 from collections.abc import Collection, Iterable, Mapping
@@ -19,11 +19,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from diffusion_kit.errors import UserError, a_few
-from diffusion_kit.files import DISK_FULL, digest, is_disk_full
 from diffusion_kit.loading.quiet import quiet
 from diffusion_kit.loading.repository import INDEX, Repository
 from diffusion_kit.loading.weights import Shards, load_weights
-from diffusion_kit.randomness import GLOBAL_STATE, seeded
+from diffusion_kit.utils.files import DISK_FULL, digest, is_disk_full
+from diffusion_kit.utils.randomness import GLOBAL_STATE, seeded
 
 # %% ../../nbs/lib/loading/source.ipynb #8bcc0533
 # Older diffusers would ignore the newer keyword, and newer ones warn about the older.

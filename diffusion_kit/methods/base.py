@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/base.ipynb #04c79fb4
+# %% ../../nbs/lib/methods/base.ipynb #93d75019
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from diffusion_kit.config import automatic
+from diffusion_kit.data.captions import PLACEHOLDER, captions_of, trigger_problems, written_captions
 from diffusion_kit.data.items import Item, Problem
-from diffusion_kit.data.trigger import PLACEHOLDER, captions_of, trigger_problems, written_captions
 from diffusion_kit.errors import a_few
 from diffusion_kit.families.base import Family
 from diffusion_kit.families.text_encoders import Clip

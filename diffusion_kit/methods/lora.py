@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/lora.ipynb #e33ce8f4
+# %% ../../nbs/lib/methods/lora.ipynb #0e402132
 import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -23,8 +23,8 @@ from diffusion_kit.lora import LORA_FILE, MaxNorm, add_lora, expanded_targets, r
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.lean import make_lean
 from diffusion_kit.methods.lora_files import COMFY_FILE, MAGNITUDE, Adapters, comfy_tensors, read_lora
-from diffusion_kit.randomness import seeded
 from diffusion_kit.runtime.components import Components
+from diffusion_kit.utils.randomness import seeded
 
 # %% ../../nbs/lib/methods/lora.ipynb #68916b6d
 def _targets_covering(layers: Iterable[str], is_whole: bool = False) -> list[str]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['save_lora']
 
-# %% ../../nbs/lib/methods/own_lora.ipynb #31ea31e5
+# %% ../../nbs/lib/methods/own_lora.ipynb #ab9b3176
 from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
@@ -18,12 +18,12 @@ from peft.tuners.lora import LoraLayer
 from safetensors.torch import save
 from torch import Tensor, nn
 
+from diffusion_kit.backends.zero import gathered
 from diffusion_kit.errors import UserError, a_few, warn
 from diffusion_kit.families.registry import FAMILIES
-from diffusion_kit.files import with_retries, write_file
 from diffusion_kit.lora import LORA_FILE
 from diffusion_kit.methods.lora_files import COMFY_FILE, MAGNITUDE, comfy_tensors
-from diffusion_kit.update.zero import gathered
+from diffusion_kit.utils.files import with_retries, write_file
 
 # %% ../../nbs/lib/methods/own_lora.ipynb #09acd400
 def _adapter_tensors(name: str, model: nn.Module) -> Iterator[tuple[str, Tensor]]:

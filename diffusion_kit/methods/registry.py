@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/registry.ipynb #ddd3a50f
+# %% ../../nbs/lib/methods/registry.ipynb #f9dd5432
 from diffusion_kit.config import Config, used_by
 from diffusion_kit.families.registry import family_class
 from diffusion_kit.loading.source import ModelSource
@@ -14,7 +14,7 @@ from diffusion_kit.methods.dreambooth import DreamBooth
 from diffusion_kit.methods.lora import Lora
 from diffusion_kit.methods.pivotal import Pivotal
 from diffusion_kit.methods.textual_inversion import TextualInversion
-from diffusion_kit.settings import Settings
+from diffusion_kit.settings.resolved import Settings
 
 # %% ../../nbs/lib/methods/registry.ipynb #994d9add
 METHODS: dict[str, type[Method]] = {"textual_inversion": TextualInversion, "dreambooth": DreamBooth, "lora": Lora}

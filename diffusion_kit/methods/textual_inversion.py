@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/textual_inversion.ipynb #bab75dc4
+# %% ../../nbs/lib/methods/textual_inversion.ipynb #14f5384d
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -17,8 +17,8 @@ import torch
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
+from diffusion_kit.data.captions import PLACEHOLDER, trigger_pattern, written_captions
 from diffusion_kit.data.items import Item, Problem
-from diffusion_kit.data.trigger import PLACEHOLDER, trigger_pattern, written_captions
 from diffusion_kit.errors import UserError, plural
 from diffusion_kit.families.base import Family
 from diffusion_kit.loading.weights import open_safetensors

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/whole_model.ipynb #9a74fce0
+# %% ../../nbs/lib/methods/whole_model.ipynb #aa64bc2d
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from diffusion_kit.families.base import Family
-from diffusion_kit.files import json_bytes
 from diffusion_kit.loading.repository import INDEX
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.loading.writing import LazyTensors, write_tensors
 from diffusion_kit.methods.lora_files import MAGNITUDE
-from diffusion_kit.settings import Settings
+from diffusion_kit.settings.resolved import Settings
+from diffusion_kit.utils.files import json_bytes
 
 # %% ../../nbs/lib/methods/whole_model.ipynb #02010a68
 WeightsOf = Callable[[str], Mapping[str, Tensor]]

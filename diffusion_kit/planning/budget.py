@@ -5,26 +5,26 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/budget.ipynb #5f9de46d
+# %% ../../nbs/lib/planning/budget.ipynb #efd30555
 import math
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from diffusion_kit.backends.optimizers import OPTIMIZERS
 from diffusion_kit.data.cache import DTYPES
 from diffusion_kit.data.cache_size import amount
-from diffusion_kit.engines.hardware import Hardware, require_bitsandbytes
-from diffusion_kit.engines.optimizers import OPTIMIZERS
 from diffusion_kit.errors import UserError
-from diffusion_kit.files import cache_home
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.registry import make_method
 from diffusion_kit.planning.dataset import TrainingData
+from diffusion_kit.planning.hardware import Hardware, require_bitsandbytes
 from diffusion_kit.planning.memory import FP32_BYTES, Footprint, Placement
 from diffusion_kit.planning.placement import PLACED, USABLE, fits, place, placements, wants_replay
-from diffusion_kit.ram import total_ram
-from diffusion_kit.settings import Settings
+from diffusion_kit.settings.resolved import Settings
+from diffusion_kit.utils.files import cache_home
+from diffusion_kit.utils.machine import total_ram
 
 # %% ../../nbs/lib/planning/budget.ipynb #7dae9c3e
 def _ways_out(footprint: Footprint, placement: Placement) -> Iterator[str]:

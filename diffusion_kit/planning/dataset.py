@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/dataset.ipynb #cfd5d54d
+# %% ../../nbs/lib/planning/dataset.ipynb #3a4a0287
 import math
 import posixpath
 from collections.abc import Iterator
@@ -13,20 +13,18 @@ from dataclasses import dataclass, replace
 from operator import itemgetter
 
 from diffusion_kit.config import automatic, chosen
-from diffusion_kit.data.captions import Variants, overlong
+from diffusion_kit.data.captions import UNUSED_PROMPT, Variants, filled_prompt, find_trigger, overlong, uses_prompt
 from diffusion_kit.data.check import advice, cannot_train
 from diffusion_kit.data.choices import with_choices, without_marks
 from diffusion_kit.data.images import Size
 from diffusion_kit.data.items import MOST_NOTES, Item, Problem, Report
-from diffusion_kit.data.names import has_own_caption
-from diffusion_kit.data.pool import Pool
-from diffusion_kit.data.sampling import held_out
-from diffusion_kit.data.trigger import UNUSED_PROMPT, filled_prompt, find_trigger, uses_prompt
+from diffusion_kit.data.pool import Pool, held_out
+from diffusion_kit.data.reading.names import has_own_caption
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import Family
 from diffusion_kit.methods.base import Method
 from diffusion_kit.practice.presets import preview_prompts
-from diffusion_kit.settings import Settings
+from diffusion_kit.settings.resolved import Settings
 
 # %% ../../nbs/lib/planning/dataset.ipynb #6e413c9d
 def _sizes_at(size: Size, family: Family) -> list[Size]:

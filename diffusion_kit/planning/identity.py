@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/identity.ipynb #0371f647
+# %% ../../nbs/lib/planning/identity.ipynb #2ea80ea6
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -15,18 +15,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 from diffusion_kit.config import Config, about, chosen, used_by
+from diffusion_kit.data.captions import uses_prompt
 from diffusion_kit.data.choices import without_marks
 from diffusion_kit.data.items import Item, Report
-from diffusion_kit.data.trigger import uses_prompt
 from diffusion_kit.errors import UserError, a_few
-from diffusion_kit.files import RUN_MARKER, file_digest, read_json
 from diffusion_kit.methods.base import Method
 from diffusion_kit.planning.dataset import trigger_of
 from diffusion_kit.planning.loss import LossProbe
 from diffusion_kit.planning.settings import base_defaults, idle_settings
-from diffusion_kit.settings import Settings
+from diffusion_kit.settings.resolved import Settings
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.store.identity import Identity, Listing, default_name, listing, read_identity
+from diffusion_kit.utils.files import RUN_MARKER, file_digest, read_json
 
 # %% ../../nbs/lib/planning/identity.ipynb #0abd5b89
 class SavedRun(NamedTuple):

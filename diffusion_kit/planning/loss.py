@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/loss.ipynb #2fd3a5f5
+# %% ../../nbs/lib/planning/loss.ipynb #7c06c4b7
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,11 +14,11 @@ import torch
 
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import Family
-from diffusion_kit.files import digest
-from diffusion_kit.functions import bytecode_digest
 from diffusion_kit.objectives import Loss, NoisedBatch, Objective
-from diffusion_kit.randomness import generator, seeded
 from diffusion_kit.store.identity import Identity
+from diffusion_kit.utils.files import digest
+from diffusion_kit.utils.functions import bytecode_digest
+from diffusion_kit.utils.randomness import generator, seeded
 
 # %% ../../nbs/lib/planning/loss.ipynb #057560a5
 GROUPS = 8  # of neighbouring noise levels, each with its own sums

@@ -5,19 +5,19 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/memory.ipynb #4438739d
+# %% ../../nbs/lib/planning/memory.ipynb #2dedf62e
 import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
 
+from diffusion_kit.backends.optimizers import OPTIMIZERS
 from diffusion_kit.data.cache import DTYPES
-from diffusion_kit.engines.hardware import Hardware
-from diffusion_kit.engines.ladder import Split
-from diffusion_kit.engines.optimizers import OPTIMIZERS
 from diffusion_kit.loading.weights import numbers_in
 from diffusion_kit.methods.base import Method
+from diffusion_kit.planning.fallback import Split
+from diffusion_kit.planning.hardware import Hardware
 
 # %% ../../nbs/lib/planning/memory.ipynb #4aa52b0c
 @dataclass(frozen=True)

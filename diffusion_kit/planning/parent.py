@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/parent.ipynb #40e00f0e
+# %% ../../nbs/lib/planning/parent.ipynb #88280385
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import NamedTuple
 from diffusion_kit.config import Config, automatic, with_automatic
 from diffusion_kit.errors import UserError
 from diffusion_kit.planning.identity import SavedRun, setting_change, setting_changes
-from diffusion_kit.settings import Settings
+from diffusion_kit.settings.resolved import Settings
 from diffusion_kit.store.checkpoints import Checkpoint, newest_checkpoint
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.store.identity import Identity

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/pictures.ipynb #650f47bc
+# %% ../../nbs/lib/planning/pictures.ipynb #24326d8e
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -16,8 +16,8 @@ from diffusion_kit.config import Config
 from diffusion_kit.data.check import require_usable
 from diffusion_kit.data.clips import Timing
 from diffusion_kit.data.items import Problem, Report
-from diffusion_kit.data.pairs import pair_up
-from diffusion_kit.data.sources import Search, find_items
+from diffusion_kit.data.reading.pairs import pair_up
+from diffusion_kit.data.reading.sources import Search, find_items
 from diffusion_kit.errors import UserError
 from diffusion_kit.practice.presets import PRACTICE_DATA, practice_path
 

@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/placement.ipynb #3df99f7e
+# %% ../../nbs/lib/planning/placement.ipynb #2c13fd49
 from dataclasses import replace
 from itertools import product
 from typing import Any
 
+from diffusion_kit.backends.replay import can_record
 from diffusion_kit.config import used_by
-from diffusion_kit.engines.hardware import Hardware
-from diffusion_kit.engines.ladder import Split, ladder
 from diffusion_kit.methods.base import Method
+from diffusion_kit.planning.fallback import Split, ladder
+from diffusion_kit.planning.hardware import Hardware
 from diffusion_kit.planning.memory import Footprint, Placement
-from diffusion_kit.settings import Settings
-from diffusion_kit.update.replay import can_record
+from diffusion_kit.settings.resolved import Settings
 
 # %% ../../nbs/lib/planning/placement.ipynb #b203c41f
 USABLE = 0.9  # of the device: the rest is for fragmentation, and for what the estimate misses

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/settings.ipynb #aa05bbdc
+# %% ../../nbs/lib/planning/settings.ipynb #7a7fd9e9
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.registry import METHODS, make_method, unused_by_method
 from diffusion_kit.practice.presets import DEFAULT_MODEL, PRACTICE_DATA, PRACTICE_MODELS, preset, subject_settings
-from diffusion_kit.settings import Origin, Settings
+from diffusion_kit.settings.resolved import Origin, Settings
 
 # %% ../../nbs/lib/planning/settings.ipynb #341d3255
 def read_request(config: Config) -> Config:

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/summary.ipynb #b59f0bb4
+# %% ../../nbs/lib/planning/summary.ipynb #e7d5df86
 from collections import Counter
 
-from diffusion_kit.data.trigger import NO_TRIGGER
+from diffusion_kit.data.captions import NO_TRIGGER
 from diffusion_kit.errors import a_few, plural
 from diffusion_kit.planning.dataset import TrainingData
-from diffusion_kit.settings import Settings
+from diffusion_kit.settings.resolved import Settings
 from diffusion_kit.store.identity import Identity
 
 # %% ../../nbs/lib/planning/summary.ipynb #b71619c6

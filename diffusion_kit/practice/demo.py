@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/practice/demo.ipynb #55f744c0
+# %% ../../nbs/lib/practice/demo.ipynb #bedb9aa9
 from pathlib import Path
 
 from diffusion_kit.config import Config
 from diffusion_kit.data.images import save_png
 from diffusion_kit.export.sheet import preview_sheet
-from diffusion_kit.files import short_path
 from diffusion_kit.practice.shapes import COLOURS, SUBJECT, UNSEEN_BACKGROUNDS, matches
 from diffusion_kit.run import Run
 from diffusion_kit.training.trainer import train
+from diffusion_kit.utils.files import short_path
 
 # %% ../../nbs/lib/practice/demo.ipynb #cebeeec6
 DEMOS = {"textual_inversion": "practice-sd", "dreambooth": "practice-sd", "lora": "practice-sd3"}

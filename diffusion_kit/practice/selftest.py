@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/practice/selftest.ipynb #be0cac80
+# %% ../../nbs/lib/practice/selftest.ipynb #048fb225
 import importlib.metadata
 import platform
 import shutil
@@ -25,23 +25,23 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from diffusion_kit.backends.replay import can_record
 from diffusion_kit.config import Config
 from diffusion_kit.data.cache_size import amount
-from diffusion_kit.engines.hardware import find_hardware
 from diffusion_kit.lora import add_lora
 from diffusion_kit.methods.lean import make_lean
+from diffusion_kit.planning.hardware import find_hardware
 from diffusion_kit.planning.memory import RUNTIME_BYTES, Footprint
+from diffusion_kit.planning.plan import make_plan
 from diffusion_kit.practice.demo import judged
 from diffusion_kit.practice.presets import PRACTICE_SUBJECT, practice_path
-from diffusion_kit.randomness import seeded
 from diffusion_kit.run import Run
 from diffusion_kit.runtime.safe_fp16 import make_safe
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.store.status import read_progress
 from diffusion_kit.training.callbacks import Trainer
-from diffusion_kit.training.plan import make_plan
 from diffusion_kit.training.trainer import train
-from diffusion_kit.update.replay import can_record
+from diffusion_kit.utils.randomness import seeded
 
 # %% ../../nbs/lib/practice/selftest.ipynb #7f0d271d
 class Verdict(NamedTuple):

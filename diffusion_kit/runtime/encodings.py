@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/runtime/encodings.ipynb #5058d23f
+# %% ../../nbs/lib/runtime/encodings.ipynb #aa94b07e
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice
@@ -19,9 +19,9 @@ from torch.utils._pytree import tree_map
 from diffusion_kit.data.cache import Cache, CacheEntry, Tensors
 from diffusion_kit.data.items import Item
 from diffusion_kit.data.prepared import Shape, prepared_tensors
-from diffusion_kit.families.streaming import StreamedModel
-from diffusion_kit.files import cache_home
+from diffusion_kit.families.parts.streaming import StreamedModel
 from diffusion_kit.runtime.components import Components
+from diffusion_kit.utils.files import cache_home
 
 # %% ../../nbs/lib/runtime/encodings.ipynb #5f0e85b5
 class TextInputs(NamedTuple):

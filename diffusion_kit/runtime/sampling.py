@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/runtime/sampling.ipynb #07afc296
+# %% ../../nbs/lib/runtime/sampling.ipynb #a70935df
 import math
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,16 +17,16 @@ from accelerate.utils.memory import clear_device_cache
 from PIL import Image
 from torch import Tensor
 
+from diffusion_kit.data.captions import filled_prompt
 from diffusion_kit.data.images import Size, fit, to_tensor
 from diffusion_kit.data.items import Item
-from diffusion_kit.data.sampling import nearest_bucket
-from diffusion_kit.data.trigger import filled_prompt
+from diffusion_kit.data.prepared import nearest_bucket
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import SampleRequest
 from diffusion_kit.families.codecs import NOT_FINITE
 from diffusion_kit.runtime.components import Components
 from diffusion_kit.runtime.encodings import Encodings
-from diffusion_kit.settings import Settings
+from diffusion_kit.settings.resolved import Settings
 
 # %% ../../nbs/lib/runtime/sampling.ipynb #03dc068e
 DECODING_MARGIN = 1.5  # for the convolutions' own workspace, and for fragmentation

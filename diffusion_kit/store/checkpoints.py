@@ -5,12 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/checkpoints.ipynb #67365d63
+# %% ../../nbs/lib/store/checkpoints.ipynb #cd77d43a
 import hashlib
 import json
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -21,7 +23,9 @@ from safetensors.torch import save
 from torch import Tensor
 
 from diffusion_kit.errors import UserError, a_few, warn
-from diffusion_kit.files import (
+from diffusion_kit.loading.weights import Shards
+from diffusion_kit.store.folder import Metrics, RunFolder, by_step, step_name
+from diffusion_kit.utils.files import (
     digest,
     file_digest,
     json_bytes,
@@ -31,8 +35,7 @@ from diffusion_kit.files import (
     write_file,
     write_folder,
 )
-from diffusion_kit.loading.weights import Shards
-from diffusion_kit.store.folder import Metrics, RunFolder, by_step, step_name
+from diffusion_kit.utils.machine import free_ram
 
 # %% ../../nbs/lib/store/checkpoints.ipynb #eb96d681
 CHECKPOINT_FORMAT = 1
@@ -183,3 +186,53 @@ def require_checkpoint(path: Path, note: Callable[[str], object] = warn) -> Chec
     if not (checkpoint := Checkpoint(path) if (path / "checkpoint.json").exists() else newest_checkpoint(path, note)):
         raise UserError(f"There is no checkpoint in {path}. If the run has moved on, choose a step that it has kept.")
     return checkpoint
+
+# %% ../../nbs/lib/store/checkpoints.ipynb #6b0ad7a7
+SMALL_BYTES = 32 * 2**20  # written at once, in about the time that a copy would take
+RAM_SHARE = 0.5  # of what is free: the rest is for a preview, and for other programs
+LEAST_INTERVAL = 120  # seconds between automatic checkpoints
+INTERVAL_FACTOR = 10  # or so many times what the last one took to write, if that is longer
+
+
+class CheckpointWriter:
+    def __init__(self, folder: Path, keep: int, size: float) -> None:
+        self.folder = folder
+        self.keep = keep
+        self.size = size  # about how many bytes one has
+        self.due_at = time.monotonic() + LEAST_INTERVAL
+        self.pool = ThreadPoolExecutor(1)
+        self.pending: Future[None] | None = None
+
+    @property
+    def is_due(self) -> bool:
+        return not self.pending and time.monotonic() >= self.due_at
+
+    def write(self, step: int, groups: Groups, state: dict[str, Any], metrics: list[Metrics], behind: bool) -> None:
+        self.wait()
+        if not (behind and SMALL_BYTES < self.size < RAM_SHARE * free_ram()):
+            self._save(step, groups, state, metrics)
+            return
+        copies = {
+            group: {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+            for group, tensors in groups.items()
+        }
+        self.pending = self.pool.submit(self._save, step, copies, state, list(metrics))
+
+    def _save(self, step: int, groups: Groups, state: dict[str, Any], metrics: list[Metrics]) -> None:
+        began = time.monotonic()
+        save_checkpoint(self.folder, step, groups, state, metrics, self.keep)
+        self.due_at = began + max(LEAST_INTERVAL, INTERVAL_FACTOR * (time.monotonic() - began))
+
+    def poll(self) -> None:
+        "Raise if the last checkpoint has failed."
+        if self.pending and self.pending.done():
+            self.wait()
+
+    def wait(self) -> None:
+        pending, self.pending = self.pending, None
+        if pending:
+            pending.result()
+
+    def close(self) -> None:
+        "The folder must not be given up while a thread still writes to it."
+        self.pool.shutdown()

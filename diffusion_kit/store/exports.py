@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/exports.ipynb #8dddee99
+# %% ../../nbs/lib/store/exports.ipynb #c797c443
 import filecmp
 import itertools
 import json
@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from diffusion_kit.errors import warn
-from diffusion_kit.files import end_digest, json_bytes, read_json, remove_folder, require_format, with_retries
 from diffusion_kit.store.folder import RunFolder, by_step, step_name
 from diffusion_kit.store.previews import previews_of
+from diffusion_kit.utils.files import end_digest, json_bytes, read_json, remove_folder, require_format, with_retries
 
 # %% ../../nbs/lib/store/exports.ipynb #1d43102c
 EXPORT_FORMAT = 1

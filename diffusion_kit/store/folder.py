@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/folder.ipynb #788922b1
+# %% ../../nbs/lib/store/folder.ipynb #889eafa3
 import json
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -19,8 +19,10 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from diffusion_kit.config import Config
-from diffusion_kit.errors import UserError
-from diffusion_kit.files import (
+from diffusion_kit.errors import UserError, warn
+from diffusion_kit.settings.resolved import Settings
+from diffusion_kit.store.identity import WAY_OUT, Identity, is_identity, read_identity, write_identity
+from diffusion_kit.utils.files import (
     RUN_MARKER,
     StorageError,
     digest,
@@ -30,9 +32,30 @@ from diffusion_kit.files import (
     with_retries,
     write_file,
 )
-from diffusion_kit.settings import Settings
-from diffusion_kit.store.identity import WAY_OUT, Identity, is_identity, read_identity, write_identity
-from diffusion_kit.store.mending import SPARES, mend, spare_of, write_with_spare
+
+# %% ../../nbs/lib/store/folder.ipynb #3d22ad13
+SPARES = ".spare"
+
+
+def spare_of(path: Path) -> Path:
+    return path.parent / SPARES / path.name
+
+
+def write_with_spare(path: Path, write: Callable[[Path], object]) -> None:
+    write(path)
+    spare_of(path).parent.mkdir(exist_ok=True)
+    write(spare_of(path))
+
+
+def mend(path: Path, is_sound: Callable[[Path], bool] = lambda path: True) -> None:
+    "`is_sound` is for a file that nobody edits."
+    with suppress(OSError):
+        spare = spare_of(path).read_bytes()
+        content = path.read_bytes() if path.exists() else b""
+        is_torn = content.rstrip() != spare.rstrip() and spare.startswith(content.rstrip(b"\0"))
+        if is_torn or (not is_sound(path) and is_sound(spare_of(path))):
+            write_file(path, spare)
+            warn(f"{path} was damaged, and has been put back from its spare.")
 
 # %% ../../nbs/lib/store/folder.ipynb #1db7391d
 LAUNCH_LOG = "launch.log"

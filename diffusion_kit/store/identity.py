@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/identity.ipynb #735fa354
+# %% ../../nbs/lib/store/identity.ipynb #cdb58265
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,8 +14,8 @@ from typing import Any
 from diffusion_kit.config import Config
 from diffusion_kit.data.items import Item
 from diffusion_kit.errors import UserError
-from diffusion_kit.files import digest, json_bytes, read_json, require_format, write_file
-from diffusion_kit.settings import RUN_FORMAT, Origin, learning_settings
+from diffusion_kit.settings.resolved import RUN_FORMAT, Origin, learning_settings
+from diffusion_kit.utils.files import digest, json_bytes, read_json, require_format, write_file
 
 # %% ../../nbs/lib/store/identity.ipynb #183389c4
 Listing = list[list[str]]

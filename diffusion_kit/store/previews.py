@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/previews.ipynb #c76d8a31
+# %% ../../nbs/lib/store/previews.ipynb #64ba5491
 from contextlib import suppress
 from pathlib import Path
 from typing import TypedDict
 
-from diffusion_kit.files import end_digest, json_bytes, read_json
 from diffusion_kit.store.folder import RunFolder, by_step
+from diffusion_kit.utils.files import end_digest, json_bytes, read_json
 
 # %% ../../nbs/lib/store/previews.ipynb #246bb87d
 class Scores(TypedDict):

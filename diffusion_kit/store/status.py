@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/status.ipynb #aff0cf69
+# %% ../../nbs/lib/store/status.ipynb #062d28bb
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,9 +13,9 @@ from contextlib import suppress
 from typing import Any, TypedDict, TypeVar, Unpack, cast
 
 from diffusion_kit.errors import warn
-from diffusion_kit.files import explained, json_bytes, read_json, write_file
 from diffusion_kit.store.exports import exported_step
 from diffusion_kit.store.folder import RunFolder
+from diffusion_kit.utils.files import explained, json_bytes, read_json, write_file
 
 # %% ../../nbs/lib/store/status.ipynb #ee2e2afd
 STATUS_FORMAT = 1

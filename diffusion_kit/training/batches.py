@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/batches.ipynb #555000ef
-from collections.abc import Sequence
+# %% ../../nbs/lib/training/batches.ipynb #ee0a5cb2
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,11 +18,108 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from diffusion_kit.data.cache import Tensors
+from diffusion_kit.data.captions import Variants, written_captions
+from diffusion_kit.data.items import Item
+from diffusion_kit.data.pool import Sample
+from diffusion_kit.data.prepared import Shape
 from diffusion_kit.objectives import Loss, NoisedBatch, Objective
-from diffusion_kit.randomness import generator
+from diffusion_kit.planning.dataset import TrainingData
 from diffusion_kit.runtime.components import Components
 from diffusion_kit.runtime.encodings import Encodings, TextInputs, conditioning
-from diffusion_kit.training.examples import Example
+from diffusion_kit.settings.resolved import Settings
+from diffusion_kit.utils.randomness import chooser, generator
+
+# %% ../../nbs/lib/training/batches.ipynb #5c69d05c
+VALIDATION_LEVELS = 4  # noise levels for each held-out picture
+PLENTY = 20  # with so many samples for each variant, all are taken to be used
+
+
+class Example(NamedTuple):
+    sample: Sample
+    quantile: float  # of the noise level
+    address: tuple[int | str, ...]  # of the latent draw and the noise
+    weight: float = 1.0
+
+
+class Needs(NamedTuple):
+    texts: set[str]
+    views: dict[tuple[object, ...], tuple[Item, Shape, bool]]  # each picture, shape and flip once
+
+    def add(self, samples: Iterable[Sample]) -> None:
+        for item, shape, flip, caption in samples:
+            self.texts.add(caption)
+            for picture in filter(None, [item, item.reference]):
+                self.views[picture.digest, picture.mask_digest, shape, flip] = picture, shape, flip
+
+
+class Examples:
+    def __init__(self, settings: Settings, dataset: TrainingData, class_items: list[Item]) -> None:
+        self.settings = settings
+        self.class_prompt = dataset.class_prompt
+        self.held_out = dataset.validation
+        self.pools = {"own": dataset.pool}
+        if class_items:
+            self.pools["class"] = replace(
+                dataset.pool,
+                items=class_items,
+                captions=self._class_captions,
+                variants=Variants(chooses=dataset.pool.variants.chooses),
+            )
+        self.orders = {
+            kind: pool.order(settings.batch_size, settings.seed, kind, in_rounds=settings.began_in > 1)
+            for kind, pool in self.pools.items()
+        }
+
+    def _class_captions(self, item: Item) -> list[str]:
+        return written_captions(item, self.class_prompt)
+
+    def _example(self, kind: str, update: int, slot: int, redraw: int) -> Example:
+        address = (self.settings.seed, kind, update, slot)
+        index = self.orders[kind][update * self.settings.batch_size + slot]
+        quantile = chooser(*address, "level", redraw).random()
+        weight = self.settings.prior_weight if kind == "class" else 1.0
+        return Example(self.pools[kind].draw(index, *address), quantile, (*address, redraw), weight)
+
+    def of_update(self, update: int, redraw: int = 0) -> list[Example]:
+        "Slot by slot. `update` counts from 0. Another `redraw` gives the same pictures and captions with other noise."
+        slots = range(self.settings.batch_size)
+        return [self._example(kind, update, slot, redraw) for slot in slots for kind in self.pools]
+
+    def for_validation(self) -> list[Example]:
+        "The same every time, with evenly spaced noise levels."
+        return [
+            Example(
+                self.held_out.draw(index),
+                (level + 0.5) / VALIDATION_LEVELS,
+                (self.settings.seed, "validation", item.digest, level),
+            )
+            for index, item in enumerate(self.held_out.items)
+            for level in range(VALIDATION_LEVELS)
+        ]
+
+    def needs(self, start: int) -> Needs:
+        "What the updates from `start` on will use, and validation."
+        needs = Needs(set(), {})
+        needs.add(example.sample for example in self.for_validation())
+        updates = range(start, self.settings.steps)
+        for kind, pool in self.pools.items():
+            views = pool.views()
+            if len(updates) * self.settings.batch_size > PLENTY * max(pool.most_texts, len(views)):
+                needs.texts.update(pool.texts())
+                any_text = next(iter(needs.texts))
+                needs.add(Sample(*view, any_text) for view in views)
+            else:
+                slots = range(self.settings.batch_size)
+                needs.add(self._example(kind, update, slot, 0).sample for update in updates for slot in slots)
+        return needs
+
+# %% ../../nbs/lib/training/batches.ipynb #17a8f930
+def micro_batches(examples: Sequence[Example], size: int) -> Iterator[list[Example]]:
+    for start in range(0, len(examples), size):
+        by_shape = defaultdict(list)
+        for example in examples[start : start + size]:
+            by_shape[example.sample.shape].append(example)
+        yield from by_shape.values()
 
 # %% ../../nbs/lib/training/batches.ipynb #c61a0dd9
 class Batch(NamedTuple):

@@ -5,24 +5,24 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/class_images.ipynb #1a1f8afc
+# %% ../../nbs/lib/training/class_images.ipynb #029bd5c3
 import os
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from diffusion_kit.backends.group import Group
 from diffusion_kit.data.images import decode, save_png
 from diffusion_kit.data.items import Item
-from diffusion_kit.engines.group import Group
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import SampleRequest
-from diffusion_kit.files import digest, file_digest, with_retries
 from diffusion_kit.planning.pictures import is_generated
 from diffusion_kit.runtime.encodings import Encodings
 from diffusion_kit.runtime.sampling import sample
 from diffusion_kit.store.identity import Identity
 from diffusion_kit.store.status import Status
+from diffusion_kit.utils.files import digest, file_digest, with_retries
 
 # %% ../../nbs/lib/training/class_images.ipynb #6388d999
 def _is_whole(path: Path) -> bool:

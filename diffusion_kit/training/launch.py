@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['launch']
 
-# %% ../../nbs/lib/training/launch.ipynb #109173a7
+# %% ../../nbs/lib/training/launch.ipynb #f5520151
+from diffusion_kit.backends.group import is_launched
 from diffusion_kit.config import Config
-from diffusion_kit.engines.group import is_launched
+from diffusion_kit.launching.processes import start
 from diffusion_kit.run import Run
-from diffusion_kit.training.processes import start
 from diffusion_kit.training.trainer import train
 
 # %% ../../nbs/lib/training/launch.ipynb #a296cac2

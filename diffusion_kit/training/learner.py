@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/learner.ipynb #212a0fae
+# %% ../../nbs/lib/training/learner.ipynb #d21da0c0
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -18,25 +18,24 @@ import torch
 from accelerate.utils.memory import clear_device_cache
 from torch._dynamo.exc import BackendCompilerFailed
 
+from diffusion_kit.backends.deepspeed import Zero
+from diffusion_kit.backends.group import Group
+from diffusion_kit.backends.optimizers import OPTIMIZERS, make_scheduler
+from diffusion_kit.backends.plain import Pass, Passes
+from diffusion_kit.backends.replay import Replay
+from diffusion_kit.backends.samples import share_of
+from diffusion_kit.backends.setup import Ddp, Engine
 from diffusion_kit.ema import EMA
-from diffusion_kit.engines.deepspeed import Zero
-from diffusion_kit.engines.engine import Ddp, Engine
-from diffusion_kit.engines.group import Group
-from diffusion_kit.engines.ladder import Split, is_out_of_memory, next_rung
-from diffusion_kit.engines.optimizers import OPTIMIZERS, make_scheduler
 from diffusion_kit.errors import UserError, a_few
 from diffusion_kit.methods.base import Method
 from diffusion_kit.objectives import Loss
+from diffusion_kit.planning.fallback import Split, is_out_of_memory, next_rung
 from diffusion_kit.planning.memory import FP32_BYTES, Placement
 from diffusion_kit.runtime.encodings import Encodings
 from diffusion_kit.step import StepResult
-from diffusion_kit.store.checkpoint_writer import CheckpointWriter
-from diffusion_kit.store.checkpoints import Checkpoint, Groups
+from diffusion_kit.store.checkpoints import Checkpoint, CheckpointWriter, Groups
 from diffusion_kit.store.folder import RunFolder
-from diffusion_kit.training.batches import Batches, losses
-from diffusion_kit.training.examples import Example, Examples, micro_batches
-from diffusion_kit.update.passes import Pass, Passes, share_of
-from diffusion_kit.update.replay import Replay
+from diffusion_kit.training.batches import Batches, Example, Examples, losses, micro_batches
 
 # %% ../../nbs/lib/training/learner.ipynb #62e8424f
 T = TypeVar("T")

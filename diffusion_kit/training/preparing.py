@@ -5,19 +5,19 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/preparing.ipynb #3f84a7ec
+# %% ../../nbs/lib/training/preparing.ipynb #c7ba4ae8
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from diffusion_kit.backends.group import Group
 from diffusion_kit.data.cache import CacheEntry
 from diffusion_kit.data.clips import save_sample
 from diffusion_kit.data.prepared import view
-from diffusion_kit.engines.group import Group
-from diffusion_kit.files import with_retries, write_folder
 from diffusion_kit.planning.dataset import TrainingData
 from diffusion_kit.runtime.encodings import Encodings
 from diffusion_kit.store.status import Status
-from diffusion_kit.training.examples import Needs
+from diffusion_kit.training.batches import Needs
+from diffusion_kit.utils.files import with_retries, write_folder
 
 # %% ../../nbs/lib/training/preparing.ipynb #3c689319
 def _fill_cache(

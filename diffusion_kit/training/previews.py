@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/previews.ipynb #1f341cbd
+# %% ../../nbs/lib/training/previews.ipynb #239aeeb8
 import operator
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,16 +18,16 @@ from diffusion_kit.data.images import fit, load_image
 from diffusion_kit.data.prepared import view
 from diffusion_kit.errors import UserError
 from diffusion_kit.export.scoring import Scorer
-from diffusion_kit.files import explained, json_bytes, write_file, write_folder
 from diffusion_kit.methods.base import Method
 from diffusion_kit.planning.dataset import TrainingData
 from diffusion_kit.runtime.encodings import Encodings
 from diffusion_kit.runtime.sampling import preview_request, sample
-from diffusion_kit.settings import Settings
-from diffusion_kit.store.drawings import Drawing
+from diffusion_kit.settings.resolved import Settings
 from diffusion_kit.store.folder import RunFolder, by_step, step_name
 from diffusion_kit.store.previews import PreviewFolder, previews_of
+from diffusion_kit.store.sample_requests import Drawing
 from diffusion_kit.store.status import Status
+from diffusion_kit.utils.files import explained, json_bytes, write_file, write_folder
 
 # %% ../../nbs/lib/training/previews.ipynb #d5302b30
 MOST_REFERENCES = 200  # training pictures to score against

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['train', 'Trainer']
 
-# %% ../../nbs/lib/training/trainer.ipynb #b3cbdfdf
+# %% ../../nbs/lib/training/trainer.ipynb #0575c6f5
 import signal
 import time
 from collections.abc import Callable, Iterable
@@ -13,40 +13,38 @@ from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 
+from diffusion_kit.backends.deepspeed import require_deepspeed
+from diffusion_kit.backends.group import Group, find_group, is_launched
 from diffusion_kit.config import Config
 from diffusion_kit.data.cache_size import GIGABYTE, mark_in_use, trim_cache
-from diffusion_kit.engines.deepspeed import require_deepspeed
-from diffusion_kit.engines.determinism import deterministic_kernels
-from diffusion_kit.engines.group import Group, find_group, is_launched
-from diffusion_kit.engines.hardware import memory_use
-from diffusion_kit.engines.ladder import is_out_of_memory
 from diffusion_kit.errors import UserError
 from diffusion_kit.export.writer import export_result
-from diffusion_kit.files import StorageError, cache_home, explained, write_file
+from diffusion_kit.launching.job import Job
+from diffusion_kit.launching.processes import launch_and_watch
 from diffusion_kit.methods.registry import make_method
 from diffusion_kit.methods.training_adapter import attach_training_adapter
 from diffusion_kit.objectives import Loss
+from diffusion_kit.planning.fallback import is_out_of_memory
+from diffusion_kit.planning.hardware import memory_use
+from diffusion_kit.planning.plan import Plan, make_shared_plan, report_finished
 from diffusion_kit.run import Run, in_notebook, show_dashboard
 from diffusion_kit.runtime.components import Components
+from diffusion_kit.runtime.determinism import deterministic_kernels
 from diffusion_kit.runtime.encodings import Encodings
 from diffusion_kit.store.checkpoints import Checkpoint, copy_checkpoint
 from diffusion_kit.store.status import Status
-from diffusion_kit.training.batches import needs_safe_fp16
+from diffusion_kit.training.batches import Examples, needs_safe_fp16
+from diffusion_kit.training.builtin_callbacks import Logging, Previewing, RecordingFp16, Saving, TensorBoard
 from diffusion_kit.training.callbacks import Callback, Trainer, as_callback
 from diffusion_kit.training.class_images import generate_class_images
-from diffusion_kit.training.examples import Examples
 from diffusion_kit.training.heap import kept_heap
 from diffusion_kit.training.interrupts import gentle_interrupts
-from diffusion_kit.training.job import Job
 from diffusion_kit.training.learner import Learner, NotFinite
-from diffusion_kit.training.plan import Plan, make_shared_plan, report_finished
+from diffusion_kit.training.open_run import rewind
 from diffusion_kit.training.preparing import encode_pictures, encode_texts, save_prepared
 from diffusion_kit.training.previews import Previews, score_earlier_previews
-from diffusion_kit.training.processes import launch_and_watch
 from diffusion_kit.training.progress_bar import ProgressBar
-from diffusion_kit.training.rewinding import rewind
-from diffusion_kit.training.routine import Logging, Previewing, RecordingFp16, Saving
-from diffusion_kit.training.tensorboard import TensorBoard
+from diffusion_kit.utils.files import StorageError, cache_home, explained, write_file
 
 # %% ../../nbs/lib/training/trainer.ipynb #95672d51
 _all_ = ["Trainer"]  # its public home is here

@@ -5,9 +5,12 @@
 # %% auto #0
 __all__ = ['choose_step']
 
-# %% ../../nbs/lib/ui/choose.ipynb #21871179
+# %% ../../nbs/lib/ui/choose.ipynb #baab5852
 import base64
 import html
+import threading
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
@@ -16,14 +19,57 @@ import ipywidgets as widgets
 import psutil
 
 from diffusion_kit.data.cache_size import amount
-from diffusion_kit.files import short_path
-from diffusion_kit.loading.tokens import host
+from diffusion_kit.errors import UserError
 from diffusion_kit.run import Run
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.store.status import read_progress
 from diffusion_kit.ui.controls import button, explaining, line, panel, pausable
 from diffusion_kit.ui.html import code, escape, notice, prose, small
-from diffusion_kit.ui.steps import StepChoice
+from diffusion_kit.utils.files import short_path
+from diffusion_kit.utils.machine import host
+
+# %% ../../nbs/lib/ui/choose.ipynb #ab7c4b2d
+class StepChoice:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.widget = widgets.Dropdown(options=[], layout={"width": "210px"})
+        self.suggested: int | None = None
+        self.refresh()
+
+    def refresh(self) -> None:
+        best = (self.run.recommend() or [None])[0]
+        steps = self.run.kept_steps[::-1]
+        options = tuple((f"Step {step} (recommended)" if step == best else f"Step {step}", step) for step in steps)
+        if options == self.widget.options:
+            return
+        picked = self.widget.value if self.widget.value != self.suggested and self.widget.value in steps else None
+        self.suggested = best or next(iter(steps), None)
+        with self.widget.hold_trait_notifications():
+            self.widget.options = options
+        self.widget.value = picked or self.suggested
+
+    def follow(self, after: Callable[[bool], object]) -> None:
+        "`after` is told whether the run is live: now, and after each look until it is not."
+
+        def watch() -> None:
+            is_live = True
+            while is_live and self.widget.comm is not None:
+                time.sleep(1)
+                with suppress(OSError, UserError):
+                    is_live = RunFolder(self.run.path).is_live
+                    self.refresh()
+                    after(is_live)
+
+        after(is_live := RunFolder(self.run.path).is_live)
+        if is_live:
+            threading.Thread(target=watch, daemon=True).start()
+
+    @property
+    def step(self) -> int:
+        RunFolder(self.run.path).require_there()
+        if self.widget.value is None:
+            raise UserError("No step is kept yet. Wait for a preview or a checkpoint, or press Save now.")
+        return self.widget.value
 
 # %% ../../nbs/lib/ui/choose.ipynb #703f093a
 LARGEST_INLINE = 20 * 2**20  # bytes

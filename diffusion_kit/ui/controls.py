@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/controls.ipynb #4d3e9508
+# %% ../../nbs/lib/ui/controls.ipynb #c555abdb
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,8 +14,8 @@ from weakref import WeakSet
 import ipywidgets as widgets
 from IPython import get_ipython
 
-from diffusion_kit.files import explained
 from diffusion_kit.ui.html import ALARM, STYLE, notice
+from diffusion_kit.utils.files import explained
 
 # %% ../../nbs/lib/ui/controls.ipynb #e91605a5
 def panel(*children: widgets.Widget) -> widgets.VBox:

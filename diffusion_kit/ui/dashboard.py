@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/dashboard.ipynb #2110bdf4
+# %% ../../nbs/lib/ui/dashboard.ipynb #13e28762
 import os
 import threading
 import time
@@ -19,25 +19,26 @@ import ipywidgets as widgets
 from IPython.display import display
 from tqdm.auto import tqdm
 
+from diffusion_kit.data.clips import load_sample
 from diffusion_kit.errors import UserError, plural
 from diffusion_kit.export.advice import recommend
 from diffusion_kit.export.sheet import preview_sheet
-from diffusion_kit.files import short_path
-from diffusion_kit.loading.tokens import host
 from diffusion_kit.store.exports import kept_steps
 from diffusion_kit.store.folder import Metrics, RunFolder, by_step
-from diffusion_kit.store.previews import pictures_of, scores_of
+from diffusion_kit.store.previews import PreviewFolder, pictures_of, previews_of, scores_of
 from diffusion_kit.store.status import ENDINGS, Progress, read_progress, run_state
 from diffusion_kit.ui.charts import score_charts, training_charts
-from diffusion_kit.ui.controls import button, line, panel, pause_until_cell_ends, show_if
+from diffusion_kit.ui.controls import button, explaining, line, panel, pause_until_cell_ends, show_if
 from diffusion_kit.ui.host import clicks_reach_a_running_cell, unbind_from_cell
 from diffusion_kit.ui.html import (
     ACCENT,
     ALARM,
     GOOD,
     WARM,
+    card,
     data_address,
     escape,
+    grid,
     notice,
     prose,
     row,
@@ -45,7 +46,49 @@ from diffusion_kit.ui.html import (
     standalone,
     table,
 )
-from diffusion_kit.ui.previews import PreviewRows
+from diffusion_kit.utils.files import short_path
+from diffusion_kit.utils.machine import host
+
+# %% ../../nbs/lib/ui/dashboard.ipynb #d69f9b40
+MANY_PICTURES, SMALL_SIDE = 150, 384
+
+
+def step_row(step: int, preview: PreviewFolder, most: int) -> str:
+    copies = scores["copies"] if (scores := preview.scores) else []
+    cards = []
+    for index, (path, prompt) in enumerate(zip(preview.pictures, preview.prompts, strict=False)):
+        if preview.reference(index).exists():
+            cards.append(card(load_sample(preview.reference(index), most), "before", most=most))
+        warnings = [f"A near copy of {name}" for name in copies[index : index + 1] if name]
+        cards.append(card(load_sample(path, most), prompt, *warnings, most=most))
+    title = f"step {step}" if step else "untrained"
+    return f"<b>{title}</b>{grid(cards)}"
+
+# %% ../../nbs/lib/ui/dashboard.ipynb #3aa33954
+class PreviewRows:
+    def __init__(self, run: RunFolder) -> None:
+        self.run = run
+        self.settings = run.settings()
+        self.rows: dict[int, widgets.HTML] = {}
+        self.box = widgets.VBox(layout={"flex": "0 0 auto"})
+        self.widget = widgets.VBox([self.box], layout={"flex_flow": "column-reverse"}).add_class("dk-scroll")
+
+    def refresh(self) -> bool:
+        "Whether anything has changed."
+        previews, settings = previews_of(self.run), self.settings
+        if previews.keys() == self.rows.keys():
+            return False
+        planned = max(len(previews), settings.steps // (settings.preview_every or settings.steps))
+        most = SMALL_SIDE if planned * len(settings.preview_prompts or []) > MANY_PICTURES else 2048
+        self.rows = {step: self.rows.get(step) or self._row(step, each, most) for step, each in previews.items()}
+        self.box.children = list(self.rows.values())
+        return True
+
+    def _row(self, step: int, preview: PreviewFolder, most: int) -> widgets.HTML:
+        made = widgets.HTML(layout={"flex": "0 0 auto"})
+        with explaining(made):
+            made.value = step_row(step, preview, most)
+        return made
 
 # %% ../../nbs/lib/ui/dashboard.ipynb #370415f2
 PHASE_COLOURS = {"finished": GOOD, "failed": ALARM, "stopped": WARM}

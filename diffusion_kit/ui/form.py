@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Form']
 
-# %% ../../nbs/lib/ui/form.ipynb #edd09ddd
+# %% ../../nbs/lib/ui/form.ipynb #713f74ae
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,16 +21,100 @@ from IPython.display import display
 from diffusion_kit.config import Config, ConfigError, about, chosen
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.registry import FAMILIES
-from diffusion_kit.files import RUN_MARKER
 from diffusion_kit.methods.registry import METHODS
 from diffusion_kit.planning.settings import families_own_settings
 from diffusion_kit.practice.presets import PRACTICE_DATA, PRACTICE_MODELS, UNTRAINED
-from diffusion_kit.text import typed_path
 from diffusion_kit.ui.controls import Alike, button, close_all, explaining, line, panel, running_cell, show_if
-from diffusion_kit.ui.fields import SettingField
-from diffusion_kit.ui.html import ACCENT, ALARM, code, notice, prose
+from diffusion_kit.ui.html import ACCENT, ALARM, code, notice, prose, small
 from diffusion_kit.ui.review import Review, Reviewer
-from diffusion_kit.ui.state import PRESETS, FormState, as_typed
+from diffusion_kit.ui.state import PRESETS, FormState, as_typed, choices_of
+from diffusion_kit.utils.files import RUN_MARKER
+from diffusion_kit.utils.text import typed_path
+
+# %% ../../nbs/lib/ui/form.ipynb #46db3964
+LABELS = {
+    "data": "Your pictures",
+    "out": "Run folder",
+    "reference_data": "Before pictures",
+    "captions": "Edited captions",
+    "exclude": "Left out",
+    "flip": "Mirror",
+    "buckets": "Keep shapes",
+    "trigger": "Trigger word",
+    "max_token_length": "Caption length",
+    "clip_skip": "CLIP layer",
+    "skip_bad": "Skip bad files",
+    "fps": "Frame rate",
+    "t5": "Use T5",
+    "max_sequence_length": "Text length",
+    "cache_dir": "Cache folder",
+    "lr": "Learning rate",
+    "lr_schedule": "Schedule",
+    "max_grad_norm": "Gradient clipping",
+    "ema": "Moving average",
+    "quantize": "Four-bit model",
+    "min_snr_gamma": "Min-SNR weighting",
+    "token": "New word",
+    "token_lr": "New word's rate",
+    "init_word": "Starting word",
+    "init_embedding": "Starting embedding",
+    "init_lora": "Starting LoRA",
+    "class_data": "Class pictures",
+    "class_images": "Class picture count",
+    "text_encoder_lr": "Text encoder's rate",
+    "dora": "DoRA",
+    "score": "Score previews",
+    "offload_ema": "Average in RAM",
+    "deepspeed": "DeepSpeed",
+    "tensorboard": "TensorBoard",
+}
+
+
+def label_of(name: str) -> str:
+    return LABELS.get(name) or name.replace("_", " ").capitalize()
+
+# %% ../../nbs/lib/ui/form.ipynb #a613b91c
+def _in_words(name: str, value: Any) -> str:
+    return {True: "on", False: "off"}[value] if isinstance(value, bool) else str(as_typed(name, value) or value)
+
+
+class SettingField:
+    def __init__(self, name: str, make: Alike, suggestions: Sequence[str] = ()) -> None:
+        self.name = name
+        layout = {"width": "auto", "margin": "0"}
+        is_text = "str" in str(Config.model_fields[name].annotation) and name != "data"
+        if choices_of(name):
+            self.input = make(widgets.Dropdown, layout, options=self._options(None))
+        elif suggestions:
+            self.input = make(widgets.Combobox, layout, options=list(suggestions), continuous_update=False)
+        else:
+            kind = widgets.Textarea if name == "preview_prompts" else widgets.Text
+            self.input = make(kind, layout, continuous_update=not is_text)
+        self.message = make(widgets.HTML, {"margin": "0"})
+        words = f"<b>{label_of(name)}</b>{small(f'<code>{name}</code>')}"
+        label = make(widgets.HTML, {"flex": "0 0 180px"}, value=words)
+        right = make(widgets.VBox, {"flex": "1 1 260px"}, children=[self.input, self.message])
+        self.widget = line(label, right)
+        self.widget.layout.align_items = "flex-start"
+        self.widget.layout.margin = "0 0 8px 0"
+
+    def _unset(self, automatic: Any) -> str:
+        if (default := about(self.name).default) is not None:
+            return str(default)
+        return "not set" if automatic is None else f"automatic: {_in_words(self.name, automatic)}"
+
+    def _options(self, automatic: Any) -> tuple[tuple[str, Any], ...]:
+        unset = [(self._unset(automatic), "")] if about(self.name).default is None else []
+        return (*unset, *((_in_words(self.name, choice), choice) for choice in choices_of(self.name)))
+
+    def show(self, typed: Any, automatic: Any = None, problem: str | None = None, note: str | None = None) -> None:
+        if not choices_of(self.name):
+            self.input.placeholder = self._unset(automatic)
+        elif self.input.options != (options := self._options(automatic)):
+            self.input.options = options
+        self.input.value = typed
+        said = notice(problem, ALARM) if problem else notice(note) if note else ""
+        self.message.value = said or small(prose(about(self.name).help))
 
 # %% ../../nbs/lib/ui/form.ipynb #9791b0db
 def as_python(config: Config) -> str:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Gallery']
 
-# %% ../../nbs/lib/ui/gallery.ipynb #fe76ce0a
+# %% ../../nbs/lib/ui/gallery.ipynb #dda83e56
 import math
 from functools import partial
 
@@ -15,7 +15,7 @@ from IPython.display import display
 from diffusion_kit.captioner import CAPTION_MODEL, SMALL_CAPTION_MODEL, describe
 from diffusion_kit.config import Config
 from diffusion_kit.data.items import Item
-from diffusion_kit.data.names import has_own_caption
+from diffusion_kit.data.reading.names import has_own_caption
 from diffusion_kit.errors import plural
 from diffusion_kit.ui.controls import button, explaining, line, panel, pausable, show_if
 from diffusion_kit.ui.form import BY_FORM, Form

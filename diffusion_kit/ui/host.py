@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['set_up']
 
-# %% ../../nbs/lib/ui/host.ipynb #b7346a95
+# %% ../../nbs/lib/ui/host.ipynb #21cb8ce2
 import shutil
 import warnings
 from contextlib import suppress
@@ -16,10 +16,9 @@ from IPython import get_ipython
 from IPython.display import HTML, display
 
 from diffusion_kit.errors import UserError
-from diffusion_kit.files import short_path
-from diffusion_kit.loading.tokens import host, read_secret_token
-from diffusion_kit.ram import free_ram, total_ram
 from diffusion_kit.ui.html import notice, prose, standalone, table
+from diffusion_kit.utils.files import short_path
+from diffusion_kit.utils.machine import free_ram, host, read_secret_token, total_ram
 
 # %% ../../nbs/lib/ui/host.ipynb #a8372dd4
 DRIVE = Path("/content/drive")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['try_prompt', 'compare']
 
-# %% ../../nbs/lib/ui/playground.ipynb #9e98fdc8
+# %% ../../nbs/lib/ui/playground.ipynb #0c5db90a
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -17,15 +17,15 @@ from PIL import Image
 from diffusion_kit.config import about
 from diffusion_kit.data.images import load_image
 from diffusion_kit.errors import UserError, a_few
-from diffusion_kit.files import short_path
 from diffusion_kit.run import Run
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.store.previews import previews_of
-from diffusion_kit.text import typed_path
 from diffusion_kit.ui.charts import training_charts
+from diffusion_kit.ui.choose import StepChoice
 from diffusion_kit.ui.controls import button, explaining, line, on_enter, panel, pausable, show_if
 from diffusion_kit.ui.html import card, escape, grid, small, table
-from diffusion_kit.ui.steps import StepChoice
+from diffusion_kit.utils.files import short_path
+from diffusion_kit.utils.text import typed_path
 
 # %% ../../nbs/lib/ui/playground.ipynb #8622455e
 LABEL = {"style": {"description_width": "initial"}}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/review.ipynb #09873134
+# %% ../../nbs/lib/ui/review.ipynb #ae6ab132
 import os
 import re
 from collections.abc import Iterator
@@ -18,7 +18,6 @@ from typing import Any
 from diffusion_kit.config import Config, ConfigError, automatic, used_by
 from diffusion_kit.data.images import Size
 from diffusion_kit.data.items import Report
-from diffusion_kit.engines.hardware import find_hardware
 from diffusion_kit.errors import UserError
 from diffusion_kit.loading.single_file import open_source
 from diffusion_kit.loading.source import ModelSource
@@ -26,6 +25,7 @@ from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.registry import make_method, unused_by_method
 from diffusion_kit.planning.budget import require_fit
 from diffusion_kit.planning.dataset import training_sizes
+from diffusion_kit.planning.hardware import find_hardware
 from diffusion_kit.planning.memory import Footprint
 from diffusion_kit.planning.pictures import find_data, with_edits
 from diffusion_kit.planning.placement import place

@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/state.ipynb #187b27a6
+# %% ../../nbs/lib/ui/state.ipynb #0f205757
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from diffusion_kit.config import Config, about, chosen, used_by, without
-from diffusion_kit.files import short_path
 from diffusion_kit.practice.presets import PRACTICE_DATA, PRACTICE_MODELS
 from diffusion_kit.store.form import Edits, read_form, write_form
-from diffusion_kit.text import typed_path
+from diffusion_kit.utils.files import short_path
+from diffusion_kit.utils.text import typed_path
 
 # %% ../../nbs/lib/ui/state.ipynb #282bcede
 def choices_of(name: str) -> list[Any]:

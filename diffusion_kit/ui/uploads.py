@@ -5,23 +5,93 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/uploads.ipynb #0b09d079
+# %% ../../nbs/lib/ui/uploads.ipynb #828f655b
 import os
+import tempfile
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
 
-from diffusion_kit.data.tree import walk
-from diffusion_kit.errors import plural
-from diffusion_kit.files import remove_folder, short_path
-from diffusion_kit.loading.tokens import host
+from diffusion_kit.data.items import Problem
+from diffusion_kit.data.reading.metadata import METADATA_FILES
+from diffusion_kit.data.reading.names import CAPTION_SUFFIXES
+from diffusion_kit.data.reading.tree import unpack, walk
+from diffusion_kit.errors import UserError, a_few, plural
 from diffusion_kit.store.exports import unused_name
 from diffusion_kit.ui.controls import button, explaining, line, show_if
 from diffusion_kit.ui.form import Shared
 from diffusion_kit.ui.html import ACCENT, escape, notice, small
 from diffusion_kit.ui.state import dataset_key
-from diffusion_kit.ui.upload_sets import store, upload_sets
+from diffusion_kit.utils.files import remove_folder, short_path, with_retries, write_file
+from diffusion_kit.utils.machine import host
+
+# %% ../../nbs/lib/ui/uploads.ipynb #009ccbc6
+def upload_sets(first: Path) -> list[Path]:
+    return sorted(path for path in [first, *first.parent.glob(f"{first.name}-*")] if path.is_dir())
+
+# %% ../../nbs/lib/ui/uploads.ipynb #c6246ebb
+def _unzipped(name: str, content: bytes) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as scratch:
+        problems: list[Problem] = []
+        Path(scratch, name).write_bytes(content)
+        root = unpack(Path(scratch, name), Path(scratch), problems)
+        if problems:
+            raise UserError(f"{name} is damaged. {problems[0]}")
+        return {f"{Path(name).stem}/{inner}": (root / inner).read_bytes() for inner in walk(root, problems)}
+
+
+def _batches(files: Iterable[tuple[str, bytes]]) -> list[dict[str, bytes]]:
+    "One, unless a name comes twice."
+    batches: list[dict[str, bytes]] = [{}]
+    for given, content in files:
+        name = given.replace("\\", "/").rpartition("/")[2].lstrip(".") or "upload"
+        for path, inner in (_unzipped(name, content) if name.lower().endswith(".zip") else {name: content}).items():
+            if all(path in batch for batch in batches):
+                batches.append({})
+            next(batch for batch in batches if path not in batch)[path] = inner
+    return batches
+
+# %% ../../nbs/lib/ui/uploads.ipynb #db6de26c
+def _is_text(name: str) -> bool:
+    return name.lower().endswith((*CAPTION_SUFFIXES, *METADATA_FILES, ".json"))
+
+
+def _namesakes(path: Path) -> list[Path]:
+    stems = path.stem.lower(), Path(path.stem).stem.lower()  # of a.txt, and of a.jpg.txt
+    return [other for other in path.parent.glob("*") if other.stem.lower() in stems and not _is_text(other.name)]
+
+
+def _place_for(batch: dict[str, bytes], folder: Path) -> Path:
+    places = [folder]
+    while places[-1].exists():
+        places.append(folder / f"upload {len(places) + 1}")
+    if pictures := {name: content for name, content in batch.items() if not _is_text(name)}:
+        return next(
+            place
+            for place in places
+            if all(other.read_bytes() == pictures[name] for name in pictures for other in _namesakes(place / name))
+        )
+    return next((place for place in places[::-1] if any(_namesakes(place / name) for name in batch)), folder)
+
+
+def store(files: Iterable[tuple[str, bytes]], folder: Path) -> str:
+    "Returns what to tell the user."
+    said = []
+    for batch in _batches(files):
+        place = _place_for(batch, folder)
+        replaced = [name for name in batch if (place / name).exists() and (place / name).read_bytes() != batch[name]]
+        for name, content in batch.items():
+            with_retries(partial((place / name).parent.mkdir, parents=True, exist_ok=True), f"make {place}")
+            with_retries(partial(write_file, place / name, content), f"write {place / name}")
+        said.append(f"{plural(len(batch), 'file')} arrived in {short_path(place)}.")
+        if place != folder:
+            said.append("Their names were taken, so they have that folder to themselves.")
+        if replaced:
+            said.append(f"Replaced: {a_few(replaced)}.")
+    return " ".join(said)
 
 # %% ../../nbs/lib/ui/uploads.ipynb #db72859b
 LIMITS = {
