@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/commands.ipynb #ee4cb7d4
+# %% ../nbs/lib/commands.ipynb #427b9f94
 import itertools
 import json
 import math
@@ -20,7 +20,7 @@ from typing import Any
 
 import diffusion_kit
 from diffusion_kit.config import Config, about
-from diffusion_kit.data.cache_size import CACHE_KINDS, GIGABYTE, amount, cache_contents, in_use_since, trim_cache
+from diffusion_kit.data.cache_size import CACHE_KINDS, GIGABYTE, cache_contents, format_bytes, in_use_since, trim_cache
 from diffusion_kit.data.items import Item, Problem, Report
 from diffusion_kit.errors import UserError, plural, validated
 from diffusion_kit.run import Run
@@ -153,12 +153,12 @@ def runs_command(arguments: Namespace) -> int:
         print(f"There are no runs in {arguments.folder}.")
     return 0
 
-# %% ../nbs/lib/commands.ipynb #c166d79c
+# %% ../nbs/lib/commands.ipynb #7e5fef28
 def cache_command(arguments: Namespace) -> int:
     folder = cache_home(arguments.cache_dir)
     if arguments.trim is not None:
         limit = validated("--trim", arguments.trim, float, ge=0)
-        print(f"Freed {amount(trim_cache(folder, limit * GIGABYTE))}.")
+        print(f"Freed {format_bytes(trim_cache(folder, limit * GIGABYTE))}.")
         if in_use_since(folder) < math.inf:
             print("A run is using this cache, so what it needs was kept.")
     contents = cache_contents(folder)
@@ -167,7 +167,7 @@ def cache_command(arguments: Namespace) -> int:
     )
     for kind in CACHE_KINDS:
         sizes = [stored.size for stored in contents if stored.kind == kind]
-        print(f"{amount(sum(sizes)):>9}  {len(sizes):,} {kind}")
+        print(f"{format_bytes(sum(sizes)):>9}  {len(sizes):,} {kind}")
     return 0
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Run']
 
-# %% ../nbs/lib/run.ipynb #5cc36ce1
+# %% ../nbs/lib/run.ipynb #8c5b0592
 import math
 import sys
 import time
@@ -23,19 +23,19 @@ from diffusion_kit.export.advice import recommend
 from diffusion_kit.store.exports import existing_export, exported_step, kept_steps
 from diffusion_kit.store.folder import Metrics, RunFolder, by_step, step_name
 from diffusion_kit.store.previews import Scores, pictures_of, scores_of
-from diffusion_kit.store.sample_requests import Drawing, ask, takes_drawings
+from diffusion_kit.store.sample_requests import LiveRequest, ask, takes_requests
 from diffusion_kit.store.status import read_progress, run_state
 from diffusion_kit.utils.files import short_path, with_retries
 from diffusion_kit.utils.randomness import GLOBAL_STATE
 from diffusion_kit.utils.text import typed_path
 
-# %% ../nbs/lib/run.ipynb #f5bdf494
+# %% ../nbs/lib/run.ipynb #0822c936
 class Run:
     "The run in a folder. In a notebook it shows itself as a dashboard."
 
     def __init__(self, path: str | Path) -> None:
         self._folder = RunFolder(typed_path(path))
-        self._folder.mend()
+        self._folder.repair()
         if by_step(self._folder.checkpoints):
             self._folder.require_ours()
         if not self._folder.is_run:
@@ -181,13 +181,13 @@ class Run:
         before = None if reference is None else load_image(reference)
         method = saved_method(self._folder)
         weights = self._whole_model(step) if method.learns_all else self._any_export(step)
-        drawing = Drawing(weights, strength, prompts, seed, options, before)
-        while device is None and takes_drawings(self._folder):
-            if pictures := ask(self._folder, drawing):
+        live = LiveRequest(weights, strength, prompts, seed, options, before)
+        while device is None and takes_requests(self._folder):
+            if pictures := ask(self._folder, live):
                 return pictures
-        requests = drawing.requests(partial(preview_request, method.settings, trigger))
+        requests = live.requests(partial(preview_request, method.settings, trigger))
         safe_fp16 = self._folder.identity().safe_fp16 is not False  # it is right for a run that never checked, too
-        return sample_export(method, drawing.export, requests, device, strength, safe_fp16)
+        return sample_export(method, live.export, requests, device, strength, safe_fp16)
 
     def _any_export(self, step: int | None) -> Path:
         "The folder with that step's export. If it is the run's result, no copy is made."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['StepResult', 'Step']
 
-# %% ../nbs/lib/step.ipynb #8888e799
+# %% ../nbs/lib/step.ipynb #79ccba40
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping

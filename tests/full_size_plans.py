@@ -52,8 +52,8 @@ def fake_components(method, precision, mode):
     "With what learns attached. Use them inside `mode`, a FakeTensorMode."
     family = method.family
     components = Components(family, torch.device("cpu"), precision)
-    network = copy.deepcopy(family.source.outline(family.denoiser))
-    components.live[family.denoiser] = network.requires_grad_(method.learns_all).train()
+    network = copy.deepcopy(family.source.meta_model(family.denoiser))
+    components.models[family.denoiser] = network.requires_grad_(method.learns_all).train()
     components.needs_autocast |= method.learns_all
     method.attach(components)
     with mode:
@@ -93,7 +93,7 @@ def fake_batch(plan):
     family, pool = plan.method.family, plan.dataset.pool
     cached = {}
     for name, encoder in family.text_encoders.items():
-        config = family.source.outline(name).config
+        config = family.source.meta_model(name).config
         length = USUAL_TOKENS if isinstance(encoder, UnpaddedQwen) else encoder.length
         states = torch.ones(1, length, config.hidden_size * len(getattr(encoder, "layers", [0])))
         cached[name] = encoder.collate([{"states": states, "prompt_embeds": states, "pooled": states[:, 0]}])

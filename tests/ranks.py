@@ -37,7 +37,7 @@ def log(name):
 
 def really_has(trainer):
     "From the objects themselves, not from what the trainer reports."
-    model, stage = trainer._learner.step, trainer.config.deepspeed
+    model, stage = trainer._learner.optimizer_step, trainer.config.deepspeed
     if stage:
         engine = model._backend.engine
         assert (type(engine).__name__, engine.world_size) == ("DeepSpeedEngine", 2)

@@ -131,9 +131,9 @@ class Notebook:
         return run
 
     def upload(self, files):
-        with self.page.expect_file_chooser() as chooser:
+        with self.page.expect_file_chooser() as python_rng:
             self.shown.get_by_role("button", name="Upload (0)").click()
-        chooser.value.set_files(files)
+        python_rng.value.set_files(files)
 
 
 @pytest.fixture

@@ -33,7 +33,7 @@ FAULTS = {  # each with what it spoils first
         "weights",
     ),
     "ema": (lambda learner: learner.ema.update(), "ema"),
-    "schedule": (lambda learner: learner.step._scheduler.step(), "weights"),
+    "schedule": (lambda learner: learner.optimizer_step._scheduler.step(), "weights"),
 }
 
 
@@ -52,7 +52,9 @@ def test_the_means_of_injecting_them_is_harmless(monkeypatch):
 
 
 def test_max_norm_on_each_micro_batch_is_caught(monkeypatch):
-    on_each_micro_batch(monkeypatch, lambda learner: apply_max_norm(learner.components.live, learner.settings.max_norm))
+    on_each_micro_batch(
+        monkeypatch, lambda learner: apply_max_norm(learner.components.models, learner.settings.max_norm)
+    )
     monkeypatch.setattr(Lora, "adjust", lambda *_: {})
     with pytest.raises(AssertionError, match="the export is over the limit"):
         check_max_norm(full("lora", micro_batch=1))

@@ -38,7 +38,7 @@ from diffusion_kit import UserError, practice_path
 from diffusion_kit.data.clips import unrolled
 from diffusion_kit.export.loading_lines import load_code
 from diffusion_kit.methods.registry import make_method
-from diffusion_kit.planning.memory import RUNTIME_BYTES, Footprint
+from diffusion_kit.planning.memory import RUNTIME_BYTES, MemoryEstimate
 from diffusion_kit.planning.placement import place
 from diffusion_kit.runtime import safe_fp16, sampling
 from diffusion_kit.settings.resolved import Origin, Settings
@@ -140,9 +140,9 @@ def test_the_estimated_activations_are_what_autograd_keeps_at_full_size(model, m
         components.set_safe_fp16(is_safe)
     with mode, saved_tensors_hooks(lambda t: kept.setdefault(t.untyped_storage()._cdata, t), lambda t: t):
         losses(components, batch)
-    weights = {p.untyped_storage()._cdata for p in components.live.parameters()}
+    weights = {p.untyped_storage()._cdata for p in components.models.parameters()}
     measured = sum(t.untyped_storage().nbytes() for key, t in kept.items() if key not in weights)
-    estimate = Footprint(plan.method).activations(plan.safe_placement if is_safe else plan.placement)
+    estimate = MemoryEstimate(plan.method).activations(plan.safe_placement if is_safe else plan.placement)
     print(f"estimate {estimate / measured:.2f} of what is kept: {model} {method} {precision}")
     assert estimate == pytest.approx(measured, rel=0.2)
 
@@ -161,7 +161,7 @@ def test_the_estimate_covers_what_the_first_release_allocated_on_a_gpu_held_to_a
     model, method, settings, allocated
 ):
     plan = planned("T4", model, method, replay=False, **settings)
-    footprint = Footprint(make_method(plan.method.family.source, Settings(plan.settings, Origin(1, 1))))
+    footprint = MemoryEstimate(make_method(plan.method.family.source, Settings(plan.settings, Origin(1, 1))))
     estimate = (footprint.peak(place(footprint, plan.placement.hardware, "fp16", 1)) - RUNTIME_BYTES) / GB
     print(f"{model} {method}: estimate {estimate:.1f}, allocated {allocated}")
     assert allocated <= estimate <= 1.2 * allocated
@@ -178,7 +178,7 @@ def test_the_estimate_covers_what_the_first_release_allocated_on_a_gpu_held_to_a
 )
 def test_the_estimate_of_a_lean_pass_is_near_what_one_reserved_on_an_h100(model, settings, reserved):
     plan = planned("H100", model, targets=TARGETS[model], preview_every=0, **settings)
-    estimate = (Footprint(plan.method).training(plan.placement)) / GB
+    estimate = (MemoryEstimate(plan.method).training(plan.placement)) / GB
     print(f"{model} {settings}: estimate {estimate:.1f}, reserved {reserved}")
     assert plan.placement.replay and estimate == pytest.approx(reserved, rel=0.2)
 
@@ -188,7 +188,7 @@ def test_replay_is_on_where_the_estimate_leaves_room_and_says_so_where_not():
     assert roomy.placement.replay and "passes replayed" in roomy.summary["Plan"] and not roomy.notes
     assert not tight.placement.replay and ["no room for their pool" in note for note in tight.notes] == [True]
     asked = planned("T4", "sdxl", replay=True).placement
-    assert asked.replay and asked.split.recompute_share > tight.placement.split.recompute_share
+    assert asked.replay and asked.micro_batching.recompute_share > tight.placement.micro_batching.recompute_share
     assert not planned("A100", "sd15", processes=2, batch_size=2).placement.replay
     assert planned("A100", "sd15", processes=2, batch_size=2, replay=True).placement.replay
     assert not planned("A100", "sd15", deepspeed="zero2", replay=True).placement.replay
@@ -198,7 +198,7 @@ def test_replay_is_on_where_the_estimate_leaves_room_and_says_so_where_not():
 def test_decoding_a_full_size_clip_takes_what_the_plan_counts(tiled, monkeypatch):
     plan = planned("T4", "cogvideox")
     family, frames = plan.method.family, []
-    vae = copy.deepcopy(family.source.outline("vae"))
+    vae = copy.deepcopy(family.source.meta_model("vae"))
     vae.blend_v = vae.blend_h = lambda first, second, extent: second  # slow, and in place
 
     def pixels(model, latents):
@@ -210,8 +210,8 @@ def test_decoding_a_full_size_clip_takes_what_the_plan_counts(tiled, monkeypatch
         family.codec.decode(vae, torch.zeros(family.noise_shape((720, 480)), device="meta"), tiled)
     estimate = 4 * family.codec.workspace((720, 480), tiled)[1]
     assert frames == [(1, 3, 49, 480, 720)] and estimate == pytest.approx(memory.peak, rel=0.1)
-    assert vae.tile_sample_min_height == family.source.outline("vae").tile_sample_min_height
-    beside = Footprint(plan.method).resident(plan.placement) + GB + RUNTIME_BYTES
+    assert vae.tile_sample_min_height == family.source.meta_model("vae").tile_sample_min_height
+    beside = MemoryEstimate(plan.method).resident(plan.placement) + GB + RUNTIME_BYTES
     assert (beside + sampling.DECODING_MARGIN * memory.peak < 14.5 * GB) == tiled
 
 

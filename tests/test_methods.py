@@ -193,9 +193,9 @@ def test_retraining_under_another_schedule_serves_no_stale_export():
 def test_a_truncated_export_is_written_again():
     config = quick(steps=1)
     whole = checksum(go(config).export())
-    for mend in (Run(config.out).export, lambda: go(config)):
+    for repair in (Run(config.out).export, lambda: go(config)):
         os.truncate(Path(config.out, "export/pytorch_lora_weights.safetensors"), 100)
-        mend()
+        repair()
         assert checksum(Path(config.out, "export/pytorch_lora_weights.safetensors")) == whole
 
 

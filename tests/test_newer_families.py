@@ -20,7 +20,7 @@ from diffusion_kit import UserError, check, practice_path
 from diffusion_kit.data.images import load_image
 from diffusion_kit.families.zimage import TURBO_ADAPTER, ZImage
 from diffusion_kit.methods.lora_files import _layers_by_spelling, read_lora
-from diffusion_kit.planning.memory import Footprint
+from diffusion_kit.planning.memory import MemoryEstimate
 from diffusion_kit.planning.placement import fits
 from diffusion_kit.planning.plan import make_plan
 from diffusion_kit.training.preparing import encode_texts
@@ -262,7 +262,7 @@ def test_unpaired_files_are_named():
 def test_a_t4_fits(model):
     plan = planned("T4", model)
     print(plan.summary)
-    assert plan.settings.size == (1024, 1024) and fits(Footprint(plan.method), plan.placement)
+    assert plan.settings.size == (1024, 1024) and fits(MemoryEstimate(plan.method), plan.placement)
 
 
 def test_an_edits_loading_lines_keep_the_pictures_shape():

@@ -204,7 +204,7 @@ def test_a_folder_survives_when_its_last_rename_fails(monkeypatch):
             Path, "rename", lambda self, to: rename(self, to) if Path(to).name != "kept" else Path("gone").stat()
         )
         files.write_folder(Path("kept"), fill("new"))
-    files.sweep(Path())
+    files.remove_unfinished(Path())
     assert Path("kept/a").read_text() == "old" and set(os.listdir()) == {"kept", *records}
 
 
@@ -224,7 +224,7 @@ def test_only_a_dead_writers_leftovers_are_swept():
         [sys.executable, "-c", script + "files.write_folder(Path('a'), lambda new: os._exit(0))"], check=True
     )
     [dead] = Path().glob(".partial*")
-    files.write_folder(Path("b"), lambda new: files.sweep(Path()))
+    files.write_folder(Path("b"), lambda new: files.remove_unfinished(Path()))
     assert not dead.exists() and os.listdir() == ["b"]
 
 

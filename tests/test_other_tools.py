@@ -109,7 +109,7 @@ def test_a_new_sdxl_token_is_pooled_at_the_end():
 @pytest.mark.parametrize("names", [("clip_l", "clip_g"), ("text_encoders_0", "text_encoders_1"), ("l", "g")])
 def test_an_sdxl_embedding_is_read_under_other_names(names):
     source = open_source("untrained-sdxl")
-    rows = [torch.randn(2, source.outline(name).config.hidden_size) for name in ("text_encoder", "text_encoder_2")]
+    rows = [torch.randn(2, source.meta_model(name).config.hidden_size) for name in ("text_encoder", "text_encoder_2")]
     save_file(dict(zip(names, rows, strict=True)), "token.safetensors")
     method = make_plan(quick("textual_inversion", model="untrained-sdxl", init_embedding="token.safetensors")).method
     torch.testing.assert_close(list(method.initial.values()), rows)

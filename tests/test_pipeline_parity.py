@@ -137,9 +137,9 @@ def test_everything_is_on_the_device(method, stray, sd3_with_t5):
     more = {"model": sd3_with_t5, "max_sequence_length": 4} if method == "lora" else {"min_snr_gamma": 5}
     ours = Loaded(full(method, data="practice-subject", noise_offset=0.1, **more))
     components, batch = ours.components, send_to_device(ours.batch(), "meta")
-    components.live.to("meta")
-    for encoder in set(components.live) - {ours.family.denoiser}:
-        components.live[encoder].set_attn_implementation("eager")  # the default inspects its mask's values
+    components.models.to("meta")
+    for encoder in set(components.models) - {ours.family.denoiser}:
+        components.models[encoder].set_attn_implementation("eager")  # the default inspects its mask's values
     if stray:
         batch = batch._replace(weights=torch.ones(len(batch.weights)))
 

@@ -13,7 +13,7 @@ from diffusion_kit import Config, Run, UserError
 from diffusion_kit.data.pool import Order
 from diffusion_kit.planning.plan import make_plan
 from diffusion_kit.ui.form import Form
-from diffusion_kit.utils.randomness import chooser, generator
+from diffusion_kit.utils.randomness import generator, python_rng
 
 PINS = json.loads((RELEASED / "pins.json").read_text())
 
@@ -32,7 +32,7 @@ def test_random_addresses_stay():
     order = Order([3, 1, 1, 2], [(8, 8), (8, 8), (16, 8), (16, 8)], 2, 0, "own")
     assert PINS["addresses"] == {
         "seed": generator(0, "own", 3, 1, 0).initial_seed(),
-        "choice": chooser(7, "own", 3, 1).random(),
+        "choice": python_rng(7, "own", 3, 1).random(),
         "order": "".join(str(order[position]) for position in range(21)),
     }
 

@@ -192,7 +192,7 @@ def test_out_of_memory_gives_up_the_pool_before_it_goes_down_the_ladder(device, 
 
     in_each_pass(monkeypatch, limit)
     assert check_replayed(quick(steps=5), device, move_the_weights, note="too tight") == 1
-    assert learners[0].split.micro_batch == 2
+    assert learners[0].micro_batching.micro_batch == 2
 
 
 def test_without_a_gpu_asking_for_it_gives_one_note():

@@ -12,7 +12,7 @@ from helpers import OVERFLOWING, Loaded, assert_identical, dataset, denoiser, go
 from PIL import Image
 
 from diffusion_kit import Callback
-from diffusion_kit.planning.memory import Footprint
+from diffusion_kit.planning.memory import MemoryEstimate
 from diffusion_kit.planning.placement import fits
 from diffusion_kit.planning.plan import make_plan
 from diffusion_kit.runtime.safe_fp16 import FP16_MAX, OverflowWatch
@@ -140,9 +140,10 @@ def test_a_preview_that_overflows_is_drawn_the_safe_way():
 @pytest.mark.parametrize("model", ["klein", "zimage", "cogvideox"])
 def test_the_plan_keeps_a_way_that_fits_a_t4_with_fp32_activations(model):
     plan = planned("T4", model)
-    footprint, safe = Footprint(plan.method), plan.safe_placement
+    footprint, safe = MemoryEstimate(plan.method), plan.safe_placement
     assert fits(footprint, safe) and safe.quantize == plan.placement.quantize
     assert (
-        footprint.activations(safe) > 1.3 * footprint.activations(plan.placement) or safe.split != plan.placement.split
+        footprint.activations(safe) > 1.3 * footprint.activations(plan.placement)
+        or safe.micro_batching != plan.placement.micro_batching
     )
     assert "checked before the first preview" in plan.summary["fp16"]

@@ -48,7 +48,7 @@ def test_resuming_on_a_smaller_device_plans_again(micro_batch, expected):
     run = go(quick(micro_batch=micro_batch), stop_at(1))
     assert run.config.micro_batch == 3
     small = describe_device("cpu", "a small one", (RUNTIME_BYTES + 2**20) / USABLE)
-    assert make_plan(run.config, hardware=small).placement.split.micro_batch == expected
+    assert make_plan(run.config, hardware=small).placement.micro_batching.micro_batch == expected
 
 
 def test_a_choice_stays_one_through_a_resume_that_does_not_repeat_it():

@@ -303,9 +303,9 @@ def test_users_text_stays_text():
     Path(f"photos/{nasty}.txt").write_text(nasty * 9)
     config = quick(data="photos", out=nasty, prompt=nasty, steps=1, preview_every=1)
     run, form = go(config), Form(config)
-    chooser = choose_step(run)
-    click(chooser, "Export")
-    for view in (form, Gallery(form), Dashboard(run.path).show(), try_prompt(run), compare(run, run), chooser):
+    python_rng = choose_step(run)
+    click(python_rng, "Export")
+    for view in (form, Gallery(form), Dashboard(run.path).show(), try_prompt(run), compare(run, run), python_rng):
         assert "&lt;img src=x" in html(view) and "<img src=x" not in html(view) and "<span>$</span>a" in html(view)
 
 
@@ -395,8 +395,8 @@ def test_afterwards(tiny_scorer):
     assert "owner/unreachable could not be loaded" in html(choose_step(run))
     with pytest.warns(UserWarning, match="already finished"):
         go(config.replace(score=True, score_model=tiny_scorer))
-    chooser = choose_step(run)
-    assert list(run.scores) == [0, 2, 4] and chooser.children[1].children[0].value == run.recommend()[0]
+    python_rng = choose_step(run)
+    assert list(run.scores) == [0, 2, 4] and python_rng.children[1].children[0].value == run.recommend()[0]
 
     other = go(config.replace(out="other", captions={"0.png": "sks, edited"}, exclude=["1.png"]))
     shown = html(compare(run, other, steps=(2, 4)))
@@ -408,9 +408,9 @@ def test_afterwards(tiny_scorer):
     prompt._handle_custom_msg({"event": "submit"}, [])
     assert "a star · seed 0" in html(playground)
     run.path.rename("moved")
-    click(chooser, "Export")
+    click(python_rng, "Export")
     click(playground, "Draw")
-    assert "moved or deleted" in html(chooser) and "moved or deleted" in html(playground)
+    assert "moved or deleted" in html(python_rng) and "moved or deleted" in html(playground)
 
 
 def test_scores_advise_and_change_nothing(tiny_scorer):

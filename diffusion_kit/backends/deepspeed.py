@@ -93,7 +93,7 @@ class _OnDemand(Mapping[str, Tensor]):
     def __len__(self) -> int:
         return len(self.names)
 
-# %% ../../nbs/lib/backends/deepspeed.ipynb #be2df3af
+# %% ../../nbs/lib/backends/deepspeed.ipynb #b9d1d7a3
 def _hooks(model: nn.Module) -> dict[tuple[int, int], tuple[Any, Any]]:
     tables = [table for m in model.modules() for table in (m._forward_pre_hooks, m._forward_hooks)]
     return {(id(table), key): (table, hook) for table in tables for key, hook in table.items()}
@@ -164,8 +164,8 @@ class Zero(Engine):
 
         self._link_state()
         names = list(self.parameters)
-        with self.group.together():
-            if self.group.leads:
+        with self.group.barrier():
+            if self.group.is_main:
                 groups: dict[str, Any] = {"weights": _OnDemand(names, partial(fetch, ""))}
                 groups["adam_step"] = {name: torch.tensor(float(done)) for name in names}
                 try:

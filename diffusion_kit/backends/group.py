@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 from diffusion_kit.errors import UserError
 
-# %% ../../nbs/lib/backends/group.ipynb #98e42147
+# %% ../../nbs/lib/backends/group.ipynb #9c65f361
 T = TypeVar("T")
 NO_TIMEOUT = timedelta(days=7)
 
@@ -47,7 +47,7 @@ class Group:
     shared_error: int = 0  # the id of the last error that all of the processes raised together
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
@@ -61,14 +61,14 @@ class Group:
         return values
 
     def broadcast(self, value: T) -> T:
-        "The leader's `value`."
+        "The main process's `value`."
         return self.gather(value)[0]
 
     def share(self, things: Sequence[T]) -> Sequence[T]:
         return things[self.rank :: self.size]
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def barrier(self) -> Iterator[None]:
         "All leave the block together. If it fails in one process, it fails in all, with the same error."
         try:
             yield

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/backends/plain.ipynb #3d25843a
+# %% ../../nbs/lib/backends/plain.ipynb #a3c0d465
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext

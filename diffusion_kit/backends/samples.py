@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/backends/samples.ipynb #5afa138b
+# %% ../../nbs/lib/backends/samples.ipynb #9b13f1ff
 import hashlib
 import io
 import pickle
@@ -132,7 +132,7 @@ def own_share(samples: Any, accelerator: Any) -> tuple[range, int]:
     total = _real_count(state.active_dataloader, counts) if state.end_of_dataloader else sum(counts)
     return range(min(count, total - sum(counts[:rank]))), total
 
-# %% ../../nbs/lib/backends/samples.ipynb #b5a7a86d
+# %% ../../nbs/lib/backends/samples.ipynb #f276862e
 def share_of(count: int, rank: int, processes: int) -> range:
     return range(count * rank // processes, count * (rank + 1) // processes)
 

@@ -23,7 +23,7 @@ from diffusion_kit.backends.plain import LossFn
 from diffusion_kit.step import Step
 from diffusion_kit.store.checkpoints import Checkpoint, Groups
 
-# %% ../../nbs/lib/backends/setup.ipynb #4befd6d6
+# %% ../../nbs/lib/backends/setup.ipynb #5d2eafbd
 class Engine:
     name = "single"
 
@@ -48,9 +48,9 @@ class Engine:
         self.optimizer.restore(checkpoint)
 
     def save(self, done: int, write: Callable[[Groups], None]) -> None:
-        "The leader calls `write` with the weights and the optimizer's state."
-        with self.group.together():
-            if self.group.leads:
+        "The main process calls `write` with the weights and the optimizer's state."
+        with self.group.barrier():
+            if self.group.is_main:
                 write({"weights": self.optimizer.parameters, **self.optimizer.tensors()})
 
 # %% ../../nbs/lib/backends/setup.ipynb #c6cd938f

@@ -16,13 +16,13 @@ from typing import NamedTuple
 
 from diffusion_kit.utils.files import is_living, process_tag, remove_folder
 
-# %% ../../nbs/lib/data/cache_size.ipynb #063c28fa
+# %% ../../nbs/lib/data/cache_size.ipynb #912fa821
 HEX = "[0-9a-f]"  # only names that we make count: `cache_dir` may hold the user's own files too
 CACHE_KINDS = {"latents and text embeddings": f"tensors/{HEX * 2}/{HEX * 32}", "unpacked zips": f"zips/{HEX * 32}"}
 GIGABYTE = 2**30
 
 
-def amount(size: float) -> str:
+def format_bytes(size: float) -> str:
     if size >= GIGABYTE / 10:
         return f"{size / GIGABYTE:.1f} GB"
     return f"{math.ceil(size / 2**20)} MB" if size >= 2**20 else f"{math.ceil(size / 2**10)} KB"

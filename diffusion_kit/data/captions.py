@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/captions.ipynb #d9a02d43
+# %% ../../nbs/lib/data/captions.ipynb #e5fc0151
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from diffusion_kit.data.choices import CHOICE, FILLER, all_choices, choice_count
 from diffusion_kit.data.items import Item, Problem
 from diffusion_kit.data.reading.names import has_own_caption
 from diffusion_kit.errors import UserError, plural
-from diffusion_kit.utils.randomness import chooser
+from diffusion_kit.utils.randomness import python_rng
 
 # %% ../../nbs/lib/data/captions.ipynb #7dc512db
 UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uff66-\uff9f"
@@ -135,7 +135,7 @@ def _trigger_in(text: str, trigger: str) -> str:
     present = {word.lower() for word in words_of(text)}
     return " ".join(word for word in words_of(trigger) if word.lower() in present)
 
-# %% ../../nbs/lib/data/captions.ipynb #4190268b
+# %% ../../nbs/lib/data/captions.ipynb #bfeee3e9
 @dataclass(frozen=True)
 class Variants:
     trigger: str = ""
@@ -156,7 +156,7 @@ class Variants:
         loose = [i for i, tag in enumerate(tags) if i >= kept and not _trigger_in(tag, self.trigger)]
         if not self.shuffle or number == 0 or len(loose) < 2:
             return caption
-        moved = dict(zip(loose, chooser(self.seed, "tags", caption, number).sample(loose, len(loose)), strict=True))
+        moved = dict(zip(loose, python_rng(self.seed, "tags", caption, number).sample(loose, len(loose)), strict=True))
         return ", ".join(tags[moved.get(i, i)] for i in range(len(tags)))
 
     def dropped(self, marked: str) -> str:
@@ -165,9 +165,9 @@ class Variants:
 
     def pick(self, caption: str, *address: int | str) -> str:
         if self.chooses:
-            choices = chooser(self.seed, "choices", *address)
+            choices = python_rng(self.seed, "choices", *address)
             caption = with_choices(caption, lambda options: options[int(choices.random() * len(options))])
-        draw = chooser(self.seed, "variant", *address)
+        draw = python_rng(self.seed, "variant", *address)
         if draw.random() < self.dropout:
             return self.dropped(caption)
         return self.shuffled(caption, int(draw.random() * SHUFFLES))

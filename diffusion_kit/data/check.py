@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check']
 
-# %% ../../nbs/lib/data/check.ipynb #032a44c6
+# %% ../../nbs/lib/data/check.ipynb #563e6ff8
 import hashlib
 import os
 import posixpath
@@ -137,7 +137,7 @@ def examine(report: Report, progress: bool, masks: bool = False, timing: Timing 
         kind, formats = ("clips", "MP4, MOV, WebM or GIF") if timing else ("pictures", FORMAT_NAMES)
         report.problems.append(Problem(".", "error", f"There are no {kind} here. Add some, as {formats}."))
 
-# %% ../../nbs/lib/data/check.ipynb #ff3d259a
+# %% ../../nbs/lib/data/check.ipynb #dad7ff82
 def cannot_train(what: str, errors: Iterable[Problem], fix: str = "") -> UserError:
     listed = [f"  {problem.message if problem.path == '.' else problem}" for problem in errors]
     return UserError("\n".join(filter(None, [f"Cannot train on {what}:", *listed, fix])))
@@ -148,7 +148,7 @@ def require_usable(
 ) -> None:
     examine(report, progress, masks, timing)
     if report.errors and not (skip_bad and report.items):
-        fix = "Mend or remove these files, or set `skip_bad` to train without them." if report.items else ""
+        fix = "Fix or remove these files, or set `skip_bad` to train without them." if report.items else ""
         raise cannot_train(what, report.errors, fix)
     if masks and not any(item.mask_digest for item in report.items):
         raise UserError(

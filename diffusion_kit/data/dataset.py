@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ImageDataset']
 
-# %% ../../nbs/lib/data/dataset.ipynb #7d11ff9f
+# %% ../../nbs/lib/data/dataset.ipynb #c6e8be8e
 import hashlib
 import itertools
 import math
@@ -42,7 +42,7 @@ from diffusion_kit.data.prepared import Shape, buckets_for, prepared_tensors
 from diffusion_kit.data.reading.sources import Search, Source, find_items
 from diffusion_kit.errors import UserError, validated, warn
 from diffusion_kit.utils.files import cache_home
-from diffusion_kit.utils.randomness import chooser, generator, seeded
+from diffusion_kit.utils.randomness import generator, python_rng, seeded
 from diffusion_kit.utils.text import CaptionLines
 
 # %% ../../nbs/lib/data/dataset.ipynb #d7ee998c
@@ -119,7 +119,7 @@ def _encoder_key(model: str | nn.Module, encode: Callable[[Any], Tensor], probes
         hasher.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
     return hasher.hexdigest()
 
-# %% ../../nbs/lib/data/dataset.ipynb #e677b7a2
+# %% ../../nbs/lib/data/dataset.ipynb #e8f41fcd
 class ImageDataset(Dataset[dict[str, Any]]):
     "Each sample has `pixel_values` from -1 to 1, a `caption`, a `seed` for its noise and, with `masks`, a `mask`."
 
@@ -215,7 +215,7 @@ class ImageDataset(Dataset[dict[str, Any]]):
             self._warn_of_same_epochs()
         address = getattr(index, "address", None) or (max(0, int(self._epoch)) * len(self) + place,)
         sample = self._pool.draw(bisect_right(self._ends, place), *address)
-        values: dict[str, Any] = {"caption": sample.caption, "seed": int(chooser(*address, "seed").random() * 2**53)}
+        values: dict[str, Any] = {"caption": sample.caption, "seed": int(python_rng(*address, "seed").random() * 2**53)}
         if self._has_pixels or self._masks:
             pixels, mask = prepared_tensors(sample.item, sample.shape, self._fps, sample.flip)
             values["pixel_values"] = pixels

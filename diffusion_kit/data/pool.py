@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/pool.ipynb #2709ddf0
+# %% ../../nbs/lib/data/pool.ipynb #e42a5d9d
 import math
 from bisect import bisect_right
 from collections import defaultdict
@@ -19,19 +19,19 @@ from diffusion_kit.data.images import Size
 from diffusion_kit.data.items import Item
 from diffusion_kit.data.prepared import Shape, shape_of
 from diffusion_kit.errors import UserError
-from diffusion_kit.utils.randomness import chooser
+from diffusion_kit.utils.randomness import python_rng
 
-# %% ../../nbs/lib/data/pool.ipynb #ef3a7f69
+# %% ../../nbs/lib/data/pool.ipynb #367ba7eb
 def held_out(items: Sequence[Item], share: float, seed: int) -> set[str]:
     "The digests of the pictures to hold out: at least one if `share` is not zero, and never all."
     if not share:
         return set()
-    digests = sorted({item.digest for item in items}, key=lambda name: chooser(seed, "split", name).random())
+    digests = sorted({item.digest for item in items}, key=lambda name: python_rng(seed, "split", name).random())
     if len(digests) < 2:
         raise UserError("`validation_split` needs at least two different pictures. Add some, or set it to 0.")
     return set(digests[: min(max(1, round(share * len(digests))), len(digests) - 1)])
 
-# %% ../../nbs/lib/data/pool.ipynb #4b76af6b
+# %% ../../nbs/lib/data/pool.ipynb #5fac2ec8
 ROUND_SIZE = 2**14
 
 
@@ -62,7 +62,7 @@ class Order:
     def _shuffled(self, number: int) -> list[int]:
         counts = zip(self._dealt(number), self._dealt(number + 1), strict=True)
         indices = [index for index, (before, after) in enumerate(counts) for _ in range(before, after)]
-        draw = chooser(*self.address, number)
+        draw = python_rng(*self.address, number)
         by_size = defaultdict(list)
         # Sorting by `random()` is the one shuffle that Python promises not to change.
         for index in sorted(indices, key=lambda _: draw.random()):
@@ -80,7 +80,7 @@ class Order:
             self.indices = self._shuffled(number)
         return self.indices[position - self.start]
 
-# %% ../../nbs/lib/data/pool.ipynb #6c0af3d9
+# %% ../../nbs/lib/data/pool.ipynb #085e1ad1
 class Sample(NamedTuple):
     item: Item
     shape: Shape
@@ -111,7 +111,7 @@ class Pool:
     def draw(self, index: int, *address: int | str) -> Sample:
         item, shape = self.entries[index]
         captions = self.captions(item)
-        choices = chooser(*address)
+        choices = python_rng(*address)
         flip = choices.random() < 0.5 and self.flip
         caption = captions[int(choices.random() * len(captions))]
         return Sample(item, shape, flip, self.variants.pick(caption, *address))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/card.ipynb #7cddeeae
+# %% ../../nbs/lib/export/card.ipynb #be2c35da
 import json
 import re
 import shutil
@@ -23,7 +23,7 @@ from diffusion_kit.settings.resolved import Settings, learning_settings
 from diffusion_kit.store.identity import Identity
 from diffusion_kit.store.previews import PreviewFolder
 
-# %% ../../nbs/lib/export/card.ipynb #5e013d8b
+# %% ../../nbs/lib/export/card.ipynb #3f019f09
 def shared_settings(settings: Settings, step: int, uses_prompt: bool = True) -> dict[str, Any]:
     "Those that make this export again. Under a constant rate, it does not matter how long the run went on."
     shared = {name: value for name, value in learning_settings(settings).items() if name != "prompt" or uses_prompt}

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/loading_lines.ipynb #92da2b06
+# %% ../../nbs/lib/export/loading_lines.ipynb #208bf38a
 from pathlib import Path, PurePosixPath
 
-from diffusion_kit.data.cache_size import amount
+from diffusion_kit.data.cache_size import format_bytes
 from diffusion_kit.data.captions import fill_placeholder
 from diffusion_kit.families.base import Family
 from diffusion_kit.loading.single_file import SingleFile
@@ -40,7 +40,7 @@ def _from_single_file(
         lines.append(f"    **{file.schedule})")
     return "import diffusers, transformers", lines
 
-# %% ../../nbs/lib/export/loading_lines.ipynb #f65eed40
+# %% ../../nbs/lib/export/loading_lines.ipynb #cceb96d7
 FREE_COLAB_RAM = 10 * 2**30  # of its 12 GB, what Python and the libraries leave
 DTYPE_LINES = [
     'is_newer = tuple(map(int, diffusers.__version__.split(".")[:2])) >= (0, 43)',
@@ -64,11 +64,11 @@ def _sampling_lines(family: Family, trigger: str) -> list[str]:
 
 
 def _memory_remark(family: Family) -> list[str]:
-    size = 2 * sum(numbers_in(family.source.outline(name)) for name in family.components)
+    size = 2 * sum(numbers_in(family.source.meta_model(name)) for name in family.components)
     if size < FREE_COLAB_RAM:
         return []
     return [
-        f"# These lines hold the whole pipeline in RAM, about {amount(size)}, which a free Colab does not have.",
+        f"# These lines hold the whole pipeline in RAM, about {format_bytes(size)}, which a free Colab does not have.",
         "# There, use diffusion_kit's `Run(folder).sample(prompt)`, which loads one part at a time.",
     ]
 

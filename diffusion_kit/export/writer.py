@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/writer.ipynb #504cca6a
+# %% ../../nbs/lib/export/writer.ipynb #c579f591
 import shutil
 import zipfile
 from contextlib import suppress
@@ -25,19 +25,19 @@ from diffusion_kit.methods.whole_model import merged, write_single_file
 from diffusion_kit.store.checkpoints import Checkpoint, DamagedCheckpoint, newest_checkpoint
 from diffusion_kit.store.exports import (
     MANIFEST,
+    damaged_file,
     existing_export,
     exported_step,
     kept_steps,
     retire_export,
     set_aside,
-    torn_file,
     write_manifest,
 )
 from diffusion_kit.store.folder import RunFolder, by_step, step_name
 from diffusion_kit.store.previews import previews_of
-from diffusion_kit.utils.files import replacing, sweep, with_retries, write_folder
+from diffusion_kit.utils.files import remove_unfinished, replacing, with_retries, write_folder
 
-# %% ../../nbs/lib/export/writer.ipynb #fae51378
+# %% ../../nbs/lib/export/writer.ipynb #ad3b62a5
 def write_export(
     method: Method, run: RunFolder, source: Checkpoint | Path, step: int, folder: Path, averaged: bool
 ) -> Path:
@@ -66,7 +66,7 @@ def write_export(
         write_manifest(new, step, averaged, method.artifact)
 
     set_aside(folder, run)
-    sweep(folder.parent)
+    remove_unfinished(folder.parent)
     with_retries(lambda: write_folder(folder, fill), f"export to {folder} (the checkpoint is intact)")
     return folder / method.artifact
 
@@ -88,13 +88,15 @@ def saved_method(run: RunFolder) -> Method:
         )
     return method
 
-# %% ../../nbs/lib/export/writer.ipynb #db60deb9
+# %% ../../nbs/lib/export/writer.ipynb #7654bf48
 def _export_without_checkpoint(run: RunFolder, ema: bool) -> Path:
     "People delete checkpoints to make room. A preview's weights or an earlier export may be left."
-    torn = run.export.exists() and torn_file(run.export)
-    cause = f"{run.path} has no checkpoint to export" + (f", and {torn} is missing or damaged." if torn else ".")
+    truncated = run.export.exists() and damaged_file(run.export)
+    cause = f"{run.path} has no checkpoint to export" + (
+        f", and {truncated} is missing or damaged." if truncated else "."
+    )
     if not (kept := kept_steps(run)):
-        raise UserError(f"{cause} {'Put it back, or train again.' if torn else 'Let it train first.'}")
+        raise UserError(f"{cause} {'Put it back, or train again.' if truncated else 'Let it train first.'}")
     found = export_step(run, kept[-1], ema)
     warn(f"{cause} This is step {kept[-1]}, the newest that was kept.")
     return found
@@ -143,21 +145,21 @@ def export_step(run: RunFolder, step: int, ema: bool = True) -> Path:
     with_retries(lambda: run.exports.mkdir(exist_ok=True), f"write to {run.path}")
     return write_export(method, run, source, step, folder, averaged)
 
-# %% ../../nbs/lib/export/writer.ipynb #88405fdb
+# %% ../../nbs/lib/export/writer.ipynb #83321baf
 def write_archive(folder: Path, script: str, path: Path) -> None:
     left_out = [MANIFEST, "load.py"]
     if (folder / COMFY_FILE).exists() and open_safetensors(folder / COMFY_FILE).keys() == open_safetensors(
         folder / LORA_FILE
     ).keys():
         left_out.append(COMFY_FILE)
-    sweep(path.parent)
+    remove_unfinished(path.parent)
     with replacing(path) as new, zipfile.ZipFile(new, "w") as archive:  # weights hardly compress
         archive.writestr("load.py", script)
         for file in sorted(folder.rglob("*")):
             if file.name not in left_out:
                 archive.write(file, file.relative_to(folder))
 
-# %% ../../nbs/lib/export/writer.ipynb #b3523f70
+# %% ../../nbs/lib/export/writer.ipynb #22c20ed5
 def write_merged(run: RunFolder, export: Path, path: Path) -> None:
     method = saved_method(run)
     family = method.family
@@ -173,5 +175,5 @@ def write_merged(run: RunFolder, export: Path, path: Path) -> None:
         with replacing(path) as new:
             write_single_file(family, lambda name: merged(family.source.tensors(name), adapters, name), new, header)
 
-    sweep(path.parent)
+    remove_unfinished(path.parent)
     with_retries(write, f"write {path}")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/base.ipynb #3c5b8f92
+# %% ../../nbs/lib/families/base.ipynb #fa5b81b7
 import inspect
 import math
 from abc import ABC, abstractmethod
@@ -45,7 +45,7 @@ class SampleRequest:
     negative_prompt: str = ""
     reference: Image.Image | None = None  # for editing: the picture to change
 
-# %% ../../nbs/lib/families/base.ipynb #7a2bee4a
+# %% ../../nbs/lib/families/base.ipynb #714c5315
 class Family(ABC):
     "A kind of model. Subclass it, and give the class to `register_family`."
 
@@ -93,7 +93,7 @@ class Family(ABC):
     @property
     def model(self) -> Any:
         "The denoiser's config, with its class's defaults filled in."
-        return self.source.outline(self.denoiser).config
+        return self.source.meta_model(self.denoiser).config
 
     @cached_property
     def scheduler(self) -> Any:
@@ -118,7 +118,7 @@ class Family(ABC):
 
     def packable_layers(self) -> list[str]:
         "What `quantize` holds in four bits."
-        blocks = self.repeated_blocks(self.source.outline(self.denoiser)).items()
+        blocks = self.repeated_blocks(self.source.meta_model(self.denoiser)).items()
         layers = (layer for name, block in blocks for layer in block.named_modules(prefix=name))
         return [name for name, layer in layers if isinstance(layer, nn.Linear)]
 

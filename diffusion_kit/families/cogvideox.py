@@ -46,7 +46,7 @@ def rotary(model: Any, frames: int, height: int, width: int) -> tuple[Tensor, Te
         options = {"crops_coords": (start, (start[0] + fitted[0], start[1] + fitted[1])), "temporal_size": frames}
     return get_3d_rotary_pos_embed(model.attention_head_dim, grid_size=grid, **options)
 
-# %% ../../nbs/lib/families/cogvideox.ipynb #54142908
+# %% ../../nbs/lib/families/cogvideox.ipynb #b9539a4c
 VIDEO_TILE = 360 * 240  # pixels: the VAE's own. Clips of over twice that are encoded in tiles, or a T4 could not.
 SMALL_TILE = 200, 144  # for decoding beside a denoiser. The VAE's overlaps come out whole only for such sides.
 VIDEO_DECODER_MAPS = 5.6  # for each frame that it holds
@@ -57,7 +57,7 @@ class VideoVae(ImageVae):
         super().__init__(source)
         self.frames = frames
         self.fps = fps
-        self.frames_in_patch = source.outline("transformer").config.patch_size_t
+        self.frames_in_patch = source.meta_model("transformer").config.patch_size_t
 
     def padding(self, frames: int) -> int:
         "How many latent frames go in front of those of a clip."
@@ -95,7 +95,7 @@ class VideoVae(ImageVae):
         decoding = VIDEO_DECODER_MAPS * self.config["block_out_channels"][:2][-1] * tile
         return frames * encoding, frames * decoding
 
-# %% ../../nbs/lib/families/cogvideox.ipynb #5efa4c8e
+# %% ../../nbs/lib/families/cogvideox.ipynb #efab5c51
 BLOCK_KEEPS = 16
 COMFY_LAYERS = {  # what ComfyUI calls the parts that it names differently
     "transformer_blocks.": "blocks.",
@@ -120,7 +120,7 @@ class CogVideoX(Family):
 
     @classmethod
     def defaults(cls, source: ModelSource) -> dict[str, Any]:
-        model = source.outline("transformer").config
+        model = source.meta_model("transformer").config
         factor = ImageVae(source).factor
         width, height = model.sample_width * factor, model.sample_height * factor
         if model.patch_size_t:  # 1.5's config gives the largest size, not the one that it was trained at

@@ -38,7 +38,7 @@ class Pixels(Codec):
     def decode(self, model: Any, latents: Tensor, tiled: bool) -> Image.Image:
         return to_image(latents)
 
-# %% ../../nbs/lib/families/ddpm.ipynb #7a903bde
+# %% ../../nbs/lib/families/ddpm.ipynb #68cafe65
 class Ddpm(Family):
     title = "DDPM"
     pipeline = "DDPMPipeline"
@@ -72,7 +72,7 @@ class Ddpm(Family):
         return Pixels()
 
     def blocks(self, size: Size) -> list[Block]:
-        return unet_blocks(self.source.outline("unet"), math.prod(size))
+        return unet_blocks(self.source.meta_model("unet"), math.prod(size))
 
     def packable_layers(self) -> list[str]:
         return []  # nearly all of it is convolutions

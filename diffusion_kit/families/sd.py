@@ -51,7 +51,7 @@ def encoding_lines(clip: Clip, result: str) -> list[str]:
     facts = {name: getattr(clip, name) for name in ("chunks", "skip", "room", "window")}
     return ENCODING_LINES.format(size=clip.window - 2, result=result, **facts).split("\n")
 
-# %% ../../nbs/lib/families/sd.ipynb #1e5d34e4
+# %% ../../nbs/lib/families/sd.ipynb #3405c1fa
 class StableDiffusion(Family):
     title = "Stable Diffusion 1.x and 2.x"
     pipeline = "StableDiffusionPipeline"
@@ -83,7 +83,7 @@ class StableDiffusion(Family):
         return ImageVae(self.source)
 
     def blocks(self, size: Size) -> list[Block]:
-        return unet_blocks(self.source.outline("unet"), size[0] * size[1] // self.codec.factor**2)
+        return unet_blocks(self.source.meta_model("unet"), size[0] * size[1] // self.codec.factor**2)
 
     @property
     def size_step(self) -> int:
@@ -92,7 +92,7 @@ class StableDiffusion(Family):
     def check(self) -> None:
         if (kind := self.scheduler.config.get("prediction_type", "epsilon")) not in ("epsilon", "v_prediction"):
             raise UserError(f"{self.source.name} predicts {kind!r}. Choose a model that predicts epsilon or v.")
-        layers = min(self.source.outline(name).config.num_hidden_layers for name in self.text_encoders)
+        layers = min(self.source.meta_model(name).config.num_hidden_layers for name in self.text_encoders)
         if (self.settings.clip_skip or 0) > layers:
             raise UserError(f"`clip_skip` is {self.settings.clip_skip}, and CLIP has {layers} layers. 2 is usual.")
 
@@ -115,7 +115,7 @@ class StableDiffusion(Family):
 
     def single_file(self, weights: Mapping[str, Mapping[str, Tensor]]) -> NamedTensors:
         yield from original_unet(weights["unet"], self.model)
-        yield from original_vae(weights["vae"], self.source.outline("vae").config)
+        yield from original_vae(weights["vae"], self.source.meta_model("vae").config)
         yield from self._original_encoders(weights)
         is_v = self.objective().predicts_v
         markers = {"v_pred": is_v, "ztsnr": is_v and self.scheduler.config.get("rescale_betas_zero_snr")}
@@ -124,7 +124,7 @@ class StableDiffusion(Family):
     def _original_encoders(self, weights: Mapping[str, Mapping[str, Tensor]]) -> NamedTensors:
         if self.architecture[1] == "sd_v1":
             return original_clip(weights["text_encoder"], "cond_stage_model")
-        return original_sd2_clip(weights["text_encoder"], self.source.outline("text_encoder").config)
+        return original_sd2_clip(weights["text_encoder"], self.source.meta_model("text_encoder").config)
 
     def placing_lines(self) -> list[str]:
         kind = self.settings.prediction_type

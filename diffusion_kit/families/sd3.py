@@ -23,7 +23,7 @@ from diffusion_kit.families.text_encoders import PenultimateClip, TextEncoder
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.objectives import FlowMatching
 
-# %% ../../nbs/lib/families/sd3.ipynb #30c829b4
+# %% ../../nbs/lib/families/sd3.ipynb #a8d53773
 CLIPS = ("text_encoder", "text_encoder_2")
 T5_NAME = "text_encoder_3"
 JOINT_ATTENTION = (*ATTENTION, "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
@@ -61,9 +61,9 @@ class StableDiffusion3(Family):
         return ImageVae(self.source, shifted=True)
 
     def blocks(self, size: Size) -> list[Block]:
-        model = self.source.outline("transformer")
+        model = self.source.meta_model("transformer")
         patches = size[0] * size[1] // self.size_step**2
-        clip_length = self.source.outline("text_encoder").config.max_position_embeddings
+        clip_length = self.source.meta_model("text_encoder").config.max_position_embeddings
         tokens = patches + clip_length + self.settings.max_sequence_length
         norms = QK_NORM_KEEPS if model.config.qk_norm else 0
         blocks = []

@@ -21,7 +21,7 @@ from diffusion_kit.families.text_encoders import Clip, PenultimateClip, TextEnco
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.settings.resolved import Settings
 
-# %% ../../nbs/lib/families/sdxl.ipynb #5c8d59c6
+# %% ../../nbs/lib/families/sdxl.ipynb #012ae3f9
 class StableDiffusionXL(StableDiffusion):
     title = "Stable Diffusion XL"
     pipeline = "StableDiffusionXLPipeline"
@@ -84,7 +84,7 @@ class StableDiffusionXL(StableDiffusion):
     def _original_encoders(self, weights: Mapping[str, Mapping[str, Tensor]]) -> NamedTensors:
         first = "conditioner.embedders.0"
         yield from original_clip(weights["text_encoder"], first)
-        positions = torch.arange(self.source.outline("text_encoder").config.max_position_embeddings)
+        positions = torch.arange(self.source.meta_model("text_encoder").config.max_position_embeddings)
         yield f"{first}.transformer.text_model.embeddings.position_ids", positions[None]
         yield from original_open_clip(weights["text_encoder_2"], "conditioner.embedders.1")
 

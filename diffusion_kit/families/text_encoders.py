@@ -22,7 +22,7 @@ from diffusion_kit.families.blocks import TRANSFORMER_KEEPS, Block
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.loading.weights import numbers_in
 
-# %% ../../nbs/lib/families/text_encoders.ipynb #78248a95
+# %% ../../nbs/lib/families/text_encoders.ipynb #df42c9d3
 class TextEncoder(ABC):
     "One of a pipeline's text encoders, with its tokenizer."
 
@@ -70,7 +70,7 @@ class TextEncoder(ABC):
 
     def cached_numbers(self) -> int:
         "At most how many one prompt's result has."
-        return self.length * self.source.outline(self.name).config.hidden_size
+        return self.length * self.source.meta_model(self.name).config.hidden_size
 
     def dtype(self, precision: torch.dtype) -> torch.dtype:
         "What it computes in while it is frozen."
@@ -82,9 +82,9 @@ class TextEncoder(ABC):
 
     def memory(self, dtype: torch.dtype) -> float:
         "The bytes that `load` needs on the device."
-        return dtype.itemsize * numbers_in(self.source.outline(self.name))
+        return dtype.itemsize * numbers_in(self.source.meta_model(self.name))
 
-# %% ../../nbs/lib/families/text_encoders.ipynb #3db4c981
+# %% ../../nbs/lib/families/text_encoders.ipynb #01d22107
 def _causal_mask(ids: Tensor) -> Tensor:
     "Left to itself, transformers 5.15 makes a mask only while a pass is recorded, and a GPU then picks another kernel."
     places = torch.arange(ids.shape[1], device=ids.device)
@@ -167,12 +167,12 @@ class Clip(TextEncoder):
         return {"prompt_embeds": states.reshape(len(tokens["input_ids"]), self.length, -1)}
 
     def blocks(self) -> list[Block]:
-        config = self.source.outline(self.name).config
+        config = self.source.meta_model(self.name).config
         return [Block(self.length * config.hidden_size, TRANSFORMER_KEEPS)] * config.num_hidden_layers
 
     def unused_layers(self) -> tuple[str, ...]:
         "Parts of the names of parameters that never reach the loss, and so must not learn."
-        count = self.source.outline(self.name).config.num_hidden_layers
+        count = self.source.meta_model(self.name).config.num_hidden_layers
         return tuple(f".layers.{index}." for index in range(count - self.skip + 1, count))
 
 # %% ../../nbs/lib/families/text_encoders.ipynb #dfcae4c4

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/launching/job.ipynb #9121f0cd
+# %% ../../nbs/lib/launching/job.ipynb #81fba83f
 import pickle
 import sys
 from dataclasses import dataclass
@@ -14,21 +14,21 @@ from pathlib import Path
 from diffusion_kit.config import Config
 from diffusion_kit.families.base import Family
 from diffusion_kit.families.registry import register_family
-from diffusion_kit.planning.fallback import Split
+from diffusion_kit.planning.fallback import MicroBatching
 from diffusion_kit.utils.files import write_file
 
-# %% ../../nbs/lib/launching/job.ipynb #e3613ed2
+# %% ../../nbs/lib/launching/job.ipynb #7923c93e
 @dataclass(frozen=True)
 class Job:
     folder: Path
     config: Config
     parent: int | None  # the process whose end means save and stop; None if the run is detached
     family: type[Family] | None = None  # which may have been registered from outside
-    split: Split | None = None  # in place of the plan's, after running out of memory
+    micro_batching: MicroBatching | None = None  # in place of the plan's, after running out of memory
 
     @property
     def begun_file(self) -> Path:
-        "The leader makes this once nothing more can be refused."
+        "The main process makes this once nothing more can be refused."
         return self.folder / "begun"
 
     def save(self) -> None:

@@ -78,7 +78,7 @@ def first_failure(failures: dict[int, ProcessFailure]) -> Failure:
         return Failure(message.removeprefix("UserError: "), is_users=True)
     return Failure(f"Process {rank} failed: {message}")
 
-# %% ../../nbs/lib/launching/supervisor.ipynb #6c6f44f0
+# %% ../../nbs/lib/launching/supervisor.ipynb #31d84618
 class Supervisor:
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -121,7 +121,11 @@ class Supervisor:
 
     def run(self) -> None:
         failure = self.attempt()
-        while failure and not self.signals and (job := load_job(self.job.folder)).split != self.job.split:
+        while (
+            failure
+            and not self.signals
+            and (job := load_job(self.job.folder)).micro_batching != self.job.micro_batching
+        ):
             self.job = job
             failure = self.attempt()
         progress = read_progress(self.folder)

@@ -22,7 +22,7 @@ from diffusion_kit.launching.job import Job, load_job
 from diffusion_kit.training.learner import GroupOutOfMemory
 from diffusion_kit.training.trainer import train_here
 
-# %% ../../nbs/lib/launching/worker.ipynb #bebf0552
+# %% ../../nbs/lib/launching/worker.ipynb #781d8647
 def _end_with_parent() -> None:
     parent = os.getppid()
 
@@ -37,7 +37,7 @@ def _end_with_parent() -> None:
 def _leave_error(error: BaseException, job: Job) -> None:
     "An error that only echoes another process's is left out."
     if isinstance(error, GroupOutOfMemory) and error.retry_with:
-        replace(job, split=error.retry_with).save()
+        replace(job, micro_batching=error.retry_with).save()
     if not isinstance(error, PeerLost) and not hasattr(error, "is_relayed"):
         ErrorHandler().record_exception(UserError(str(error)) if isinstance(error, UserError) else error)
 

@@ -64,7 +64,7 @@ def sampled_digest(path: Path) -> str:
             hasher.update(file.read(4096))
     return f"{size}:{hasher.hexdigest()}"
 
-# %% ../../nbs/lib/loading/repository.ipynb #542e4844
+# %% ../../nbs/lib/loading/repository.ipynb #7037293a
 class _NoBar(tqdm):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options | {"disable": True})
@@ -77,7 +77,7 @@ class Repository:
         self.name = str(path.resolve()) if self.is_local else name
         self.revision = None if self.is_local else revision
         self.token: str | None = None  # unset: the one that the hub's client finds
-        self.halved: set[str] = set()  # the components for which fp16 files will do
+        self.fp16_variants: set[str] = set()  # the components for which fp16 files will do
         self._fingerprints: dict[str, str] = {}
         if self.is_local:
             self.root = path.resolve()
@@ -139,7 +139,7 @@ class Repository:
     def takes_fp16(self, component: str) -> bool:
         "In a folder, there is no download to save."
         has_fp16 = (re.search(r"fp16.*\.safetensors$", name) for name in self.files_of(component))
-        return component in self.halved and not self.is_local and any(has_fp16)
+        return component in self.fp16_variants and not self.is_local and any(has_fp16)
 
     def weight_files(self, component: str) -> list[str]:
         "Empty if the component is not stored as safetensors, under the usual names."

@@ -39,22 +39,24 @@ PREFIXES = {
     "text_encoder_3": ["text_encoders.t5xxl.transformer."],
 }
 
-# %% ../../nbs/lib/loading/single_file.ipynb #d9a68802
-def _renamed(component: str, outline: Any, tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+# %% ../../nbs/lib/loading/single_file.ipynb #e17c07fa
+def _renamed(component: str, meta_model: Any, tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
     if component == "unet":
-        return converters.convert_ldm_unet_checkpoint(tensors, outline.config)
+        return converters.convert_ldm_unet_checkpoint(tensors, meta_model.config)
     if component == "vae":
-        return converters.convert_ldm_vae_checkpoint(tensors, outline.config)
+        return converters.convert_ldm_vae_checkpoint(tensors, meta_model.config)
     if component == "transformer":
         return converters.convert_sd3_transformer_checkpoint_to_diffusers(tensors)
     if prefix.endswith(".model."):
         if f"{prefix}text_projection.weight" in tensors:  # some files hold it as a linear layer
             tensors[f"{prefix}text_projection"] = tensors[f"{prefix}text_projection.weight"].T
-        tensors = converters.convert_open_clip_checkpoint(outline, tensors, prefix)
+        tensors = converters.convert_open_clip_checkpoint(meta_model, tensors, prefix)
     found = {name.removeprefix(prefix).removeprefix("text_model."): value for name, value in tensors.items()}
     if "clip_l" in prefix:  # SD3's files leave this out
-        found.setdefault("text_projection.weight", torch.eye(outline.config.hidden_size))
-    return {name: found[short] for name in outline.state_dict() if (short := name.removeprefix("text_model.")) in found}
+        found.setdefault("text_projection.weight", torch.eye(meta_model.config.hidden_size))
+    return {
+        name: found[short] for name in meta_model.state_dict() if (short := name.removeprefix("text_model.")) in found
+    }
 
 # %% ../../nbs/lib/loading/single_file.ipynb #57cbf5ce
 def _predicts_v(file: Shards) -> bool:
@@ -85,7 +87,7 @@ def _require_readable(path: Path, file: Shards, base: str | None) -> None:
             "differently. Set `base_model` to a pipeline of its kind."
         )
 
-# %% ../../nbs/lib/loading/single_file.ipynb #21724baf
+# %% ../../nbs/lib/loading/single_file.ipynb #b2d8a6f6
 class SingleFile(ModelSource):
     def __init__(self, path: Path, base: str | None, revision: str | None = None) -> None:
         self.path = path.resolve()
@@ -126,7 +128,7 @@ class SingleFile(ModelSource):
     def stored_prefix(self, component: str) -> str:
         if not self.prefix(component):
             return super().stored_prefix(component)
-        return CLIP_PREFIX if hasattr(self.outline(component), "final_layer_norm") else ""
+        return CLIP_PREFIX if hasattr(self.meta_model(component), "final_layer_norm") else ""
 
     def load(self, component: str, **options: Any) -> Any:
         return super().load(component, **options | (self.schedule if component == "scheduler" else {}))
@@ -136,12 +138,12 @@ class SingleFile(ModelSource):
             return super().weights(component, optional)
         if "t5xxl" in prefix:  # its names need no converting, so it can stay on the disk
             return Shards([self.path], prefix)
-        outline = self.outline(component)
+        meta_model = self.meta_model(component)
         mapped = Shards([self.path], backend="mmap")  # the converters want it all at once, and RAM may be short
         found: dict[str, Tensor] = {}
         with quiet(), suppress(KeyError, IndexError, ValueError, AttributeError, TypeError):  # a file of another kind
-            found = _renamed(component, outline, {k: mapped[k] for k in mapped if k.startswith(prefix)}, prefix)
-        if odd := [k for k, v in outline.state_dict().items() if found.get(k) is None or found[k].shape != v.shape]:
+            found = _renamed(component, meta_model, {k: mapped[k] for k in mapped if k.startswith(prefix)}, prefix)
+        if odd := [k for k, v in meta_model.state_dict().items() if found.get(k) is None or found[k].shape != v.shape]:
             raise UserError(
                 f"The {component} in {self.path.name} does not match {self.name}'s: {a_few(odd, 3)}. "
                 "Set `base_model` to a pipeline of the file's kind."

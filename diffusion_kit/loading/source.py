@@ -25,7 +25,7 @@ from diffusion_kit.loading.weights import Shards, load_weights
 from diffusion_kit.utils.files import DISK_FULL, digest, is_disk_full
 from diffusion_kit.utils.randomness import GLOBAL_STATE, seeded
 
-# %% ../../nbs/lib/loading/source.ipynb #8bcc0533
+# %% ../../nbs/lib/loading/source.ipynb #d7600a24
 # Older diffusers would ignore the newer keyword, and newer ones warn about the older.
 DTYPE_KEYWORD = "dtype" if tuple(map(int, diffusers.__version__.split(".")[:2])) >= (0, 43) else "torch_dtype"
 
@@ -46,7 +46,7 @@ class ModelSource:
         self.name = self.repository.name
         self.location = self.name  # what a saved config names
         self.index = self.repository.read(INDEX)
-        self._outlines: dict[str, Any] = {}
+        self._meta_models: dict[str, Any] = {}
 
     def has(self, component: str) -> bool:
         return bool(self.index.get(component, [None])[0])
@@ -79,20 +79,22 @@ class ModelSource:
             )
         return kind
 
-    def outline(self, component: str) -> Any:
+    def meta_model(self, component: str) -> Any:
         "The model's layers and shapes, from its config alone. It is shared: read it, and do not fill it."
-        if component not in self._outlines:
-            self._outlines[component] = self._build(component, real_buffers=False)
-        return self._outlines[component]
+        if component not in self._meta_models:
+            self._meta_models[component] = self._build(component, real_buffers=False)
+        return self._meta_models[component]
+
+    outline = meta_model  # its earlier name, which families from outside the package use
 
     def empty(self, component: str) -> Any:
-        "A new outline, for `load_weights` to fill. Buffers that no file holds are computed."
-        outline = self.outline(component)
-        return self._build(component, bool(dict(outline.named_buffers()).keys() - outline.state_dict().keys()))
+        "A new meta model, for `load_weights` to fill. Buffers that no file holds are computed."
+        meta_model = self.meta_model(component)
+        return self._build(component, bool(dict(meta_model.named_buffers()).keys() - meta_model.state_dict().keys()))
 
     def _build(self, component: str, real_buffers: bool) -> Any:
         kind = self.class_of(component)
-        with quiet(), _EmptyOnMeta() if real_buffers else torch.device("meta"), seeded("outline"):
+        with quiet(), _EmptyOnMeta() if real_buffers else torch.device("meta"), seeded("meta model"):
             if hasattr(kind, "config_class"):  # transformers'
                 return kind(kind.config_class.from_dict(self.config(component)))
             return kind.from_config(self.config(component))
@@ -122,8 +124,8 @@ class ModelSource:
                 raise UserError(f"Could not load the {component} of {self.name}: {error} {fix}") from error
 
     def weights(self, component: str, optional: Collection[str] = ()) -> Mapping[str, Tensor] | None:
-        "Its tensors under the outline's names, if the files have them all but the `optional` ones."
-        shapes = {name: tensor.shape for name, tensor in self.outline(component).state_dict().items()}
+        "Its tensors under the meta model's names, if the files have them all but the `optional` ones."
+        shapes = {name: tensor.shape for name, tensor in self.meta_model(component).state_dict().items()}
         try:
             shards = Shards(self.repository.fetch(self.repository.weight_files(component)))
         except (FileNotFoundError, SafetensorError):
@@ -136,22 +138,24 @@ class ModelSource:
 
     def tensors(self, component: str) -> Mapping[str, Tensor]:
         "The same, read whole if there is no other way. A tied weight may be missing."
-        tied = getattr(self.outline(component), "_tied_weights_keys", None) or ()
+        tied = getattr(self.meta_model(component), "_tied_weights_keys", None) or ()
         return self.weights(component, tied) or self.load_model(component, torch.float32).state_dict()
 
     def stored_prefix(self, component: str) -> str:
-        "What the files have in front of the outline's names."
-        is_clip = hasattr(self.outline(component), "final_layer_norm")
+        "What the files have in front of the meta model's names."
+        is_clip = hasattr(self.meta_model(component), "final_layer_norm")
         return getattr(self.weights(component), "prefix", CLIP_PREFIX if is_clip else "")
 
     def load_model(
-        self, component: str, dtype: torch.dtype, device: str | torch.device = "cpu", packed: Collection[str] = ()
+        self, component: str, dtype: torch.dtype, device: str | torch.device = "cpu", quantized: Collection[str] = ()
     ) -> nn.Module:
         "Frozen, and loaded straight into its dtype and device."
         if weights := self.weights(component):
             with GLOBAL_STATE:  # while `from_pretrained` runs in any thread, new parameters have no numbers
-                return load_weights(self.empty(component), weights, dtype, torch.device(device), packed=packed).eval()
-        if packed:
+                return load_weights(
+                    self.empty(component), weights, dtype, torch.device(device), quantized=quantized
+                ).eval()
+        if quantized:
             raise UserError(f"`quantize` needs the {component} of {self.name} in safetensors. Turn it off.")
         options = {DTYPE_KEYWORD: dtype, "device_map": {"": str(device)}, "output_loading_info": True}
         stored = [name for name in self.repository.files_of(component) if name.endswith((".bin", ".safetensors"))]

@@ -57,8 +57,8 @@ def open_safetensors(path: Path) -> Shards:
             "(.ckpt, .pt, .bin) can run code, and is never opened: get the .safetensors version."
         ) from None
 
-# %% ../../nbs/lib/loading/weights.ipynb #a06e9ecd
-def _packed(layer: nn.Linear, weight: Tensor, dtype: torch.dtype, device: torch.device) -> nn.Module:
+# %% ../../nbs/lib/loading/weights.ipynb #09ae7f28
+def _quantized(layer: nn.Linear, weight: Tensor, dtype: torch.dtype, device: torch.device) -> nn.Module:
     from bitsandbytes.nn import Linear4bit, Params4bit
 
     options: dict[str, Any] = {"quant_type": "nf4", "compress_statistics": False}
@@ -87,15 +87,15 @@ def load_weights(
     dtype: torch.dtype,
     device: torch.device,
     prefix: str = "",  # of the model's names in `weights`
-    packed: Collection[str] = (),  # the linear layers to hold in four bits
+    quantized: Collection[str] = (),  # the linear layers to hold in four bits
 ) -> nn.Module:
     names = list(model.state_dict())
-    for name in packed:
+    for name in quantized:
         layer = cast(nn.Linear, model.get_submodule(name))
-        model.set_submodule(name, _packed(layer, weights[f"{prefix}{name}.weight"], dtype, device))
+        model.set_submodule(name, _quantized(layer, weights[f"{prefix}{name}.weight"], dtype, device))
     for name in names:
         owner, _, leaf = name.rpartition(".")
-        if owner in packed and leaf == "weight":
+        if owner in quantized and leaf == "weight":
             continue
         module = model.get_submodule(owner)
         value = weights[prefix + name]
@@ -103,7 +103,7 @@ def load_weights(
         value = value.to(device, dtype if value.is_floating_point() else value.dtype, copy=True)
         is_parameter = isinstance(getattr(module, leaf), nn.Parameter)
         setattr(module, leaf, nn.Parameter(value, requires_grad=False) if is_parameter else value)
-    if packed:
+    if quantized:
         model.is_loaded_in_4bit = True  # type: ignore[assignment]  # what peft looks for
     return nn.Module.to(model, device)  # the buffers that no file holds
 

@@ -16,13 +16,13 @@ from torch import Tensor
 
 from diffusion_kit.errors import UserError
 
-# %% ../../nbs/lib/loading/writing.ipynb #15ec966d
+# %% ../../nbs/lib/loading/writing.ipynb #6f3fb511
 DTYPE_NAMES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.int64: "I64"}
 
 
 def write_tensors(
     path: Path,
-    outline: Iterable[tuple[str, Tensor]],  # the names and shapes, which need no numbers
+    shapes: Iterable[tuple[str, Tensor]],  # the names and shapes, which need no numbers
     tensors: Iterable[tuple[str, Tensor]],  # the same, in the same order
     dtype: torch.dtype,  # for all but integers
     header: Mapping[str, object],
@@ -32,7 +32,7 @@ def write_tensors(
 
     index: dict[str, Any] = {}
     end = 0
-    for name, tensor in ((name, stored(tensor)) for name, tensor in outline):
+    for name, tensor in ((name, stored(tensor)) for name, tensor in shapes):
         start, end = end, end + tensor.nbytes
         index[name] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
     metadata = {name: str(value) for name, value in {"format": "pt", **header}.items()}

@@ -23,7 +23,7 @@ from diffusion_kit.families.text_encoders import Clip
 from diffusion_kit.practice.presets import PRACTICE_DATA
 from diffusion_kit.runtime.components import Components
 
-# %% ../../nbs/lib/methods/base.ipynb #5386c703
+# %% ../../nbs/lib/methods/base.ipynb #710e50e7
 class Method(ABC):
     defaults: ClassVar[dict[str, Any]]  # what practitioners use on the real models
     first_settings: ClassVar[tuple[str, ...]] = ("prompt", "class_prompt")  # those that the form shows first
@@ -67,7 +67,7 @@ class Method(ABC):
         "A 16-bit run takes a hub model's fp16 files, but not for the codec or for what learns whole: those are fp32."
         if self.settings.precision != "fp32" and self.settings.began_in > 1:
             exact = [self.family.codec.component, *(self.tuned if self.learns_all else ())]
-            self.family.source.repository.halved = set(self.family.components).difference(exact)
+            self.family.source.repository.fp16_variants = set(self.family.components).difference(exact)
 
     def prepare(self) -> None:  # noqa: B027
         "Set up, or refuse, what both training and sampling need."
@@ -119,7 +119,7 @@ class Method(ABC):
         return not clip or not any(part in f"{name}." for part in clip.unused_layers())
 
     def freeze_unused(self, components: Components) -> None:
-        for name, p in components.live.named_parameters():
+        for name, p in components.models.named_parameters():
             if not self.is_used(name):
                 p.requires_grad_(False)
 

@@ -28,7 +28,7 @@ from diffusion_kit.methods.whole_model import (
 from diffusion_kit.runtime.components import Components
 from diffusion_kit.store.checkpoints import require_checkpoint
 
-# %% ../../nbs/lib/methods/dreambooth.ipynb #765eea46
+# %% ../../nbs/lib/methods/dreambooth.ipynb #43bb36f9
 class DreamBooth(Method):
     defaults = {"steps": 800, "batch_size": 1, "lr": 2e-6, "weight_decay": 1e-2}
     artifact = "pipeline"
@@ -36,7 +36,7 @@ class DreamBooth(Method):
     learns_all = True
 
     def learning_count(self, name: str) -> int:
-        return sum(p.numel() for p in self.family.source.outline(name).parameters())
+        return sum(p.numel() for p in self.family.source.meta_model(name).parameters())
 
     def lighter_ways(self) -> dict[str, dict[str, Any]]:
         targets = self.family.defaults(self.family.source)["targets"]
@@ -72,7 +72,7 @@ class DreamBooth(Method):
 
     def export_bytes(self, previews: int) -> float:
         each = 4 + (single_file_dtype(self.settings).itemsize if self.family.has_single_file else 0)
-        return each * sum(numbers_in(self.family.source.outline(name)) for name in self.family.components)
+        return each * sum(numbers_in(self.family.source.meta_model(name)) for name in self.family.components)
 
     def attach_export(self, components: Components, folder: Path, strength: float) -> None:
         for name in self.tuned:
@@ -90,5 +90,5 @@ class DreamBooth(Method):
             weights_of = partial(self._weights_of, require_checkpoint(folder).learned(self.settings.ema))
         for name in self.tuned:
             base, trained = self.family.source.tensors(name), weights_of(name)
-            for key, p in components.live[name].named_parameters():
+            for key, p in components.models[name].named_parameters():
                 p.copy_(trained[key] if strength == 1 else base[key].float().lerp(trained[key].float(), strength))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/lora.ipynb #0e402132
+# %% ../../nbs/lib/methods/lora.ipynb #3ddda9f3
 import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -21,7 +21,7 @@ from diffusion_kit.errors import UserError, a_few
 from diffusion_kit.families.base import Family
 from diffusion_kit.lora import LORA_FILE, MaxNorm, add_lora, expanded_targets, require_targets
 from diffusion_kit.methods.base import Method
-from diffusion_kit.methods.lean import make_lean
+from diffusion_kit.methods.fast_lora import use_fast_lora
 from diffusion_kit.methods.lora_files import COMFY_FILE, MAGNITUDE, Adapters, comfy_tensors, read_lora
 from diffusion_kit.runtime.components import Components
 from diffusion_kit.utils.randomness import seeded
@@ -33,7 +33,7 @@ def _targets_covering(layers: Iterable[str], is_whole: bool = False) -> list[str
         return sorted({re.sub(r"^(\w+)\.\d+\.(?=\D)", r"\1.*.", layer) for layer in layers})
     return sorted({re.sub(r"^.*(blocks|layers|attentions|resnets|samplers)\.\d+\.", "", layer) for layer in layers})
 
-# %% ../../nbs/lib/methods/lora.ipynb #be3f12d0
+# %% ../../nbs/lib/methods/lora.ipynb #89d38ace
 CLIP_TARGETS = ["q_proj", "k_proj", "v_proj", "out_proj"]
 
 
@@ -60,7 +60,7 @@ class Lora(Method):
         if name == self.family.denoiser:
             return self.settings.targets
         wanted = self.settings.text_encoder_targets or CLIP_TARGETS
-        if hasattr(self.family.source.outline(name), "text_projection"):  # of SDXL's two, only the second
+        if hasattr(self.family.source.meta_model(name), "text_projection"):  # of SDXL's two, only the second
             return wanted
         return [target for target in wanted if target != "text_projection"] or wanted
 
@@ -68,7 +68,8 @@ class Lora(Method):
     def targets(self) -> dict[str, list[str]]:
         "By tuned component."
         return {
-            name: expanded_targets(self.family.source.outline(name), self._named_targets(name)) for name in self.tuned
+            name: expanded_targets(self.family.source.meta_model(name), self._named_targets(name))
+            for name in self.tuned
         }
 
     def is_target(self, name: str, layer: str) -> bool:
@@ -91,7 +92,7 @@ class Lora(Method):
 
     def prepare(self) -> None:
         for name in self.tuned:
-            require_targets(self.family.source.outline(name), self.targets[name])
+            require_targets(self.family.source.meta_model(name), self.targets[name])
 
     def check(self) -> list[str]:
         if self.initial and self.settings.dora:
@@ -110,7 +111,7 @@ class Lora(Method):
         return []
 
     def learning_count(self, name: str) -> int:
-        layers = self.family.source.outline(name).named_modules()
+        layers = self.family.source.meta_model(name).named_modules()
         weights = [layer.weight for key, layer in layers if self.is_target(name, key) and hasattr(layer, "weight")]
         return self.settings.rank * sum(len(weight) + weight[0].numel() for weight in weights)
 
@@ -123,7 +124,7 @@ class Lora(Method):
             with seeded(settings.seed, "adapters", name):
                 add_lora(model, self.targets[name], settings.rank, settings.alpha, dora=dora)
             if settings.is_lean and settings.deepspeed != "zero3":  # which fetches a matrix when its layer is called
-                make_lean(model)
+                use_fast_lora(model)
         self.freeze_unused(components)
 
     @torch.no_grad()
@@ -141,14 +142,14 @@ class Lora(Method):
     def measure(self, components: Components) -> Tensor:
         if not self.settings.max_norm:
             return super().measure(components)
-        if components.live not in self.max_norms:
-            self.max_norms[components.live] = MaxNorm(components.live, self.settings.max_norm)
-        return self.max_norms[components.live].measure()
+        if components.models not in self.max_norms:
+            self.max_norms[components.models] = MaxNorm(components.models, self.settings.max_norm)
+        return self.max_norms[components.models].measure()
 
     def adjust(self, components: Components, measured: list[float], lr_share: float) -> dict[str, float]:
         if not self.settings.max_norm:
             return {}
-        scaled, mean, largest = self.max_norms[components.live].shrink(measured)
+        scaled, mean, largest = self.max_norms[components.models].shrink(measured)
         return {"max_norm_scaled": scaled, "max_norm_mean": mean, "max_norm_largest": largest}
 
     def write(self, weights: Mapping[str, Tensor], folder: Path) -> None:

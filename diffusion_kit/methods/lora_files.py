@@ -57,7 +57,7 @@ def comfy_tensors(
         tensors |= {f"{name}.{part}": value for part, value in parts.items()}
     return tensors
 
-# %% ../../nbs/lib/methods/lora_files.ipynb #6218d1af
+# %% ../../nbs/lib/methods/lora_files.ipynb #b079cfa0
 class Layer(NamedTuple):
     component: str
     name: str
@@ -75,7 +75,7 @@ def _layers_by_spelling(family: Family) -> dict[str, list[Layer]]:
     found: dict[str, list[Layer]] = {}
     encoders = [name for name, encoder in family.text_encoders.items() if isinstance(encoder, Clip)]
     for component in (*encoders, family.denoiser):
-        for name, module in family.source.outline(component).named_modules():
+        for name, module in family.source.meta_model(component).named_modules():
             if isinstance(module, nn.Linear | nn.Conv2d):
                 own = {_plain(f"{component}.{name}"), *([_plain(name)] if component == family.denoiser else [])}
                 for spelling in own.union(map(_plain, family.lora_names(family.model, component, name))):

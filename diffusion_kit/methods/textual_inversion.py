@@ -47,7 +47,7 @@ def decay_norms(rows: Tensor, target: float, share: float) -> None:
     norms = rows.norm(dim=-1, keepdim=True)
     rows.mul_((norms + share * (target - norms)) / norms.clamp(min=1e-12))
 
-# %% ../../nbs/lib/methods/textual_inversion.ipynb #9435e6d7
+# %% ../../nbs/lib/methods/textual_inversion.ipynb #fe0b98a7
 OPENINGS = ("a photo of", "a picture of", "an image of", "a good photo of", "a close photo of")
 WORKS = ("a picture", "a painting", "a drawing", "an illustration", "an artwork", "a detailed picture", "a scene")
 TEMPLATES = {
@@ -85,7 +85,7 @@ class TextualInversion(Method):
         return self.token
 
     def width(self, name: str) -> int:
-        return self.family.source.outline(name).config.hidden_size
+        return self.family.source.meta_model(name).config.hidden_size
 
     @cached_property
     def initial(self) -> dict[str, Tensor]:
@@ -178,7 +178,7 @@ class TextualInversion(Method):
         return self.clips[name].pooled and self.settings.origin.weights > 1
 
     def _rows(self, components: Components) -> dict[str, Tensor]:
-        return {name: cast(Any, components.live[name]).get_input_embeddings().rows.data for name in self.tuned}
+        return {name: cast(Any, components.models[name]).get_input_embeddings().rows.data for name in self.tuned}
 
     def start(self, components: Components) -> None:
         for name, rows in self.initial.items():

@@ -21,22 +21,22 @@ from diffusion_kit.methods.lora_files import MAGNITUDE
 from diffusion_kit.settings.resolved import Settings
 from diffusion_kit.utils.files import json_bytes
 
-# %% ../../nbs/lib/methods/whole_model.ipynb #02010a68
+# %% ../../nbs/lib/methods/whole_model.ipynb #fbae499c
 WeightsOf = Callable[[str], Mapping[str, Tensor]]
 SINGLE_FILE = "model.safetensors"
 
 
 def _write_component(source: ModelSource, name: str, weights: Mapping[str, Tensor], folder: Path) -> None:
-    outline = source.outline(name)
+    meta_model = source.meta_model(name)
     config = {key: value for key, value in source.config(name).items() if key != "_name_or_path"}
     config |= {key: "float32" for key in ("dtype", "torch_dtype") if key in config}
     folder.mkdir(parents=True)
     (folder / "config.json").write_bytes(json_bytes(config))
     prefix = source.stored_prefix(name)
 
-    meta = outline.state_dict()
+    meta = meta_model.state_dict()
     shapes = ((prefix + key, meta[key] if key in meta else weights[key]) for key in weights)
-    stem = "model" if hasattr(outline, "config_class") else "diffusion_pytorch_model"
+    stem = "model" if hasattr(meta_model, "config_class") else "diffusion_pytorch_model"
     write_tensors(folder / f"{stem}.safetensors", shapes, weights.items(), torch.float32, {})
 
 
@@ -61,17 +61,17 @@ def write_pipeline(family: Family, weights_of: WeightsOf, path: Path) -> None:
         index["requires_safety_checker"] = False
     (path / INDEX).write_bytes(json_bytes(index))
 
-# %% ../../nbs/lib/methods/whole_model.ipynb #8aeadaac
+# %% ../../nbs/lib/methods/whole_model.ipynb #155ab853
 def single_file_dtype(settings: Settings) -> torch.dtype:
     return torch.float32 if settings.precision == "fp32" else torch.float16
 
 
 def write_single_file(family: Family, weights_of: WeightsOf, path: Path, header: Mapping[str, object]) -> None:
-    outlines = {name: family.source.outline(name).state_dict() for name in family.components}
-    weights = {name: LazyTensors(outline, weights_of(name).__getitem__) for name, outline in outlines.items()}
+    meta_models = {name: family.source.meta_model(name).state_dict() for name in family.components}
+    weights = {name: LazyTensors(meta_model, weights_of(name).__getitem__) for name, meta_model in meta_models.items()}
     header = {**header, "modelspec.architecture": family.architecture[0]}
     write_tensors(
-        path, family.single_file(outlines), family.single_file(weights), single_file_dtype(family.settings), header
+        path, family.single_file(meta_models), family.single_file(weights), single_file_dtype(family.settings), header
     )
 
 # %% ../../nbs/lib/methods/whole_model.ipynb #6daee804

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/budget.ipynb #efd30555
+# %% ../../nbs/lib/planning/budget.ipynb #06101664
 import math
 import shutil
 from collections.abc import Callable, Iterator
@@ -14,25 +14,25 @@ from pathlib import Path
 
 from diffusion_kit.backends.optimizers import OPTIMIZERS
 from diffusion_kit.data.cache import DTYPES
-from diffusion_kit.data.cache_size import amount
+from diffusion_kit.data.cache_size import format_bytes
 from diffusion_kit.errors import UserError
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.registry import make_method
 from diffusion_kit.planning.dataset import TrainingData
 from diffusion_kit.planning.hardware import Hardware, require_bitsandbytes
-from diffusion_kit.planning.memory import FP32_BYTES, Footprint, Placement
+from diffusion_kit.planning.memory import FP32_BYTES, MemoryEstimate, Placement
 from diffusion_kit.planning.placement import PLACED, USABLE, fits, place, placements, wants_replay
 from diffusion_kit.settings.resolved import Settings
 from diffusion_kit.utils.files import cache_home
 from diffusion_kit.utils.machine import total_ram
 
-# %% ../../nbs/lib/planning/budget.ipynb #7dae9c3e
-def _ways_out(footprint: Footprint, placement: Placement) -> Iterator[str]:
-    settings, family, hardware = footprint.settings, footprint.family, placement.hardware
+# %% ../../nbs/lib/planning/budget.ipynb #97419bcf
+def _ways_out(estimate: MemoryEstimate, placement: Placement) -> Iterator[str]:
+    settings, family, hardware = estimate.settings, estimate.family, placement.hardware
 
     def would_fit(device: Hardware = hardware, **changes: object) -> bool:
         changed = Settings(settings.replace(**dict.fromkeys(PLACED) | changes), settings.origin)
-        other = Footprint(make_method(family.source, changed))
+        other = MemoryEstimate(make_method(family.source, changed))
         return fits(other, place(other, device, placement.precision, changed.processes or placement.processes))
 
     if would_fit():
@@ -41,7 +41,7 @@ def _ways_out(footprint: Footprint, placement: Placement) -> Iterator[str]:
         return
     if hardware.device.type != "mps" and would_fit(replace(hardware, has_bitsandbytes=True)):
         yield "`pip install bitsandbytes`"
-    for way, changes in footprint.method.lighter_ways().items():
+    for way, changes in estimate.method.lighter_ways().items():
         if would_fit(**changes):
             yield way
     step = family.size_step
@@ -55,24 +55,27 @@ def _ways_out(footprint: Footprint, placement: Placement) -> Iterator[str]:
             if would_fit(processes=processes, deepspeed="zero3"):
                 yield f"{processes} such GPUs with `deepspeed` zero3"
                 break
-    ways = placements(footprint.method, hardware, placement.precision, placement.processes)
-    yield f"a device with about {amount(min(map(footprint.peak, ways)) / USABLE)}"
+    ways = placements(estimate.method, hardware, placement.precision, placement.processes)
+    yield f"a device with about {format_bytes(min(map(estimate.peak, ways)) / USABLE)}"
 
-# %% ../../nbs/lib/planning/budget.ipynb #a4b63c58
+# %% ../../nbs/lib/planning/budget.ipynb #71b1d78c
 OFFLOAD_BYTES = 20  # of RAM under zero2-offload, for each weight that learns
 
 
-def require_fit(footprint: Footprint, placement: Placement, note: Callable[[str], object]) -> None:
-    settings, hardware = footprint.settings, placement.hardware
+def require_fit(estimate: MemoryEstimate, placement: Placement, note: Callable[[str], object]) -> None:
+    settings, hardware = estimate.settings, placement.hardware
     OPTIMIZERS[placement.optimizer].require(hardware, settings, note)
     if placement.quantize:
         require_bitsandbytes("`quantize`", hardware, settings.deepspeed)
-        if not footprint.packable:
-            raise UserError(f"`quantize` finds no layer of {footprint.family.title} to hold in four bits. Turn it off.")
-    offloaded = OFFLOAD_BYTES * footprint.learning
+        if not estimate.quantizable:
+            raise UserError(f"`quantize` finds no layer of {estimate.family.title} to hold in four bits. Turn it off.")
+    offloaded = OFFLOAD_BYTES * estimate.learning
     ram = total_ram()
     if settings.deepspeed == "zero2-offload" and offloaded > USABLE * ram:
-        note(f"zero2-offload needs an estimated {amount(offloaded)} of RAM, and there is {amount(ram)}. Try zero2.")
+        note(
+            f"zero2-offload needs an estimated {format_bytes(offloaded)} of RAM, "
+            f"and there is {format_bytes(ram)}. Try zero2."
+        )
     if settings.batch_size * (2 if settings.class_prompt else 1) < placement.processes:
         note(
             f"Some of the {placement.processes} processes have no picture to work on. "
@@ -83,30 +86,30 @@ def require_fit(footprint: Footprint, placement: Placement, note: Callable[[str]
         if not wants_replay(settings, hardware, placement.processes):
             reason = "DeepSpeed does not allow it" if settings.deepspeed else "that needs a CUDA GPU"
         note(f"Passes are not replayed, because {reason}. The updates are the same.")
-    if not fits(footprint, placement):
+    if not fits(estimate, placement):
         message = (
-            f"This job needs an estimated {amount(footprint.peak(placement))} and some room to spare, and "
-            f"{hardware.name} has {amount(hardware.memory)}. "
-            f"What would fit: {'; or '.join(_ways_out(footprint, placement))}."
+            f"This job needs an estimated {format_bytes(estimate.peak(placement))} and some room to spare, and "
+            f"{hardware.name} has {format_bytes(hardware.memory)}. "
+            f"What would fit: {'; or '.join(_ways_out(estimate, placement))}."
         )
-        if footprint.resident(placement) + footprint.gradients(placement) > hardware.memory:
+        if estimate.resident(placement) + estimate.gradients(placement) > hardware.memory:
             raise UserError(message)
         note(message)
 
-# %% ../../nbs/lib/planning/budget.ipynb #6377bcdb
+# %% ../../nbs/lib/planning/budget.ipynb #42b83172
 FREE_DRIVE = 15 * 2**30
 
 
-def disk_needs(footprint: Footprint, placement: Placement) -> dict[str, float]:
-    settings, family = footprint.settings, footprint.family
+def disk_needs(estimate: MemoryEstimate, placement: Placement) -> dict[str, float]:
+    settings, family = estimate.settings, estimate.family
     every = 1 if settings.checkpoint_every is None else settings.checkpoint_every  # by time: assume the most
     saves = math.ceil(settings.steps / every) if every else 1
     previews = math.ceil(settings.steps / settings.preview_every) if settings.preview_every else 0
     each = FP32_BYTES * (2 if settings.ema else 1) + OPTIMIZERS[placement.optimizer].state_bytes
     return {
         "download": family.source.download_bytes(family.components),
-        "checkpoints": footprint.learning * each * min(saves, settings.keep_checkpoints + 1),
-        "exports": footprint.method.export_bytes(previews),
+        "checkpoints": estimate.learning * each * min(saves, settings.keep_checkpoints + 1),
+        "exports": estimate.method.export_bytes(previews),
     }
 
 
@@ -136,50 +139,51 @@ def check_disk(needs: dict[str, float], settings: Settings, note: Callable[[str]
     out, cache = Path(settings.out), cache_home(settings.cache_dir).absolute()
     if needs["cache"] > (free := _free(cache)):
         note(
-            f"The cache needs up to {amount(needs['cache'])}, and the disk of {cache} has {amount(free)} free. "
+            f"The cache needs up to {format_bytes(needs['cache'])}, "
+            f"and the disk of {cache} has {format_bytes(free)} free. "
             "Move `cache_dir`, set `cache_precision` to bf16, or run `diffusion-kit cache --trim 0`."
         )
     if needs["download"] > (free := _free(Path(HF_HUB_CACHE))):
-        note(f"The download is {amount(needs['download'])}, and its disk has {amount(free)} free.")
+        note(f"The download is {format_bytes(needs['download'])}, and its disk has {format_bytes(free)} free.")
     written = needs["checkpoints"] + needs["exports"]
     fix = "Lower `keep_checkpoints`, or set `checkpoint_every` to 0."
     if written > (free := _free(out)):
-        note(f"This run writes an estimated {amount(written)}, and its disk has {amount(free)} free. {fix}")
+        note(f"This run writes an estimated {format_bytes(written)}, and its disk has {format_bytes(free)} free. {fix}")
     elif written > FREE_DRIVE and "MyDrive" in out.parts:
-        note(f"This run writes an estimated {amount(written)}, and a free Google Drive holds 15 GB. {fix}")
+        note(f"This run writes an estimated {format_bytes(written)}, and a free Google Drive holds 15 GB. {fix}")
 
-# %% ../../nbs/lib/planning/budget.ipynb #94b1ac41
+# %% ../../nbs/lib/planning/budget.ipynb #dbd3e304
 COMPILE_PAYS = 2000  # pictures for each shape: 11 s of compiling saved SDXL 8 ms a picture on an H100
 
 
 def describe_placement(
-    footprint: Footprint, placement: Placement, needs: dict[str, float], shapes: int = 1
+    estimate: MemoryEstimate, placement: Placement, needs: dict[str, float], shapes: int = 1
 ) -> dict[str, str]:
-    split, hardware = placement.split, placement.hardware
+    micro_batching, hardware = placement.micro_batching, placement.hardware
     where = f"{'safe fp16' if placement.safe_fp16 else placement.precision} on {hardware.name}"
     if placement.processes > 1:
         where += f" × {placement.processes}"
-    batch = f"batch of {footprint.settings.batch_size}"
-    if split.micro_batch < footprint.settings.batch_size:
-        batch += f", {split.micro_batch} at a time"
+    batch = f"batch of {estimate.settings.batch_size}"
+    if micro_batching.micro_batch < estimate.settings.batch_size:
+        batch += f", {micro_batching.micro_batch} at a time"
     how = [
         where,
         batch,
-        f"{split.recompute_share:.0%} of the blocks recompute"
-        if split.recompute_share
+        f"{micro_batching.recompute_share:.0%} of the blocks recompute"
+        if micro_batching.recompute_share
         else "no gradient checkpointing",
         OPTIMIZERS[placement.optimizer].title,
         "passes replayed" if placement.replay else "",
-        "blocks compiled" if footprint.settings.compile else "",
+        "blocks compiled" if estimate.settings.compile else "",
         "4-bit base model" if placement.quantize else "",
         "encoders offloaded, average in RAM" if placement.offload_ema else "encoders offloaded",
     ]
     summary = {
         "Plan": " · ".join(filter(None, how)),
-        "Estimated memory": f"{amount(footprint.peak(placement))} of {amount(hardware.memory)}",
-        "Estimated disk": " · ".join(f"{name} {amount(size)}" for name, size in needs.items() if size),
+        "Estimated memory": f"{format_bytes(estimate.peak(placement))} of {format_bytes(hardware.memory)}",
+        "Estimated disk": " · ".join(f"{name} {format_bytes(size)}" for name, size in needs.items() if size),
     }
-    settings = footprint.settings
+    settings = estimate.settings
     has_triton = hardware.device.type == "cuda" and "bf16" in hardware.precisions  # it no longer supports older cards
     if has_triton and not settings.compile and settings.steps * settings.batch_size >= COMPILE_PAYS * shapes:
         summary["Tip"] = "This run is long enough to gain from `compile`."

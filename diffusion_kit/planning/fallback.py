@@ -13,14 +13,14 @@ from dataclasses import dataclass
 import torch
 from accelerate.utils.memory import should_reduce_batch_size
 
-# %% ../../nbs/lib/planning/fallback.ipynb #8710f3f0
+# %% ../../nbs/lib/planning/fallback.ipynb #64200df0
 @dataclass(frozen=True)
-class Split:
+class MicroBatching:
     micro_batch: int
     recompute_share: float = 0.0  # of the blocks
     class_apart: bool = False  # whether a class picture has a pass of its own
 
-    def change_from(self, other: "Split") -> str:
+    def change_from(self, other: "MicroBatching") -> str:
         if self.recompute_share != other.recompute_share:
             return "gradient checkpointing"
         if self.class_apart != other.class_apart:
@@ -28,19 +28,19 @@ class Split:
         return f"micro_batch = {self.micro_batch}"
 
 
-def ladder(micro_batch: int, shares: Iterable[float], can_part: bool = False) -> Iterator[Split]:
+def fallbacks(micro_batch: int, shares: Iterable[float], can_part: bool = False) -> Iterator[MicroBatching]:
     "The quickest first: for each share of recomputing, smaller and smaller passes."
     for share in shares:
         for halvings in range((micro_batch - 1).bit_length() + 1):
-            yield Split(math.ceil(micro_batch / 2**halvings), share)
+            yield MicroBatching(math.ceil(micro_batch / 2**halvings), share)
         if can_part:
-            yield Split(1, share, class_apart=True)
+            yield MicroBatching(1, share, class_apart=True)
 
-# %% ../../nbs/lib/planning/fallback.ipynb #db5f7828
-def next_rung(split: Split, has_class_pictures: bool) -> Split | None:
-    for rung in ladder(split.micro_batch, (split.recompute_share, 1.0), has_class_pictures):
-        if rung != split and rung.class_apart >= split.class_apart:
-            return rung
+# %% ../../nbs/lib/planning/fallback.ipynb #016ffddc
+def next_fallback(micro_batching: MicroBatching, has_class_pictures: bool) -> MicroBatching | None:
+    for fallback in fallbacks(micro_batching.micro_batch, (micro_batching.recompute_share, 1.0), has_class_pictures):
+        if fallback != micro_batching and fallback.class_apart >= micro_batching.class_apart:
+            return fallback
     return None
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/memory.ipynb #2dedf62e
+# %% ../../nbs/lib/planning/memory.ipynb #c16ed940
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,16 +16,16 @@ from diffusion_kit.backends.optimizers import OPTIMIZERS
 from diffusion_kit.data.cache import DTYPES
 from diffusion_kit.loading.weights import numbers_in
 from diffusion_kit.methods.base import Method
-from diffusion_kit.planning.fallback import Split
+from diffusion_kit.planning.fallback import MicroBatching
 from diffusion_kit.planning.hardware import Hardware
 
-# %% ../../nbs/lib/planning/memory.ipynb #4aa52b0c
+# %% ../../nbs/lib/planning/memory.ipynb #c1136e28
 @dataclass(frozen=True)
 class Placement:
     hardware: Hardware
     precision: str  # what it computes in here
     processes: int
-    split: Split
+    micro_batching: MicroBatching
     offload_ema: bool = False
     optimizer: str = "adamw"
     quantize: bool = False
@@ -34,9 +34,9 @@ class Placement:
 
     def settings(self) -> dict[str, Any]:
         "As the run's config records it."
-        share = self.split.recompute_share
+        share = self.micro_batching.recompute_share
         return {
-            "micro_batch": self.split.micro_batch,
+            "micro_batch": self.micro_batching.micro_batch,
             "gradient_checkpointing": bool(share),
             "recompute_share": share or None,
             "offload_ema": self.offload_ema,
@@ -44,7 +44,7 @@ class Placement:
             "quantize": self.quantize,
         }
 
-# %% ../../nbs/lib/planning/memory.ipynb #f7e440ed
+# %% ../../nbs/lib/planning/memory.ipynb #236e5a76
 RUNTIME_BYTES = 0.68 * 2**30  # the libraries in a process, or the CUDA context and kernels on a GPU
 FP32_BYTES = 4
 NF4_BYTES = 0.5 + 4 / 64  # four bits, and a scale for each 64 weights
@@ -55,25 +55,25 @@ HEAP_BYTES = 2**29  # the most that a CPU's heap keeps of what recomputing frees
 OVERLAP = 0.25  # of the gradients or the activations, whichever is less, that is there beside the other
 
 
-class Footprint:
+class MemoryEstimate:
     "A job's sizes, which do not depend on how it is placed."
 
     def __init__(self, method: Method) -> None:
         self.method = method
         self.family = family = method.family
         self.settings = method.settings
-        outline = family.source.outline
+        meta_model = family.source.meta_model
         self.learning = sum(map(method.learning_count, method.tuned))
         self.frozen = (
-            0 if method.learns_all else sum(numbers_in(outline(name)) for name in {family.denoiser, *method.tuned})
+            0 if method.learns_all else sum(numbers_in(meta_model(name)) for name in {family.denoiser, *method.tuned})
         )
-        self.packable = sum(
-            outline(family.denoiser).get_submodule(name).weight.numel() for name in family.packable_layers()
+        self.quantizable = sum(
+            meta_model(family.denoiser).get_submodule(name).weight.numel() for name in family.packable_layers()
         )
-        denoiser = outline(family.denoiser)
+        denoiser = meta_model(family.denoiser)
         linear = sum(numbers_in(layer) for layer in denoiser.modules() if isinstance(layer, nn.Linear))
         self.not_linear = 0 if method.learns_all else numbers_in(denoiser) - linear  # fp32 in safe fp16
-        self.codec = numbers_in(outline(family.codec.component)) if family.codec.component else 0
+        self.codec = numbers_in(meta_model(family.codec.component)) if family.codec.component else 0
         self.blocks = family.blocks(self.settings.size)
         for name in method.clips.keys() & method.tuned:
             self.blocks = self.blocks + method.clips[name].blocks()
@@ -89,7 +89,7 @@ class Footprint:
         width = DTYPES[placement.precision].itemsize
         weights: float = self.frozen * width + self.learning * FP32_BYTES
         if placement.quantize:
-            weights -= self.packable * (width - NF4_BYTES)
+            weights -= self.quantizable * (width - NF4_BYTES)
         if placement.safe_fp16:
             weights += self.not_linear * (FP32_BYTES - width)
         state = OPTIMIZERS[placement.optimizer].state_bytes
@@ -102,8 +102,8 @@ class Footprint:
         return FP32_BYTES * self.learning * self._shares(placement)[1]
 
     def activations(self, placement: Placement) -> float:
-        share = placement.split.recompute_share
-        pictures = min(placement.split.micro_batch, math.ceil(self.settings.batch_size / placement.processes))
+        share = placement.micro_batching.recompute_share
+        pictures = min(placement.micro_batching.micro_batch, math.ceil(self.settings.batch_size / placement.processes))
         if self.settings.class_prompt:
             pictures *= 2
         factor = self.family.kept_to_learn if self.method.learns_all else 1
@@ -126,14 +126,17 @@ class Footprint:
         )
 
     def training(self, placement: Placement) -> float:
-        split = placement.split
+        micro_batching = placement.micro_batching
         gradients, activations = self.gradients(placement), self.activations(placement)
         passing = gradients + activations
-        is_one_pass = split.micro_batch >= self.settings.batch_size and not split.recompute_share
+        is_one_pass = micro_batching.micro_batch >= self.settings.batch_size and not micro_batching.recompute_share
         if is_one_pass and not self.keeps_gradients(placement):  # activations leave as gradients arrive
             passing = max(gradients, activations) + OVERLAP * min(gradients, activations)
         if placement.hardware.device.type == "cpu":
-            freed = self.activations(replace(placement, split=Split(split.micro_batch))) - activations
+            freed = (
+                self.activations(replace(placement, micro_batching=MicroBatching(micro_batching.micro_batch)))
+                - activations
+            )
             passing += min(freed / 2, HEAP_BYTES)
         return self.resident(placement) + passing
 

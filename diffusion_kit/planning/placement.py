@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/placement.ipynb #2c13fd49
+# %% ../../nbs/lib/planning/placement.ipynb #0d39adab
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -13,12 +13,12 @@ from typing import Any
 from diffusion_kit.backends.replay import can_record
 from diffusion_kit.config import used_by
 from diffusion_kit.methods.base import Method
-from diffusion_kit.planning.fallback import Split, ladder
+from diffusion_kit.planning.fallback import MicroBatching, fallbacks
 from diffusion_kit.planning.hardware import Hardware
-from diffusion_kit.planning.memory import Footprint, Placement
+from diffusion_kit.planning.memory import MemoryEstimate, Placement
 from diffusion_kit.settings.resolved import Settings
 
-# %% ../../nbs/lib/planning/placement.ipynb #b203c41f
+# %% ../../nbs/lib/planning/placement.ipynb #920133a3
 USABLE = 0.9  # of the device: the rest is for fragmentation, and for what the estimate misses
 PLACED = ("micro_batch", "gradient_checkpointing", "recompute_share", "offload_ema", "optimizer", "quantize")
 
@@ -37,24 +37,24 @@ def placements(method: Method, hardware: Hardware, precision: str, processes: in
         shares = [settings.recompute_share or 1.0]
     else:
         shares = [0.0, 0.25, 0.5, 0.75, 1.0]
-    splits = list(ladder(settings.batch_size, shares))
+    batchings = list(fallbacks(settings.batch_size, shares))
     if settings.micro_batch:
-        splits = [Split(settings.micro_batch, share) for share in shares]
-    can_pack = hardware.has_bitsandbytes and not settings.deepspeed
+        batchings = [MicroBatching(settings.micro_batch, share) for share in shares]
+    can_quantize = hardware.has_bitsandbytes and not settings.deepspeed
     ways = product(
-        options("optimizer", "adamw", "adamw8bit", can_pack and method.learns_all),
-        options("quantize", False, True, can_pack and used_by("quantize", settings.method)),
+        options("optimizer", "adamw", "adamw8bit", can_quantize and method.learns_all),
+        options("quantize", False, True, can_quantize and used_by("quantize", settings.method)),
         options("offload_ema", False, True, settings.ema and hardware.device.type == "cuda"),
-        splits,
+        batchings,
     )
     return [
-        Placement(hardware, precision, processes, split, offload, optimizer, quantize)
-        for optimizer, quantize, offload, split in ways
+        Placement(hardware, precision, processes, micro_batching, offload, optimizer, quantize)
+        for optimizer, quantize, offload, micro_batching in ways
     ]
 
-# %% ../../nbs/lib/planning/placement.ipynb #0ff56bd5
-def fits(footprint: Footprint, placement: Placement) -> bool:
-    return footprint.peak(placement) <= USABLE * placement.hardware.memory
+# %% ../../nbs/lib/planning/placement.ipynb #8c2d0a7f
+def fits(estimate: MemoryEstimate, placement: Placement) -> bool:
+    return estimate.peak(placement) <= USABLE * placement.hardware.memory
 
 
 def wants_replay(settings: Settings, hardware: Hardware, processes: int) -> bool:
@@ -65,33 +65,38 @@ def wants_replay(settings: Settings, hardware: Hardware, processes: int) -> bool
 def _as_before(quickest: Placement, settings: Settings, saved: Settings) -> Placement:
     share = (saved.recompute_share or 1.0) if saved.gradient_checkpointing else 0.0
     if settings.recompute_share or settings.gradient_checkpointing not in (None, saved.gradient_checkpointing):
-        share = quickest.split.recompute_share
-    micro_batch = settings.micro_batch or saved.micro_batch or quickest.split.micro_batch
+        share = quickest.micro_batching.recompute_share
+    micro_batch = settings.micro_batch or saved.micro_batch or quickest.micro_batching.micro_batch
     offload = saved.offload_ema if settings.offload_ema is None else settings.offload_ema
-    return replace(quickest, split=Split(micro_batch, share), offload_ema=bool(offload))
+    return replace(quickest, micro_batching=MicroBatching(micro_batch, share), offload_ema=bool(offload))
 
 
 def place(
-    footprint: Footprint, hardware: Hardware, precision: str, processes: int, saved: Settings | None = None
+    estimate: MemoryEstimate, hardware: Hardware, precision: str, processes: int, saved: Settings | None = None
 ) -> Placement:
-    ways = placements(footprint.method, hardware, precision, processes)
+    ways = placements(estimate.method, hardware, precision, processes)
     if saved:
-        ways.insert(0, _as_before(ways[0], footprint.settings, saved))
-    return _quickest(footprint, ways)
+        ways.insert(0, _as_before(ways[0], estimate.settings, saved))
+    return _quickest(estimate, ways)
 
 
-def place_safe_fp16(footprint: Footprint, plain: Placement) -> Placement:
-    "For when fp16 turns out to overflow. Only the split and replay may change, since the run has begun by then."
-    ways = placements(footprint.method, plain.hardware, plain.precision, plain.processes)
-    splits = [plain.split, *(way.split for way in ways)]
-    return _quickest(footprint, [replace(plain, split=split, replay=False, safe_fp16=True) for split in splits])
+def place_safe_fp16(estimate: MemoryEstimate, plain: Placement) -> Placement:
+    "For when fp16 turns out to overflow. The run has begun by then, so only micro-batching and replay may change."
+    ways = placements(estimate.method, plain.hardware, plain.precision, plain.processes)
+    batchings = [plain.micro_batching, *(way.micro_batching for way in ways)]
+    return _quickest(
+        estimate,
+        [replace(plain, micro_batching=micro_batching, replay=False, safe_fp16=True) for micro_batching in batchings],
+    )
 
 
-def _quickest(footprint: Footprint, ways: list[Placement]) -> Placement:
-    way = next((way for way in ways if fits(footprint, way)), ways[-1])
-    if not wants_replay(footprint.settings, way.hardware, way.processes):
+def _quickest(estimate: MemoryEstimate, ways: list[Placement]) -> Placement:
+    way = next((way for way in ways if fits(estimate, way)), ways[-1])
+    if not wants_replay(estimate.settings, way.hardware, way.processes):
         return way
-    # Asked for by name, it is worth a lower rung, but never other numbers.
-    rungs = [replace(way, split=other.split) for other in ways] if footprint.settings.replay else []
-    replayed = (replace(other, replay=True) for other in [way, *rungs])
-    return next((other for other in replayed if fits(footprint, other)), way)
+    # Asked for by name, it is worth a lower fallback, but never other numbers.
+    fallbacks = (
+        [replace(way, micro_batching=other.micro_batching) for other in ways] if estimate.settings.replay else []
+    )
+    replayed = (replace(other, replay=True) for other in [way, *fallbacks])
+    return next((other for other in replayed if fits(estimate, other)), way)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/plan.ipynb #6eff8057
+# %% ../../nbs/lib/planning/plan.ipynb #ec8b74f7
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +13,7 @@ from pathlib import Path
 
 from diffusion_kit.backends.group import Group, uses_gpus
 from diffusion_kit.config import Config, used_by, with_automatic
-from diffusion_kit.data.cache_size import amount
+from diffusion_kit.data.cache_size import format_bytes
 from diffusion_kit.data.clips import is_clip
 from diffusion_kit.data.items import problem_notes
 from diffusion_kit.errors import UserError, warn
@@ -36,7 +36,7 @@ from diffusion_kit.planning.identity import (
     with_new_reading,
 )
 from diffusion_kit.planning.loss import probe_loss
-from diffusion_kit.planning.memory import Footprint, Placement
+from diffusion_kit.planning.memory import MemoryEstimate, Placement
 from diffusion_kit.planning.parent import Parent, find_parent, parent_notes, require_same_weights, with_inherited
 from diffusion_kit.planning.pictures import find_data, read_class_data, read_data
 from diffusion_kit.planning.placement import place, place_safe_fp16
@@ -50,7 +50,7 @@ from diffusion_kit.store.status import read_progress, write_progress
 from diffusion_kit.training.previews import load_scorer, score_earlier_previews
 from diffusion_kit.utils.files import digest
 
-# %% ../../nbs/lib/planning/plan.ipynb #5f17cf48
+# %% ../../nbs/lib/planning/plan.ipynb #611a03dd
 @dataclass(frozen=True)
 class Plan:
     settings: Settings
@@ -80,16 +80,17 @@ class Plan:
 
     def describe(self, safe_fp16: bool | None) -> dict[str, str]:
         "How it will run, and what it will need."
-        footprint, safe = Footprint(self.method), self.safe_placement
+        estimate, safe = MemoryEstimate(self.method), self.safe_placement
         shapes = len({shape for _, shape in self.dataset.pool.entries})
         summary = describe_training(self.settings, self.dataset, self.identity)
-        summary |= describe_placement(footprint, safe if safe and safe_fp16 else self.placement, self.needs, shapes)
+        summary |= describe_placement(estimate, safe if safe and safe_fp16 else self.placement, self.needs, shapes)
         if safe and safe_fp16:
             summary["fp16"] = "The model overflows plain fp16, so its activations are kept in fp32. That is slower."
         elif safe:
             checked = "It is checked before the first preview." if safe_fp16 is None else "Plain fp16 passed its check."
             summary["fp16"] = (
-                f"{checked} If it overflows, the run goes on in safe fp16, in about {amount(footprint.peak(safe))}."
+                f"{checked} If it overflows, the run goes on in safe fp16, "
+                f"in about {format_bytes(estimate.peak(safe))}."
             )
         return summary
 
@@ -105,7 +106,7 @@ class Plan:
 def report_finished(plan: Plan, is_shown: bool) -> None:
     "If it `is_shown` in a dashboard, that says so, and nothing is warned of."
     plan.folder.record(plan.config, plan.identity)  # the model or the data may have moved
-    plan.folder.log(plan.folder.metrics(), rewrite=True)  # from the checkpoint, if the file was torn
+    plan.folder.log(plan.folder.metrics(), rewrite=True)  # from the checkpoint, if the file was truncated
     failures: list[str] = []
     if plan.settings.score:
         score_earlier_previews(plan.folder, partial(load_scorer, plan.settings, plan.dataset, failures.append))
@@ -158,7 +159,7 @@ def _parent_of(
         )
     return parent
 
-# %% ../../nbs/lib/planning/plan.ipynb #dc687c02
+# %% ../../nbs/lib/planning/plan.ipynb #54d4f060
 def make_plan(
     config: Config,
     progress: bool = False,
@@ -220,24 +221,24 @@ def make_plan(
     notes += method.check() + method.family.warnings()
     dataset = make_dataset(method, report, class_report, identity.trigger)
 
-    footprint = Footprint(method)
+    estimate = MemoryEstimate(method)
     precision = hardware.nearest(str(request.precision or settings.precision))
-    placement = place(footprint, hardware, precision, processes, before)
-    needs = disk_needs(footprint, placement) | {"cache": cache_bytes(method, dataset)}
+    placement = place(estimate, hardware, precision, processes, before)
+    needs = disk_needs(estimate, placement) | {"cache": cache_bytes(method, dataset)}
     notes += _precision_notes(request, settings, placement, resumes=bool(saved))
-    safe = place_safe_fp16(footprint, placement) if precision == "fp16" else None
+    safe = place_safe_fp16(estimate, placement) if precision == "fp16" else None
     if not _is_finished(settings, before):
-        require_fit(footprint, safe if safe and identity.safe_fp16 else placement, notes.append)
+        require_fit(estimate, safe if safe and identity.safe_fp16 else placement, notes.append)
     if not saved:
         check_disk(needs, settings, notes.append)
     notes += problem_notes(dataset.problems, "data-warnings.txt in the run's folder")
     return Plan(settings, dataset, identity, placement, method, before, notes, needs, safe, loss, parent)
 
-# %% ../../nbs/lib/planning/plan.ipynb #8b7af3bf
+# %% ../../nbs/lib/planning/plan.ipynb #528a6ac4
 def make_shared_plan(config: Config, progress: bool, group: Group, loss: Loss | None = None) -> Plan:
-    for leaders_turn in (True, False):
-        with group.together():
-            if group.leads == leaders_turn:
+    for mains_turn in (True, False):
+        with group.barrier():
+            if group.is_main == mains_turn:
                 plan = make_plan(config, progress, group, loss=loss)
     own = plan.placement
     placement, safe = group.broadcast((own, plan.safe_placement))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/practice/selftest.ipynb #048fb225
+# %% ../../nbs/lib/practice/selftest.ipynb #1bbe1769
 import importlib.metadata
 import platform
 import shutil
@@ -27,11 +27,11 @@ from torch import Tensor, nn
 
 from diffusion_kit.backends.replay import can_record
 from diffusion_kit.config import Config
-from diffusion_kit.data.cache_size import amount
+from diffusion_kit.data.cache_size import format_bytes
 from diffusion_kit.lora import add_lora
-from diffusion_kit.methods.lean import make_lean
+from diffusion_kit.methods.fast_lora import use_fast_lora
 from diffusion_kit.planning.hardware import find_hardware
-from diffusion_kit.planning.memory import RUNTIME_BYTES, Footprint
+from diffusion_kit.planning.memory import RUNTIME_BYTES, MemoryEstimate
 from diffusion_kit.planning.plan import make_plan
 from diffusion_kit.practice.demo import judged
 from diffusion_kit.practice.presets import PRACTICE_SUBJECT, practice_path
@@ -88,7 +88,7 @@ def check_replay(config: Config, folder: Path) -> Verdict:
     slow, fast = (median(line["seconds"] for line in run.metrics[4:]) for run in (plain, replayed))
     return Verdict(same.passed, f"{same.detail}; {1000 * slow:.0f} ms an update plain, {1000 * fast:.0f} replayed")
 
-# %% ../../nbs/lib/practice/selftest.ipynb #3bf5ffaf
+# %% ../../nbs/lib/practice/selftest.ipynb #ecb9f283
 @contextmanager
 def _peak_memory(device: torch.device) -> Iterator[list[float]]:
     "Afterwards, the list has the most bytes that the block added."
@@ -127,12 +127,14 @@ def check_memory(config: Config, folder: Path) -> Verdict:
     config = config.replace(model=model, data=PRACTICE_SUBJECT, resolution=128, batch_size=batch_size, steps=2)
     config = config.replace(replay=False, preview_every=0, out=folder / "run")
     plan = make_plan(config)
-    estimate = Footprint(plan.method).peak(plan.placement) - RUNTIME_BYTES
+    estimate = MemoryEstimate(plan.method).peak(plan.placement) - RUNTIME_BYTES
     with _peak_memory(device) as peak:
         train(config, progress=False)
-    return Verdict(0.7 <= estimate / peak[0] <= 1.5, f"estimated {amount(estimate)}, used {amount(peak[0])}")
+    return Verdict(
+        0.7 <= estimate / peak[0] <= 1.5, f"estimated {format_bytes(estimate)}, used {format_bytes(peak[0])}"
+    )
 
-# %% ../../nbs/lib/practice/selftest.ipynb #912c19db
+# %% ../../nbs/lib/practice/selftest.ipynb #abdd838c
 def check_safe_fp16(config: Config, folder: Path) -> Verdict:
     device = find_hardware(config.device).device
     if device.type == "mps":
@@ -145,7 +147,7 @@ def check_safe_fp16(config: Config, folder: Path) -> Verdict:
             nn.init.normal_(token)
         add_lora(nn.Module.to(model, device, torch.float16), ["to_q", "to_v", "w1", "w2"], rank=16)
         latents, text = (torch.randn(size).to(device, torch.float16) for size in [(16, 1, side, side), (32, 64)])
-    make_lean(model)
+    use_fast_lora(model)
 
     def timed_gradient() -> tuple[float, Tensor]:
         seconds = []
@@ -166,7 +168,7 @@ def check_safe_fp16(config: Config, folder: Path) -> Verdict:
     times = f"{1000 * plain_time:.0f} ms a pass plain, {1000 * safe_time:.0f} safe: {safe_time / plain_time:.2f} times"
     return Verdict(gap < 0.02, f"{times}; gradients {gap:.0e} apart")
 
-# %% ../../nbs/lib/practice/selftest.ipynb #d7659137
+# %% ../../nbs/lib/practice/selftest.ipynb #b62e8668
 CHECKS = {
     "Memory": check_memory,
     "Learning": check_learning,
@@ -181,7 +183,7 @@ def selftest(device: str | None, checks: Mapping[str, Callable[[Config, Path], V
     libraries = ("diffusion-kit", "torch", "diffusers", "transformers", "peft", "accelerate")
     print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in libraries))
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
-    print(f"{hardware.precisions[0]} on {hardware.name}, {amount(hardware.memory)}", flush=True)
+    print(f"{hardware.precisions[0]} on {hardware.name}, {format_bytes(hardware.memory)}", flush=True)
     verdicts = []
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         for name, run_check in checks.items():

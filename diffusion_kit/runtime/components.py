@@ -44,7 +44,7 @@ def _recomputing(share: float) -> Callable[..., Any]:
 
     return run
 
-# %% ../../nbs/lib/runtime/components.ipynb #aeb2b5af
+# %% ../../nbs/lib/runtime/components.ipynb #7172b32c
 class Components:
     def __init__(self, family: Family, device: torch.device, precision: str, quantize: bool = False) -> None:
         self.family = family
@@ -56,27 +56,27 @@ class Components:
         self.is_sampling = False
         self.overflow_watch: OverflowWatch | None = None
         self._undo_safe_fp16: ExitStack | None = None
-        self.live = nn.ModuleDict()
+        self.models = nn.ModuleDict()
         self.encoders: dict[str, nn.Module] = {}  # the frozen ones that are loaded now
 
     @property
     def denoiser(self) -> nn.Module:
-        return self.live[self.family.denoiser]
+        return self.models[self.family.denoiser]
 
     def load(self, name: str, learns: bool = False) -> nn.Module:
         "Make a component live, unless it is. If all of it `learns`, it is fp32."
-        if name not in self.live:
+        if name not in self.models:
             dtype = torch.float32 if learns else self.dtype
-            packed = self.family.packable_layers() if self.quantize and name == self.family.denoiser else []
-            model = self.family.source.load_model(name, dtype, self.device, packed)
+            quantized = self.family.packable_layers() if self.quantize and name == self.family.denoiser else []
+            model = self.family.source.load_model(name, dtype, self.device, quantized)
             _turn_dropout_off(model)
             if name == self.family.denoiser:
                 self.family.adapt(model, self.dtype)
             if name == self.family.denoiser and self.dtype == torch.float16:
                 self.overflow_watch = OverflowWatch(self.family.repeated_blocks(model).values(), self.device)
             self.needs_autocast |= learns
-            self.live[name] = model.requires_grad_(learns).train()
-        return self.live[name]
+            self.models[name] = model.requires_grad_(learns).train()
+        return self.models[name]
 
     def load_encoder(self, name: str) -> nn.Module:
         if name not in self.encoders:
@@ -104,13 +104,13 @@ class Components:
 
     def close(self) -> None:
         self._undo_safe_fp16 = None
-        self.live = nn.ModuleDict()
+        self.models = nn.ModuleDict()
         self.encoders = {}
         clear_device_cache(garbage_collection=True)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         "What learns, by the names that checkpoints use: the component's, then the parameter's."
-        return {file_key(name): p for name, p in self.live.named_parameters() if p.requires_grad}
+        return {file_key(name): p for name, p in self.models.named_parameters() if p.requires_grad}
 
     @property
     def is_safe_fp16(self) -> bool:
@@ -157,9 +157,9 @@ class Components:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        modes = [(layer, layer.training) for layer in self.live.modules()]
+        modes = [(layer, layer.training) for layer in self.models.modules()]
         try:
-            self.live.eval()
+            self.models.eval()
             with torch.no_grad(), torch.compiler.set_stance("force_eager") if self.is_compiled else nullcontext():
                 yield
         finally:
@@ -177,7 +177,7 @@ class Components:
 
     def recompute(self, share: float) -> None:
         "Turn gradient checkpointing on, for a `share` of the denoiser's blocks and for all of the text encoders'."
-        for name, model in cast(dict[str, Any], self.live).items():
+        for name, model in cast(dict[str, Any], self.models).items():
             if name == self.family.denoiser:
                 model.enable_gradient_checkpointing(_recomputing(share))
             elif hasattr(model, "activation_checkpointing_enable"):  # transformers' newer name

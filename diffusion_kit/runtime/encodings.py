@@ -23,7 +23,7 @@ from diffusion_kit.families.parts.streaming import StreamedModel
 from diffusion_kit.runtime.components import Components
 from diffusion_kit.utils.files import cache_home
 
-# %% ../../nbs/lib/runtime/encodings.ipynb #5f0e85b5
+# %% ../../nbs/lib/runtime/encodings.ipynb #a9fe458d
 class TextInputs(NamedTuple):
     tokens: dict[str, Tensors]  # by live encoder
     cached: dict[str, dict[str, Any]]  # by frozen encoder
@@ -37,7 +37,7 @@ def conditioning(components: Components, text: TextInputs) -> dict[str, Any]:
     for name, encoder in family.text_encoders.items():
         if name in text.tokens:
             with components.pass_autocast():
-                parts[name] = encoder.encode(components.live[name], text.tokens[name])
+                parts[name] = encoder.encode(components.models[name], text.tokens[name])
         else:
             parts[name] = text.cached[name]
     dtype = components.activation_dtype
@@ -47,7 +47,7 @@ def conditioning(components: Components, text: TextInputs) -> dict[str, Any]:
         return {key: value * text.is_given.view(-1, *[1] * (value.ndim - 1)) for key, value in joined.items()}
     return joined
 
-# %% ../../nbs/lib/runtime/encodings.ipynb #b68e0f03
+# %% ../../nbs/lib/runtime/encodings.ipynb #eb948cb6
 class Encodings:
     def __init__(self, components: Components) -> None:
         self.components = components
@@ -85,7 +85,7 @@ class Encodings:
     def text_inputs(self, prompts: Sequence[str]) -> TextInputs:
         text = TextInputs({}, {}, torch.tensor([bool(prompt) for prompt in prompts]))
         for name, encoder in self.family.text_encoders.items():
-            if name in self.components.live:
+            if name in self.components.models:
                 text.tokens[name] = encoder.tokenize(prompts)
             else:
                 text.cached[name] = encoder.collate([self.cache.get(*e) for e in self.text_entries(name, prompts)])

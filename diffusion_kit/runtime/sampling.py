@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/runtime/sampling.ipynb #a70935df
+# %% ../../nbs/lib/runtime/sampling.ipynb #aa2aba5b
 import math
 from collections.abc import Callable
 from contextlib import suppress

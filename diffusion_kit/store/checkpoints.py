@@ -91,7 +91,7 @@ def _discard(path: Path) -> None:
             os.truncate(shard, 0)
     remove_folder(path)
 
-# %% ../../nbs/lib/store/checkpoints.ipynb #fee9e605
+# %% ../../nbs/lib/store/checkpoints.ipynb #fd4967f4
 class DamagedCheckpoint(UserError):
     pass
 
@@ -111,7 +111,7 @@ class Checkpoint:
             if manifest.pop("checksum") != digest(manifest):
                 raise ValueError
             require_format(manifest["format"], CHECKPOINT_FORMAT, self.path)
-            self._mend_metrics(manifest["step"], manifest["files"]["metrics.json"])
+            self._repair_metrics(manifest["step"], manifest["files"]["metrics.json"])
             for name, checksum in manifest["files"].items():
                 if file_digest(self.path / name) != checksum:
                     raise ValueError
@@ -122,8 +122,8 @@ class Checkpoint:
             raise DamagedCheckpoint(message) from None
         return manifest
 
-    def _mend_metrics(self, step: int, checksum: str) -> None:
-        "The run's log holds the same lines, so a torn copy need not cost the weights."
+    def _repair_metrics(self, step: int, checksum: str) -> None:
+        "The run's log holds the same lines, so a truncated copy need not cost the weights."
         file = self.path / "metrics.json"
         if file.exists() and file_digest(file) == checksum:
             return

@@ -19,7 +19,7 @@ from diffusion_kit.store.folder import RunFolder, by_step, step_name
 from diffusion_kit.store.previews import previews_of
 from diffusion_kit.utils.files import end_digest, json_bytes, read_json, remove_folder, require_format, with_retries
 
-# %% ../../nbs/lib/store/exports.ipynb #1d43102c
+# %% ../../nbs/lib/store/exports.ipynb #5aa50863
 EXPORT_FORMAT = 1
 MANIFEST = "export.json"
 
@@ -36,7 +36,7 @@ def write_manifest(folder: Path, step: int, averaged: bool, artifact: str) -> No
     )
 
 
-def torn_file(folder: Path) -> Path | None:
+def damaged_file(folder: Path) -> Path | None:
     "The first of an export's files that is missing or damaged."
     file = folder / MANIFEST
     manifest = read_json(file)
@@ -54,8 +54,8 @@ def torn_file(folder: Path) -> Path | None:
 
 
 def whole_export(folder: Path) -> dict[str, Any]:
-    "Its manifest; or nothing, if there is no export or it is torn."
-    return {} if torn_file(folder) else read_json(folder / MANIFEST)
+    "Its manifest; or nothing, if there is no export or it is truncated."
+    return {} if damaged_file(folder) else read_json(folder / MANIFEST)
 
 
 def exported_step(folder: Path) -> int:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/folder.ipynb #889eafa3
+# %% ../../nbs/lib/store/folder.ipynb #6d4e9792
 import json
 import os
 import sys
@@ -28,34 +28,34 @@ from diffusion_kit.utils.files import (
     digest,
     is_run_folder,
     read_json,
-    sweep,
+    remove_unfinished,
     with_retries,
     write_file,
 )
 
-# %% ../../nbs/lib/store/folder.ipynb #3d22ad13
-SPARES = ".spare"
+# %% ../../nbs/lib/store/folder.ipynb #4a5075d0
+BACKUPS = ".spare"
 
 
-def spare_of(path: Path) -> Path:
-    return path.parent / SPARES / path.name
+def backup_of(path: Path) -> Path:
+    return path.parent / BACKUPS / path.name
 
 
-def write_with_spare(path: Path, write: Callable[[Path], object]) -> None:
+def write_with_backup(path: Path, write: Callable[[Path], object]) -> None:
     write(path)
-    spare_of(path).parent.mkdir(exist_ok=True)
-    write(spare_of(path))
+    backup_of(path).parent.mkdir(exist_ok=True)
+    write(backup_of(path))
 
 
-def mend(path: Path, is_sound: Callable[[Path], bool] = lambda path: True) -> None:
+def repair(path: Path, is_sound: Callable[[Path], bool] = lambda path: True) -> None:
     "`is_sound` is for a file that nobody edits."
     with suppress(OSError):
-        spare = spare_of(path).read_bytes()
+        backup = backup_of(path).read_bytes()
         content = path.read_bytes() if path.exists() else b""
-        is_torn = content.rstrip() != spare.rstrip() and spare.startswith(content.rstrip(b"\0"))
-        if is_torn or (not is_sound(path) and is_sound(spare_of(path))):
-            write_file(path, spare)
-            warn(f"{path} was damaged, and has been put back from its spare.")
+        is_truncated = content.rstrip() != backup.rstrip() and backup.startswith(content.rstrip(b"\0"))
+        if is_truncated or (not is_sound(path) and is_sound(backup_of(path))):
+            write_file(path, backup)
+            warn(f"{path} was damaged, and has been put back from its backup.")
 
 # %% ../../nbs/lib/store/folder.ipynb #1db7391d
 LAUNCH_LOG = "launch.log"
@@ -83,7 +83,7 @@ def _lock_in(folder: Path) -> FileLock:
             path = Path(tempfile.gettempdir(), f"diffusion_kit-{digest(str(folder.resolve()))[:16]}.lock")
     return FileLock(path)
 
-# %% ../../nbs/lib/store/folder.ipynb #89a9c19f
+# %% ../../nbs/lib/store/folder.ipynb #fb920167
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
@@ -106,9 +106,9 @@ class RunFolder:
         "Whether there is anything to lose. A run that failed before its first update may be tried with other settings."
         return bool(by_step(self.checkpoints) or self.export.exists() or self.metrics())
 
-    def mend(self) -> None:
-        mend(self.identity_file, is_identity)
-        mend(self.config_file)
+    def repair(self) -> None:
+        repair(self.identity_file, is_identity)
+        repair(self.config_file)
 
     def require_there(self) -> None:
         if not self.path.exists():
@@ -119,14 +119,14 @@ class RunFolder:
 
     def identity(self) -> Identity:
         self.require_there()
-        self.mend()
+        self.repair()
         return read_identity(self.identity_file)
 
     def config(self) -> Config:
         self.require_there()
-        self.mend()
-        spare = spare_of(self.config_file)
-        way_out = f"{spare} has it as it was." if spare.exists() else WAY_OUT
+        self.repair()
+        backup = backup_of(self.config_file)
+        way_out = f"{backup} has it as it was." if backup.exists() else WAY_OUT
         try:
             config = Config.load(self.config_file)
         except UserError as error:
@@ -140,13 +140,13 @@ class RunFolder:
 
     def record(self, config: Config, identity: Identity) -> None:
         def write() -> None:
-            write_with_spare(self.identity_file, partial(write_identity, identity))
-            write_with_spare(self.config_file, config.save)
+            write_with_backup(self.identity_file, partial(write_identity, identity))
+            write_with_backup(self.config_file, config.save)
 
         with_retries(write, f"write to {self.path}")
 
     def require_ours(self) -> None:
-        self.mend()
+        self.repair()
         is_foreign = read_json(self.identity_file) and not is_identity(self.identity_file)
         if self.path.exists() and (is_foreign or not self.is_run):
             visible = [entry.name for entry in self.path.glob("[!.]*") if entry.name != LAUNCH_LOG]
@@ -171,10 +171,10 @@ class RunFolder:
 
         with_retries(acquire, f"write to {self.path}")
         try:
-            for folder in (self.checkpoints, self.previews, self.path / SPARES):
-                sweep(folder, everyones=True)
+            for folder in (self.checkpoints, self.previews, self.path / BACKUPS):
+                remove_unfinished(folder, everyones=True)
             for folder in (self.path, self.exports):  # where another process may be writing an export
-                sweep(folder)
+                remove_unfinished(folder)
             yield
         finally:
             with suppress(OSError):  # the mount may be gone

@@ -13,7 +13,7 @@ from typing import TypedDict
 from diffusion_kit.store.folder import RunFolder, by_step
 from diffusion_kit.utils.files import end_digest, json_bytes, read_json
 
-# %% ../../nbs/lib/store/previews.ipynb #246bb87d
+# %% ../../nbs/lib/store/previews.ipynb #b4e1574e
 class Scores(TypedDict):
     likeness: float
     variety: float | None  # None with only one preview
@@ -54,7 +54,7 @@ class PreviewFolder:
         return {file.name: end_digest(file) for file in self.path.glob("*.safetensors")}
 
     def seal(self) -> None:
-        "Note how the weights end, so that torn ones are never exported."
+        "Note how the weights end, so that truncated ones are never exported."
         self.ends_file.write_bytes(json_bytes(self._ends()))
 
     @property

@@ -26,12 +26,12 @@ from diffusion_kit.store.previews import PreviewFolder
 from diffusion_kit.store.status import read_progress
 from diffusion_kit.utils.files import explained, json_bytes, read_json, remove_folder, with_retries, write_file
 
-# %% ../../nbs/lib/store/sample_requests.ipynb #6d490954
+# %% ../../nbs/lib/store/sample_requests.ipynb #d63385bf
 ASKED, REFERENCE, ERROR = "asked.json", "reference.png", "error.txt"
 T = TypeVar("T")
 
 
-class Drawing(NamedTuple):
+class LiveRequest(NamedTuple):
     export: Path  # the folder with the weights
     strength: float
     prompts: list[str]
@@ -43,22 +43,22 @@ class Drawing(NamedTuple):
         options = self.options | {"reference": self.reference}
         return [make(prompt, self.seed + index, **options) for index, prompt in enumerate(self.prompts)]
 
-# %% ../../nbs/lib/store/sample_requests.ipynb #97f767e3
-def takes_drawings(run: RunFolder) -> bool:
+# %% ../../nbs/lib/store/sample_requests.ipynb #fcfc52c4
+def takes_requests(run: RunFolder) -> bool:
     progress, own = read_progress(run), psutil.Process()
     is_own = progress.get("pid") in [process.pid for process in (own, *own.parents())] or "RANK" in os.environ
     return bool(progress.get("draws")) and not is_own and run.is_live
 
-# %% ../../nbs/lib/store/sample_requests.ipynb #559df127
-def ask(run: RunFolder, drawing: Drawing) -> list[Image.Image]:
+# %% ../../nbs/lib/store/sample_requests.ipynb #e52f8ff9
+def ask(run: RunFolder, live: LiveRequest) -> list[Image.Image]:
     "Nothing, if the trainer ended first."
     folder = run.requests / f"draw-{uuid.uuid4().hex[:8]}"
 
     def write() -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        if drawing.reference:
-            save_png(drawing.reference, folder / REFERENCE)
-        wish = drawing._asdict() | {"export": str(drawing.export), "reference": bool(drawing.reference)}
+        if live.reference:
+            save_png(live.reference, folder / REFERENCE)
+        wish = live._asdict() | {"export": str(live.export), "reference": bool(live.reference)}
         write_file(folder / ASKED, json_bytes(wish))
 
     try:
@@ -74,19 +74,19 @@ def ask(run: RunFolder, drawing: Drawing) -> list[Image.Image]:
         with suppress(OSError):
             remove_folder(folder)
 
-# %% ../../nbs/lib/store/sample_requests.ipynb #ecd8c386
-def asked_drawings(run: RunFolder) -> list[Path]:
+# %% ../../nbs/lib/store/sample_requests.ipynb #b999ef2d
+def pending_requests(run: RunFolder) -> list[Path]:
     with suppress(OSError):
         return [path.parent for path in run.requests.glob(f"draw-*/{ASKED}")]
     return []
 
 
-def answer(folder: Path, draw: Callable[[Drawing], list[Image.Image]]) -> None:
+def answer(folder: Path, draw: Callable[[LiveRequest], list[Image.Image]]) -> None:
     try:
         wish = read_json(folder / ASKED)
         reference = load_image(folder / REFERENCE) if wish["reference"] else None
-        drawing = Drawing(**wish | {"export": Path(wish["export"]), "reference": reference})
-        for index, picture in enumerate(draw(drawing)):
+        live = LiveRequest(**wish | {"export": Path(wish["export"]), "reference": reference})
+        for index, picture in enumerate(draw(live)):
             save_sample(picture, PreviewFolder(folder).picture(index))
     except Exception as error:
         with suppress(OSError):

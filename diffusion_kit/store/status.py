@@ -63,10 +63,10 @@ def run_state(folder: RunFolder) -> str:
         return "finished"
     return "failed" if read_progress(folder).get("phase") == "failed" else "stopped"
 
-# %% ../../nbs/lib/store/status.ipynb #95a9d336
+# %% ../../nbs/lib/store/status.ipynb #7365c7d1
 class Status:
     def __init__(self, folder: RunFolder, silent: bool = False) -> None:
-        "In a group, all but the leader are `silent`."
+        "In a group, all but the main process are `silent`."
         self.folder = folder
         self.silent = silent
         self.progress: Progress = {"format": STATUS_FORMAT, "phase": "", "notes": [], "draws": True}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/batches.ipynb #ee0a5cb2
+# %% ../../nbs/lib/training/batches.ipynb #a0f95464
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -27,9 +27,9 @@ from diffusion_kit.planning.dataset import TrainingData
 from diffusion_kit.runtime.components import Components
 from diffusion_kit.runtime.encodings import Encodings, TextInputs, conditioning
 from diffusion_kit.settings.resolved import Settings
-from diffusion_kit.utils.randomness import chooser, generator
+from diffusion_kit.utils.randomness import generator, python_rng
 
-# %% ../../nbs/lib/training/batches.ipynb #5c69d05c
+# %% ../../nbs/lib/training/batches.ipynb #2100f0e1
 VALIDATION_LEVELS = 4  # noise levels for each held-out picture
 PLENTY = 20  # with so many samples for each variant, all are taken to be used
 
@@ -76,7 +76,7 @@ class Examples:
     def _example(self, kind: str, update: int, slot: int, redraw: int) -> Example:
         address = (self.settings.seed, kind, update, slot)
         index = self.orders[kind][update * self.settings.batch_size + slot]
-        quantile = chooser(*address, "level", redraw).random()
+        quantile = python_rng(*address, "level", redraw).random()
         weight = self.settings.prior_weight if kind == "class" else 1.0
         return Example(self.pools[kind].draw(index, *address), quantile, (*address, redraw), weight)
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/builtin_callbacks.ipynb #cdd85111
+# %% ../../nbs/lib/training/builtin_callbacks.ipynb #2b8bcaa9
 import json
 import math
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from diffusion_kit.data.images import load_image
 from diffusion_kit.errors import UserError, warn
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.store.previews import previews_of
-from diffusion_kit.store.sample_requests import Drawing, answer, asked_drawings
+from diffusion_kit.store.sample_requests import LiveRequest, answer, pending_requests
 from diffusion_kit.store.status import Status
 from diffusion_kit.training.callbacks import Callback, Trainer
 from diffusion_kit.training.learner import Learner
@@ -31,7 +31,7 @@ from diffusion_kit.utils.files import explained
 def is_due(trainer: Trainer, every: int | None) -> bool:
     return bool(every and (trainer.step % every == 0 or trainer.step == trainer.config.steps))
 
-# %% ../../nbs/lib/training/builtin_callbacks.ipynb #a68bd99d
+# %% ../../nbs/lib/training/builtin_callbacks.ipynb #6597380e
 def _plain(value: object) -> object:
     "A callback may log a tensor or a numpy number."
     return value.tolist() if hasattr(value, "tolist") else str(value)
@@ -44,7 +44,7 @@ class Logging(Callback):
     users: list[Callback]
 
     def on_start(self, trainer: Trainer) -> None:
-        with self.learner.group.together():
+        with self.learner.group.barrier():
             for callback in self.users:
                 callback.on_start(trainer)
 
@@ -53,21 +53,21 @@ class Logging(Callback):
         if learner.examples.held_out.items and is_due(trainer, trainer.config.validate_every):
             loss = learner.evaluate(lambda: learner.with_room(learner.validation_loss))
             trainer.record["val_loss"] = loss if math.isfinite(loss) else None
-        with learner.group.together():
+        with learner.group.barrier():
             try:
                 for callback in self.users:
                     callback.on_update(trainer)
             finally:
                 trainer.record.update(json.loads(json.dumps(trainer.record, default=_plain)))
-                if learner.group.leads:
+                if learner.group.is_main:
                     self.folder.log(learner.metrics)
 
     def on_end(self, trainer: Trainer) -> None:
-        with self.learner.group.together():
+        with self.learner.group.barrier():
             for callback in self.users:
                 callback.on_end(trainer)
 
-# %% ../../nbs/lib/training/builtin_callbacks.ipynb #21f1d625
+# %% ../../nbs/lib/training/builtin_callbacks.ipynb #f4cc8ef7
 @dataclass
 class Saving(Callback):
     learner: Learner
@@ -83,7 +83,7 @@ class Saving(Callback):
     def on_update(self, trainer: Trainer) -> None:
         self.on_start(trainer)
         every, writer, group = trainer.config.checkpoint_every, self.learner.writer, self.learner.group
-        with group.together():
+        with group.barrier():
             writer.poll()
         if group.broadcast(
             self.status.requested("save") or (writer.is_due if every is None else is_due(trainer, every))
@@ -108,8 +108,8 @@ class RecordingFp16(Callback):
         is_safe, folder = self.learner.components.is_safe_fp16, self.status.folder
         if self.learner.placement.precision == "fp16" and is_safe != self.recorded:
             self.recorded = is_safe
-            with self.learner.group.together():
-                if self.learner.group.leads:
+            with self.learner.group.barrier():
+                if self.learner.group.is_main:
                     folder.record(trainer.config, replace(folder.identity(), safe_fp16=is_safe))
                     self.status.publish(plan=self.describe(is_safe))
 
@@ -126,14 +126,14 @@ class Previewing(Callback):
         wanted = self.previews.status.requested("preview") or is_due(trainer, every)
         learner, previews = self.learner, self.previews
         is_wanted = wanted and every and not previews.exist(trainer.step)
-        has_preview, asked = learner.group.broadcast((is_wanted, asked_drawings(previews.status.folder)))
+        has_preview, asked = learner.group.broadcast((is_wanted, pending_requests(previews.status.folder)))
         if has_preview:
             learner.evaluate(lambda: previews.draw(trainer.step, learner.with_room))
         for folder in asked:
             learner.evaluate(partial(answer, folder, self._draw))
 
-    def _draw(self, drawing: Drawing) -> list[Image.Image]:
-        return self.learner.with_room(partial(self.previews.draw_from_export, drawing))
+    def _draw(self, live: LiveRequest) -> list[Image.Image]:
+        return self.learner.with_room(partial(self.previews.draw_from_export, live))
 
     on_start = on_update  # a resume draws the preview that its stop cut short
 

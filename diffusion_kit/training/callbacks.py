@@ -16,7 +16,7 @@ from diffusion_kit.errors import UserError
 from diffusion_kit.store.folder import Metrics
 from diffusion_kit.training.learner import Learner
 
-# %% ../../nbs/lib/training/callbacks.ipynb #696eaf72
+# %% ../../nbs/lib/training/callbacks.ipynb #55b008a8
 class Trainer:
     "What a callback is given. `train` makes it."
 
@@ -43,7 +43,7 @@ class Trainer:
     @property
     def models(self) -> dict[str, nn.Module]:
         "The models on the device, by component name."
-        return dict(self._learner.components.live.items())
+        return dict(self._learner.components.models.items())
 
     @property
     def parameters(self) -> dict[str, nn.Parameter]:

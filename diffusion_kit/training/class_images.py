@@ -24,7 +24,7 @@ from diffusion_kit.store.identity import Identity
 from diffusion_kit.store.status import Status
 from diffusion_kit.utils.files import digest, file_digest, with_retries
 
-# %% ../../nbs/lib/training/class_images.ipynb #6388d999
+# %% ../../nbs/lib/training/class_images.ipynb #7c385069
 def _is_whole(path: Path) -> bool:
     with suppress(UserError):
         return bool(decode(path))
@@ -63,7 +63,7 @@ def generate_class_images(
     encodings: Encodings, prompt: str, count: int, identity: Identity, status: Status, group: Group
 ) -> list[Item]:
     "Each process draws a share, and all get the whole set."
-    with group.together():
+    with group.barrier():
         own = _draw(encodings, prompt, group.share(range(count)), identity, status)
     shares = group.gather(own)
     items = [shares[index % group.size][index // group.size] for index in range(count)]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/learner.ipynb #d21da0c0
+# %% ../../nbs/lib/training/learner.ipynb #66f46623
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -29,7 +29,7 @@ from diffusion_kit.ema import EMA
 from diffusion_kit.errors import UserError, a_few
 from diffusion_kit.methods.base import Method
 from diffusion_kit.objectives import Loss
-from diffusion_kit.planning.fallback import Split, is_out_of_memory, next_rung
+from diffusion_kit.planning.fallback import MicroBatching, is_out_of_memory, next_fallback
 from diffusion_kit.planning.memory import FP32_BYTES, Placement
 from diffusion_kit.runtime.encodings import Encodings
 from diffusion_kit.step import StepResult
@@ -37,7 +37,7 @@ from diffusion_kit.store.checkpoints import Checkpoint, CheckpointWriter, Groups
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.training.batches import Batches, Example, Examples, losses, micro_batches
 
-# %% ../../nbs/lib/training/learner.ipynb #62e8424f
+# %% ../../nbs/lib/training/learner.ipynb #c9ff1298
 T = TypeVar("T")
 
 
@@ -48,7 +48,7 @@ class NotFinite(UserError):
 class GroupOutOfMemory(UserError):
     "One process cannot do its update again alone, so all must start again."
 
-    retry_with: Split | None = None
+    retry_with: MicroBatching | None = None
 
 
 def _diagnosis(number: int, examples: list[Example], lr: float, placement: Placement) -> str:
@@ -65,7 +65,7 @@ def _diagnosis(number: int, examples: list[Example], lr: float, placement: Place
         f"It has not reached the weights. Most likely {cause}."
     )
 
-# %% ../../nbs/lib/training/learner.ipynb #b0234fbe
+# %% ../../nbs/lib/training/learner.ipynb #5b09c325
 class Learner:
     def __init__(
         self,
@@ -97,10 +97,10 @@ class Learner:
         self.figures: dict[str, float] = {}
         self.lr_share = 1.0
         self.ema: EMA | None = None
-        with group.together():
+        with group.barrier():
             if checkpoint:
                 checkpoint.load_into({"weights": self.parameters})
-            if settings.ema and group.leads:
+            if settings.ema and group.is_main:
                 self.ema = EMA(self.parameters.values(), device="cpu" if placement.offload_ema else None)
             if checkpoint and self.ema and checkpoint.group("ema"):  # a parent may have had none
                 checkpoint.load_into(self._average())
@@ -112,7 +112,7 @@ class Learner:
         if settings.compile:
             self.components.compile()
         self.engine = self._make_engine()
-        self.replay = Replay(self.components.live, note) if placement.replay else None
+        self.replay = Replay(self.components.models, note) if placement.replay else None
         if self.replay and loss and settings.replay is None:
             self.replay.give_up("a replay would freeze any Python value that your loss reads; `replay = true` insists")
         self.optimizer = self.engine.optimizer.optimizer
@@ -126,16 +126,16 @@ class Learner:
         )
         if checkpoint:
             self.step.load_state_dict(checkpoint.state)
-            with group.together():
+            with group.barrier():
                 self.engine.restore(checkpoint)
-        self._take(placement.split)
+        self._take(placement.micro_batching)
 
     def _make_engine(self) -> Engine:
         # A whole model's gradients are better made afresh: they then take the place of the activations.
         flat = self.settings.is_lean and not self.method.learns_all and not self.settings.deepspeed
         kind = OPTIMIZERS[self.placement.optimizer]
         optimizer = kind(self.parameters, self.method.rate_of, self.settings.weight_decay, flat)
-        parts = self.components.live, self.losses, optimizer, self.group, self.components.device
+        parts = self.components.models, self.losses, optimizer, self.group, self.components.device
         if not self.settings.deepspeed:
             return Ddp(*parts) if self.group.size > 1 else Engine(*parts)
         # transformers hooks an encoder when it first runs, and stage 3 needs the same hooks on every process.
@@ -143,11 +143,11 @@ class Learner:
             self.encodings.conditioning([self.examples.of_update(0)[0].sample.caption])
         return Zero(self.settings.deepspeed, *parts)
 
-    def _take(self, split: Split) -> None:
+    def _take(self, micro_batching: MicroBatching) -> None:
         own_share = math.ceil(self.settings.batch_size / self.group.size)
-        self.split = replace(split, micro_batch=min(split.micro_batch, own_share))
-        if split.recompute_share:
-            self.components.recompute(split.recompute_share)
+        self.micro_batching = replace(micro_batching, micro_batch=min(micro_batching.micro_batch, own_share))
+        if micro_batching.recompute_share:
+            self.components.recompute(micro_batching.recompute_share)
 
     # Updating
 
@@ -193,13 +193,15 @@ class Learner:
             self.replay.forget()
         if not safe.replay:
             self.free_replays_memory()
-        if safe.split != self.placement.split:  # otherwise any split that running out of memory led to is kept
-            self._take(safe.split)
+        if (
+            safe.micro_batching != self.placement.micro_batching
+        ):  # otherwise any fallback that running out of memory led to is kept
+            self._take(safe.micro_batching)
 
     def _own_batches(self, examples: list[Example]) -> list[list[Example]]:
         "Class pictures are shared out like the others, so that even a batch of one keeps two processes busy."
         share = share_of(len(examples), self.group.rank, self.group.size)
-        size = 1 if self.split.class_apart else self.split.micro_batch * len(self.examples.pools)
+        size = 1 if self.micro_batching.class_apart else self.micro_batching.micro_batch * len(self.examples.pools)
         return list(micro_batches(examples[share.start : share.stop], size))
 
     def _prepare_next(self) -> None:
@@ -239,20 +241,22 @@ class Learner:
         return was_on
 
     def _go_down_a_rung(self) -> None:
-        rung = next_rung(self.split, bool(self.settings.class_prompt))
+        fallback = next_fallback(self.micro_batching, bool(self.settings.class_prompt))
         if self.engine.name != "single":
-            fix = rung.change_from(self.split) if rung else "zero3 or a larger GPU"
+            fix = fallback.change_from(self.micro_batching) if fallback else "zero3 or a larger GPU"
             error = GroupOutOfMemory(f"Process {self.group.rank} ran out of memory. Resume with {fix}.")
-            error.retry_with = rung
+            error.retry_with = fallback
             raise error
-        if not rung:
+        if not fallback:
             raise UserError(
                 "Out of memory, even for one picture at a time with gradient checkpointing. Restart the kernel if "
                 "other models are loaded, or resume on a larger GPU, or start a run with a lower `resolution`."
             )
         self.components.unload_encoders()
-        self.note(f"Out of memory: going on with {rung.change_from(self.split)}. The updates stay the same.")
-        self._take(rung)
+        self.note(
+            f"Out of memory: going on with {fallback.change_from(self.micro_batching)}. The updates stay the same."
+        )
+        self._take(fallback)
 
     def _after_update(self) -> None:
         if self.passes.measure:
@@ -279,14 +283,14 @@ class Learner:
             self.engine.save(done, write)
             self.saved_at = done
         if not behind:
-            with self.group.together():
+            with self.group.barrier():
                 self.writer.wait()
 
     def evaluate(self, action: Callable[[], T]) -> T:
-        "The leader does `action` with the whole model, averaged if there is an average. All get the answer."
+        "The main process does `action` with the whole model, averaged if there is an average. All get the answer."
         answer: Any = None
-        with self.engine.unsharded(), self.group.together(), self.ema.applied() if self.ema else nullcontext():
-            if self.group.leads:
+        with self.engine.unsharded(), self.group.barrier(), self.ema.applied() if self.ema else nullcontext():
+            if self.group.is_main:
                 answer = action()
         return self.group.broadcast(answer)
 
@@ -301,7 +305,7 @@ class Learner:
         return action()
 
     def validation_loss(self) -> float:
-        batches = micro_batches(self.examples.for_validation(), self.split.micro_batch)
+        batches = micro_batches(self.examples.for_validation(), self.micro_batching.micro_batch)
         with self.components.evaluating():
             return torch.cat([self.losses(self.batches(batch)) for batch in batches]).mean().item()
 

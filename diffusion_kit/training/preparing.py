@@ -19,14 +19,14 @@ from diffusion_kit.store.status import Status
 from diffusion_kit.training.batches import Needs
 from diffusion_kit.utils.files import with_retries, write_folder
 
-# %% ../../nbs/lib/training/preparing.ipynb #3c689319
+# %% ../../nbs/lib/training/preparing.ipynb #90dd5657
 def _fill_cache(
     encodings: Encodings, entries: Callable[[slice], Iterable[CacheEntry]], phase: str, status: Status, group: Group
 ) -> None:
     "`entries` gives those of one process's share, so that nothing is computed ahead for another's."
     total = sum(1 for _ in entries(slice(None)))
     for first, stride in dict.fromkeys([(group.rank, group.size), (group.local_rank, group.local_size)]):
-        with group.together():
+        with group.barrier():
             for done, entry in enumerate(entries(slice(first, None, stride))):
                 status.report(phase, done * stride, total)
                 if not encodings.cache.has(entry.key):

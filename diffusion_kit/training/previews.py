@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/previews.ipynb #239aeeb8
+# %% ../../nbs/lib/training/previews.ipynb #c0442bd4
 import operator
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,7 +25,7 @@ from diffusion_kit.runtime.sampling import preview_request, sample
 from diffusion_kit.settings.resolved import Settings
 from diffusion_kit.store.folder import RunFolder, by_step, step_name
 from diffusion_kit.store.previews import PreviewFolder, previews_of
-from diffusion_kit.store.sample_requests import Drawing
+from diffusion_kit.store.sample_requests import LiveRequest
 from diffusion_kit.store.status import Status
 from diffusion_kit.utils.files import explained, json_bytes, write_file, write_folder
 
@@ -54,7 +54,7 @@ def score_earlier_previews(run: RunFolder, load: Callable[[], Scorer | None]) ->
             with suppress(OSError, UserError):  # a damaged preview stays unscored
                 write_file(preview.scores_file, json_bytes(scorer([load_image(path) for path in preview.pictures])))
 
-# %% ../../nbs/lib/training/previews.ipynb #7f6189de
+# %% ../../nbs/lib/training/previews.ipynb #79e4c5fd
 class Previews:
     def __init__(self, method: Method, encodings: Encodings, dataset: TrainingData, status: Status) -> None:
         self.method = method
@@ -85,13 +85,13 @@ class Previews:
             self.status.note(f"The preview at step {step} failed, and training goes on: {explained(error)}")
         self.status.publish(previewing=False)
 
-    def draw_from_export(self, drawing: Drawing) -> list[Image.Image]:
+    def draw_from_export(self, live: LiveRequest) -> list[Image.Image]:
         "For a watcher, who then needs no model of its own. What has been learned waits in RAM meanwhile."
         components = self.encodings.components
         learned = [(p, p.detach().to("cpu", copy=True)) for p in components.trainable().values()]
         try:
-            self.method.take_export(components, drawing.export, drawing.strength)
-            requests = drawing.requests(partial(preview_request, self.settings, self.dataset.pool.variants.trigger))
+            self.method.take_export(components, live.export, live.strength)
+            requests = live.requests(partial(preview_request, self.settings, self.dataset.pool.variants.trigger))
             return [sample(self.encodings, request, self._abandon_if_stopping) for request in requests]
         finally:
             for p, value in learned:

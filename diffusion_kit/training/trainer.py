@@ -62,7 +62,7 @@ def training_loop(
     for callback in reversed(callbacks):
         callback.on_end(trainer)
 
-# %% ../../nbs/lib/training/trainer.ipynb #1ca881ef
+# %% ../../nbs/lib/training/trainer.ipynb #64371923
 RECENT = 3600  # seconds: cache entries used since may be this run's zip, or another run's
 
 
@@ -80,43 +80,43 @@ def _get_ready(plan: Plan, previews: Previews, checkpoint: Checkpoint | None, gr
     frozen = [name for name in method.family.text_encoders if name not in method.tuned]
     encode_texts(encodings, frozen, texts, status, group)
     encode_pictures(encodings, needs, status, group)
-    if group.leads:
+    if group.is_main:
         trim_cache(encodings.cache.folder, settings.cache_limit * GIGABYTE, keep_since=began - RECENT)
 
     status.report("loading the model")
-    with group.together():
+    with group.barrier():
         method.attach(encodings.components)
         attach_training_adapter(encodings.components)
     if plan.safe_placement:
         # A checkpoint knows how its own updates were computed, so a resume changes over where the unbroken run did.
         is_safe = checkpoint.state.get("safe_fp16") if checkpoint else None
-        with group.together():
-            if is_safe is None and group.leads:
+        with group.barrier():
+            if is_safe is None and group.is_main:
                 is_safe = needs_safe_fp16(encodings, examples.of_update(done)[0])
         encodings.components.set_safe_fp16(bool(group.broadcast(is_safe)))
     if dataset.class_prompt and (missing := settings.class_images - len(dataset.class_items)):
         drawn = generate_class_images(encodings, dataset.class_prompt, missing, plan.identity, status, group)
-        with group.together():
-            if group.leads:
+        with group.barrier():
+            if group.is_main:
                 digests = {item.path: item.digest for item in drawn}
                 plan.folder.record(plan.config, replace(plan.folder.identity(), drawn=digests))
         examples = Examples(settings, dataset, dataset.class_items + drawn)
         encode_pictures(encodings, examples.needs(done), status, group)
 
-    with group.together():
+    with group.barrier():
         method.start(encodings.components)
-        if group.leads and settings.save_prepared:
+        if group.is_main and settings.save_prepared:
             save_prepared(dataset, settings.fps, status)
-        if group.leads and settings.score:
+        if group.is_main and settings.score:
             score_earlier_previews(plan.folder, lambda: previews.scorer)
-        if group.leads and settings.preview_every and not previews.exist(0):
+        if group.is_main and settings.preview_every and not previews.exist(0):
             status.report("drawing the untrained preview")
             previews.draw(0)
     safe = plan.safe_placement
     placement = safe if safe and encodings.components.is_safe_fp16 else plan.placement
     return Learner(method, encodings, examples, placement, group, checkpoint, status.note, plan.loss, safe)
 
-# %% ../../nbs/lib/training/trainer.ipynb #c5a66971
+# %% ../../nbs/lib/training/trainer.ipynb #897efc5c
 def _train_to_checkpoint(
     plan: Plan, previews: Previews, checkpoint: Checkpoint | None, callbacks: list[Callback], group: Group
 ) -> int:
@@ -159,8 +159,8 @@ def _run(plan: Plan, checkpoint: Checkpoint | None, status: Status, callbacks: l
             if done < steps:
                 previews = Previews(plan.method, Encodings(components), plan.dataset, status)
                 done = _train_to_checkpoint(plan, previews, checkpoint, callbacks, group)
-        with group.together():
-            if done == steps and group.leads:
+        with group.barrier():
+            if done == steps and group.is_main:
                 status.report("exporting")
                 export_result(make_method(family.source, plan.config), plan.folder, done)
     except Exception as error:
@@ -171,9 +171,9 @@ def _run(plan: Plan, checkpoint: Checkpoint | None, status: Status, callbacks: l
         raise
     status.report("finished" if done == steps else "stopped", done, steps, step=done)
 
-# %% ../../nbs/lib/training/trainer.ipynb #0bf5737b
+# %% ../../nbs/lib/training/trainer.ipynb #0712f433
 def _open_status(plan: Plan, notes: list[str], progress: bool, group: Group) -> Status:
-    status = Status(plan.folder, silent=not group.leads)
+    status = Status(plan.folder, silent=not group.is_main)
     status.memory = partial(memory_use, plan.placement.hardware.device)
     if progress and in_notebook():
         status.watcher = show_dashboard(Run(plan.folder.path), live=True)
@@ -188,16 +188,16 @@ def _open_status(plan: Plan, notes: list[str], progress: bool, group: Group) -> 
 
 def _begin(plan: Plan, notes: list[str], group: Group) -> Checkpoint | None:
     checkpoint = None
-    with group.together():
-        if group.leads and plan.parent:
+    with group.barrier():
+        if group.is_main and plan.parent:
             plan.folder.record(plan.config, plan.identity)
             copy_checkpoint(plan.parent.checkpoint, plan.folder.checkpoints)
-        if group.leads:
+        if group.is_main:
             checkpoint = rewind(plan.config, plan.saved, plan.identity, notes.append)
             lines = "".join(f"{problem}\n" for problem in plan.dataset.problems)
             with suppress(OSError):
                 write_file(plan.folder.path / "data-warnings.txt", lines.encode(errors="replace"))
-    with group.together():
+    with group.barrier():
         if not plan.folder.is_run:
             raise UserError(f"Not every machine sees {plan.folder.path}. Put `out` on a disk that they share.")
     return group.broadcast(checkpoint)
@@ -210,7 +210,7 @@ def train_here(
     group = find_group(getattr(config, "device", None))
     unmark = mark_in_use(cache_home(getattr(config, "cache_dir", None)))
     try:
-        return _train_in(group, config, callbacks, progress and group.leads, job, loss)
+        return _train_in(group, config, callbacks, progress and group.is_main, job, loss)
     finally:
         unmark()
 
@@ -220,36 +220,36 @@ def _train_in(
 ) -> tuple[Run, list[int]]:
     plan = make_shared_plan(config, progress, group, loss)
     folder, notes, signals = plan.folder, list(plan.notes), []
-    if job and job.split:
-        change = job.split.change_from(plan.placement.split)
+    if job and job.micro_batching:
+        change = job.micro_batching.change_from(plan.placement.micro_batching)
         notes.append(f"Out of memory: started again from the last checkpoint with {change}. The updates stay the same.")
-        safe = plan.safe_placement and replace(plan.safe_placement, split=job.split)
-        plan = replace(plan, placement=replace(plan.placement, split=job.split), safe_placement=safe)
+        safe = plan.safe_placement and replace(plan.safe_placement, micro_batching=job.micro_batching)
+        plan = replace(plan, placement=replace(plan.placement, micro_batching=job.micro_batching), safe_placement=safe)
     with ExitStack() as exits:
-        with group.together():
+        with group.barrier():
             if config.deepspeed:
                 require_deepspeed(plan.placement.hardware.device)
-            if config.tensorboard and group.leads:
+            if config.tensorboard and group.is_main:
                 callbacks = [*callbacks, TensorBoard()]
-            if group.leads and not job:  # a job's supervisor holds the lock
+            if group.is_main and not job:  # a job's supervisor holds the lock
                 exits.enter_context(folder.claimed())
-            if group.leads and folder.is_run and folder.has_work and not plan.saved:
+            if group.is_main and folder.is_run and folder.has_work and not plan.saved:
                 raise UserError(
                     f"Another trainer has just used {folder.path}. Run this again, or choose another `out`."
                 )
         if not group.broadcast(plan.is_finished):
             checkpoint = _begin(plan, notes, group)
             status = _open_status(plan, notes, progress, group)
-            if job and group.leads:
+            if job and group.is_main:
                 job.begun_file.touch()
             _run(plan, checkpoint, status, callbacks, group)
             signals = status.signals
-        elif group.leads:
+        elif group.is_main:
             report_finished(plan, is_shown=progress and in_notebook())
             exits.close()
             if progress and in_notebook():
                 show_dashboard(Run(folder.path))
-    group.gather(None)  # the leader has let go of the folder
+    group.gather(None)  # the main process has let go of the folder
     return Run(folder.path), signals
 
 # %% ../../nbs/lib/training/trainer.ipynb #8153dac3

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['choose_step']
 
-# %% ../../nbs/lib/ui/choose.ipynb #baab5852
+# %% ../../nbs/lib/ui/choose.ipynb #07009e09
 import base64
 import html
 import threading
@@ -18,7 +18,7 @@ from urllib.parse import quote
 import ipywidgets as widgets
 import psutil
 
-from diffusion_kit.data.cache_size import amount
+from diffusion_kit.data.cache_size import format_bytes
 from diffusion_kit.errors import UserError
 from diffusion_kit.run import Run
 from diffusion_kit.store.folder import RunFolder
@@ -71,7 +71,7 @@ class StepChoice:
             raise UserError("No step is kept yet. Wait for a preview or a checkpoint, or press Save now.")
         return self.widget.value
 
-# %% ../../nbs/lib/ui/choose.ipynb #703f093a
+# %% ../../nbs/lib/ui/choose.ipynb #7fc7fb7b
 LARGEST_INLINE = 20 * 2**20  # bytes
 
 
@@ -88,7 +88,7 @@ def _served_address(path: Path) -> str | None:
 
 def offer(path: Path) -> str:
     size = path.stat().st_size
-    named = f"{escape(short_path(path))} ({amount(size)})"
+    named = f"{escape(short_path(path))} ({format_bytes(size)})"
     if host() == "Colab":
         from google.colab import files
 
@@ -100,7 +100,8 @@ def offer(path: Path) -> str:
         return f"{named} is ready in the Output pane."
     elif not (address := _served_address(path)):
         return f"{named} is ready. This server does not serve its folder, so copy it from there."
-    return f'<a download="{html.escape(path.name)}" href="{address}">Download {escape(path.name)}</a> ({amount(size)})'
+    link = f'<a download="{html.escape(path.name)}" href="{address}">Download {escape(path.name)}</a>'
+    return f"{link} ({format_bytes(size)})"
 
 # %% ../../nbs/lib/ui/choose.ipynb #ef6a07f4
 def advice_on(run: Run) -> str:

@@ -148,7 +148,7 @@ class Shared:
 BY_FILE: dict[Path, Shared] = {}
 BY_FORM: WeakKeyDictionary[object, Shared] = WeakKeyDictionary()
 
-# %% ../../nbs/lib/ui/form.ipynb #92d2f83e
+# %% ../../nbs/lib/ui/form.ipynb #2f27c8c4
 class Form:
     "Widgets for the settings of one method. Read `config` when it is filled in."
 
@@ -223,7 +223,7 @@ class Form:
         with suppress(ConfigError):
             self._python.value = code(as_python(self.config))
         wrong = ", ".join(f"`{name}`" for name in review.problems)
-        mend = notice(f"Please mend: {wrong}.", ALARM) if wrong else ""
+        mend = notice(f"Please fix: {wrong}.", ALARM) if wrong else ""
         self._banner.value = f'<div style="margin:4px 0">{prose(banner(review.config, review.reads_text))}</div>{mend}'
         for follower in shared.followers:
             follower()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/review.ipynb #ae6ab132
+# %% ../../nbs/lib/ui/review.ipynb #f2e8b00e
 import os
 import re
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ from diffusion_kit.methods.registry import make_method, unused_by_method
 from diffusion_kit.planning.budget import require_fit
 from diffusion_kit.planning.dataset import training_sizes
 from diffusion_kit.planning.hardware import find_hardware
-from diffusion_kit.planning.memory import Footprint
+from diffusion_kit.planning.memory import MemoryEstimate
 from diffusion_kit.planning.pictures import find_data, with_edits
 from diffusion_kit.planning.placement import place
 from diffusion_kit.planning.settings import read_request, resolve_settings, unused_settings
@@ -71,7 +71,7 @@ def is_huge(data: object) -> bool:
     counts = accumulate(len(folders) + len(files) for _, folders, files in os.walk(Path(data).expanduser()))
     return any(count > MANY_FILES for count in counts)
 
-# %% ../../nbs/lib/ui/review.ipynb #875d26e7
+# %% ../../nbs/lib/ui/review.ipynb #82d425d4
 class Reviewer:
     def __init__(self) -> None:
         self.sources: dict[tuple[str | None, ...], ModelSource | UserError] = {}
@@ -110,10 +110,10 @@ class Reviewer:
                 review.note(message)
             review.method = method
         if not review.problems:
-            footprint = Footprint(method)
-            placement = place(footprint, hardware, hardware.nearest(str(settings.precision)), request.processes or 1)
+            estimate = MemoryEstimate(method)
+            placement = place(estimate, hardware, hardware.nearest(str(settings.precision)), request.processes or 1)
             review.automatic |= placement.settings() | {"replay": placement.replay}
-            require_fit(footprint, placement, review.note)
+            require_fit(estimate, placement, review.note)
 
     def _review_data(self, review: Review) -> None:
         config, method = review.config, review.method

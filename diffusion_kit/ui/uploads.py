@@ -93,14 +93,14 @@ def store(files: Iterable[tuple[str, bytes]], folder: Path) -> str:
             said.append(f"Replaced: {a_few(replaced)}.")
     return " ".join(said)
 
-# %% ../../nbs/lib/ui/uploads.ipynb #db72859b
+# %% ../../nbs/lib/ui/uploads.ipynb #f60c99f9
 LIMITS = {
     "Colab": "Colab loses an upload of more than about 1 MB, which is less than one phone photo. Put photos in the "
     "Files pane or on Drive, and their folder's path in `data`.",
     "Kaggle": "Kaggle loses an upload of more than about 10 MB, or three phone photos. For more, add a dataset as an "
     "input, and put its path in `data`.",
     "Jupyter": "This server loses an upload of more than about 10 MB, or three phone photos. For more, drag them into "
-    "the file browser and put that path in `data`, or start the server with `make lab`. Reload mends the button.",
+    "the file browser and put that path in `data`, or start the server with `make lab`. Reload repairs the button.",
 }
 
 

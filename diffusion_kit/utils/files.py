@@ -187,7 +187,7 @@ def remove_folder(path: Path) -> None:
         else:
             shutil.rmtree(path.rename(_partial(path)), ignore_errors=True)
 
-# %% ../../nbs/lib/utils/files.ipynb #0a1287fc
+# %% ../../nbs/lib/utils/files.ipynb #8c3d82e4
 def _settle(old: Path) -> None:
     path = old.with_name(old.name.removeprefix(REPLACED))
     if old.exists() and not path.exists():
@@ -218,7 +218,7 @@ def write_folder(path: Path, fill: Callable[[Path], object]) -> None:
             _settle(old)
 
 
-def sweep(folder: Path, everyones: bool = False) -> None:
+def remove_unfinished(folder: Path, everyones: bool = False) -> None:
     "Remove what dead processes left unfinished in `folder`; or `everyones`, where nobody else may be writing."
     for old in folder.glob(f"{REPLACED}*"):
         _settle(old)

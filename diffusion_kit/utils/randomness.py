@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 
 from diffusion_kit.utils.files import digest
 
-# %% ../../nbs/lib/utils/randomness.ipynb #7f4d03f9
-if TYPE_CHECKING:  # `check` uses `chooser`, and must start without torch
+# %% ../../nbs/lib/utils/randomness.ipynb #499d8237
+if TYPE_CHECKING:  # `check` uses `python_rng`, and must start without torch
     import torch
 
 
@@ -23,7 +23,7 @@ def _seed(address: tuple[int | str, ...]) -> int:
     return int(digest(address)[:15], 16)
 
 
-def chooser(*address: int | str) -> random.Random:
+def python_rng(*address: int | str) -> random.Random:
     "For choices and single numbers."
     return random.Random(_seed(address))
 

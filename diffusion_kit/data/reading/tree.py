@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/lib/data/reading/tree.ipynb #8e4c2643
+# %% ../../../nbs/lib/data/reading/tree.ipynb #9be3bd55
 import os
 import re
 import shutil
@@ -17,7 +17,7 @@ from pathlib import Path
 
 from diffusion_kit.data.items import Problem
 from diffusion_kit.errors import UserError
-from diffusion_kit.utils.files import digest, is_run_folder, sweep, with_retries, write_folder
+from diffusion_kit.utils.files import digest, is_run_folder, remove_unfinished, with_retries, write_folder
 
 # %% ../../../nbs/lib/data/reading/tree.ipynb #e63b8d21
 MAX_FILES = 1_000_000
@@ -69,7 +69,7 @@ def leads_outside(name: str, start: str = "") -> bool:
     "Whether a path with / is absolute, or from the folder `start` climbs out of the dataset."
     return bool(re.match(r"/|[A-Za-z]:/|\w+://", name)) or ".." in Path(os.path.normpath(Path(start, name))).parts
 
-# %% ../../../nbs/lib/data/reading/tree.ipynb #061ed3c8
+# %% ../../../nbs/lib/data/reading/tree.ipynb #4d3fab36
 def _entry_name(entry: zipfile.ZipInfo) -> str:
     name = entry.filename
     if not entry.flag_bits & 0x800:  # macOS writes UTF-8 without saying so
@@ -110,7 +110,7 @@ def unpack(path: Path, cache: Path, problems: list[Problem]) -> Path:
                 os.utime(target)  # the cache is trimmed by last use
             return target
         with_retries(lambda: target.parent.mkdir(parents=True, exist_ok=True), f"make the cache folder {cache}")
-        sweep(target.parent)
+        remove_unfinished(target.parent)
         needed = sum(entry.file_size for entry in entries.values())
         free = shutil.disk_usage(cache).free
         if needed > free:

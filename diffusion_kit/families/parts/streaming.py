@@ -19,25 +19,25 @@ from diffusion_kit.families.text_encoders import TextEncoder
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.loading.weights import load_weights, numbers_in
 
-# %% ../../../nbs/lib/families/parts/streaming.ipynb #194581c8
+# %% ../../../nbs/lib/families/parts/streaming.ipynb #e9a42b96
 class StreamedModel(nn.Module):
     "It is called with the tokens of many captions, since each call reads all of its files."
 
     CAPTIONS = 64
 
-    def __init__(self, outline: Any, weights: Mapping[str, Tensor]) -> None:
+    def __init__(self, meta_model: Any, weights: Mapping[str, Tensor]) -> None:
         super().__init__()
-        self.outline = outline.eval()
+        self.meta_model = meta_model.eval()
         self.weights = weights
 
     @contextmanager
     def loaded(self, name: str, device: torch.device) -> Iterator[Any]:
         "One part of the model, for as long as the block lasts."
-        part = self.outline.get_submodule(name)
+        part = self.meta_model.get_submodule(name)
         yield load_weights(part, self.weights, torch.float32, device, prefix=f"{name}.")
         part.to("meta")
 
-# %% ../../../nbs/lib/families/parts/streaming.ipynb #b88c484a
+# %% ../../../nbs/lib/families/parts/streaming.ipynb #5b08e05d
 T5_TABLES = ("shared.weight", "encoder.embed_tokens.weight")  # a file has one or both
 
 
@@ -46,7 +46,7 @@ class StreamedT5(StreamedModel):
     def forward(self, ids: Tensor) -> tuple[Tensor]:
         table = next(name for name in T5_TABLES if name in self.weights)
         states = list(self.weights[table][ids.cpu()].to(ids.device, torch.float32).split(1))
-        for number in range(self.outline.config.num_layers):
+        for number in range(self.meta_model.config.num_layers):
             with self.loaded(f"encoder.block.{number}", ids.device) as block:
                 if number == 0:
                     bias = block.layer[0].SelfAttention.compute_bias(ids.shape[1], ids.shape[1])
@@ -55,7 +55,7 @@ class StreamedT5(StreamedModel):
         with self.loaded("encoder.final_layer_norm", ids.device) as norm:
             return (torch.cat([norm(state) for state in states]),)
 
-# %% ../../../nbs/lib/families/parts/streaming.ipynb #63094a39
+# %% ../../../nbs/lib/families/parts/streaming.ipynb #171300d0
 STREAMING_BYTES = 4 + 2  # for each weight of one block: in fp32, and as it was read
 
 
@@ -78,9 +78,9 @@ class T5(TextEncoder):
         return super().load(dtype, device)
 
     def memory(self, dtype: torch.dtype) -> float:
-        return STREAMING_BYTES * numbers_in(self.source.outline(self.name).encoder.block[0])
+        return STREAMING_BYTES * numbers_in(self.source.meta_model(self.name).encoder.block[0])
 
-# %% ../../../nbs/lib/families/parts/streaming.ipynb #89e9da80
+# %% ../../../nbs/lib/families/parts/streaming.ipynb #27412c21
 TABLE = "embed_tokens.weight"
 
 
@@ -90,10 +90,10 @@ class StreamedQwen(StreamedModel):
     @torch.no_grad()
     def forward(self, ids: Tensor, mask: Tensor, layers: Sequence[int]) -> list[Tensor]:
         "For each caption, the states after these numbers of blocks, joined along the features."
-        prefix = "model." if hasattr(self.outline, "lm_head") else ""
+        prefix = "model." if hasattr(self.meta_model, "lm_head") else ""
         states = list(self.weights[prefix + TABLE][ids.cpu()].to(ids.device, torch.float32).split(1))
         places = torch.arange(ids.shape[1], device=ids.device)
-        rotary = self.outline.get_submodule(f"{prefix}rotary_emb").to(ids.device)(states[0], places[None])
+        rotary = self.meta_model.get_submodule(f"{prefix}rotary_emb").to(ids.device)(states[0], places[None])
         is_hidden = (places[:, None] < places) | (mask[:, None, None] == 0)  # what comes later, and padding
         bias = is_hidden * torch.finfo(torch.float32).min
         kept: list[list[Tensor]] = [[] for _ in states]
@@ -105,7 +105,7 @@ class StreamedQwen(StreamedModel):
                         kept[row].append(states[row][0].cpu())
         return [torch.cat(parts, dim=-1) for parts in kept]
 
-# %% ../../../nbs/lib/families/parts/streaming.ipynb #cb6f39f7
+# %% ../../../nbs/lib/families/parts/streaming.ipynb #02b5c9e3
 class Qwen(TextEncoder):
     def __init__(self, source: ModelSource, length: int, layers: Sequence[int], thinks: bool) -> None:
         super().__init__(source, "text_encoder", length)
@@ -132,5 +132,5 @@ class Qwen(TextEncoder):
         return StreamedQwen(self.source.empty(self.name), weights)
 
     def memory(self, dtype: torch.dtype) -> float:
-        block = STREAMING_BYTES * numbers_in(self.source.outline(self.name).base_model.layers[0])
+        block = STREAMING_BYTES * numbers_in(self.source.meta_model(self.name).base_model.layers[0])
         return block + 4 * StreamedQwen.CAPTIONS * super().cached_numbers()
