@@ -22,7 +22,7 @@ import numpy as np
 from contenders import HERE, JOBS, ON_A_CPU, PROMPT, Contender, contenders
 from data import photo
 
-# We do this ourselves on a CPU. It gains nothing on a GPU, so the others get it too.
+# glibc otherwise gives large blocks back after each update. That cost has no counterpart on a GPU, so nobody pays it.
 KEPT_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 
 
@@ -40,7 +40,7 @@ def prepare(work: Path, model: str) -> None:
 def measure(contender: Contender, work: Path, stop_after: int = 0) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(dir=work) as folder:
         command = [contender.python, HERE / "watch.py", "result.json", str(stop_after), contender.script]
-        env = os.environ | {"HF_HUB_OFFLINE": "1"} | ({} if contender.name.startswith("diffusion_kit") else KEPT_HEAP)
+        env = os.environ | {"HF_HUB_OFFLINE": "1"} | KEPT_HEAP
         options = {"cwd": folder, "env": env, "capture_output": True, "text": True}
         done = subprocess.run(command + shlex.split(contender.flags), **options)
         if done.returncode:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['StepResult', 'Step']
 
-# %% ../nbs/lib/step.ipynb #79ccba40
+# %% ../nbs/lib/step.ipynb #16932d67
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -17,7 +17,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.scheduler import AcceleratedScheduler
 from torch import Tensor, nn
 
-from diffusion_kit.backends.plain import LossFn, Passes, PlainBackend
+from diffusion_kit.backends.plain import Adjustment, LossFn, Passes, PlainBackend
 from diffusion_kit.backends.replay import Replay
 from diffusion_kit.backends.samples import COLUMNS_ADVICE, cut, looks_like_columns, own_share, sample_count
 from diffusion_kit.backends.zero import ZeroBackend
@@ -90,7 +90,20 @@ class _Window:
                     return False
         return True
 
-# %% ../nbs/lib/step.ipynb #3f019857
+# %% ../nbs/lib/step.ipynb #9a831448
+def _backend_for(
+    model: nn.Module, optimizer: Any, max_grad_norm: float | None, accelerator: Any, replay: bool
+) -> PlainBackend | ZeroBackend:
+    kind = accelerator.distributed_type.value if accelerator else "NO"
+    if kind in ("FSDP", "MEGATRON_LM", "XLA"):
+        raise UserError(f"Step cannot drive {kind}. Use one process, DDP or DeepSpeed.")
+    if kind != "DEEPSPEED":
+        return PlainBackend(model, optimizer, max_grad_norm, accelerator, Replay(model) if replay else None)
+    if replay:
+        warn("Passes are not replayed under DeepSpeed. That is slower, and the updates are the same.")
+    return ZeroBackend(max_grad_norm, accelerator)
+
+# %% ../nbs/lib/step.ipynb #27df896c
 class Step:
     "Call it with one update's samples and a function that gives one loss a sample."
 
@@ -104,11 +117,9 @@ class Step:
         after_update: Iterable[Callable[[], object]] = (),  # called in order, once an update
         scaler: torch.amp.GradScaler | None = None,  # for fp16; by default the accelerator's
         accelerator: Any = None,  # brings its autocast, its scaler, its processes and its accumulation
-        replay: bool | Replay = False,  # record each shape's pass as a CUDA graph
+        replay: bool = False,  # record each shape's pass as a CUDA graph
+        backend: PlainBackend | ZeroBackend | None = None,  # unset: the one that suits the accelerator
     ) -> None:
-        kind = accelerator.distributed_type.value if accelerator else "NO"
-        if kind in ("FSDP", "MEGATRON_LM", "XLA"):
-            raise UserError(f"Step cannot drive {kind}. Use one process, DDP or DeepSpeed.")
         max_grad_norm = None if max_grad_norm == math.inf else max_grad_norm
         max_grad_norm = validated("max_grad_norm", max_grad_norm, float | None, ge=0)
         self._accelerator = accelerator
@@ -120,18 +131,12 @@ class Step:
         self._after_update = list(after_update)
         self._window: _Window | None = None
         self._counted = 0  # by `accumulate`, at the last call
-        self._backend: PlainBackend | ZeroBackend
+        self._backend = backend or _backend_for(model, optimizer, max_grad_norm, accelerator, replay)
         needs_scaler = False
-        if kind == "DEEPSPEED":
-            self._backend = ZeroBackend(max_grad_norm, accelerator)
+        if isinstance(self._backend, ZeroBackend):
             needs_scaler = self._backend.is_fp16
             if self._scheduler is self._backend.engine.lr_scheduler:  # DeepSpeed steps it
                 self._scheduler = None
-            if replay:
-                warn("Passes are not replayed under DeepSpeed. That is slower, and the updates are the same.")
-        else:
-            recorder = replay if isinstance(replay, Replay) else Replay(model) if replay else None
-            self._backend = PlainBackend(model, optimizer, max_grad_norm, accelerator, recorder)
         self._scaler = (
             scaler or getattr(accelerator, "scaler", None) or torch.amp.GradScaler("cpu", enabled=needs_scaler)
         )
@@ -144,7 +149,7 @@ class Step:
         scale = LossScale(self._scaler)
         window, self._window = self._window, None  # an error leaves no part of an update behind
         try:
-            window = window or self._begin(passes.count, ends)
+            window = window or self._begin(passes.total, ends)
             try:
                 loss_sum = self._add(window, loss_fn, passes, scale.value, ends)
             except (ValueError, IndexError) as error:
@@ -156,7 +161,7 @@ class Step:
             if window.calls:
                 window.read.append(outer_values(loss_fn))
             self._window = window
-            return StepResult(loss_sum.item() / passes.count, math.nan, math.nan, lr, 0, False, ended_update=False)
+            return StepResult(loss_sum.item() / passes.total, math.nan, math.nan, lr, 0, False, ended_update=False)
         finally:
             if not self._window:
                 self._backend.end()
@@ -192,15 +197,16 @@ class Step:
         if self._processes > 1:
             loss_sum = self._accelerator.reduce(loss_sum, "sum")
         window.loss_sum = window.loss_sum + loss_sum if window.count else loss_sum
-        window.count += passes.count
+        window.count += passes.total
         if self._scaler.is_enabled():
             window.calls.append((loss_fn, passes))
         return loss_sum
 
     def _finish(self, window: _Window, last: Passes, scale: LossScale, lr: float) -> StepResult:
+        measure = last.adjustment.measure if last.adjustment else None
         while True:
             divisor = scale.value * window.count / window.guess
-            outcome = self._backend.finish(cast(Tensor, window.loss_sum), divisor, last.measure)
+            outcome = self._backend.finish(cast(Tensor, window.loss_sum), divisor, measure)
             if outcome.is_finite or not math.isfinite(outcome.loss_sum) or not scale.lower():
                 break
             if not window.can_repeat():
@@ -213,17 +219,18 @@ class Step:
         if outcome.is_finite:
             clipped = min(clipped, self._max_grad_norm or clipped)
             scale.keep()
-            last.measured = outcome.measured
-            self._after_step()
+            self._after_step(last.adjustment, outcome.measured)
         return StepResult(
             outcome.loss_sum / window.count, outcome.grad_norm, clipped, lr, scale.overflows, outcome.is_finite
         )
 
-    def _after_step(self) -> None:
+    def _after_step(self, adjustment: Adjustment | None, measured: list[float] | None) -> None:
         if self._scheduler is not None:
             self._scheduler.step()
-        if self._after_update:
+        if adjustment or self._after_update:
             with self._backend.editing():
+                if adjustment:
+                    adjustment.apply(measured or adjustment.measure().tolist())
                 for hook in self._after_update:
                     hook()
 

@@ -17,9 +17,8 @@ from diffusion_kit.backends.optimizers import AdamW
 from diffusion_kit.backends.plain import PlainBackend
 from diffusion_kit.ema import EMA
 from diffusion_kit.lora import MaxNorm, add_lora
-from diffusion_kit.methods.registry import make_method
+from diffusion_kit.methods.fast_lora import FastLoraLayer
 from diffusion_kit.runtime.components import Components
-from diffusion_kit.settings.resolved import Origin, Settings
 from diffusion_kit.step import Step
 from diffusion_kit.training.batches import losses
 
@@ -35,18 +34,22 @@ class Operations(TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
-def as_released(plan):
-    "A run that began in format 1 keeps the first release's pass: autocast, and peft's own layers."
-    return make_method(plan.method.family.source, Settings(plan.settings, Origin(1, 1)))
+def with_autocast(components):
+    "The usual way: autocast, and peft's own layers."
+    components.needs_autocast = True
+    for layer in components.models.modules():
+        if isinstance(layer, FastLoraLayer):
+            layer.__class__ = type(layer).__bases__[1]
+    return components
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("model", "most"), [("sd15", 0.7), ("sdxl", 0.7), ("sd35", 0.82)])
-def test_a_full_size_pass_has_fewer_operations_than_the_first_releases(model, most):
+def test_a_full_size_pass_has_fewer_operations_than_under_autocast(model, most):
     plan, counts = planned("large CPU", model, targets=TARGETS[model]), []
-    for method in (as_released(plan), plan.method):
+    for way in (with_autocast, lambda components: components):
         mode, batch = FakeTensorMode(allow_non_fake_inputs=True), fake_batch(plan)
-        components = fake_components(method, "bf16", mode)
+        components = way(fake_components(plan.method, "bf16", mode))
         with mode, CudaAutocastRules(), Operations() as operations:
             losses(components, batch).sum().backward()
         counts.append(operations.counts)
@@ -136,9 +139,11 @@ def test_the_lean_gradient_is_about_as_near_to_fp32s_as_the_first_releases(model
     )
     batch = loaded.batch()
 
-    def gradient(method, precision):
+    def gradient(precision, way=lambda components: components):
+        method = loaded.plan.method
         components = Components(method.family, torch.device("cpu"), precision)
         method.attach(components)
+        way(components)
         random = torch.Generator().manual_seed(0)
         for name, p in components.trainable().items():
             if "lora_B" in name:
@@ -148,10 +153,10 @@ def test_the_lean_gradient_is_about_as_near_to_fp32s_as_the_first_releases(model
         (1024 * loss).backward()
         return {name: p.grad for name, p in components.trainable().items()}
 
-    exact = gradient(loaded.plan.method, "fp32")
-    lean, released = (distance(gradient(m, precision), exact) for m in (loaded.plan.method, as_released(loaded.plan)))
-    print(f"{model} {precision}: {lean / released:.2f} times the first release's error")
-    assert lean <= 1.5 * released
+    exact = gradient("fp32")
+    ours, usual = distance(gradient(precision), exact), distance(gradient(precision, with_autocast), exact)
+    print(f"{model} {precision}: {ours / usual:.2f} times the error under autocast")
+    assert ours <= 1.5 * usual
 
 
 def test_peft_itself_is_left_alone_and_adapters_can_still_be_turned_off():

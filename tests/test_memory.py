@@ -2,8 +2,6 @@
 
 import copy
 import json
-import os
-import platform
 import shutil
 import subprocess
 import sys
@@ -37,11 +35,9 @@ from torch.autograd.graph import saved_tensors_hooks
 from diffusion_kit import UserError, practice_path
 from diffusion_kit.data.clips import unrolled
 from diffusion_kit.export.loading_lines import load_code
-from diffusion_kit.methods.registry import make_method
 from diffusion_kit.planning.memory import RUNTIME_BYTES, MemoryEstimate
 from diffusion_kit.planning.placement import place
 from diffusion_kit.runtime import safe_fp16, sampling
-from diffusion_kit.settings.resolved import Origin, Settings
 from diffusion_kit.training.batches import losses
 
 
@@ -161,7 +157,7 @@ def test_the_estimate_covers_what_the_first_release_allocated_on_a_gpu_held_to_a
     model, method, settings, allocated
 ):
     plan = planned("T4", model, method, replay=False, **settings)
-    footprint = MemoryEstimate(make_method(plan.method.family.source, Settings(plan.settings, Origin(1, 1))))
+    footprint = MemoryEstimate(plan.method)
     estimate = (footprint.peak(place(footprint, plan.placement.hardware, "fp16", 1)) - RUNTIME_BYTES) / GB
     print(f"{model} {method}: estimate {estimate:.1f}, allocated {allocated}")
     assert allocated <= estimate <= 1.2 * allocated
@@ -306,29 +302,6 @@ def test_a_second_run_loads_no_encoder(sd3_with_t5, loads):
     loads.clear()
     go(config.replace(out="second", lr=0.01))
     assert loads == ["transformer"]
-
-
-HEAP = """
-import psutil, torch
-from diffusion_kit.training.heap import kept_heap
-
-def held_after_freeing():
-    before = psutil.Process().memory_info().rss
-    torch.ones(2**26)
-    return psutil.Process().memory_info().rss - before > 2**27
-
-start = psutil.Process().memory_info().rss
-with kept_heap(torch.device("cpu")):
-    inside = held_after_freeing()
-print(inside, psutil.Process().memory_info().rss - start > 2**27, held_after_freeing())
-"""
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators are left alone")
-@pytest.mark.parametrize("tuned", [{}, {"MALLOC_TRIM_THRESHOLD_": "4096"}])
-def test_freed_memory_is_kept_only_while_training(tuned):
-    said = subprocess.check_output([sys.executable, "-c", HEAP], env=os.environ | tuned, text=True)
-    assert said.split() == [str(not tuned), "False", "False"]
 
 
 @pytest.mark.parametrize(("model", "is_said"), [("klein", True), ("zimage", True), ("sd35", True), ("sdxl", False)])

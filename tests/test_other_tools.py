@@ -18,7 +18,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from diffusion_kit import UserError, practice_path
-from diffusion_kit.backends.deepspeed import require_deepspeed
+from diffusion_kit.backends.setup import require_deepspeed
 from diffusion_kit.loading.single_file import open_source
 from diffusion_kit.planning.hardware import require_kernels
 from diffusion_kit.planning.plan import make_plan

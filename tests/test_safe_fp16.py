@@ -16,7 +16,7 @@ from diffusion_kit.planning.memory import MemoryEstimate
 from diffusion_kit.planning.placement import fits
 from diffusion_kit.planning.plan import make_plan
 from diffusion_kit.runtime.safe_fp16 import FP16_MAX, OverflowWatch
-from diffusion_kit.training.batches import losses, predict
+from diffusion_kit.training.batches import losses
 
 
 def recorded(run):
@@ -67,9 +67,9 @@ def test_a_model_that_fits_stays_in_plain_fp16():
 def test_clipping_is_found_by_the_comparison_alone(monkeypatch):
     "klein clips its text stream at fp16's limit, so that plain fp16 is finite and wrong."
     config = quick(**scaled_copy("flux2", CLIPPED), steps=1, precision="fp16")
-    monkeypatch.setattr(OverflowWatch, "checked", lambda self, compute: compute())
+    monkeypatch.setattr(OverflowWatch, "checked", lambda self, result: result)
     loaded = Loaded(config)
-    assert predict(loaded.components, loaded.batch()).isfinite().all()
+    assert losses(loaded.components, loaded.batch()).isfinite().all()
     check_like_fp32(config)
 
 

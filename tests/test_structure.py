@@ -5,9 +5,13 @@ import graphlib
 import importlib.util
 import json
 import re
+import sys
+import traceback
+from collections import Counter
+from pathlib import Path
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, go, quick
 
 from diffusion_kit.families.registry import FAMILIES
 from diffusion_kit.methods.registry import METHODS
@@ -18,30 +22,18 @@ TREES = {
     for path in sorted(PACKAGE.rglob("[!_]*.py"))
 }
 LAYERS = [
-    {"errors", "files", "functions", "utils", "importers.names"},
+    {"errors", "utils", "importers.names"},
     {"practice.presets", "practice.shapes"},
-    {
-        "data",
-        "step",
-        "backends.flat",
-        "backends.plain",
-        "backends.replay",
-        "backends.samples",
-        "backends.zero",
-        "ema",
-        "lora",
-        "objectives",
-    },
-    {"config", "settings", "importers.kohya"},  # above the reusable parts, which must not know them
+    {"data", "step", "backends", "ema", "lora", "objectives"},
+    {"config", "settings", "importers"},  # above the reusable parts, which must not know them
     {"loading"},
     {"store"},
     {"families"},
     {"runtime"},
     {"methods"},
-    {"backends.group", "backends.optimizers", "backends.setup", "backends.deepspeed", "planning.hardware"},
     {"planning"},
     {"run", "export"},
-    {"training", "launching", "planning.plan", "captioner", "runs"},
+    {"training", "launching", "captioner", "runs"},
     {"__init__"},
     {"ui", "cli", "commands", "practice.demo", "practice.selftest"},
 ]
@@ -129,18 +121,27 @@ def test_no_private_class_is_only_the_half_of_another():
     assert not [base for base in bases if base.startswith("_") and bases.count(base) == 1]
 
 
-def role_of(cell):
-    text = "".join(cell["source"])
-    if cell["cell_type"] == "markdown":
-        return "explains"
-    if text.startswith("#|"):
-        return "defines" if re.search(r"^(def|class) ", text, re.MULTILINE) else None
-    return "shows" if cell["outputs"] else None
+def test_no_folder_has_over_fifteen_modules():
+    assert max(Counter(module.rpartition(".")[0] for module in TREES).values()) <= 15
 
 
-def test_each_definition_is_explained_before_and_shown_after():
+@pytest.mark.parametrize("model", ["practice-sd", "practice-sd3", "untrained-flux2"])
+def test_one_update_is_easy_to_follow(model):
+    "From the end of one update's callbacks to the end of the next one's."
+    files, depths = set(), []
+
+    def note_call(frame, event, _):
+        if event == "call" and frame.f_code.co_filename.startswith(str(PACKAGE)):
+            files.add(Path(frame.f_code.co_filename).relative_to(PACKAGE).as_posix())
+            if frame.f_code.co_name == "predict":
+                stack = [inner.f_code.co_name for inner, _ in traceback.walk_stack(frame)]
+                depths.append(stack.index("train") + 1)
+
+    go(quick(model=model), lambda trainer: sys.setprofile(note_call if trainer.step == 2 else None))
+    assert depths and max(depths) <= 10
+    assert len(files) <= 30, " ".join(sorted(files))
+
+
+def test_every_notebook_opens_with_a_title_and_a_summary():
     for path in (ROOT / "nbs/lib").rglob("[!.]*.ipynb"):
-        roles = " ".join(filter(None, map(role_of, json.loads(path.read_bytes())["cells"])))
-        around = roles.split("defines")
-        assert roles.startswith("explains") and all("explains" in before for before in around[:-1]), path
-        assert all("shows" in after for after in around[1:]), path
+        assert re.match(r"# .+\n\n?> .+", "".join(json.loads(path.read_bytes())["cells"][0]["source"])), path

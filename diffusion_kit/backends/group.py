@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/backends/group.ipynb #289c72b7
+# %% ../../nbs/lib/backends/group.ipynb #652a4aee
 import atexit
 import os
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -21,9 +21,14 @@ import torch.distributed as dist
 
 from diffusion_kit.errors import UserError
 
-# %% ../../nbs/lib/backends/group.ipynb #9c65f361
+# %% ../../nbs/lib/backends/group.ipynb #128451ab
 T = TypeVar("T")
 NO_TIMEOUT = timedelta(days=7)
+
+
+def share_of(count: int, rank: int, processes: int) -> range:
+    "Which of `count` things a process takes."
+    return range(count * rank // processes, count * (rank + 1) // processes)
 
 
 class PeerLost(RuntimeError):
@@ -63,6 +68,14 @@ class Group:
     def broadcast(self, value: T) -> T:
         "The main process's `value`."
         return self.gather(value)[0]
+
+    def on_main(self, action: Callable[[], T]) -> T:
+        "The main process does `action`. All wait for it, and get its answer or its error."
+        answer: Any = None
+        with self.barrier():
+            if self.is_main:
+                answer = action()
+        return self.broadcast(answer)
 
     def share(self, things: Sequence[T]) -> Sequence[T]:
         return things[self.rank :: self.size]

@@ -5,25 +5,29 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/backends/optimizers.ipynb #506d7b41
+# %% ../../nbs/lib/backends/optimizers.ipynb #eebd79e0
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import torch
-from diffusers.optimization import get_scheduler
 from torch import Tensor, nn
 
 from diffusion_kit.backends.flat import FlatParameters
-from diffusion_kit.config import Config
-from diffusion_kit.errors import UserError
-from diffusion_kit.planning.hardware import Hardware, require_bitsandbytes
-from diffusion_kit.settings.resolved import Settings
-from diffusion_kit.store.checkpoints import Checkpoint
 
-# %% ../../nbs/lib/backends/optimizers.ipynb #5a450424
+# %% ../../nbs/lib/backends/optimizers.ipynb #9d19d344
 MOMENTS = ("exp_avg", "exp_avg_sq")
+Groups = Mapping[str, Mapping[str, Tensor]]  # "weights", "ema", "adam_exp_avg"... each by parameter name
+
+
+class SavedState(Protocol):
+    "What an optimizer needs of a checkpoint."
+
+    step: int
+
+    def group(self, name: str) -> Mapping[str, Tensor]: ...
+    def load_into(self, groups: Groups) -> None: ...
 
 
 class AdamW:
@@ -48,11 +52,6 @@ class AdamW:
             {"params": own, "lr": lr, "initial_lr": lr} for lr, own in zip(self.names_by_rate, lists, strict=True)
         ]
         self.optimizer = self.build(groups, decay)
-        self.optimizer.flat_groups = self.flats
-
-    @classmethod
-    def require(cls, hardware: Hardware, settings: Settings, note: Callable[[str], object]) -> None:
-        "Raise a `UserError` if it cannot run here."
 
     def figures(self) -> dict[str, float]:
         "To log after an update."
@@ -83,18 +82,14 @@ class AdamW:
             for index, name in enumerate(names):
                 yield name, whole | {key: views[index] for key, views in parts.items()}
 
-    def restore(self, checkpoint: Checkpoint) -> None:
+    def restore(self, checkpoint: SavedState) -> None:
         checkpoint.load_into(self.tensors())
 
-# %% ../../nbs/lib/backends/optimizers.ipynb #9b264991
+# %% ../../nbs/lib/backends/optimizers.ipynb #2c67f7ac
 class AdamW8bit(AdamW):
     title = "8-bit AdamW"
     state_bytes = 2.03
     can_be_flat = False
-
-    @classmethod
-    def require(cls, hardware: Hardware, settings: Settings, note: Callable[[str], object]) -> None:
-        require_bitsandbytes(cls.title, hardware, settings.deepspeed)
 
     def build(self, groups: list[dict[str, Any]], decay: float) -> Any:
         from bitsandbytes import optim
@@ -110,31 +105,16 @@ class AdamW8bit(AdamW):
         "Less its tables, which never change."
         return {group: tensors for group, tensors in super().tensors().items() if "qmap" not in group}
 
-    def restore(self, checkpoint: Checkpoint) -> None:
+    def restore(self, checkpoint: SavedState) -> None:
         super().restore(checkpoint)
         for state in self.optimizer.state.values():
             state["step"] = checkpoint.step  # a plain number, so not loaded in place
 
-# %% ../../nbs/lib/backends/optimizers.ipynb #deb63750
+# %% ../../nbs/lib/backends/optimizers.ipynb #22a73d9a
 class Prodigy(AdamW):
     title = "Prodigy"
     state_bytes = 16
     ESTIMATES = ("d", "d_max", "d_numerator", "k")
-
-    @classmethod
-    def require(cls, hardware: Hardware, settings: Settings, note: Callable[[str], object]) -> None:
-        if settings.deepspeed:
-            raise UserError("Prodigy needs whole gradients, which DeepSpeed slices. Leave `deepspeed` unset.")
-        for name in ("text_encoder_lr", "token_lr"):
-            if getattr(settings, name) not in (None, settings.lr):
-                raise UserError(
-                    f"Prodigy has one rate for all that learns. Set `{name}` to {settings.lr:g}, like `lr`."
-                )
-        if settings.lr < 0.1:
-            note(
-                f"`lr` is {settings.lr:g}, and with Prodigy it only scales the rate that is found. "
-                "Leave it unset, for 1."
-            )
 
     def build(self, groups: list[dict[str, Any]], decay: float) -> Any:
         import prodigyopt
@@ -156,7 +136,7 @@ class Prodigy(AdamW):
             "prodigy": {key: torch.tensor(group[key], dtype=torch.float64) for key in self.ESTIMATES}
         }
 
-    def restore(self, checkpoint: Checkpoint) -> None:
+    def restore(self, checkpoint: SavedState) -> None:
         super().restore(checkpoint)
         estimates = {key: value.item() for key, value in checkpoint.group("prodigy").items()}
         self.optimizer.param_groups[0] |= estimates
@@ -165,10 +145,3 @@ class Prodigy(AdamW):
 
 
 OPTIMIZERS: dict[str, type[AdamW]] = {"adamw": AdamW, "adamw8bit": AdamW8bit, "prodigy": Prodigy}
-
-# %% ../../nbs/lib/backends/optimizers.ipynb #b4bfe379
-def make_scheduler(config: Config, optimizer: torch.optim.Optimizer, done: int) -> Any:
-    name = {"constant": "constant_with_warmup"}.get(config.lr_schedule, config.lr_schedule)
-    return get_scheduler(
-        name, optimizer, num_warmup_steps=config.warmup_steps, num_training_steps=config.steps, last_epoch=done - 1
-    )

@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/backends/plain.ipynb #a3c0d465
+# %% ../../nbs/lib/backends/plain.ipynb #c4be2d2f
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,10 +17,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from diffusion_kit.backends.flat import FlatParameters, PinnedGradients
+from diffusion_kit.backends.group import Group
+from diffusion_kit.backends.optimizers import AdamW, Groups, SavedState
 from diffusion_kit.backends.replay import Replay
 from diffusion_kit.errors import UserError
 
-# %% ../../nbs/lib/backends/plain.ipynb #1fba09af
+# %% ../../nbs/lib/backends/plain.ipynb #042f2e27
 LossFn = Callable[[Any], Tensor]
 
 
@@ -31,13 +32,18 @@ class Pass(NamedTuple):
     weight: float = 1.0  # 0 for a pass that only keeps this process in step with the others
 
 
-@dataclass
-class Passes:
+class Adjustment(NamedTuple):
+    "A change to the new weights that needs numbers about them. Those can be read in the update's one wait."
+
+    measure: Callable[[], Tensor]
+    apply: Callable[[list[float]], object]
+
+
+class Passes(NamedTuple):
     own: list[Pass]
-    count: int  # what the sum of all the processes' losses is divided by
+    total: int  # what the sum of all the processes' losses is divided by
     meanwhile: Callable[[], object] = lambda: None  # work for the host, once the device has all the passes
-    measure: Callable[[], Tensor] | None = None  # numbers about the new weights, for the hooks
-    measured: list[float] | None = None  # those numbers, if they could be read in the update's one wait
+    adjustment: Adjustment | None = None
 
 
 class LossShapeError(UserError):
@@ -65,10 +71,16 @@ class Outcome(NamedTuple):
     def is_finite(self) -> bool:
         return math.isfinite(self.loss_sum) and math.isfinite(self.grad_norm)
 
-# %% ../../nbs/lib/backends/plain.ipynb #bb28a039
+# %% ../../nbs/lib/backends/plain.ipynb #931f710e
 class PlainBackend:
     def __init__(
-        self, model: nn.Module, optimizer: Any, max_grad_norm: float | None, accelerator: Any, replay: Replay | None
+        self,
+        model: nn.Module,
+        optimizer: Any,
+        max_grad_norm: float | None,
+        accelerator: Any = None,
+        replay: Replay | None = None,
+        flat_groups: Sequence[FlatParameters] = (),  # if the optimizer steps these in place of the model's own
     ) -> None:
         self.model = model
         self.optimizer = optimizer
@@ -79,7 +91,8 @@ class PlainBackend:
         has_ddp = any(isinstance(layer, nn.parallel.DistributedDataParallel) for layer in model.modules())
         is_shared = accelerator and accelerator.num_processes > 1
         self.averages = is_shared and (self.replay or not has_ddp)
-        self.flat_groups: list[FlatParameters] = getattr(optimizer, "flat_groups", [])  # the trainer's may have these
+        self.name = "ddp" if is_shared else "single"
+        self.flat_groups = flat_groups
         self.pinned = None
         if (self.replay or self.averages) and not self.flat_groups:
             self.pinned = PinnedGradients([p for p in self._parameters() if p.requires_grad])
@@ -157,3 +170,21 @@ class PlainBackend:
     def editing(self) -> AbstractContextManager[Any]:
         "Inside this, the weights can be read and changed."
         return nullcontext()
+
+    # For the trainer
+
+    def wrapped(self, loss_fn: LossFn) -> LossFn:
+        "The loss function as `Step` must be given it."
+        return loss_fn
+
+    def unsharded(self) -> AbstractContextManager[Any]:
+        "All processes enter this. Inside it, each can run the model without the others."
+        return nullcontext()
+
+    def restore(self, adamw: AdamW, checkpoint: SavedState) -> None:
+        "The optimizer's state. The weights are restored before a backend is made."
+        adamw.restore(checkpoint)
+
+    def save(self, adamw: AdamW, done: int, group: Group, write: Callable[[Groups], None]) -> None:
+        "The main process calls `write` with the weights and the optimizer's state."
+        group.on_main(lambda: write({"weights": adamw.parameters, **adamw.tensors()}))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/backends/samples.ipynb #9b13f1ff
+# %% ../../nbs/lib/backends/samples.ipynb #ab7e3742
 import hashlib
 import io
 import pickle
@@ -19,6 +19,7 @@ import torch
 from accelerate.data_loader import BatchSamplerShard, SkipBatchSampler
 from torch import Tensor
 
+from diffusion_kit.backends.group import share_of
 from diffusion_kit.backends.plain import Pass
 from diffusion_kit.errors import UserError, warn
 
@@ -132,11 +133,7 @@ def own_share(samples: Any, accelerator: Any) -> tuple[range, int]:
     total = _real_count(state.active_dataloader, counts) if state.end_of_dataloader else sum(counts)
     return range(min(count, total - sum(counts[:rank]))), total
 
-# %% ../../nbs/lib/backends/samples.ipynb #f276862e
-def share_of(count: int, rank: int, processes: int) -> range:
-    return range(count * rank // processes, count * (rank + 1) // processes)
-
-
+# %% ../../nbs/lib/backends/samples.ipynb #3d381a04
 def cut(samples: Any, share: range, micro_batch: int) -> list[Pass]:
     def piece(start: int, stop: int) -> Pass:
         return Pass(partial(sliced, samples, slice(start, stop), sample_count(samples)), stop - start)

@@ -5,17 +5,21 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/backends/zero.ipynb #40a55434
+# %% ../../nbs/lib/backends/zero.ipynb #de0caebc
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from diffusion_kit.backends.group import Group
+from diffusion_kit.backends.optimizers import MOMENTS, AdamW, Groups, SavedState
 from diffusion_kit.backends.plain import LossFn, Outcome, Pass, summed_loss
 from diffusion_kit.errors import UserError
+from diffusion_kit.utils.tensor_files import LazyTensors
 
 # %% ../../nbs/lib/backends/zero.ipynb #95343ad6
 def padded(passes: list[Pass], count: int) -> list[Pass]:
@@ -29,9 +33,13 @@ def gathered(parameters: Iterable[nn.Parameter], edited: bool = True) -> Abstrac
         return deepspeed.zero.GatheredParameters(sliced, modifier_rank=0 if edited else None)
     return nullcontext()
 
-# %% ../../nbs/lib/backends/zero.ipynb #fc08447d
+# %% ../../nbs/lib/backends/zero.ipynb #550e182b
+Hooks = dict[tuple[int, int], tuple[Any, Any]]  # by a table of hooks and a key in it: that table, and the hook
+
+
 class ZeroBackend:
-    def __init__(self, max_grad_norm: float | None, accelerator: Any) -> None:
+    def __init__(self, max_grad_norm: float | None, accelerator: Any, hooks: Hooks | None = None) -> None:
+        "`hooks` are those that DeepSpeed has added to the model."
         self.accelerator = accelerator
         self.engine: Any = getattr(accelerator.deepspeed_engine_wrapped, "engine", None)
         if self.engine is None or not self.engine.zero_optimization():
@@ -40,6 +48,9 @@ class ZeroBackend:
         self.zero.clip_grad = max_grad_norm or 0.0  # `clip_grad_norm_` does nothing under DeepSpeed
         self.zero.check_grad_overflow = True
         self.learning = [p for p in self.engine.module.parameters() if p.requires_grad]
+        self.hooks = hooks or {}
+        self.stage = int(self.engine.zero_optimization_stage())
+        self.name = f"zero{self.stage}-offload" if self.engine.zero_offload_optimizer() else f"zero{self.stage}"
 
     @property
     def is_fp16(self) -> bool:
@@ -82,3 +93,65 @@ class ZeroBackend:
 
     def _norms(self) -> Tensor:
         return torch.stack([p.detach().norm(dtype=torch.float64) for p in self.learning])
+
+    # For the trainer
+
+    def wrapped(self, loss_fn: LossFn) -> LossFn:
+        return lambda batch: self.engine(partial(loss_fn, batch))
+
+    @contextmanager
+    def unsharded(self) -> Iterator[None]:
+        "Stage 3's hooks fetch each layer as it runs. Here all is fetched, and they do nothing."
+        resting = self.hooks if self.stage == 3 else {}
+        with gathered(self.engine.module.parameters(), edited=False):
+            for (_, key), (table, _) in resting.items():
+                table[key] = lambda *_: None
+            try:
+                yield
+            finally:
+                for (_, key), (table, hook) in resting.items():
+                    table[key] = hook
+
+    def restore(self, adamw: AdamW, checkpoint: SavedState) -> None:
+        from deepspeed import utils
+
+        zero, processes = self.zero, self.accelerator.num_processes
+        flat = zero.fp32_partitioned_groups_flat if self.stage == 3 else zero.single_partition_of_fp32_groups
+        adamw.make_state(flat, checkpoint.step)
+        self._link_state()
+        for key in MOMENTS:
+            for name, value in checkpoint.group(f"adam_{key}").items():
+                if self.stage == 3:  # its own `set_full` fails on a size that the processes do not divide
+                    slices = nn.functional.pad(value.flatten(), (0, -value.numel() % processes))
+                    own = slices.chunk(processes)[self.accelerator.process_index]
+                    utils.safe_set_local_optimizer_state(adamw.parameters[name], own, key)
+                else:
+                    utils.safe_set_full_optimizer_state(adamw.parameters[name], value, key)
+
+    def _link_state(self) -> None:
+        if self.stage < 3:
+            self.zero._relink_hp_params_optimizer_state()
+
+    def save(self, adamw: AdamW, done: int, group: Group, write: Callable[[Groups], None]) -> None:
+        "The main process asks for one tensor at a time and the others help, so none holds a second copy of the state."
+        from deepspeed import utils
+
+        def assemble(key: str, name: str) -> Tensor:
+            p = adamw.parameters[name]
+            whole = utils.safe_get_full_optimizer_state(p, key) if key else utils.safe_get_full_fp32_param(p)
+            return whole.view(getattr(p, "ds_shape", p.shape))
+
+        def fetched(key: str) -> LazyTensors:
+            return LazyTensors(adamw.parameters, lambda name: assemble(*group.broadcast((key, name))))
+
+        self._link_state()
+        with group.barrier():
+            if group.is_main:
+                steps = {name: torch.tensor(float(done)) for name in adamw.parameters}
+                try:
+                    write({"weights": fetched(""), "adam_step": steps, **{f"adam_{k}": fetched(k) for k in MOMENTS}})
+                finally:
+                    group.broadcast(())  # nothing more is wanted
+            else:
+                while wanted := group.broadcast(list[str]()):
+                    assemble(*wanted)

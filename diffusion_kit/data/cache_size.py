@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/cache_size.ipynb #3ad1f8c9
+# %% ../../nbs/lib/data/cache_size.ipynb #2a8a4d91
 import math
 import os
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,7 +45,7 @@ def cache_contents(folder: Path) -> list[Stored]:
                 found.append(Stored(path.stat().st_mtime, sum(file.stat().st_size for file in files), kind, path))
     return sorted(found)
 
-# %% ../../nbs/lib/data/cache_size.ipynb #b9c34cef
+# %% ../../nbs/lib/data/cache_size.ipynb #088bfc02
 def mark_in_use(folder: Path) -> Callable[[], None]:
     "Returns the function that takes the mark away."
     pid = os.getpid()
@@ -60,6 +60,15 @@ def mark_in_use(folder: Path) -> Callable[[], None]:
                 mark.unlink()
 
     return unmark
+
+
+@contextmanager
+def cache_in_use(folder: Path) -> Iterator[None]:
+    unmark = mark_in_use(folder)
+    try:
+        yield
+    finally:
+        unmark()
 
 
 def in_use_since(folder: Path) -> float:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check']
 
-# %% ../../nbs/lib/data/check.ipynb #563e6ff8
+# %% ../../nbs/lib/data/check.ipynb #735e9e51
 import hashlib
 import os
 import posixpath

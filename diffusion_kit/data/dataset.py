@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ImageDataset']
 
-# %% ../../nbs/lib/data/dataset.ipynb #c6e8be8e
+# %% ../../nbs/lib/data/dataset.ipynb #297cf209
 import hashlib
 import itertools
 import math
@@ -27,7 +27,6 @@ from diffusion_kit.data.cache import Cache
 from diffusion_kit.data.cache_size import mark_in_use
 from diffusion_kit.data.captions import (
     UNUSED_PROMPT,
-    Variants,
     captions_of,
     find_trigger,
     trigger_problems,
@@ -37,7 +36,7 @@ from diffusion_kit.data.check import advice, cannot_train, require_usable
 from diffusion_kit.data.clips import Timing
 from diffusion_kit.data.images import Size
 from diffusion_kit.data.items import Report, problem_notes
-from diffusion_kit.data.pool import Pool, Sample
+from diffusion_kit.data.pool import Pool, Sample, make_pool
 from diffusion_kit.data.prepared import Shape, buckets_for, prepared_tensors
 from diffusion_kit.data.reading.sources import Search, Source, find_items
 from diffusion_kit.errors import UserError, validated, warn
@@ -119,7 +118,7 @@ def _encoder_key(model: str | nn.Module, encode: Callable[[Any], Tensor], probes
         hasher.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
     return hasher.hexdigest()
 
-# %% ../../nbs/lib/data/dataset.ipynb #e8f41fcd
+# %% ../../nbs/lib/data/dataset.ipynb #4fabd7fe
 class ImageDataset(Dataset[dict[str, Any]]):
     "Each sample has `pixel_values` from -1 to 1, a `caption`, a `seed` for its noise and, with `masks`, a `mask`."
 
@@ -165,16 +164,23 @@ class ImageDataset(Dataset[dict[str, Any]]):
         captions = partial(captions_of, prompt=prompt, trigger=trigger)
         for item in report.items:
             captions(item)  # raises if it has none
-        kept = trigger or find_trigger(report.items, prompt)
-        variants = Variants(kept, caption_dropout, shuffle_tags, chooses=caption_lines == "choose")
-        report.problems += variants.problems()
+        self._pool = make_pool(
+            report.items,
+            [sizes],
+            captions,
+            trigger or find_trigger(report.items, prompt),
+            flip=flip,
+            caption_dropout=caption_dropout,
+            shuffle_tags=shuffle_tags,
+            caption_lines=caption_lines,
+        )
+        report.problems += self._pool.variants.problems()
         if prompt and not uses_prompt(report.items):
             report.problems.append(UNUSED_PROMPT)
         for note in problem_notes(
             [*about_trigger.problems, *report.problems, *advice(report.items, size, sizes, False)], "`check`"
         ):
             warn(note)
-        self._pool = Pool(report.items, [sizes], captions, variants, flip)
         self._ends = list(accumulate(item.repeats for item in report.items))
         self._fps = fps if frames else None
         self._probe_shape = (frames, *size[::-1]) if frames else size[::-1]

@@ -114,16 +114,14 @@ def _colour_and_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | No
     transform = _to_srgb(profile, image.mode) if isinstance(profile, bytes) else None
     return (transform.apply(image) if transform else image.convert("RGB")), alpha
 
-# %% ../../nbs/lib/data/images.ipynb #0a623fab
-TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+# %% ../../nbs/lib/data/images.ipynb #ef290cb9
+def _upright(image: Image.Image, orientation: int) -> Image.Image:
+    exif = Image.Exif()
+    exif[ORIENTATION] = orientation if 1 <= orientation <= 8 else 1
+    image.info = {"exif": exif.tobytes()}
+    ImageOps.exif_transpose(image, in_place=True)
+    image.info = {}  # its EXIF and profile no longer describe it
+    return image
 
 
 def decode(
@@ -137,17 +135,15 @@ def decode(
         drafted = at_least and image is not picture and image.draft(None, (at_least, at_least))
         image.load()
         width, height = full_size if drafted else image.size
-        turn = None
+        orientation = 1
         with suppress(Exception):  # broken EXIF is common, and the pixels are still good
-            turn = TURNS.get(image.getexif().get(ORIENTATION, 1))
+            orientation = int(image.getexif().get(ORIENTATION, 1))
         colour, alpha = _colour_and_alpha(image)
     if alpha:
         colour = Image.composite(colour, Image.new("RGB", colour.size, behind), alpha)
-    if turn is not None:
-        colour, alpha = colour.transpose(turn), alpha.transpose(turn) if alpha else None
-    colour.info = {}  # its EXIF and profile no longer describe it
-    sideways = turn in (TURNS[5], TURNS[6], TURNS[7], TURNS[8])
-    return colour, alpha, (height, width) if sideways else (width, height)
+    is_sideways = 5 <= orientation <= 8
+    full_size = (height, width) if is_sideways else (width, height)
+    return _upright(colour, orientation), alpha and _upright(alpha, orientation), full_size
 
 # %% ../../nbs/lib/data/images.ipynb #65d767ba
 def load_image(path: Picture) -> Image.Image:

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/pool.ipynb #e42a5d9d
+# %% ../../nbs/lib/data/pool.ipynb #ba7dba38
 import math
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from diffusion_kit.data.items import Item
 from diffusion_kit.data.prepared import Shape, shape_of
 from diffusion_kit.errors import UserError
 from diffusion_kit.utils.randomness import python_rng
+from diffusion_kit.utils.text import CaptionLines
 
 # %% ../../nbs/lib/data/pool.ipynb #367ba7eb
 def held_out(items: Sequence[Item], share: float, seed: int) -> set[str]:
@@ -80,7 +81,7 @@ class Order:
             self.indices = self._shuffled(number)
         return self.indices[position - self.start]
 
-# %% ../../nbs/lib/data/pool.ipynb #085e1ad1
+# %% ../../nbs/lib/data/pool.ipynb #4acf6ea1
 class Sample(NamedTuple):
     item: Item
     shape: Shape
@@ -95,6 +96,7 @@ class Pool:
     captions: Callable[[Item], list[str]]  # a sample gets one of these
     variants: Variants = Variants()
     flip: bool = False
+    _drawn_captions: dict[int, list[str]] = field(default_factory=dict, init=False, compare=False)  # by entry
 
     @cached_property
     def entries(self) -> list[tuple[Item, Shape]]:
@@ -110,7 +112,8 @@ class Pool:
 
     def draw(self, index: int, *address: int | str) -> Sample:
         item, shape = self.entries[index]
-        captions = self.captions(item)
+        if not (captions := self._drawn_captions.get(index)):
+            captions = self._drawn_captions[index] = self.captions(item)
         choices = python_rng(*address)
         flip = choices.random() < 0.5 and self.flip
         caption = captions[int(choices.random() * len(captions))]
@@ -127,3 +130,20 @@ class Pool:
     def views(self) -> list[tuple[Item, Shape, bool]]:
         "Every picture, shape and flip that a sample can have."
         return [(item, shape, flip) for item, shape in self.entries for flip in {False, self.flip}]
+
+
+def make_pool(
+    items: list[Item],
+    sizes: list[list[Size]],
+    captions: Callable[[Item], list[str]],
+    trigger: str,
+    seed: int = 0,
+    *,
+    flip: bool | None = False,
+    caption_dropout: float = 0.0,
+    shuffle_tags: bool = False,
+    caption_lines: CaptionLines | None = None,
+) -> Pool:
+    "For `ImageDataset` and the trainer alike, from the settings of these names."
+    variants = Variants(trigger, caption_dropout, shuffle_tags, seed, chooses=caption_lines == "choose")
+    return Pool(items, sizes, captions, variants, bool(flip))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/prepared.ipynb #049dffa4
+# %% ../../nbs/lib/data/prepared.ipynb #b745eb49
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,7 +22,7 @@ from diffusion_kit.utils.files import file_digest
 if TYPE_CHECKING:
     from torch import Tensor
 
-# %% ../../nbs/lib/data/prepared.ipynb #2a36a5f0
+# %% ../../nbs/lib/data/prepared.ipynb #ab4b4dce
 WIDEST = 3.0  # a panorama beyond this ratio is cropped to it
 
 

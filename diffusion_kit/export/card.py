@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/card.ipynb #be2c35da
+# %% ../../nbs/lib/export/card.ipynb #4807223b
 import json
 import re
 import shutil
@@ -14,16 +14,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.utils import yaml_dump
 from safetensors.torch import load
 
 from diffusion_kit.export.loading_lines import load_code, shared_name
-from diffusion_kit.loading.writing import write_tensors
 from diffusion_kit.methods.base import Method
 from diffusion_kit.settings.resolved import Settings, learning_settings
 from diffusion_kit.store.identity import Identity
 from diffusion_kit.store.previews import PreviewFolder
+from diffusion_kit.utils.tensor_files import write_tensors
 
-# %% ../../nbs/lib/export/card.ipynb #3f019f09
+# %% ../../nbs/lib/export/card.ipynb #c062e951
 def shared_settings(settings: Settings, step: int, uses_prompt: bool = True) -> dict[str, Any]:
     "Those that make this export again. Under a constant rate, it does not matter how long the run went on."
     shared = {name: value for name, value in learning_settings(settings).items() if name != "prompt" or uses_prompt}
@@ -60,20 +61,16 @@ def _text(value: object) -> str:
     marks = r"[\\`*_\[\]|$~!#&<>@:{\x00-\x1f]|^[-+=]|(?<=^www)\.|(?<=\Wwww)\.|(?<=\d)[.)](?=\s|$)"
     return re.sub(marks, lambda mark: f"&#{ord(mark[0])};", " ".join(str(value).split()))
 
-# %% ../../nbs/lib/export/card.ipynb #1285a318
+# %% ../../nbs/lib/export/card.ipynb #b014d524
 def _front_matter(method: Method, trigger: str) -> str:
     facts = {"library_name": "diffusers", "pipeline_tag": method.family.task, "tags": [method.tag, "diffusion-kit"]}
     if "/" in (model := shared_name(method.settings.model)):
         facts["base_model"] = model
     if trigger:
         facts["instance_prompt"] = trigger
-    return "\n".join(["---", *(f"{name}: {_yaml(value)}" for name, value in facts.items()), "---"])
-
-
-def _yaml(value: object) -> str:
-    "JSON is YAML, once odd characters are escaped. Dashes are too: some readers look for `---` anywhere."
-    text = json.dumps(value, ensure_ascii=False).replace("---", r"\x2d\x2d\x2d")
-    return "".join(character if character.isprintable() else f"\\U{ord(character):08x}" for character in text)
+    # Some readers look for `---` anywhere. In double quotes, dashes can be escaped.
+    lines = yaml_dump(facts, default_style='"', allow_unicode=False, sort_keys=False).replace("---", r"\x2d\x2d\x2d")
+    return f"---\n{lines}---"
 
 
 def _copy_previews(previews: PreviewFolder, folder: Path) -> Iterator[str]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/loading_lines.ipynb #208bf38a
+# %% ../../nbs/lib/export/loading_lines.ipynb #b4ae940e
 from pathlib import Path, PurePosixPath
 
 from diffusion_kit.data.cache_size import format_bytes
@@ -40,7 +40,7 @@ def _from_single_file(
         lines.append(f"    **{file.schedule})")
     return "import diffusers, transformers", lines
 
-# %% ../../nbs/lib/export/loading_lines.ipynb #cceb96d7
+# %% ../../nbs/lib/export/loading_lines.ipynb #a39e9283
 FREE_COLAB_RAM = 10 * 2**30  # of its 12 GB, what Python and the libraries leave
 DTYPE_LINES = [
     'is_newer = tuple(map(int, diffusers.__version__.split(".")[:2])) >= (0, 43)',

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/base.ipynb #fa5b81b7
+# %% ../../nbs/lib/families/base.ipynb #b75a5d53
 import inspect
 import math
 from abc import ABC, abstractmethod

@@ -95,7 +95,7 @@ class VideoVae(ImageVae):
         decoding = VIDEO_DECODER_MAPS * self.config["block_out_channels"][:2][-1] * tile
         return frames * encoding, frames * decoding
 
-# %% ../../nbs/lib/families/cogvideox.ipynb #efab5c51
+# %% ../../nbs/lib/families/cogvideox.ipynb #79ddb9d3
 BLOCK_KEEPS = 16
 COMFY_LAYERS = {  # what ComfyUI calls the parts that it names differently
     "transformer_blocks.": "blocks.",
@@ -157,7 +157,8 @@ class CogVideoX(Family):
     @property
     def buckets_sizes(self) -> bool:
         "2B and 5B know only one size, so just a clip's length is bucketed."
-        return super().buckets_sizes and (bool(self.model.patch_size_t) or self.settings.began_in == 1)
+        has_one_size = not self.model.patch_size_t and self.settings.origin.keeps_to_a_video_models_size
+        return super().buckets_sizes and not has_one_size
 
     @property
     def timing(self) -> Timing:

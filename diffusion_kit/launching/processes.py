@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/launching/processes.ipynb #cd140a6a
+# %% ../../nbs/lib/launching/processes.ipynb #32c14155
 import json
 import os
 import signal
@@ -22,19 +22,19 @@ import torch
 from accelerate.utils import check_cuda_p2p_ib_support
 from huggingface_hub import get_token
 
-from diffusion_kit.backends.deepspeed import require_deepspeed
 from diffusion_kit.backends.group import require_devices
 from diffusion_kit.config import Config
 from diffusion_kit.errors import UserError, warn
 from diffusion_kit.families.base import Family
 from diffusion_kit.launching.job import Job
 from diffusion_kit.launching.supervisor import LOOPBACK, Failure
-from diffusion_kit.planning.plan import make_plan, report_finished
+from diffusion_kit.planning.plan import make_plan
 from diffusion_kit.practice.presets import ASSETS
 from diffusion_kit.run import Run, in_notebook, show_dashboard
 from diffusion_kit.store.folder import LAUNCH_LOG, RunFolder
 from diffusion_kit.store.status import ENDINGS, Progress, read_progress
 from diffusion_kit.training.interrupts import gentle_interrupts
+from diffusion_kit.training.open_run import report_finished, require_packages
 from diffusion_kit.training.progress_bar import ProgressBar
 from diffusion_kit.utils.files import PARTIAL, with_retries
 
@@ -62,7 +62,7 @@ def _environment(processes: int, device: torch.device, family: type[Family]) -> 
     own = {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
     return usual | dict(os.environ) | own
 
-# %% ../../nbs/lib/launching/processes.ipynb #0dbdf0ca
+# %% ../../nbs/lib/launching/processes.ipynb #4159bfa8
 def start(config: Config, detach: bool, progress: bool) -> tuple[Run, subprocess.Popen[bytes] | None]:
     "Returns once the run has begun. There is no process if it had finished already."
     if sys.platform == "win32":
@@ -70,8 +70,7 @@ def start(config: Config, detach: bool, progress: bool) -> tuple[Run, subprocess
     plan = make_plan(config, progress)
     folder, device = plan.folder, plan.placement.hardware.device
     require_devices(config.device, config.processes or 1)
-    if config.deepspeed:
-        require_deepspeed(device)
+    require_packages(plan)
     if plan.is_finished:
         with folder.claimed():
             report_finished(plan, is_shown=progress and in_notebook())

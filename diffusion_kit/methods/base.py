@@ -23,7 +23,7 @@ from diffusion_kit.families.text_encoders import Clip
 from diffusion_kit.practice.presets import PRACTICE_DATA
 from diffusion_kit.runtime.components import Components
 
-# %% ../../nbs/lib/methods/base.ipynb #710e50e7
+# %% ../../nbs/lib/methods/base.ipynb #41034dab
 class Method(ABC):
     defaults: ClassVar[dict[str, Any]]  # what practitioners use on the real models
     first_settings: ClassVar[tuple[str, ...]] = ("prompt", "class_prompt")  # those that the form shows first
@@ -53,19 +53,20 @@ class Method(ABC):
         trigger, prompt = self.settings.trigger, self.settings.prompt
         # A preset's, beside another prompt.
         is_stale = trigger and "trigger" in automatic(self.settings) and trigger not in str(prompt)
-        return None if is_stale and self.settings.began_in > 1 else trigger
+        return None if is_stale and self.settings.origin.adds_trigger else trigger
 
     def file_defaults(self) -> dict[str, Any]:
         "Defaults that follow from a file to start from. They come before all others."
         return {}
 
-    def derived_defaults(self) -> dict[str, Any]:
+    @classmethod
+    def derived_defaults(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
         "Defaults that follow from other settings."
         return {}
 
     def choose_files(self) -> None:
         "A 16-bit run takes a hub model's fp16 files, but not for the codec or for what learns whole: those are fp32."
-        if self.settings.precision != "fp32" and self.settings.began_in > 1:
+        if self.settings.precision != "fp32" and self.settings.origin.takes_fp16_variants:
             exact = [self.family.codec.component, *(self.tuned if self.learns_all else ())]
             self.family.source.repository.fp16_variants = set(self.family.components).difference(exact)
 
@@ -80,7 +81,7 @@ class Method(ABC):
         "A sample of `item` gets one of these."
         if not self.family.reads_text:
             return [""]
-        return captions_of(item, self.settings.prompt, self.trigger if self.settings.began_in > 1 else None)
+        return captions_of(item, self.settings.prompt, self.trigger if self.settings.origin.adds_trigger else None)
 
     def trigger_problems(self, items: Sequence[Item]) -> list[Problem]:
         if not self.family.reads_text:
@@ -89,7 +90,7 @@ class Method(ABC):
             return [Problem(".", "warning", message)] if captioned and self.settings.data not in PRACTICE_DATA else []
         prompt = self.settings.prompt
         problems = list(trigger_problems(items, prompt, self.trigger))
-        if self.settings.began_in > 1:
+        if self.settings.origin.adds_trigger:
             return problems
         if problems or any(PLACEHOLDER.search(text) for item in items for text in written_captions(item, prompt)):
             message = (

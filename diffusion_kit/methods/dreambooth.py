@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/dreambooth.ipynb #036e9ff3
+# %% ../../nbs/lib/methods/dreambooth.ipynb #9b050ebd
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,6 @@ from torch import Tensor
 
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.loading.weights import numbers_in
-from diffusion_kit.loading.writing import LazyTensors
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.whole_model import (
     SINGLE_FILE,
@@ -27,6 +26,7 @@ from diffusion_kit.methods.whole_model import (
 )
 from diffusion_kit.runtime.components import Components
 from diffusion_kit.store.checkpoints import require_checkpoint
+from diffusion_kit.utils.tensor_files import LazyTensors
 
 # %% ../../nbs/lib/methods/dreambooth.ipynb #43bb36f9
 class DreamBooth(Method):

@@ -33,7 +33,7 @@ def _targets_covering(layers: Iterable[str], is_whole: bool = False) -> list[str
         return sorted({re.sub(r"^(\w+)\.\d+\.(?=\D)", r"\1.*.", layer) for layer in layers})
     return sorted({re.sub(r"^.*(blocks|layers|attentions|resnets|samplers)\.\d+\.", "", layer) for layer in layers})
 
-# %% ../../nbs/lib/methods/lora.ipynb #89d38ace
+# %% ../../nbs/lib/methods/lora.ipynb #fb03729a
 CLIP_TARGETS = ["q_proj", "k_proj", "v_proj", "out_proj"]
 
 
@@ -87,8 +87,9 @@ class Lora(Method):
             "train_text_encoder": bool(text_layers),
         }
 
-    def derived_defaults(self) -> dict[str, Any]:
-        return {"alpha": self.settings.rank}
+    @classmethod
+    def derived_defaults(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
+        return {"alpha": settings["rank"]}
 
     def prepare(self) -> None:
         for name in self.tuned:
@@ -123,7 +124,7 @@ class Lora(Method):
             dora = settings.dora and name == self.family.denoiser
             with seeded(settings.seed, "adapters", name):
                 add_lora(model, self.targets[name], settings.rank, settings.alpha, dora=dora)
-            if settings.is_lean and settings.deepspeed != "zero3":  # which fetches a matrix when its layer is called
+            if settings.deepspeed != "zero3":  # which fetches a matrix when its layer is called
                 use_fast_lora(model)
         self.freeze_unused(components)
 

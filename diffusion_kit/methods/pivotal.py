@@ -20,7 +20,7 @@ from diffusion_kit.methods.lora import Lora
 from diffusion_kit.methods.textual_inversion import TextualInversion
 from diffusion_kit.runtime.components import Components
 
-# %% ../../nbs/lib/methods/pivotal.ipynb #68b416e3
+# %% ../../nbs/lib/methods/pivotal.ipynb #838b64d0
 class Pivotal(Method):
     artifact = Lora.artifact
     tag = Lora.tag
@@ -43,8 +43,9 @@ class Pivotal(Method):
     def file_defaults(self) -> dict[str, Any]:
         return self.lora.file_defaults() | self.inversion.file_defaults()
 
-    def derived_defaults(self) -> dict[str, Any]:
-        return self.lora.derived_defaults() | self.inversion.derived_defaults()
+    @classmethod
+    def derived_defaults(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
+        return Lora.derived_defaults(settings) | TextualInversion.derived_defaults(settings)
 
     def prepare(self) -> None:
         for part in self.parts:

@@ -16,14 +16,17 @@ from diffusion_kit.methods.pivotal import Pivotal
 from diffusion_kit.methods.textual_inversion import TextualInversion
 from diffusion_kit.settings.resolved import Settings
 
-# %% ../../nbs/lib/methods/registry.ipynb #994d9add
+# %% ../../nbs/lib/methods/registry.ipynb #f3f8f258
 METHODS: dict[str, type[Method]] = {"textual_inversion": TextualInversion, "dreambooth": DreamBooth, "lora": Lora}
+
+
+def method_class(method: str, token_lr: float | None) -> type[Method]:
+    return Pivotal if method == "lora" and token_lr else METHODS[method]
 
 
 def make_method(source: ModelSource, settings: Settings) -> Method:
     "With its family."
-    kind = Pivotal if settings.method == "lora" and settings.token_lr else METHODS[settings.method]
-    return kind(family_class(source)(source, settings))
+    return method_class(settings.method, settings.token_lr)(family_class(source)(source, settings))
 
 # %% ../../nbs/lib/methods/registry.ipynb #f7e13c20
 def unused_by_method(config: Config) -> dict[str, str]:

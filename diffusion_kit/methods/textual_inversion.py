@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/textual_inversion.ipynb #14f5384d
+# %% ../../nbs/lib/methods/textual_inversion.ipynb #7ea69c11
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -17,6 +17,7 @@ import torch
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
+from diffusion_kit.config import about
 from diffusion_kit.data.captions import PLACEHOLDER, trigger_pattern, written_captions
 from diffusion_kit.data.items import Item, Problem
 from diffusion_kit.errors import UserError, plural
@@ -47,7 +48,7 @@ def decay_norms(rows: Tensor, target: float, share: float) -> None:
     norms = rows.norm(dim=-1, keepdim=True)
     rows.mul_((norms + share * (target - norms)) / norms.clamp(min=1e-12))
 
-# %% ../../nbs/lib/methods/textual_inversion.ipynb #fe0b98a7
+# %% ../../nbs/lib/methods/textual_inversion.ipynb #13590d85
 OPENINGS = ("a photo of", "a picture of", "an image of", "a good photo of", "a close photo of")
 WORKS = ("a picture", "a painting", "a drawing", "an illustration", "an artwork", "a detailed picture", "a scene")
 TEMPLATES = {
@@ -113,8 +114,9 @@ class TextualInversion(Method):
     def file_defaults(self) -> dict[str, Any]:
         return {"vectors": len(self.initial["text_encoder"])} if self.initial else {}
 
-    def derived_defaults(self) -> dict[str, Any]:
-        return {"token": "<concept>", "init_word": self.settings.template}
+    @classmethod
+    def derived_defaults(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
+        return {"token": "<concept>", "init_word": settings.get("template", about("template").default)}
 
     def prepare(self) -> None:
         for name, clip in self.clips.items():
@@ -129,7 +131,7 @@ class TextualInversion(Method):
 
     def _with_token(self, caption: str) -> str:
         "Captions that were written for another method serve too: the token takes the trigger's place."
-        trigger, is_first_format = self.settings.trigger, self.settings.began_in == 1
+        trigger, is_first_format = self.settings.trigger, not self.settings.origin.adds_trigger
         if trigger and self.token not in caption:
             pattern = rf"(?<!\w){re.escape(trigger)}(?!\w)" if is_first_format else trigger_pattern(trigger)
             caption = re.sub(pattern, lambda _: self.token, caption)
@@ -175,7 +177,7 @@ class TextualInversion(Method):
 
     def _pools_at_end(self, name: str) -> bool:
         "As ComfyUI, Forge and kohya do. CLIP's old configs pool at the highest id, which a new token would be."
-        return self.clips[name].pooled and self.settings.origin.weights > 1
+        return self.clips[name].pooled and self.settings.origin.pools_at_end_token
 
     def _rows(self, components: Components) -> dict[str, Tensor]:
         return {name: cast(Any, components.models[name]).get_input_embeddings().rows.data for name in self.tuned}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/whole_model.ipynb #aa64bc2d
+# %% ../../nbs/lib/methods/whole_model.ipynb #5827efe1
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -16,10 +16,10 @@ from torch import Tensor
 from diffusion_kit.families.base import Family
 from diffusion_kit.loading.repository import INDEX
 from diffusion_kit.loading.source import ModelSource
-from diffusion_kit.loading.writing import LazyTensors, write_tensors
 from diffusion_kit.methods.lora_files import MAGNITUDE
 from diffusion_kit.settings.resolved import Settings
 from diffusion_kit.utils.files import json_bytes
+from diffusion_kit.utils.tensor_files import LazyTensors, write_tensors
 
 # %% ../../nbs/lib/methods/whole_model.ipynb #fbae499c
 WeightsOf = Callable[[str], Mapping[str, Tensor]]

@@ -58,13 +58,26 @@ def _ways_out(estimate: MemoryEstimate, placement: Placement) -> Iterator[str]:
     ways = placements(estimate.method, hardware, placement.precision, placement.processes)
     yield f"a device with about {format_bytes(min(map(estimate.peak, ways)) / USABLE)}"
 
-# %% ../../nbs/lib/planning/budget.ipynb #71b1d78c
+# %% ../../nbs/lib/planning/budget.ipynb #209bbd48
 OFFLOAD_BYTES = 20  # of RAM under zero2-offload, for each weight that learns
+
+
+def _require_prodigy(settings: Settings, note: Callable[[str], object]) -> None:
+    if settings.deepspeed:
+        raise UserError("Prodigy needs whole gradients, which DeepSpeed slices. Leave `deepspeed` unset.")
+    for name in ("text_encoder_lr", "token_lr"):
+        if getattr(settings, name) not in (None, settings.lr):
+            raise UserError(f"Prodigy has one rate for all that learns. Set `{name}` to {settings.lr:g}, like `lr`.")
+    if settings.lr < 0.1:
+        note(f"`lr` is {settings.lr:g}, and with Prodigy it only scales the rate that is found. Leave it unset, for 1.")
 
 
 def require_fit(estimate: MemoryEstimate, placement: Placement, note: Callable[[str], object]) -> None:
     settings, hardware = estimate.settings, placement.hardware
-    OPTIMIZERS[placement.optimizer].require(hardware, settings, note)
+    if placement.optimizer == "prodigy":
+        _require_prodigy(settings, note)
+    if placement.optimizer == "adamw8bit":
+        require_bitsandbytes("8-bit AdamW", hardware, settings.deepspeed)
     if placement.quantize:
         require_bitsandbytes("`quantize`", hardware, settings.deepspeed)
         if not estimate.quantizable:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/dataset.ipynb #3a4a0287
+# %% ../../nbs/lib/planning/dataset.ipynb #e951fb07
 import math
 import posixpath
 from collections.abc import Iterator
@@ -13,12 +13,12 @@ from dataclasses import dataclass, replace
 from operator import itemgetter
 
 from diffusion_kit.config import automatic, chosen
-from diffusion_kit.data.captions import UNUSED_PROMPT, Variants, filled_prompt, find_trigger, overlong, uses_prompt
+from diffusion_kit.data.captions import UNUSED_PROMPT, filled_prompt, find_trigger, overlong, uses_prompt
 from diffusion_kit.data.check import advice, cannot_train
 from diffusion_kit.data.choices import with_choices, without_marks
 from diffusion_kit.data.images import Size
 from diffusion_kit.data.items import MOST_NOTES, Item, Problem, Report
-from diffusion_kit.data.pool import Pool, held_out
+from diffusion_kit.data.pool import Pool, held_out, make_pool
 from diffusion_kit.data.reading.names import has_own_caption
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import Family
@@ -92,7 +92,7 @@ def steps_for(epochs: int, settings: Settings, items: list[Item]) -> int:
     samples = sum(item.repeats for item in items if item.digest not in held) * len(set(settings.resolutions or [0]))
     return math.ceil(epochs * samples / settings.batch_size)
 
-# %% ../../nbs/lib/planning/dataset.ipynb #1e387c71
+# %% ../../nbs/lib/planning/dataset.ipynb #70ab3fef
 MOST_SUBJECTS = 8  # that the default previews show
 UNCONDITIONAL_PREVIEWS = 6  # pictures for each step, from a model that reads no prompt
 
@@ -157,19 +157,26 @@ def make_dataset(method: Method, report: Report, class_report: Report, trigger: 
     prompts = [filled_prompt(prompt, trigger) for prompt in prompts]
     negative_prompt = filled_prompt(settings.preview_negative_prompt or "", trigger)
     class_prompt = settings.class_prompt
-    if class_prompt and settings.began_in > 2:
+    if class_prompt and settings.origin.draws_class_images_as_trained:
         class_prompt = filled_prompt(class_prompt, trigger)
-    variants = Variants(
-        trigger, settings.caption_dropout, settings.shuffle_tags, settings.seed, settings.caption_lines == "choose"
+    pool = make_pool(
+        [item for item in items if item.digest not in held],
+        sizes,
+        method.captions,
+        trigger,
+        settings.seed,
+        flip=settings.flip,
+        caption_dropout=settings.caption_dropout,
+        shuffle_tags=settings.shuffle_tags,
+        caption_lines=settings.caption_lines,
     )
-    problems += variants.problems()
-    trained = [item for item in items if item.digest not in held]
-    pool = Pool(trained, sizes, method.captions, variants, bool(settings.flip))
-    validation = Pool(
+    problems += pool.variants.problems()
+    validation = make_pool(
         [item for item in items if item.digest in held],
         sizes[-1:],
         lambda item: method.captions(item)[:1],
-        Variants(chooses=variants.chooses),
+        trigger="",
+        caption_lines=settings.caption_lines,
     )
     references = [item.reference for item in pairs if item.reference]
     class_items = class_report.items

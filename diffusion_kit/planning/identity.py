@@ -126,7 +126,7 @@ def with_new_reading(stored: Identity, now: Identity, reports: Sequence[Report])
     warnings = [*stored.warnings, warning] if changes else stored.warnings
     return replace(stored, data=data, class_data=class_data, first_listings=first, warnings=warnings)
 
-# %% ../../nbs/lib/planning/identity.ipynb #ea01c3f6
+# %% ../../nbs/lib/planning/identity.ipynb #6e9e7305
 def is_parent(start_from: str, child: RunFolder, identity: Identity) -> bool:
     "A child's metrics begin with its parent's, and those stay the same when the parent is moved or trains on."
     if not identity.parent:
@@ -149,7 +149,7 @@ def default_folder(
     )
     runs = Path(request.runs_dir or "runs").expanduser()
     # Format 1 let idle settings into the name.
-    idle = {name: value for name, value in chosen(request).items() if name in idle_settings(settings)}
+    idle = {name: value for name, value in chosen(request).items() if name in idle_settings(dict(settings))}
     earlier = named.replace(**{name: value for name, value in idle.items() if used_by(name, settings.method)})
     usual = RunFolder(runs / default_name(named, identity))
     for marker in [] if usual.is_run else sorted(runs.glob(f"{settings.method}-*/{RUN_MARKER}")):
@@ -166,7 +166,7 @@ def default_folder(
                 return folder
     return usual
 
-# %% ../../nbs/lib/planning/identity.ipynb #4dcb7174
+# %% ../../nbs/lib/planning/identity.ipynb #02544637
 def setting_change(name: str, old: Config, new: Config) -> str:
     before, now = ("unset" if value is None else repr(value) for value in (getattr(old, name), getattr(new, name)))
     return f"{name}: was {before}, now {now}"
@@ -174,7 +174,7 @@ def setting_change(name: str, old: Config, new: Config) -> str:
 
 def setting_changes(old: Settings, new: Settings) -> list[str]:
     "Of the settings that shape learning."
-    idle = idle_settings(new)
+    idle = idle_settings(dict(new))
     return [
         setting_change(name, old, new)
         for name, value in new

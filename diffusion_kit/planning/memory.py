@@ -44,7 +44,7 @@ class Placement:
             "quantize": self.quantize,
         }
 
-# %% ../../nbs/lib/planning/memory.ipynb #236e5a76
+# %% ../../nbs/lib/planning/memory.ipynb #4bbc1569
 RUNTIME_BYTES = 0.68 * 2**30  # the libraries in a process, or the CUDA context and kernels on a GPU
 FP32_BYTES = 4
 NF4_BYTES = 0.5 + 4 / 64  # four bits, and a scale for each 64 weights
@@ -108,11 +108,11 @@ class MemoryEstimate:
             pictures *= 2
         factor = self.family.kept_to_learn if self.method.learns_all else 1
         is_wide = placement.precision == "fp32" or placement.safe_fp16
-        is_lean = self.settings.is_lean and not self.method.learns_all
-        width = FP32_BYTES if is_wide else HALF_BYTES if is_lean else AUTOCAST_BYTES
-        if placement.safe_fp16 and is_lean:
+        is_frozen = not self.method.learns_all  # and so runs without autocast
+        width = FP32_BYTES if is_wide else HALF_BYTES if is_frozen else AUTOCAST_BYTES
+        if placement.safe_fp16 and is_frozen:
             width = SAFE_FP16_BYTES
-        widening = 0 if is_wide or not is_lean else FP32_BYTES - width
+        widening = 0 if is_wide or not is_frozen else FP32_BYTES - width
         kept = [block.inputs * (block.kept * factor * width + block.kept_in_fp32 * widening) for block in self.blocks]
         inputs = width * sum(block.inputs for block in self.blocks)
         working = max(kept) * (2 if share else 1)

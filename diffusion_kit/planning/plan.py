@@ -5,18 +5,21 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/plan.ipynb #ec8b74f7
+# %% ../../nbs/lib/planning/plan.ipynb #01ca0a8a
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
+
+import torch
 
 from diffusion_kit.backends.group import Group, uses_gpus
 from diffusion_kit.config import Config, used_by, with_automatic
 from diffusion_kit.data.cache_size import format_bytes
 from diffusion_kit.data.clips import is_clip
-from diffusion_kit.data.items import problem_notes
-from diffusion_kit.errors import UserError, warn
+from diffusion_kit.data.items import Report, problem_notes
+from diffusion_kit.errors import UserError
 from diffusion_kit.families.registry import family_class
 from diffusion_kit.loading.single_file import open_source
 from diffusion_kit.loading.source import ModelSource
@@ -26,6 +29,7 @@ from diffusion_kit.methods.training_adapter import check_training_adapter
 from diffusion_kit.objectives import Loss
 from diffusion_kit.planning.budget import cache_bytes, check_disk, describe_placement, disk_needs, require_fit
 from diffusion_kit.planning.dataset import TrainingData, make_dataset, steps_for
+from diffusion_kit.planning.fallback import MicroBatching
 from diffusion_kit.planning.hardware import Hardware, find_hardware
 from diffusion_kit.planning.identity import (
     SavedRun,
@@ -35,7 +39,7 @@ from diffusion_kit.planning.identity import (
     saved_run,
     with_new_reading,
 )
-from diffusion_kit.planning.loss import probe_loss
+from diffusion_kit.planning.loss import LossProbe, probe_loss
 from diffusion_kit.planning.memory import MemoryEstimate, Placement
 from diffusion_kit.planning.parent import Parent, find_parent, parent_notes, require_same_weights, with_inherited
 from diffusion_kit.planning.pictures import find_data, read_class_data, read_data
@@ -46,52 +50,50 @@ from diffusion_kit.settings.resolved import Origin, Settings, learning_settings
 from diffusion_kit.store.exports import existing_export, exported_step
 from diffusion_kit.store.folder import RunFolder, by_step
 from diffusion_kit.store.identity import Identity
-from diffusion_kit.store.status import read_progress, write_progress
-from diffusion_kit.training.previews import load_scorer, score_earlier_previews
 from diffusion_kit.utils.files import digest
 
-# %% ../../nbs/lib/planning/plan.ipynb #611a03dd
+# %% ../../nbs/lib/planning/plan.ipynb #e7b14c89
 @dataclass(frozen=True)
 class Plan:
     settings: Settings
     dataset: TrainingData
     identity: Identity
     placement: Placement
+    safe_placement: Placement | None  # in fp16: for when the plain way overflows
     method: Method  # with its family, and no weights
     saved: Settings | None  # of the run that this one continues
-    notes: list[str]
+    parent: Parent | None  # if its checkpoint is still to be copied
+    loss: Loss | None  # the user's own
     needs: dict[str, float]  # bytes on the disk, by kind
-    safe_placement: Placement | None  # in fp16: for when the plain way overflows
-    loss: Loss | None = None  # the user's own
-    parent: Parent | None = None  # if its checkpoint is still to be copied
+    notes: list[str]
 
     @property
     def folder(self) -> RunFolder:
         return RunFolder(self.settings.out)
 
-    @property
+    @cached_property
     def config(self) -> Settings:
         "What the run's folder records: the settings, with what the dataset and the placement have added."
-        added = {
-            name: value for name, value in self.placement.settings().items() if used_by(name, self.settings.method)
-        }
+        placed = self.placement.settings()
+        added = {name: value for name, value in placed.items() if used_by(name, self.settings.method)}
         added["preview_prompts"] = self.dataset.preview_prompts
         return Settings(with_automatic(self.settings, added), self.settings.origin)
 
+    def placement_for(self, safe_fp16: bool | None) -> Placement:
+        return self.safe_placement if self.safe_placement and safe_fp16 else self.placement
+
     def describe(self, safe_fp16: bool | None) -> dict[str, str]:
         "How it will run, and what it will need."
-        estimate, safe = MemoryEstimate(self.method), self.safe_placement
+        estimate = MemoryEstimate(self.method)
         shapes = len({shape for _, shape in self.dataset.pool.entries})
         summary = describe_training(self.settings, self.dataset, self.identity)
-        summary |= describe_placement(estimate, safe if safe and safe_fp16 else self.placement, self.needs, shapes)
-        if safe and safe_fp16:
+        summary |= describe_placement(estimate, self.placement_for(safe_fp16), self.needs, shapes)
+        if self.safe_placement and safe_fp16:
             summary["fp16"] = "The model overflows plain fp16, so its activations are kept in fp32. That is slower."
-        elif safe:
+        elif self.safe_placement:
             checked = "It is checked before the first preview." if safe_fp16 is None else "Plain fp16 passed its check."
-            summary["fp16"] = (
-                f"{checked} If it overflows, the run goes on in safe fp16, "
-                f"in about {format_bytes(estimate.peak(safe))}."
-            )
+            memory = format_bytes(estimate.peak(self.safe_placement))
+            summary["fp16"] = f"{checked} If it overflows, the run goes on in safe fp16, in about {memory}."
         return summary
 
     @property
@@ -103,24 +105,21 @@ class Plan:
         return _is_finished(self.settings, self.saved)
 
 
-def report_finished(plan: Plan, is_shown: bool) -> None:
-    "If it `is_shown` in a dashboard, that says so, and nothing is warned of."
-    plan.folder.record(plan.config, plan.identity)  # the model or the data may have moved
-    plan.folder.log(plan.folder.metrics(), rewrite=True)  # from the checkpoint, if the file was truncated
-    failures: list[str] = []
-    if plan.settings.score:
-        score_earlier_previews(plan.folder, partial(load_scorer, plan.settings, plan.dataset, failures.append))
-        write_progress(plan.folder, read_progress(plan.folder) | {"notes": plan.notes + failures})
-    if not is_shown:
-        done = f"The run in {plan.folder.path} has already finished its {plan.settings.steps} steps."
-        warn(" ".join([done, "To continue it, raise `steps`.", *failures]))
-
-
 def _is_finished(settings: Settings, saved: Settings | None) -> bool:
     export = existing_export(RunFolder(settings.out).export, settings.steps, settings.ema)
     return bool(saved and saved.steps == settings.steps and export)
 
-# %% ../../nbs/lib/planning/plan.ipynb #b1a67019
+# %% ../../nbs/lib/planning/plan.ipynb #8c49a5f0
+class FoundRun(NamedTuple):
+    folder: RunFolder
+    saved: SavedRun | None
+    source: ModelSource
+    pictures: Report
+    class_pictures: Report
+    loss: LossProbe
+    steps: int | None  # what `epochs` comes to
+
+
 def _open_model(request: Config, saved: SavedRun | None, progress: bool) -> ModelSource:
     model = str(request.model)
     is_same = saved and saved.settings.model in (model, str(Path(model).expanduser().resolve()))
@@ -133,21 +132,29 @@ def _open_model(request: Config, saved: SavedRun | None, progress: bool) -> Mode
             read_data(request, progress)
         raise
 
-# %% ../../nbs/lib/planning/plan.ipynb #d2e0d2c9
-def _precision_notes(request: Config, settings: Settings, placement: Placement, resumes: bool) -> Iterator[str]:
-    best = placement.hardware.precisions[0]
-    if placement.precision != settings.precision:
-        yield (
-            f"This device has no {settings.precision}, so the run goes on in {placement.precision}. "
-            "Its rounding will differ."
-        )
-    elif resumes and not request.precision and placement.precision == "fp32" != best:
-        yield f"This run began in fp32, and stays so. A new `out` would use {best}: far quicker."
 
-# %% ../../nbs/lib/planning/plan.ipynb #c6ad54c5
-def _parent_of(
-    request: Config, saved: SavedRun | None, folder: RunFolder, note: Callable[[str], object]
-) -> Parent | None:
+def find_run(request: Config, loss: Loss | None, device: torch.device, progress: bool) -> FoundRun:
+    saved = saved_run(RunFolder(request.out)) if request.out else None
+    source = _open_model(request, saved, progress)
+    method = make_method(source, resolve_settings(request, source, saved.settings if saved else None))
+    method.family.check()
+    pictures = read_data(method.settings, progress, method.family.timing)
+    class_pictures = read_class_data(method.settings, progress)
+    probe = probe_loss(loss, method.family, device)
+    if request.out:
+        folder = RunFolder(request.out)
+    else:
+        identity = make_identity(method, pictures.items, class_pictures.items, None, probe)
+        folder = default_folder(request, method.settings, identity, probe, [pictures, class_pictures])
+        saved = saved_run(folder)
+        if saved and saved.identity.revision != source.repository.revision:
+            source = _open_model(request, saved, progress)
+    steps = request.epochs and steps_for(request.epochs, method.settings, pictures.items)
+    return FoundRun(folder, saved, source, pictures, class_pictures, probe, steps)
+
+# %% ../../nbs/lib/planning/plan.ipynb #e00bfd4e
+def _parent_of(request: Config, found: FoundRun, note: Callable[[str], object]) -> Parent | None:
+    folder, saved = found.folder, found.saved
     if not saved:
         return find_parent(request.start_from, note) if request.start_from else None
     if not saved.identity.parent or by_step(folder.checkpoints) or exported_step(folder.export) == request.steps:
@@ -159,91 +166,128 @@ def _parent_of(
         )
     return parent
 
-# %% ../../nbs/lib/planning/plan.ipynb #54d4f060
-def make_plan(
-    config: Config,
-    progress: bool = False,
-    group: Group | None = None,
-    hardware: Hardware | None = None,
-    loss: Loss | None = None,
-) -> Plan:
-    request = read_request(config)
-    group = group or Group()
-    notes: list[str] = []
-    has_own_gpu = group.local_size > 1 and uses_gpus(request.device)
-    hardware = hardware or find_hardware(f"cuda:{group.local_rank}" if has_own_gpu else request.device)
-    processes = group.size if group.control else request.processes or 1
-    if request.processes not in (None, processes):
-        notes.append(f"`processes` is ignored: this group was started with {group.size}.")
 
-    saved = saved_run(RunFolder(request.out)) if request.out else None
-    source = _open_model(request, saved, progress)
-    draft = make_method(source, resolve_settings(request, source, saved.settings if saved else None))
-    draft.family.check()
-    report = read_data(draft.settings, progress, draft.family.timing)
-    class_report = read_class_data(draft.settings, progress)
-    reports = report, class_report
-    probe = probe_loss(loss, draft.family, hardware.device)
-    if request.out:
-        folder = RunFolder(request.out)
-    else:
-        folder = default_folder(
-            request, draft.settings, make_identity(draft, report.items, class_report.items, None, probe), probe, reports
-        )
-        saved = saved_run(folder)
-        if saved and saved.identity.revision != source.repository.revision:
-            source = _open_model(request, saved, progress)
-
-    before = saved.settings if saved else None
-    parent = _parent_of(request, saved, folder, notes.append)
-    request = with_inherited(with_absolute_paths(request, source, folder.path), parent, saved)
-    if request.epochs:
-        request = with_automatic(request, {"steps": steps_for(request.epochs, draft.settings, report.items)})
-    settings = resolve_settings(request, source, before, hardware.precisions, notes.append)
-    if parent and parent.saved and not saved:
-        settings = Settings(settings, Origin(weights=parent.saved.identity.origin.weights))
-    if settings.steps == 1 and settings.warmup_steps:
-        raise UserError("The first update of a warm-up has a rate of 0, so nothing would be learned. Raise `steps`.")
-    method = make_method(source, settings)
-    method.choose_files()
-    identity = make_identity(method, report.items, class_report.items, saved, probe)
+def _origin_of(saved: SavedRun | None, parent: Parent | None) -> Origin:
     if saved:
-        stored = with_new_reading(saved.identity, identity, reports)
-        require_same_run(SavedRun(saved.settings, stored), settings, identity, probe)
+        return saved.identity.origin
+    return Origin(weights=parent.saved.identity.origin.weights) if parent and parent.saved else Origin()
+
+
+def _plan_identity(method: Method, found: FoundRun, parent: Parent | None, notes: list[str]) -> Identity:
+    settings, saved = method.settings, found.saved
+    identity = make_identity(method, found.pictures.items, found.class_pictures.items, saved, found.loss)
+    if saved:
+        stored = with_new_reading(saved.identity, identity, [found.pictures, found.class_pictures])
+        require_same_run(SavedRun(saved.settings, stored), settings, identity, found.loss)
         identity = replace(identity, first_listings=stored.first_listings, warnings=stored.warnings)
-        notes += identity.warnings
+        notes += stored.warnings
     if parent:
         identity = replace(identity, parent=identity.parent | {"step": parent.step})
         require_same_weights(parent, settings, identity)
         notes += parent_notes(parent, settings)
+    return identity
+
+# %% ../../nbs/lib/planning/plan.ipynb #61dc7a00
+def plan_method(
+    request: Config,
+    source: ModelSource,
+    hardware: Hardware,
+    note: Callable[[str], object],
+    saved: Settings | None = None,
+    origin: Origin = Origin(),  # noqa: B008
+) -> Method:
+    method = make_method(source, resolve_settings(request, source, saved, hardware.precisions, note, origin))
+    method.choose_files()
+    return method
+
+
+def check_method(method: Method, note: Callable[[str], object]) -> None:
+    if method.settings.steps == 1 and method.settings.warmup_steps:
+        raise UserError("The first update of a warm-up has a rate of 0, so nothing would be learned. Raise `steps`.")
     method.prepare()
     check_training_adapter(method.family)
-    notes += method.check() + method.family.warnings()
-    dataset = make_dataset(method, report, class_report, identity.trigger)
+    for message in method.check() + method.family.warnings():
+        note(message)
+
+
+def plan_placement(
+    estimate: MemoryEstimate, request: Config, hardware: Hardware, processes: int, saved: Settings | None = None
+) -> Placement:
+    precision = hardware.nearest(str(request.precision or estimate.settings.precision))
+    return place(estimate, hardware, precision, processes, saved)
+
+# %% ../../nbs/lib/planning/plan.ipynb #7a172885
+def _device_notes(request: Config, settings: Settings, placement: Placement, resumes: bool) -> Iterator[str]:
+    best = placement.hardware.precisions[0]
+    if request.processes not in (None, placement.processes):
+        yield f"`processes` is ignored: this group was started with {placement.processes}."
+    if placement.precision != settings.precision:
+        yield (
+            f"This device has no {settings.precision}, so the run goes on in {placement.precision}. "
+            "Its rounding will differ."
+        )
+    elif resumes and not request.precision and placement.precision == "fp32" != best:
+        yield f"This run began in fp32, and stays so. A new `out` would use {best}: far quicker."
+
+
+def _hardware_of(request: Config, group: Group) -> Hardware:
+    has_own_gpu = group.local_size > 1 and uses_gpus(request.device)
+    return find_hardware(f"cuda:{group.local_rank}" if has_own_gpu else request.device)
+
+
+def make_plan(
+    config: Config,
+    progress: bool = False,
+    group: Group = Group(),  # noqa: B008
+    hardware: Hardware | None = None,  # unset: what is here
+    loss: Loss | None = None,
+) -> Plan:
+    notes: list[str] = []
+    request = read_request(config)
+    machine = hardware or _hardware_of(request, group)
+    found = find_run(request, loss, machine.device, progress)
+    saved = found.saved.settings if found.saved else None
+    parent = _parent_of(request, found, notes.append)
+
+    located = with_automatic(with_absolute_paths(request, found.source, found.folder.path), {"steps": found.steps})
+    inherited = with_inherited(located, parent, found.saved)
+    method = plan_method(inherited, found.source, machine, notes.append, saved, _origin_of(found.saved, parent))
+    settings = method.settings
+    identity = _plan_identity(method, found, parent, notes)
+    check_method(method, notes.append)
+    dataset = make_dataset(method, found.pictures, found.class_pictures, identity.trigger)
 
     estimate = MemoryEstimate(method)
-    precision = hardware.nearest(str(request.precision or settings.precision))
-    placement = place(estimate, hardware, precision, processes, before)
+    processes = group.size if group.control else request.processes or 1
+    placement = plan_placement(estimate, request, machine, processes, saved)
+    safe = place_safe_fp16(estimate, placement) if placement.precision == "fp16" else None
     needs = disk_needs(estimate, placement) | {"cache": cache_bytes(method, dataset)}
-    notes += _precision_notes(request, settings, placement, resumes=bool(saved))
-    safe = place_safe_fp16(estimate, placement) if precision == "fp16" else None
-    if not _is_finished(settings, before):
+    notes += _device_notes(request, settings, placement, resumes=bool(saved))
+    if not _is_finished(settings, saved):
         require_fit(estimate, safe if safe and identity.safe_fp16 else placement, notes.append)
     if not saved:
         check_disk(needs, settings, notes.append)
     notes += problem_notes(dataset.problems, "data-warnings.txt in the run's folder")
-    return Plan(settings, dataset, identity, placement, method, before, notes, needs, safe, loss, parent)
+    return Plan(settings, dataset, identity, placement, safe, method, saved, parent, loss, needs, notes)
 
-# %% ../../nbs/lib/planning/plan.ipynb #528a6ac4
-def make_shared_plan(config: Config, progress: bool, group: Group, loss: Loss | None = None) -> Plan:
+# %% ../../nbs/lib/planning/plan.ipynb #aea867ad
+def make_shared_plan(
+    config: Config, progress: bool, group: Group, loss: Loss | None = None, fallback: MicroBatching | None = None
+) -> Plan:
+    "`fallback` takes the place of the planned micro-batching, after the group has run out of memory."
     for mains_turn in (True, False):
         with group.barrier():
             if group.is_main == mains_turn:
-                plan = make_plan(config, progress, group, loss=loss)
-    own = plan.placement
-    placement, safe = group.broadcast((own, plan.safe_placement))
-    plan = replace(plan, placement=replace(placement, hardware=own.hardware), safe_placement=safe)  # devices may differ
-    facts = digest([learning_settings(plan.config), vars(plan.identity), plan.settings.steps, own.precision])
+                own = make_plan(config, progress and group.is_main, group, loss=loss)
+    placement, safe = group.broadcast((own.placement, own.safe_placement))
+    notes = list(own.notes)
+    if fallback:
+        change = fallback.change_from(placement.micro_batching)
+        notes.append(f"Out of memory: started again from the last checkpoint with {change}. The updates stay the same.")
+        placement = replace(placement, micro_batching=fallback)
+        safe = safe and replace(safe, micro_batching=fallback)
+    plan = replace(own, placement=replace(placement, hardware=own.placement.hardware), safe_placement=safe, notes=notes)
+    facts = digest([learning_settings(plan.config), vars(plan.identity), plan.settings.steps, own.placement.precision])
     if len(set(group.gather(facts))) > 1:
         raise UserError(
             "The processes do not all see the same settings, data, model and run folder. Give every machine the "

@@ -5,25 +5,29 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/settings.ipynb #7a7fd9e9
-from collections.abc import Callable
+# %% ../../nbs/lib/planning/settings.ipynb #8b078443
+from collections import ChainMap
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from diffusion_kit.config import IN_MEMORY, Config, about, automatic, chosen, with_automatic, without
+from diffusion_kit.config import IN_MEMORY, Config, about, automatic, chosen, given, with_automatic
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.registry import FAMILIES, family_class
-from diffusion_kit.loading.single_file import SingleFile, open_source
+from diffusion_kit.loading.single_file import SingleFile
 from diffusion_kit.loading.source import ModelSource
-from diffusion_kit.methods.base import Method
-from diffusion_kit.methods.registry import METHODS, make_method, unused_by_method
+from diffusion_kit.methods.registry import METHODS, make_method, method_class, unused_by_method
 from diffusion_kit.practice.presets import DEFAULT_MODEL, PRACTICE_DATA, PRACTICE_MODELS, preset, subject_settings
 from diffusion_kit.settings.resolved import Origin, Settings
 
-# %% ../../nbs/lib/planning/settings.ipynb #341d3255
-def read_request(config: Config) -> Config:
+# %% ../../nbs/lib/planning/settings.ipynb #0f08aea5
+def require_config(config: object) -> None:
     if not isinstance(config, Config):
         raise UserError(f"Give a Config, not a {type(config).__name__}. For a file, use Config.load(path).")
+
+
+def read_request(config: Config) -> Config:
+    require_config(config)
     request = Config(**chosen(config))
     if request.steps and request.epochs:
         raise UserError("`steps` and `epochs` both say how long to train. Set one of the two.")
@@ -45,7 +49,7 @@ def read_request(config: Config) -> Config:
     request = request.replace(model=request.model or DEFAULT_MODEL, data=request.data or subject["data"])
     return with_automatic(request, subject)
 
-# %% ../../nbs/lib/planning/settings.ipynb #f25172bb
+# %% ../../nbs/lib/planning/settings.ipynb #df1289bc
 TEXT_SETTINGS = (
     *("prompt", "trigger", "captions", "caption_lines", "caption_dropout", "shuffle_tags"),
     *("class_prompt", "class_data", "class_images", "prior_weight"),
@@ -72,26 +76,26 @@ def unused_settings(config: Config, source: ModelSource) -> dict[str, str]:
     return unused
 
 
-def idle_settings(config: Config) -> dict[str, str]:
+def idle_settings(values: Mapping[str, Any]) -> dict[str, str]:
     idle: dict[str, str] = {}
-    if not config.train_text_encoder:
+    if not values.get("train_text_encoder"):
         idle |= dict.fromkeys(("text_encoder_lr", "text_encoder_targets"), "`train_text_encoder` is off")
-    if config.timestep_sampling != "logit_normal":
+    if values.get("timestep_sampling") != "logit_normal":
         idle |= dict.fromkeys(("logit_mean", "logit_std"), "`timestep_sampling` is not logit_normal")
-    if config.resolutions:
+    if values.get("resolutions"):
         idle["resolution"] = "`resolutions` is set"
-    if config.init_embedding:
+    if values.get("init_embedding"):
         idle["init_word"] = "the token starts from `init_embedding`"
     return idle
 
 
-def _without(config: Config, reasons: dict[str, str], note: Callable[[str], object]) -> Config:
-    for name, value in chosen(config).items():
-        if name in reasons and value is not False and value != about(name).default:
+def _drop(choices: dict[str, Any], reasons: dict[str, str], note: Callable[[str], object]) -> None:
+    for name in [name for name in choices if name in reasons]:
+        value = choices.pop(name)
+        if value is not False and value != about(name).default:
             note(f"`{name}` is ignored: {reasons[name]}.")
-    return without(config, reasons)
 
-# %% ../../nbs/lib/planning/settings.ipynb #dbc210a3
+# %% ../../nbs/lib/planning/settings.ipynb #f46360de
 GENERAL_DEFAULTS = {
     "flip": False,
     "train_text_encoder": False,
@@ -116,37 +120,45 @@ def resolve_settings(
     saved: Settings | None = None,  # of the run that this one continues
     precisions: tuple[str, ...] = ("fp32",),  # that the device has, the best first
     note: Callable[[str], object] = lambda _: None,
+    origin: Origin = Origin(),  # noqa: B008
 ) -> Settings:
     unused = unused_settings(request, source)
-
-    def filled(config: Config, defaults: dict[str, Any]) -> Config:
-        unset = {
-            name: value for name, value in defaults.items() if name not in unused and getattr(config, name) is None
-        }
-        if saved:  # what the user chose at an earlier start stays a choice
-            config = config.replace(**{name: value for name, value in chosen(saved).items() if name in unset})
-            unset |= {name: value for name, value in automatic(saved).items() if name in unset}
-        return with_automatic(config, unset)
-
-    config = _without(request, unused, note)
+    choices = chosen(request)
+    _drop(choices, unused, note)
     if saved and saved.precision not in precisions:  # the run keeps its own, and `precision` may name a fallback
-        config = config.replace(precision=None)
-    defaults = base_defaults(config.method, source) | {"precision": precisions[0]}
-    if config.resolutions:
-        defaults["resolution"] = max(config.resolutions)  # for previews, and for the memory estimate
-    if config.optimizer == "prodigy":
-        defaults["lr"] = 1.0
-    config = with_automatic(config, make_method(source, Settings(filled(config, defaults))).file_defaults())
-    config = filled(_without(config, idle_settings(filled(config, defaults)), note), defaults)
+        choices.pop("precision", None)
+    filled = {name: value for name, value in automatic(request).items() if name not in unused}
+    defaults: dict[str, Any] = {}
+    values = ChainMap(choices, filled, defaults)
+    resumed = given(saved) if saved else {}
 
-    method = make_method(source, Settings(config))
-    fifth = max(1, method.settings.steps // 5)
-    derived = {
-        "buckets": isinstance(config.resolution, int),
-        "preview_every": fifth,
-        "validate_every": max(1, fifth // 4),
-    }
-    return Settings(filled(config, derived | method.derived_defaults()), saved.origin if saved else Origin())
+    def add_defaults(more: dict[str, Any]) -> None:
+        names = [name for name in more if name not in unused and about(name).default is None]
+        defaults.update({name: resumed.get(name, more[name]) for name in names})
+
+    def settings() -> Settings:
+        earlier = chosen(saved) if saved else {}  # what the user chose at an earlier start stays a choice
+        kept = {name: value for name, value in earlier.items() if name in defaults and name not in filled}
+        return Settings(with_automatic(Config(**kept | choices), values), origin)
+
+    add_defaults(base_defaults(request.method, source) | {"precision": precisions[0]})
+    if request.resolutions:
+        add_defaults({"resolution": max(request.resolutions)})  # for previews, and for the memory estimate
+    if request.optimizer == "prodigy":
+        add_defaults({"lr": 1.0})
+    if values.get("init_lora") or values.get("init_embedding"):
+        from_file = make_method(source, settings()).file_defaults()
+        filled.update({name: value for name, value in from_file.items() if name not in filled and value is not None})
+    idle = idle_settings(values)
+    _drop(choices, idle, note)
+    _drop(filled, idle, note=lambda _: None)
+
+    fifth = max(1, values["steps"] // 5)
+    derived = method_class(request.method, values.get("token_lr")).derived_defaults(values)
+    derived["buckets"] = isinstance(values["resolution"], int)
+    derived |= {"preview_every": fifth, "validate_every": max(1, fifth // 4)}
+    add_defaults(derived | defaults)
+    return settings()
 
 # %% ../../nbs/lib/planning/settings.ipynb #4adfb003
 def with_absolute_paths(request: Config, source: ModelSource, out: Path) -> Config:
@@ -171,11 +183,3 @@ def with_absolute_paths(request: Config, source: ModelSource, out: Path) -> Conf
     if request.training_adapter and Path(request.training_adapter).expanduser().exists():
         paths["training_adapter"] = absolute(request.training_adapter)
     return request.replace(out=out, runs_dir=None, **paths)
-
-# %% ../../nbs/lib/planning/settings.ipynb #a9b41f22
-def draft_method(config: Config, note: Callable[[str], object] = lambda _: None) -> Method:
-    request = read_request(config)
-    source = open_source(str(request.model), base=request.base_model)
-    method = make_method(source, resolve_settings(request, source, note=note))
-    method.family.check()
-    return method

@@ -44,14 +44,14 @@ def _recomputing(share: float) -> Callable[..., Any]:
 
     return run
 
-# %% ../../nbs/lib/runtime/components.ipynb #7172b32c
+# %% ../../nbs/lib/runtime/components.ipynb #6d73adf3
 class Components:
     def __init__(self, family: Family, device: torch.device, precision: str, quantize: bool = False) -> None:
         self.family = family
         self.device = device
         self.dtype = DTYPES[precision]
         self.quantize = quantize
-        self.needs_autocast = not family.settings.is_lean  # or once a model is loaded whose own weights learn
+        self.needs_autocast = False  # until a model is loaded whose own weights learn
         self.is_compiled = False
         self.is_sampling = False
         self.overflow_watch: OverflowWatch | None = None
@@ -141,9 +141,12 @@ class Components:
         finally:
             self.set_safe_fp16(was_on)
 
-    def checked(self, compute: Callable[[], Tensor]) -> Tensor:
-        "What `compute` gets from the denoiser; or NaN, if that overflowed in plain fp16."
-        return self.overflow_watch.checked(compute) if self.overflow_watch and self.is_plain_fp16 else compute()
+    def overflow_check(self) -> Callable[[Tensor], Tensor]:
+        "Call this before the denoiser. The function that it returns makes a result NaN if plain fp16 has overflowed."
+        if not (self.overflow_watch and self.is_plain_fp16):
+            return lambda result: result
+        self.overflow_watch.reset()
+        return self.overflow_watch.checked
 
     def autocast(self) -> AbstractContextManager[Any]:
         if self.activation_dtype == torch.float32:

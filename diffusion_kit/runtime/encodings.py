@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/runtime/encodings.ipynb #aa94b07e
+# %% ../../nbs/lib/runtime/encodings.ipynb #bfd16a90
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -47,7 +47,7 @@ def conditioning(components: Components, text: TextInputs) -> dict[str, Any]:
         return {key: value * text.is_given.view(-1, *[1] * (value.ndim - 1)) for key, value in joined.items()}
     return joined
 
-# %% ../../nbs/lib/runtime/encodings.ipynb #eb948cb6
+# %% ../../nbs/lib/runtime/encodings.ipynb #2f254dc4
 class Encodings:
     def __init__(self, components: Components) -> None:
         self.components = components
@@ -55,11 +55,23 @@ class Encodings:
         settings = self.family.settings
         self.cache = Cache(cache_home(settings.cache_dir), settings.cache_precision)
 
+    @cached_property
+    def _encoder_keys(self) -> dict[str, tuple[object, ...]]:
+        "By text encoder: what its results depend on besides the prompt."
+        keys: dict[str, tuple[object, ...]] = {}
+        for name, encoder in self.family.text_encoders.items():
+            files = map(self.family.source.fingerprint, (name, encoder.tokenizer_name))
+            keys[name] = self.family.pipeline, *files, str(encoder.dtype(self.components.dtype)), encoder.length
+        return keys
+
+    @cached_property
+    def _codec_key(self) -> tuple[object, ...]:
+        codec = self.family.codec
+        model = self.family.source.fingerprint(codec.component) if codec.component else None
+        return self.family.pipeline, model, *codec.cache_key()
+
     def _text_key(self, name: str, prompt: str) -> tuple[object, ...]:
-        encoder = self.family.text_encoders[name]
-        files = map(self.family.source.fingerprint, (name, encoder.tokenizer_name))
-        dtype = str(encoder.dtype(self.components.dtype))
-        return "text", self.family.pipeline, *files, dtype, encoder.length, prompt, *encoder.cache_key()
+        return "text", *self._encoder_keys[name], prompt, *self.family.text_encoders[name].cache_key()
 
     def text_entries(self, name: str, prompts: Sequence[str]) -> Iterator[CacheEntry]:
         "When a streamed encoder lacks one prompt, it does the next missing ones too, to save reading its files again."
@@ -105,6 +117,5 @@ class Encodings:
                 entry["mask"] = nn.functional.avg_pool2d(mask[None], codec.factor)
             return entry
 
-        model = family.source.fingerprint(codec.component) if codec.component else None
-        key = ("latent", family.pipeline, model, *codec.cache_key(), item.digest, item.mask_digest, shape, flip)
+        key = ("latent", *self._codec_key, item.digest, item.mask_digest, shape, flip)
         return CacheEntry(key, compute, item.path)

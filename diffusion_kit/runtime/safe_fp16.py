@@ -142,7 +142,7 @@ def make_safe(model: nn.Module, blocks: Iterable[nn.Module]) -> ExitStack:
     replace_forward(model, partial(_with_fp32_inputs, model.forward))
     return undo
 
-# %% ../../nbs/lib/runtime/safe_fp16.ipynb #438dfa84
+# %% ../../nbs/lib/runtime/safe_fp16.ipynb #bc21e45a
 class OverflowWatch:
     def __init__(self, blocks: Iterable[nn.Module], device: torch.device) -> None:
         self.peak = torch.zeros((), dtype=torch.float16, device=device)
@@ -154,7 +154,9 @@ class OverflowWatch:
             if isinstance(output, Tensor) and output.dtype == torch.float16:
                 self.peak.clamp_(min=torch.linalg.vector_norm(output.detach(), math.inf))
 
-    def checked(self, compute: Callable[[], Tensor]) -> Tensor:
+    def reset(self) -> None:
         self.peak.zero_()
-        result = compute()
+
+    def checked(self, result: Tensor) -> Tensor:
+        "NaN, if any block has touched the limit since the reset."
         return result.where(self.peak < FP16_MAX, math.nan)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/runtime/sampling.ipynb #aa2aba5b
+# %% ../../nbs/lib/runtime/sampling.ipynb #10401027
 import math
 from collections.abc import Callable
 from contextlib import suppress
@@ -28,7 +28,7 @@ from diffusion_kit.runtime.components import Components
 from diffusion_kit.runtime.encodings import Encodings
 from diffusion_kit.settings.resolved import Settings
 
-# %% ../../nbs/lib/runtime/sampling.ipynb #03dc068e
+# %% ../../nbs/lib/runtime/sampling.ipynb #7783c9ae
 DECODING_MARGIN = 1.5  # for the convolutions' own workspace, and for fragmentation
 
 
@@ -76,10 +76,10 @@ def sample(encodings: Encodings, request: SampleRequest, on_step: Callable[[], o
     try:
         with components.evaluating():
             request, reference = _with_reference(components, request)
-            latents = components.checked(denoise)
-            if (
-                components.is_plain_fp16 and not latents.isfinite().all()
-            ):  # a prompt may overflow where training does not
+            checked = components.overflow_check()
+            latents = checked(denoise())
+            # A prompt may overflow where training does not.
+            if components.is_plain_fp16 and not latents.isfinite().all():
                 with components.in_safe_fp16():
                     latents = denoise()
             if not latents.isfinite().all():

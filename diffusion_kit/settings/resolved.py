@@ -12,7 +12,7 @@ from pydantic import ConfigDict, PrivateAttr
 
 from diffusion_kit.config import Config, about, automatic, given
 
-# %% ../../nbs/lib/settings/resolved.ipynb #d1afe856
+# %% ../../nbs/lib/settings/resolved.ipynb #5d981a92
 RUN_FORMAT = 3
 
 
@@ -21,6 +21,34 @@ class Origin(NamedTuple):
 
     run: int = RUN_FORMAT
     weights: int = RUN_FORMAT  # older than `run`, if they come from `start_from`
+
+    @property
+    def deals_in_rounds(self) -> bool:
+        "Format 1 shuffled a whole epoch at once, however long."
+        return self.run > 1
+
+    @property
+    def adds_trigger(self) -> bool:
+        "Format 1 did not put `trigger` into captions."
+        return self.run > 1
+
+    @property
+    def takes_fp16_variants(self) -> bool:
+        return self.run > 1
+
+    @property
+    def keeps_to_a_video_models_size(self) -> bool:
+        return self.run > 1
+
+    @property
+    def pools_at_end_token(self) -> bool:
+        "Format 1 pooled SDXL's text at a new token."
+        return self.weights > 1
+
+    @property
+    def draws_class_images_as_trained(self) -> bool:
+        "Before format 3, their prompt kept `[trigger]`, and they were shared with runs of another quantization."
+        return self.run > 2
 
 
 class Settings(Config):
@@ -58,15 +86,6 @@ class Settings(Config):
     @property
     def origin(self) -> Origin:
         return self._origin
-
-    @property
-    def began_in(self) -> int:
-        return self._origin.run
-
-    @property
-    def is_lean(self) -> bool:
-        "Whether a frozen model runs without autocast, with lean adapters. That rounds differently from format 1."
-        return self.began_in > 1
 
     @property
     def size(self) -> tuple[int, int]:

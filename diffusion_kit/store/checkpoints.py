@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/checkpoints.ipynb #cd77d43a
+# %% ../../nbs/lib/store/checkpoints.ipynb #11968f31
 import hashlib
 import json
 import os
@@ -22,6 +22,7 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
+from diffusion_kit.backends.optimizers import Groups
 from diffusion_kit.errors import UserError, a_few, warn
 from diffusion_kit.loading.weights import Shards
 from diffusion_kit.store.folder import Metrics, RunFolder, by_step, step_name
@@ -37,10 +38,9 @@ from diffusion_kit.utils.files import (
 )
 from diffusion_kit.utils.machine import free_ram
 
-# %% ../../nbs/lib/store/checkpoints.ipynb #eb96d681
+# %% ../../nbs/lib/store/checkpoints.ipynb #40e22f13
 CHECKPOINT_FORMAT = 1
 SHARD_BYTES = 128 * 2**20
-Groups = Mapping[str, Mapping[str, Tensor]]  # "weights", "ema", "adam_exp_avg"... each by parameter name
 
 # %% ../../nbs/lib/store/checkpoints.ipynb #0807ad8f
 def _shards(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:

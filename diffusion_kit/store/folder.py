@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/folder.ipynb #6d4e9792
+# %% ../../nbs/lib/store/folder.ipynb #654b3585
 import json
 import os
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -57,8 +58,9 @@ def repair(path: Path, is_sound: Callable[[Path], bool] = lambda path: True) -> 
             write_file(path, backup)
             warn(f"{path} was damaged, and has been put back from its backup.")
 
-# %% ../../nbs/lib/store/folder.ipynb #1db7391d
+# %% ../../nbs/lib/store/folder.ipynb #587d25c2
 LAUNCH_LOG = "launch.log"
+ERROR_LOG = "errors.log"
 Metrics = dict[str, Any]  # one update's line; callbacks may add to it
 
 
@@ -83,7 +85,7 @@ def _lock_in(folder: Path) -> FileLock:
             path = Path(tempfile.gettempdir(), f"diffusion_kit-{digest(str(folder.resolve()))[:16]}.lock")
     return FileLock(path)
 
-# %% ../../nbs/lib/store/folder.ipynb #fb920167
+# %% ../../nbs/lib/store/folder.ipynb #13e410d8
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
@@ -197,6 +199,12 @@ class RunFolder:
 
         if self.is_live:
             with_retries(write, f"ask the run to {what}")
+
+    def log_traceback(self, title: str) -> str:
+        "Of the error that is being handled. Returns the file's name."
+        with suppress(OSError), (self.path / ERROR_LOG).open("a", encoding="utf-8", errors="replace") as file:
+            file.write(f"{title}\n{traceback.format_exc()}\n")
+        return ERROR_LOG
 
     def metrics(self) -> list[Metrics]:
         lines = []

@@ -5,16 +5,15 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/batches.ipynb #a0f95464
+# %% ../../nbs/lib/training/batches.ipynb #8e19205c
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from diffusion_kit.data.cache import Tensors
@@ -29,7 +28,7 @@ from diffusion_kit.runtime.encodings import Encodings, TextInputs, conditioning
 from diffusion_kit.settings.resolved import Settings
 from diffusion_kit.utils.randomness import generator, python_rng
 
-# %% ../../nbs/lib/training/batches.ipynb #2100f0e1
+# %% ../../nbs/lib/training/batches.ipynb #8d61b745
 VALIDATION_LEVELS = 4  # noise levels for each held-out picture
 PLENTY = 20  # with so many samples for each variant, all are taken to be used
 
@@ -66,7 +65,7 @@ class Examples:
                 variants=Variants(chooses=dataset.pool.variants.chooses),
             )
         self.orders = {
-            kind: pool.order(settings.batch_size, settings.seed, kind, in_rounds=settings.began_in > 1)
+            kind: pool.order(settings.batch_size, settings.seed, kind, in_rounds=settings.origin.deals_in_rounds)
             for kind, pool in self.pools.items()
         }
 
@@ -183,21 +182,23 @@ class Batches:
             Tensor, lambda tensor: tensor.to(self.device, non_blocking=self.device.type == "cuda"), batch
         )
 
-# %% ../../nbs/lib/training/batches.ipynb #48bd0a81
-def predict(components: Components, batch: Batch) -> Tensor:
+# %% ../../nbs/lib/training/batches.ipynb #2894748f
+def denoiser_arguments(components: Components, batch: Batch) -> tuple[nn.Module, Tensor, Tensor, dict[str, Any]]:
+    "What a family's `predict` takes."
     inputs = conditioning(components, batch.text) | batch.extra
-    noisy, timesteps = batch.noised.noisy, batch.noised.timesteps
-    if not components.needs_autocast:
-        noisy = noisy.to(components.activation_dtype)
-    with components.pass_autocast():
-        return components.checked(partial(components.family.predict, components.denoiser, noisy, timesteps, inputs))
+    noisy = batch.noised.noisy if components.needs_autocast else batch.noised.noisy.to(components.activation_dtype)
+    return components.denoiser, noisy, batch.noised.timesteps, inputs
 
 
 def losses(components: Components, batch: Batch, loss: Loss | None = None) -> Tensor:
     "One for each example. `batch` is on the device."
-    return batch.noised.losses(predict(components, batch), batch.mask, loss) * batch.weights
+    arguments = denoiser_arguments(components, batch)
+    checked = components.overflow_check()
+    with components.pass_autocast():
+        prediction = components.family.predict(*arguments)
+    return batch.noised.losses(checked(prediction), batch.mask, loss) * batch.weights
 
-# %% ../../nbs/lib/training/batches.ipynb #d0651bc5
+# %% ../../nbs/lib/training/batches.ipynb #6faf5937
 CHECKED_LEVELS = (0.05, 0.5, 0.95)
 AGREEMENT = 0.02  # the largest distance between the two predictions, as a share of their size
 
@@ -205,8 +206,15 @@ AGREEMENT = 0.02  # the largest distance between the two predictions, as a share
 def needs_safe_fp16(encodings: Encodings, example: Example) -> bool:
     components, load = encodings.components, Batches(encodings)
     batches = [load([example._replace(quantile=level)]) for level in CHECKED_LEVELS]
+
+    def predict(batch: Batch) -> Tensor:
+        arguments = denoiser_arguments(components, batch)
+        checked = components.overflow_check()
+        with components.pass_autocast():
+            return checked(components.family.predict(*arguments)).float()
+
     with components.evaluating():
-        plain = [predict(components, batch).float() for batch in batches]
+        plain = [predict(batch) for batch in batches]
         with components.in_safe_fp16():
-            safe = [predict(components, batch) for batch in batches]
+            safe = [predict(batch) for batch in batches]
     return not all((a - b).norm() <= AGREEMENT * b.norm() for a, b in zip(plain, safe, strict=True))

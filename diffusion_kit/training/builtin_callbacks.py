@@ -5,25 +5,25 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/builtin_callbacks.ipynb #2b8bcaa9
+# %% ../../nbs/lib/training/builtin_callbacks.ipynb #4c2fd4bc
 import json
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
 
 import numpy as np
 from PIL import Image
 
 from diffusion_kit.data.images import load_image
-from diffusion_kit.errors import UserError, warn
+from diffusion_kit.errors import warn
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.store.previews import previews_of
 from diffusion_kit.store.sample_requests import LiveRequest, answer, pending_requests
 from diffusion_kit.store.status import Status
 from diffusion_kit.training.callbacks import Callback, Trainer
 from diffusion_kit.training.learner import Learner
+from diffusion_kit.training.open_run import OpenRun
 from diffusion_kit.training.previews import Previews
 from diffusion_kit.utils.files import explained
 
@@ -31,7 +31,7 @@ from diffusion_kit.utils.files import explained
 def is_due(trainer: Trainer, every: int | None) -> bool:
     return bool(every and (trainer.step % every == 0 or trainer.step == trainer.config.steps))
 
-# %% ../../nbs/lib/training/builtin_callbacks.ipynb #6597380e
+# %% ../../nbs/lib/training/builtin_callbacks.ipynb #d327075c
 def _plain(value: object) -> object:
     "A callback may log a tensor or a numpy number."
     return value.tolist() if hasattr(value, "tolist") else str(value)
@@ -40,7 +40,7 @@ def _plain(value: object) -> object:
 @dataclass
 class Logging(Callback):
     learner: Learner
-    folder: RunFolder
+    run: OpenRun
     users: list[Callback]
 
     def on_start(self, trainer: Trainer) -> None:
@@ -59,15 +59,14 @@ class Logging(Callback):
                     callback.on_update(trainer)
             finally:
                 trainer.record.update(json.loads(json.dumps(trainer.record, default=_plain)))
-                if learner.group.is_main:
-                    self.folder.log(learner.metrics)
+                self.run.log(learner.metrics)
 
     def on_end(self, trainer: Trainer) -> None:
         with self.learner.group.barrier():
             for callback in self.users:
                 callback.on_end(trainer)
 
-# %% ../../nbs/lib/training/builtin_callbacks.ipynb #f4cc8ef7
+# %% ../../nbs/lib/training/builtin_callbacks.ipynb #fbd880f9
 @dataclass
 class Saving(Callback):
     learner: Learner
@@ -100,18 +99,15 @@ class RecordingFp16(Callback):
     "Keeps run.json and the plan on show in step with the way that fp16 is computed."
 
     learner: Learner
-    status: Status
-    describe: Callable[[bool], dict[str, str]]
+    run: OpenRun
     recorded: bool | None = None
 
     def on_update(self, trainer: Trainer) -> None:
-        is_safe, folder = self.learner.components.is_safe_fp16, self.status.folder
+        is_safe = self.learner.components.is_safe_fp16
         if self.learner.placement.precision == "fp16" and is_safe != self.recorded:
             self.recorded = is_safe
-            with self.learner.group.barrier():
-                if self.learner.group.is_main:
-                    folder.record(trainer.config, replace(folder.identity(), safe_fp16=is_safe))
-                    self.status.publish(plan=self.describe(is_safe))
+            self.run.record(safe_fp16=is_safe)
+            self.run.status.publish(plan=self.run.plan.describe(is_safe))
 
     on_start = on_update
 
@@ -137,11 +133,9 @@ class Previewing(Callback):
 
     on_start = on_update  # a resume draws the preview that its stop cut short
 
-# %% ../../nbs/lib/training/builtin_callbacks.ipynb #47bb8d7c
+# %% ../../nbs/lib/training/builtin_callbacks.ipynb #ab2e3708
 class TensorBoard(Callback):
     def __init__(self) -> None:
-        if not find_spec("tensorboard"):
-            raise UserError("`tensorboard` is on, and TensorBoard is not installed. Run: pip install tensorboard")
         self.has_failed = False
 
     def _try(self, action: Callable[[Trainer], None], trainer: Trainer) -> None:
@@ -186,3 +180,14 @@ class TensorBoard(Callback):
                 for path in preview.pictures:
                     self.writer.add_image(f"previews/{path.stem}", np.array(load_image(path)), step, dataformats="HWC")
                 self.shown.add(step)
+
+# %% ../../nbs/lib/training/builtin_callbacks.ipynb #1a96aa47
+def all_callbacks(run: OpenRun, learner: Learner, previews: Previews, users: list[Callback]) -> list[Callback]:
+    if run.plan.settings.tensorboard and run.group.is_main:
+        users = [*users, TensorBoard()]
+    return [
+        RecordingFp16(learner, run),
+        Logging(learner, run, users),
+        Saving(learner, run.status),
+        Previewing(learner, previews),
+    ]

@@ -5,37 +5,38 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/learner.ipynb #66f46623
+# %% ../../nbs/lib/training/learner.ipynb #763ab04a
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from accelerate.utils.memory import clear_device_cache
+from diffusers.optimization import get_scheduler
 from torch._dynamo.exc import BackendCompilerFailed
 
-from diffusion_kit.backends.deepspeed import Zero
-from diffusion_kit.backends.group import Group
-from diffusion_kit.backends.optimizers import OPTIMIZERS, make_scheduler
-from diffusion_kit.backends.plain import Pass, Passes
+from diffusion_kit.backends.group import Group, share_of
+from diffusion_kit.backends.optimizers import OPTIMIZERS, Groups
+from diffusion_kit.backends.plain import Adjustment, Pass, Passes, PlainBackend
 from diffusion_kit.backends.replay import Replay
-from diffusion_kit.backends.samples import share_of
-from diffusion_kit.backends.setup import Ddp, Engine
+from diffusion_kit.backends.setup import plain_backend, zero_backend
+from diffusion_kit.backends.zero import ZeroBackend
 from diffusion_kit.ema import EMA
 from diffusion_kit.errors import UserError, a_few
-from diffusion_kit.methods.base import Method
-from diffusion_kit.objectives import Loss
 from diffusion_kit.planning.fallback import MicroBatching, is_out_of_memory, next_fallback
 from diffusion_kit.planning.memory import FP32_BYTES, Placement
+from diffusion_kit.planning.plan import Plan
 from diffusion_kit.runtime.encodings import Encodings
-from diffusion_kit.step import StepResult
-from diffusion_kit.store.checkpoints import Checkpoint, CheckpointWriter, Groups
+from diffusion_kit.settings.resolved import Settings
+from diffusion_kit.step import Step
+from diffusion_kit.store.checkpoints import Checkpoint, CheckpointWriter
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.training.batches import Batches, Example, Examples, losses, micro_batches
+from diffusion_kit.utils.files import StorageError
 
 # %% ../../nbs/lib/training/learner.ipynb #c9ff1298
 T = TypeVar("T")
@@ -65,31 +66,36 @@ def _diagnosis(number: int, examples: list[Example], lr: float, placement: Place
         f"It has not reached the weights. Most likely {cause}."
     )
 
-# %% ../../nbs/lib/training/learner.ipynb #5b09c325
+# %% ../../nbs/lib/training/learner.ipynb #ab4f4029
+def make_scheduler(settings: Settings, optimizer: torch.optim.Optimizer, done: int) -> Any:
+    "The schedule is a function of the step, and needs no saved state."
+    name = {"constant": "constant_with_warmup"}.get(settings.lr_schedule, settings.lr_schedule)
+    return get_scheduler(
+        name, optimizer, num_warmup_steps=settings.warmup_steps, num_training_steps=settings.steps, last_epoch=done - 1
+    )
+
+# %% ../../nbs/lib/training/learner.ipynb #569f2601
 class Learner:
     def __init__(
         self,
-        method: Method,
+        plan: Plan,
         encodings: Encodings,
         examples: Examples,
-        placement: Placement,
         group: Group,
         checkpoint: Checkpoint | None,
         note: Callable[[str], object],
-        loss: Loss | None = None,
-        safe_placement: Placement | None = None,  # for when plain fp16 overflows
     ) -> None:
-        self.method = method
-        self.settings = settings = method.settings
+        self.method = method = plan.method
+        self.settings = settings = plan.settings
         self.encodings = encodings
         self.components = encodings.components
         self.examples = examples
-        self.placement = placement
-        self.safe_placement = safe_placement
+        self.placement = placement = plan.placement_for(self.components.is_safe_fp16)
+        self.safe_placement = plan.placement_for(safe_fp16=True)
         self.group = group
         self.note = note
         self.batches = Batches(encodings)
-        self.losses = partial(losses, self.components, loss=loss)
+        self.losses = partial(losses, self.components, loss=plan.loss)
         self.parameters = self.components.trainable()
         self.metrics = checkpoint.metrics() if checkpoint else []
         self.saved_at = len(self.metrics)
@@ -111,37 +117,41 @@ class Learner:
         self.writer = CheckpointWriter(RunFolder(settings.out).checkpoints, settings.keep_checkpoints, size)
         if settings.compile:
             self.components.compile()
-        self.engine = self._make_engine()
         self.replay = Replay(self.components.models, note) if placement.replay else None
-        if self.replay and loss and settings.replay is None:
+        if self.replay and plan.loss and settings.replay is None:
             self.replay.give_up("a replay would freeze any Python value that your loss reads; `replay = true` insists")
-        self.optimizer = self.engine.optimizer.optimizer
+
+        # A whole model's gradients are better made afresh: they then take the place of the activations.
+        is_flat = not method.learns_all and not settings.deepspeed
+        self.adamw = OPTIMIZERS[placement.optimizer](self.parameters, method.rate_of, settings.weight_decay, is_flat)
+        self.optimizer = self.adamw.optimizer
         self.optimizer.register_step_pre_hook(lambda *_: setattr(self, "is_consistent", False))
-        self.step = self.engine.make_step(
+        self.exits = ExitStack()
+        self.backend = self.exits.enter_context(self._open_backend())
+        self.optimizer_step = Step(
+            self.components.models,
+            self.optimizer,
             max_grad_norm=settings.max_grad_norm,
             scheduler=make_scheduler(settings, self.optimizer, len(self.metrics)),
-            after_update=[self._after_update] if method.adjusts or settings.ema else [],
+            after_update=[self._update_average] if settings.ema else [],
             scaler=torch.amp.GradScaler(self.components.device.type, enabled=placement.precision == "fp16"),
-            replay=self.replay or False,
+            accelerator=self.backend.accelerator,
+            backend=self.backend,
         )
         if checkpoint:
-            self.step.load_state_dict(checkpoint.state)
+            self.optimizer_step.load_state_dict(checkpoint.state)
             with group.barrier():
-                self.engine.restore(checkpoint)
+                self.backend.restore(self.adamw, checkpoint)
         self._take(placement.micro_batching)
 
-    def _make_engine(self) -> Engine:
-        # A whole model's gradients are better made afresh: they then take the place of the activations.
-        flat = self.settings.is_lean and not self.method.learns_all and not self.settings.deepspeed
-        kind = OPTIMIZERS[self.placement.optimizer]
-        optimizer = kind(self.parameters, self.method.rate_of, self.settings.weight_decay, flat)
-        parts = self.components.models, self.losses, optimizer, self.group, self.components.device
+    def _open_backend(self) -> AbstractContextManager[PlainBackend | ZeroBackend]:
+        models, device, limit = self.components.models, self.components.device, self.settings.max_grad_norm
         if not self.settings.deepspeed:
-            return Ddp(*parts) if self.group.size > 1 else Engine(*parts)
+            return plain_backend(models, self.adamw, limit, self.group, device, self.replay)
         # transformers hooks an encoder when it first runs, and stage 3 needs the same hooks on every process.
         with self.components.evaluating():
             self.encodings.conditioning([self.examples.of_update(0)[0].sample.caption])
-        return Zero(self.settings.deepspeed, *parts)
+        return zero_backend(models, self.adamw, limit, self.group, device, self.settings.deepspeed)
 
     def _take(self, micro_batching: MicroBatching) -> None:
         own_share = math.ceil(self.settings.batch_size / self.group.size)
@@ -159,15 +169,21 @@ class Learner:
         self.lr_share = rates["lr"] / rates["initial_lr"]
         for redraw in self._attempts(number):
             examples = self.examples.of_update(number - 1, redraw)
-            result = self._step_somehow(examples)
+            while True:
+                try:
+                    result = self.optimizer_step(self._passes(examples), self.backend.wrapped(self.losses))
+                    break
+                except Exception as error:
+                    remedy = self._remedy_for(error)
+                remedy()  # outside the `except`, whose traceback would keep the activations alive
             self.is_consistent = True
             if result.updated:
                 break
         else:
             raise NotFinite(_diagnosis(number, examples, self.settings.lr, self.placement))
         line = {"step": number, "loss": result.loss, "lr": result.lr, "grad_norm": result.grad_norm}
-        line |= {"clipped_grad_norm": result.clipped_grad_norm} | self.figures | self.engine.optimizer.figures()
-        if scaler := self.step.state_dict()["scaler"]:
+        line |= {"clipped_grad_norm": result.clipped_grad_norm} | self.figures | self.adamw.figures()
+        if scaler := self.optimizer_step.state_dict()["scaler"]:
             line |= {"loss_scale": scaler["scale"], "overflows": result.overflows}
         if redraw:
             line["redraws"] = redraw
@@ -186,9 +202,9 @@ class Learner:
         self.note(
             f"Update {number} overflowed in plain fp16. It is done again in safe fp16, and the run stays in that."
         )
-        with self.engine.unsharded():
+        with self.backend.unsharded():
             self.components.set_safe_fp16(True)
-        safe = self.safe_placement or self.placement
+        safe = self.safe_placement
         if self.replay:
             self.replay.forget()
         if not safe.replay:
@@ -212,27 +228,28 @@ class Learner:
     def _passes(self, examples: list[Example]) -> Passes:
         own = [Pass(partial(self.batches, batch), len(batch)) for batch in self._own_batches(examples)]
         own = own or [Pass(partial(self.batches, examples[:1]), 1, weight=0.0)]
-        measure = partial(self.method.measure, self.components) if self.method.adjusts else None
-        return Passes(own, self.settings.batch_size, self._prepare_next, measure)
+        adjustment = Adjustment(partial(self.method.measure, self.components), self._adjust)
+        return Passes(own, self.settings.batch_size, self._prepare_next, adjustment if self.method.adjusts else None)
 
-    def _step_somehow(self, examples: list[Example]) -> StepResult:
-        "An update that fails for want of memory or of a compiler is done again in a plainer way."
-        while True:
-            self.passes = self._passes(examples)
-            try:
-                return self.step(self.passes, self.engine.losses)
-            except BackendCompilerFailed as error:
-                if self.group.size > 1:
-                    raise UserError(f"The blocks could not be compiled. Resume without `compile`. {error}") from error
-                self.note(f"The blocks could not be compiled, so they run as they are: {str(error).splitlines()[0]}")
-                self.components.compile(on=False)
-                continue
-            except Exception as error:
-                if not (self.is_consistent and is_out_of_memory(error)):
-                    raise
-            # Outside the `except`, whose traceback would keep the activations alive.
-            if self.group.size > 1 or not self.free_replays_memory():
-                self._go_down_a_rung()
+    def _adjust(self, measured: list[float]) -> None:
+        self.figures = self.method.adjust(self.components, measured, self.lr_share)
+
+    def _update_average(self) -> None:
+        if self.ema:
+            self.ema.update()
+
+    # Recovering
+
+    def _remedy_for(self, error: Exception) -> Callable[[], object]:
+        "What to do before an update is tried again. An error that has no remedy is raised."
+        if isinstance(error, BackendCompilerFailed):
+            if self.group.size > 1:
+                raise UserError(f"The blocks could not be compiled. Resume without `compile`. {error}") from error
+            self.note(f"The blocks could not be compiled, so they run as they are: {str(error).splitlines()[0]}")
+            return partial(self.components.compile, on=False)
+        if self.is_consistent and is_out_of_memory(error):
+            return self._use_less_memory
+        raise error
 
     def free_replays_memory(self) -> bool:
         "False if there was none to free."
@@ -240,9 +257,11 @@ class Learner:
         clear_device_cache(garbage_collection=True)
         return was_on
 
-    def _go_down_a_rung(self) -> None:
+    def _use_less_memory(self) -> None:
+        if self.group.size == 1 and self.free_replays_memory():
+            return
         fallback = next_fallback(self.micro_batching, bool(self.settings.class_prompt))
-        if self.engine.name != "single":
+        if self.backend.name != "single":
             fix = fallback.change_from(self.micro_batching) if fallback else "zero3 or a larger GPU"
             error = GroupOutOfMemory(f"Process {self.group.rank} ran out of memory. Resume with {fix}.")
             error.retry_with = fallback
@@ -258,14 +277,7 @@ class Learner:
         )
         self._take(fallback)
 
-    def _after_update(self) -> None:
-        if self.passes.measure:
-            measured = self.passes.measured or self.passes.measure().tolist()
-            self.figures = self.method.adjust(self.components, measured, self.lr_share)
-        if self.ema:
-            self.ema.update()
-
-    # Between updates
+    # Saving and evaluating
 
     def _average(self) -> Groups:
         return {"ema": dict(zip(self.parameters, self.ema.state_dict()["shadows"], strict=True))} if self.ema else {}
@@ -274,25 +286,34 @@ class Learner:
         "A checkpoint, unless this step has one. It is on the disk afterwards, unless it may be written `behind`."
 
         def write(groups: Groups) -> None:
-            state = self.step.state_dict()
+            state = self.optimizer_step.state_dict()
             if self.placement.precision == "fp16":
                 state["safe_fp16"] = self.components.is_safe_fp16
             self.writer.write(done, {**groups, **self._average()}, state, self.metrics, behind)
 
         if (done := len(self.metrics)) > self.saved_at:
-            self.engine.save(done, write)
+            self.backend.save(self.adamw, done, self.group, write)
             self.saved_at = done
         if not behind:
             with self.group.barrier():
                 self.writer.wait()
 
+    @contextmanager
+    def saving_on_error(self) -> Iterator[None]:
+        "After a failure between updates, such as a callback's, the state is sound. A group must all have met it."
+        try:
+            yield
+        except Exception as error:
+            is_sound = self.is_consistent and (self.group.size == 1 or self.group.shared_error == id(error))
+            if is_sound and not isinstance(error, StorageError | NotFinite):
+                with suppress(UserError):
+                    self.save()
+            raise
+
     def evaluate(self, action: Callable[[], T]) -> T:
         "The main process does `action` with the whole model, averaged if there is an average. All get the answer."
-        answer: Any = None
-        with self.engine.unsharded(), self.group.barrier(), self.ema.applied() if self.ema else nullcontext():
-            if self.group.is_main:
-                answer = action()
-        return self.group.broadcast(answer)
+        with self.backend.unsharded(), self.ema.applied() if self.ema else nullcontext():
+            return self.group.on_main(action)
 
     def with_room(self, action: Callable[[], T]) -> T:
         "If `action` runs out of memory beside the replays' pool, the pool goes, and it is tried again."
@@ -312,5 +333,6 @@ class Learner:
     def close(self) -> None:
         "Let go of the tensors now: a notebook keeps a failed cell's traceback, and with it this object."
         self.writer.close()
-        self.engine.exits.close()
-        vars(self).update(parameters={}, engine=None, optimizer=None, ema=None, step=None, replay=None)
+        self.exits.close()
+        vars(self).update(dict.fromkeys(["backend", "adamw", "optimizer", "optimizer_step", "ema", "replay"]))
+        self.parameters = {}

@@ -54,7 +54,7 @@ def score_earlier_previews(run: RunFolder, load: Callable[[], Scorer | None]) ->
             with suppress(OSError, UserError):  # a damaged preview stays unscored
                 write_file(preview.scores_file, json_bytes(scorer([load_image(path) for path in preview.pictures])))
 
-# %% ../../nbs/lib/training/previews.ipynb #79e4c5fd
+# %% ../../nbs/lib/training/previews.ipynb #37327968
 class Previews:
     def __init__(self, method: Method, encodings: Encodings, dataset: TrainingData, status: Status) -> None:
         self.method = method
@@ -82,7 +82,9 @@ class Previews:
         except _Abandoned:
             pass
         except Exception as error:
-            self.status.note(f"The preview at step {step} failed, and training goes on: {explained(error)}")
+            log = self.status.folder.log_traceback(f"The preview at step {step} failed.")
+            cause = f"{explained(error).rstrip('.')}. Its traceback is in the run's {log}."
+            self.status.note(f"The preview at step {step} failed, and training goes on: {cause}")
         self.status.publish(previewing=False)
 
     def draw_from_export(self, live: LiveRequest) -> list[Image.Image]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/review.ipynb #f2e8b00e
+# %% ../../nbs/lib/ui/review.ipynb #48c67ee0
 import os
 import re
 from collections.abc import Iterator
@@ -22,14 +22,14 @@ from diffusion_kit.errors import UserError
 from diffusion_kit.loading.single_file import open_source
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.methods.base import Method
-from diffusion_kit.methods.registry import make_method, unused_by_method
+from diffusion_kit.methods.registry import unused_by_method
 from diffusion_kit.planning.budget import require_fit
 from diffusion_kit.planning.dataset import training_sizes
 from diffusion_kit.planning.hardware import find_hardware
 from diffusion_kit.planning.memory import MemoryEstimate
 from diffusion_kit.planning.pictures import find_data, with_edits
-from diffusion_kit.planning.placement import place
-from diffusion_kit.planning.settings import read_request, resolve_settings, unused_settings
+from diffusion_kit.planning.plan import check_method, plan_method, plan_placement
+from diffusion_kit.planning.settings import read_request, unused_settings
 
 # %% ../../nbs/lib/ui/review.ipynb #58374d3e
 @dataclass
@@ -71,7 +71,7 @@ def is_huge(data: object) -> bool:
     counts = accumulate(len(folders) + len(files) for _, folders, files in os.walk(Path(data).expanduser()))
     return any(count > MANY_FILES for count in counts)
 
-# %% ../../nbs/lib/ui/review.ipynb #82d425d4
+# %% ../../nbs/lib/ui/review.ipynb #b7134bbb
 class Reviewer:
     def __init__(self) -> None:
         self.sources: dict[tuple[str | None, ...], ModelSource | UserError] = {}
@@ -98,20 +98,18 @@ class Reviewer:
         hardware = find_hardware("cpu")
         with review.blaming("device"):
             hardware = find_hardware(request.device)
-        settings = resolve_settings(request, source, precisions=hardware.precisions, note=review.note)
+        method = plan_method(request, source, hardware, review.note)
+        settings = method.settings
         review.automatic = automatic(settings) | {"device": str(hardware.device), "processes": 1}
-        method = make_method(source, settings)
         method.family.check()
         with review.blaming("resolution"):
             review.sizes = training_sizes(method.family)[-1]
         with review.blaming("token" if used_by("template", settings.method) or settings.token_lr else "targets"):
-            method.prepare()
-            for message in method.check() + method.family.warnings():
-                review.note(message)
+            check_method(method, review.note)
             review.method = method
         if not review.problems:
             estimate = MemoryEstimate(method)
-            placement = place(estimate, hardware, hardware.nearest(str(settings.precision)), request.processes or 1)
+            placement = plan_placement(estimate, request, hardware, request.processes or 1)
             review.automatic |= placement.settings() | {"replay": placement.replay}
             require_fit(estimate, placement, review.note)
 
