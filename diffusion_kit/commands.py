@@ -63,18 +63,20 @@ def config_from(arguments: Namespace) -> Config:
     is_folder = Path(typed_path(file)).expanduser().is_dir()
     return (Run(file).config if is_folder else Config.load(file)).replace(**flags)
 
-# %% ../nbs/lib/commands.ipynb #1e5aba3f
+# %% ../nbs/lib/commands.ipynb #d9d90a09
 def plan_command(arguments: Namespace) -> int:
+    config = config_from(arguments)
     from diffusion_kit.planning.plan import make_plan
 
-    plan = make_plan(config_from(arguments), progress=True)
+    plan = make_plan(config, progress=True)
     for name, text in [*plan.summary.items(), *(("warning", note) for note in plan.notes)]:
         print(f"{name}: {text}")
     return 0
 
 
 def train_command(arguments: Namespace) -> int:
-    run = diffusion_kit.train(config_from(arguments))
+    config = config_from(arguments)  # a mistake is reported before the slow imports
+    run = diffusion_kit.train(config)
     is_finished = run.state == "finished"
     if not int(os.environ.get("RANK", 0)):  # under torchrun, the first process speaks for all
         if is_finished:

@@ -18,6 +18,8 @@ for name in (
     "ddpm",
 ):
     notebook = nbformat.read(Path(__file__).parent.parent / f"nbs/train/{name}.ipynb", 4)
+    [form] = [cell for cell in notebook.cells if "Form(" in cell.source]
+    form.source = form.source.replace("Config(", "Config(steps=2, ")  # test_notebooks.py has the whole runs
     NotebookClient(notebook, timeout=900, kernel_name="python3").execute()
     shown = json.dumps(notebook)
     assert all(text in shown for text in ("<b>Colab</b>", "Finished", "seed 0", "black.", "image/png")), name
@@ -29,8 +31,7 @@ assert "site-packages" in kit.__file__
 runs = [kit.Run(path) for path in Path("runs").glob("[!.]*")]
 assert len(runs) == 8
 for run in runs:
-    if run.config.model.startswith("practice"):
-        checks.check_learned(run)
+    assert run.step == 2 and helpers.stock(run)
 for model in (
     "practice-sd",
     "practice-sd3",

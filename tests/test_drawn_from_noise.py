@@ -94,9 +94,8 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize(
-    "model", [m if m.endswith(("flux2", "zimage")) else pytest.param(m, marks=pytest.mark.long) for m in WAYS]
-)
+@pytest.mark.parametrize("model", WAYS)
+@pytest.mark.long
 def test_a_wrong_convention_fails_that(model, fault, monkeypatch):
     def faulty(*arguments, make=batches.make_batch):
         batch = make(*arguments)

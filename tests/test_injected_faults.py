@@ -10,6 +10,8 @@ from diffusion_kit.lora import apply_max_norm
 from diffusion_kit.methods.lora import Lora
 from diffusion_kit.training.learner import Learner
 
+pytestmark = [pytest.mark.slow, pytest.mark.long]
+
 
 def on_each_micro_batch(monkeypatch, fault):
     "Runs `fault(learner)` after each micro-batch's backward pass."

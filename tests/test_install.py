@@ -49,7 +49,7 @@ def test_the_demo_works_from_an_install(source, tmp_path):
     shutil.rmtree("copy")
     assert run("venv/bin/python", "-c", "import diffusion_kit; print(diffusion_kit.__file__)").startswith(str(tmp_path))
 
-    said = run("venv/bin/diffusion-kit", "demo", *["--steps", "2"] * (source == "git"))
+    said = run("venv/bin/diffusion-kit", "demo", "--steps", "2")
     assert said.count("of 12 new pictures") == len(list(Path("runs/demo").glob("*/previews.png"))) == 3
     run("venv/bin/diffusion-kit", "notebooks", "notebooks")
     assert sorted(os.listdir("notebooks")) == sorted(path.name for path in (ROOT / "nbs/train").glob("*.ipynb"))

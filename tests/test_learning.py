@@ -44,6 +44,7 @@ def test_the_subject_is_learned_with_less_memory(method, option):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("method", "target"), [("textual_inversion", "noise"), ("dreambooth", "clean"), ("lora", "noise")]
 )

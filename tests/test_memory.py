@@ -158,6 +158,7 @@ def test_the_estimate_covers_what_the_first_release_allocated_on_a_gpu_held_to_a
 ):
     plan = planned("T4", model, method, replay=False, **settings)
     footprint = MemoryEstimate(plan.method)
+    footprint.uses_autocast = True  # as every pass then did
     estimate = (footprint.peak(place(footprint, plan.placement.hardware, "fp16", 1)) - RUNTIME_BYTES) / GB
     print(f"{model} {method}: estimate {estimate:.1f}, allocated {allocated}")
     assert allocated <= estimate <= 1.2 * allocated

@@ -181,7 +181,7 @@ def test_a_process_encodes_only_its_share_of_the_captions(monkeypatch):
     encoder = encodings.family.text_encoders["text_encoder"]
     tokenize = encoder.tokenize
     monkeypatch.setattr(encoder, "tokenize", lambda texts: read.extend(texts) or tokenize(texts))
-    second_of_two = SimpleNamespace(rank=1, size=2, local_rank=1, local_size=2, together=nullcontext)
+    second_of_two = SimpleNamespace(rank=1, size=2, local_rank=1, local_size=2, barrier=nullcontext)
     encode_texts(encodings, ["text_encoder"], "abcdef", SimpleNamespace(report=lambda *_: None), second_of_two)
     assert read == ["b", "d", "f"]
 

@@ -35,6 +35,7 @@ TRAINING = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TRAINING)
 def test_run_all_does_a_practice_run(name):
     notebook = read(f"train/{name}")
@@ -52,6 +53,7 @@ def test_run_all_does_a_practice_run(name):
         check_learned(run)
 
 
+@pytest.mark.slow
 def test_the_tour():
     execute(read("index"))
     assert [Run(path).state for path in Path("runs").iterdir()] == ["finished"]
@@ -60,6 +62,7 @@ def test_the_tour():
 OWN_LOOP = [cell for cell in read("train/own_loop").cells if cell.cell_type == "code"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("index", range(len(OWN_LOOP)))
 def test_each_cell_of_own_loop_stands_alone(index):
     assert "assert " in OWN_LOOP[index].source

@@ -219,7 +219,7 @@ def test_a_failed_archive_leaves_the_earlier_zip(monkeypatch):
 
 
 def test_only_a_dead_writers_leftovers_are_swept():
-    script = "from pathlib import Path; from diffusion_kit import files; import os\n"
+    script = "from pathlib import Path; from diffusion_kit.utils import files; import os\n"
     subprocess.run(
         [sys.executable, "-c", script + "files.write_folder(Path('a'), lambda new: os._exit(0))"], check=True
     )

@@ -5,10 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/loading/source.ipynb #775e2bf9
+# %% ../../nbs/lib/loading/source.ipynb #9ec9e6d2
 import importlib
+import json
 import sys
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import nullcontext
+from functools import lru_cache
 from importlib.util import find_spec
 from typing import Any
 
@@ -25,7 +28,7 @@ from diffusion_kit.loading.weights import Shards, load_weights
 from diffusion_kit.utils.files import DISK_FULL, digest, is_disk_full
 from diffusion_kit.utils.randomness import GLOBAL_STATE, seeded
 
-# %% ../../nbs/lib/loading/source.ipynb #d7600a24
+# %% ../../nbs/lib/loading/source.ipynb #0e728be6
 # Older diffusers would ignore the newer keyword, and newer ones warn about the older.
 DTYPE_KEYWORD = "dtype" if tuple(map(int, diffusers.__version__.split(".")[:2])) >= (0, 43) else "torch_dtype"
 
@@ -37,7 +40,24 @@ class _EmptyOnMeta(TorchFunctionMode):
     "Weights begin as `torch.empty`, and buffers are computed. Unlike accelerate's way, this holds in one thread only."
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return function(*args, **(kwargs or {}) | ({"device": "meta"} if function is torch.empty else {}))
+        kwargs = kwargs or {}
+        is_random_fill = getattr(function, "__name__", "").endswith(("normal_", "uniform_"))
+        if is_random_fill and (tensor := args[0] if args else kwargs["tensor"]).is_meta:
+            return tensor  # there is nothing to fill, and going through the motions is slow
+        return function(*args, **kwargs | ({"device": "meta"} if function is torch.empty else {}))
+
+
+def _build(kind: Any, config: dict[str, Any], real_buffers: bool) -> Any:
+    with quiet(), nullcontext() if real_buffers else torch.device("meta"), _EmptyOnMeta(), seeded("meta model"):
+        if hasattr(kind, "config_class"):  # transformers'
+            return kind(kind.config_class.from_dict(config))
+        return kind.from_config(config)
+
+
+@lru_cache(32)
+def _shared_meta_model(kind: Any, config: str) -> Any:
+    "A run is planned more than once, and a form plans at each key press."
+    return _build(kind, json.loads(config), real_buffers=False)
 
 
 class ModelSource:
@@ -82,7 +102,9 @@ class ModelSource:
     def meta_model(self, component: str) -> Any:
         "The model's layers and shapes, from its config alone. It is shared: read it, and do not fill it."
         if component not in self._meta_models:
-            self._meta_models[component] = self._build(component, real_buffers=False)
+            self._meta_models[component] = _shared_meta_model(
+                self.class_of(component), json.dumps(self.config(component))
+            )
         return self._meta_models[component]
 
     outline = meta_model  # its earlier name, which families from outside the package use
@@ -90,14 +112,8 @@ class ModelSource:
     def empty(self, component: str) -> Any:
         "A new meta model, for `load_weights` to fill. Buffers that no file holds are computed."
         meta_model = self.meta_model(component)
-        return self._build(component, bool(dict(meta_model.named_buffers()).keys() - meta_model.state_dict().keys()))
-
-    def _build(self, component: str, real_buffers: bool) -> Any:
-        kind = self.class_of(component)
-        with quiet(), _EmptyOnMeta() if real_buffers else torch.device("meta"), seeded("meta model"):
-            if hasattr(kind, "config_class"):  # transformers'
-                return kind(kind.config_class.from_dict(self.config(component)))
-            return kind.from_config(self.config(component))
+        has_computed_buffers = dict(meta_model.named_buffers()).keys() - meta_model.state_dict().keys()
+        return _build(self.class_of(component), self.config(component), bool(has_computed_buffers))
 
     def load(self, component: str, **options: Any) -> Any:
         "A tokenizer or a scheduler; `load_model` is for weights."

@@ -44,7 +44,7 @@ class Placement:
             "quantize": self.quantize,
         }
 
-# %% ../../nbs/lib/planning/memory.ipynb #4bbc1569
+# %% ../../nbs/lib/planning/memory.ipynb #3ab8c85a
 RUNTIME_BYTES = 0.68 * 2**30  # the libraries in a process, or the CUDA context and kernels on a GPU
 FP32_BYTES = 4
 NF4_BYTES = 0.5 + 4 / 64  # four bits, and a scale for each 64 weights
@@ -63,6 +63,7 @@ class MemoryEstimate:
         self.family = family = method.family
         self.settings = method.settings
         meta_model = family.source.meta_model
+        self.uses_autocast = method.learns_all  # a frozen model runs without
         self.learning = sum(map(method.learning_count, method.tuned))
         self.frozen = (
             0 if method.learns_all else sum(numbers_in(meta_model(name)) for name in {family.denoiser, *method.tuned})
@@ -108,7 +109,7 @@ class MemoryEstimate:
             pictures *= 2
         factor = self.family.kept_to_learn if self.method.learns_all else 1
         is_wide = placement.precision == "fp32" or placement.safe_fp16
-        is_frozen = not self.method.learns_all  # and so runs without autocast
+        is_frozen = not self.uses_autocast
         width = FP32_BYTES if is_wide else HALF_BYTES if is_frozen else AUTOCAST_BYTES
         if placement.safe_fp16 and is_frozen:
             width = SAFE_FP16_BYTES
