@@ -156,7 +156,7 @@ def _explained(error: ValidationError, known: Collection[str]) -> ConfigError:
     explained.problems = problems
     return explained
 
-# %% ../nbs/lib/config.ipynb #a759ce10
+# %% ../nbs/lib/config.ipynb #e4e399e7
 class Config(BaseModel):
     "The settings of one run. The same config and data give the same weights."
 
@@ -227,7 +227,7 @@ class Config(BaseModel):
     encoding: str | None = setting(
         None,
         "Data",
-        "That of caption files that are not Unicode, such as cp932. Unset: Windows-1252.",
+        "The encoding of caption files, such as cp932, if it is not UTF-8. Unset: Windows-1252.",
         on_resume="content",
     )
     max_token_length: int | None = setting(
@@ -251,9 +251,11 @@ class Config(BaseModel):
     fps: float | None = setting(None, "Data", "Video: the rate that clips are resampled to.", ge=1, le=120)
     t5: bool | None = setting(None, "Data", "SD3: use the T5 encoder. Without it, much less to download and hold.")
     max_sequence_length: int | None = setting(None, "Data", "How many tokens T5 or Qwen reads.", ge=1, le=512)
-    cache_precision: Precision = setting("fp32", "Data", "How latents and text embeddings are stored.")
+    cache_precision: Precision = setting(
+        "fp32", "Data", "The precision that latents and text embeddings are stored in."
+    )
     cache_dir: str | None = setting(
-        None, "Data", "Where they are stored. Unset: ~/.cache/diffusion_kit.", on_resume="free"
+        None, "Data", "Where latents and text embeddings are stored. Unset: ~/.cache/diffusion_kit.", on_resume="free"
     )
     cache_limit: float = setting(
         20.0,
@@ -271,8 +273,10 @@ class Config(BaseModel):
     )
     batch_size: int | None = setting(None, "Updates", "Pictures in one update.", ge=1)
     lr: float | None = setting(None, "Updates", "The learning rate.", gt=0)
-    lr_schedule: Literal["constant", "cosine", "linear"] = setting("constant", "Updates", "Its course after warm-up.")
-    warmup_steps: int = setting(0, "Updates", "Updates over which it rises from zero.", ge=0)
+    lr_schedule: Literal["constant", "cosine", "linear"] = setting(
+        "constant", "Updates", "How the learning rate changes after its warm-up."
+    )
+    warmup_steps: int = setting(0, "Updates", "Updates over which the learning rate rises from zero.", ge=0)
     weight_decay: float | None = setting(None, "Updates", "AdamW's weight decay.", ge=0)
     max_grad_norm: float = setting(1.0, "Updates", "Clip each update's gradient to this norm. 0: never.", ge=0)
     seed: int = setting(0, "Updates", "Decides everything random in the run.", ge=0, lt=2**63)
@@ -325,7 +329,9 @@ class Config(BaseModel):
     class_images: int | None = setting(None, "Tuning", "How many class pictures to use.", only=TUNING, ge=1)
     prior_weight: float = setting(1.0, "Tuning", "The weight of the class pictures' loss.", only=TUNING, ge=0)
     train_text_encoder: bool | None = setting(None, "Tuning", "Train the CLIP text encoders too.", only=TUNING)
-    text_encoder_lr: float | None = setting(None, "Tuning", "Their learning rate. Unset: lr.", only=TUNING, gt=0)
+    text_encoder_lr: float | None = setting(
+        None, "Tuning", "The text encoders' learning rate. Unset: lr.", only=TUNING, gt=0
+    )
     rank: int | None = setting(None, "Tuning", "The adapters' rank.", only=LORA, ge=1)
     alpha: float | None = setting(
         None, "Tuning", "Adapters are scaled by alpha / rank. Unset: rank.", only=LORA, follows="rank", gt=0
@@ -334,7 +340,7 @@ class Config(BaseModel):
         None, "Tuning", "The ends of the names of the layers to adapt. * stands for any part.", only=LORA, min_length=1
     )
     text_encoder_targets: list[str] | None = setting(
-        None, "Tuning", "The same for the text encoders. Unset: their attention.", only=LORA, min_length=1
+        None, "Tuning", "The layers to adapt in the text encoders. Unset: their attention.", only=LORA, min_length=1
     )
     init_lora: str | None = setting(
         None, "Tuning", "A .safetensors LoRA to start from.", on_resume="content", only=LORA
@@ -353,7 +359,7 @@ class Config(BaseModel):
         False, "Watching", "Score previews for likeness, and recommend a step. Downloads 90 MB.", on_resume="free"
     )
     score_model: str = setting(
-        "facebook/dinov2-small", "Watching", "The DINOv2 model that scores them.", on_resume="free"
+        "facebook/dinov2-small", "Watching", "The DINOv2 model that scores the previews.", on_resume="free"
     )
     tensorboard: bool = setting(False, "Watching", "Log to the run's tensorboard folder too.", on_resume="free")
     validate_every: int | None = setting(None, "Watching", "Updates between validation losses.", on_resume="free", ge=1)
@@ -377,15 +383,17 @@ class Config(BaseModel):
     deepspeed: Literal["zero1", "zero2", "zero2-offload", "zero3"] | None = setting(
         None,
         "Hardware",
-        "Spread the optimizer, then gradients, then weights over them, to save memory.",
+        "Spread the optimizer's state, the gradients or also the weights over the GPUs, to save memory.",
         on_resume="free",
     )
     micro_batch: int | None = setting(
         None, "Hardware", "Pictures in memory at once. Unset: what fits.", on_resume="free", ge=1
     )
-    gradient_checkpointing: bool | None = setting(None, "Hardware", "Save memory by recomputing.", on_resume="free")
+    gradient_checkpointing: bool | None = setting(
+        None, "Hardware", "Save memory by recomputing activations.", on_resume="free"
+    )
     recompute_share: float | None = setting(
-        None, "Hardware", "The share of blocks that do so.", on_resume="free", gt=0, le=1
+        None, "Hardware", "The share of blocks that gradient checkpointing recomputes.", on_resume="free", gt=0, le=1
     )
     offload_ema: bool | None = setting(None, "Hardware", "Keep the moving average in RAM.", on_resume="free")
 
