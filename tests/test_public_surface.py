@@ -3,14 +3,17 @@
 import importlib
 import inspect
 import re
-import subprocess
-import sys
+import runpy
 
 import pytest
 from helpers import ROOT
 
 from diffusion_kit import Config, UserError
 from diffusion_kit.cli import make_parser
+from diffusion_kit.families.base import Family
+from diffusion_kit.families.blocks import Block
+from diffusion_kit.families.codecs import Codec
+from diffusion_kit.families.text_encoders import TextEncoder
 
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
@@ -25,7 +28,7 @@ def parameters(function):
 
 def public_names():
     modules = map(importlib.import_module, MODULES)
-    return {
+    return {f"{kind.__module__}.{kind.__name__}": kind for kind in (Family, TextEncoder, Codec, Block)} | {
         f"{module.__name__}.{name}": getattr(module, name)
         for module in modules
         for name in getattr(module, "__all__", [])
@@ -76,15 +79,15 @@ def test_a_new_required_parameter_is_a_break(now, works):
 
 
 def test_the_reference_lists_every_public_name_and_command():
-    page = (ROOT / "docs/reference.md").read_text("utf-8")
+    page = "".join((ROOT / f"docs/{name}.md").read_text("utf-8") for name in ("reference", "adding-a-family"))
     quoted = set(re.findall(r"(?<=[`.])\w+(?=[`(])", page))
     members = {re.match(r"[\w.]+", line)[0].split(".")[-1] for line in surface() if line.startswith("diffusion_kit")}
-    assert not members - quoted
+    assert sorted(members - quoted) == []
     commands = {line.split()[1] for line in surface() if line.startswith("diffusion-kit")}
     assert commands == set(re.findall(r"\| `diffusion-kit (\w+)", page))
 
 
 @pytest.mark.parametrize(("script", "page"), [("settings_page", "settings"), ("translation_page", "coming-from")])
-def test_a_made_page_is_up_to_date(script, page):
-    made = subprocess.check_output([sys.executable, ROOT / f"scripts/{script}.py"], encoding="utf-8")
-    assert made == (ROOT / f"docs/{page}.md").read_text("utf-8"), "run `make export`"
+def test_a_made_page_is_up_to_date(script, page, capsys):
+    runpy.run_path(ROOT / f"scripts/{script}.py", run_name="__main__")
+    assert capsys.readouterr().out == (ROOT / f"docs/{page}.md").read_text("utf-8"), "run `make export`"
