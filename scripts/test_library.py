@@ -20,4 +20,6 @@ if "--save" in sys.argv:  # the cells' timings would change every notebook on ev
         notebook = read_nb(path)
         for cell in notebook.cells:
             cell.metadata.pop("execution", None)
+            for output in cell.get("outputs", []):
+                output.get("data", {}).pop("image/jpeg", None)  # Pillow gives each picture as a PNG too
         write_nb(notebook, path)

@@ -105,6 +105,7 @@ def test_the_disk_estimate_is_what_a_run_writes():
         assert float(said.split(f"{name} ")[1].split()[0]) == pytest.approx(written, rel=0.2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "method", "precision"),
     [
@@ -191,6 +192,7 @@ def test_replay_is_on_where_the_estimate_leaves_room_and_says_so_where_not():
     assert not planned("A100", "sd15", deepspeed="zero2", replay=True).placement.replay
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tiled", [False, True])
 def test_decoding_a_full_size_clip_takes_what_the_plan_counts(tiled, monkeypatch):
     plan = planned("T4", "cogvideox")

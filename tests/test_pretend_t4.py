@@ -27,6 +27,7 @@ def check_on_t4(config):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*METHODS, *CASES])
 def test_every_family_and_method(name):
     settings = ON_T4 | ({} if name.startswith("ddpm") else {"preview_prompts": ["a heart"]})

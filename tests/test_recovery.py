@@ -60,6 +60,7 @@ def lines(config):
     return path.read_bytes().count(b"\n") if path.exists() else 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_kills_at_random_moments_change_no_bit(method, processes):
     config = full(method, steps=40, batch_size=2, checkpoint_every=2, keep_checkpoints=1)

@@ -117,6 +117,7 @@ def check_exports(run, answers, untrained):
         assert error < 0.01 * change, (step, run.config)
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(
     job=st.sampled_from(JOBS),
