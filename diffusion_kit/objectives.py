@@ -16,7 +16,7 @@ from torch import Tensor
 
 from diffusion_kit.errors import UserError
 
-# %% ../nbs/lib/objectives.ipynb #5834187c
+# %% ../nbs/lib/objectives.ipynb #c846c33d
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]  # of the prediction, the target and the timesteps
 
 
@@ -28,6 +28,8 @@ class NoisedBatch(NamedTuple):
 
     def losses(self, prediction: Tensor, mask: Tensor | None = None, loss: Loss | None = None) -> Tensor:
         "One weighted loss a sample, in fp32: by default the mean squared error."
+        if prediction.shape != self.target.shape:
+            raise UserError(f"`predict` gave the shape {tuple(prediction.shape)}, not {tuple(self.target.shape)}.")
         prediction = prediction.float()
         errors = loss(prediction, self.target, self.timesteps) if loss else (prediction - self.target).square()
         if not isinstance(errors, Tensor):

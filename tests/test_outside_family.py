@@ -1,17 +1,22 @@
 """A family registered from outside the package trains with no other change."""
 
 import importlib
+import json
 from pathlib import Path
 
+import diffusers
 import numpy as np
 import pytest
+import torch
 from checks import check_split
 from helpers import Loaded, assert_identical, dataset, go, quick, stop_at
 from outside_family import PixelFamily, build
 from PIL import Image
 
 from diffusion_kit import UserError, launch
+from diffusion_kit.families.base import Family
 from diffusion_kit.families.registry import FAMILIES, register_family
+from diffusion_kit.loading.source import ModelSource
 
 
 @pytest.fixture
@@ -53,3 +58,24 @@ def test_it_splits_resumes_previews_and_exports(config, method):
     assert_identical(run, straight)
     untrained, trained = (np.asarray(Image.open(run.previews[step][0]), int) for step in (0, 4))
     assert abs(trained - run.sample("sks heart")[0]).max() <= 1 < abs(trained - untrained).max()
+
+
+def test_a_family_that_lacks_something_is_told_what(config, monkeypatch):
+    with pytest.raises(UserError, match="class attribute `title`"):
+        register_family(type("Nameless", (Family,), {}))
+    monkeypatch.setattr(PixelFamily, "predict", lambda self, denoiser, noisy, *_: noisy[:, :1])
+    with pytest.raises(UserError, match="`predict` gave the shape"):
+        go(config)
+    monkeypatch.setattr(PixelFamily, "defaults", classmethod(lambda cls, source: {"resolution": 32}))
+    with pytest.raises(UserError, match="must give `preview_steps`"):
+        go(config)
+
+
+def test_tables_that_a_model_keeps_outside_its_buffers_are_computed():
+    sizes = {"hidden_size": 24, "num_layers": 1, "num_refiner_layers": 1, "num_attention_heads": 2, "num_kv_heads": 1}
+    model = diffusers.Lumina2Transformer2DModel(**sizes, axes_dim_rope=(4, 4, 4), cap_feat_dim=8)
+    model.save_pretrained("lumina/transformer")
+    index = {"_class_name": "Lumina2Pipeline", "transformer": ["diffusers", "Lumina2Transformer2DModel"]}
+    Path("lumina/model_index.json").write_text(json.dumps(index))
+    loaded = ModelSource("lumina").load_model("transformer", torch.float32)
+    torch.testing.assert_close(loaded.rope_embedder.freqs_cis, model.rope_embedder.freqs_cis)

@@ -17,12 +17,14 @@ from diffusion_kit.families.sdxl import StableDiffusionXL
 from diffusion_kit.families.zimage import ZImage
 from diffusion_kit.loading.source import ModelSource
 
-# %% ../../nbs/lib/families/registry.ipynb #44a09d27
+# %% ../../nbs/lib/families/registry.ipynb #85961894
 FAMILIES: dict[str, type[Family]] = {}
 
 
 def register_family(family: type[Family]) -> type[Family]:
     "Train the models whose index names `family.pipeline` with this class. It can be used as a decorator."
+    if missing := [name for name in ("title", "pipeline", "denoiser") if not hasattr(family, name)]:
+        raise UserError(f"{family.__name__} needs the class attribute `{missing[0]}`. See docs/adding-a-family.md.")
     FAMILIES[family.pipeline] = family
     return family
 

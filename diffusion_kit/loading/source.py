@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/loading/source.ipynb #9ec9e6d2
+# %% ../../nbs/lib/loading/source.ipynb #93716b79
 import importlib
 import json
 import sys
@@ -20,6 +20,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from diffusion_kit.errors import UserError, a_few
 from diffusion_kit.loading.quiet import quiet
@@ -28,7 +29,7 @@ from diffusion_kit.loading.weights import Shards, load_weights
 from diffusion_kit.utils.files import DISK_FULL, digest, is_disk_full
 from diffusion_kit.utils.randomness import GLOBAL_STATE, seeded
 
-# %% ../../nbs/lib/loading/source.ipynb #0e728be6
+# %% ../../nbs/lib/loading/source.ipynb #af837eee
 # Older diffusers would ignore the newer keyword, and newer ones warn about the older.
 DTYPE_KEYWORD = "dtype" if tuple(map(int, diffusers.__version__.split(".")[:2])) >= (0, 43) else "torch_dtype"
 
@@ -110,10 +111,12 @@ class ModelSource:
     outline = meta_model  # its earlier name, which families from outside the package use
 
     def empty(self, component: str) -> Any:
-        "A new meta model, for `load_weights` to fill. Buffers that no file holds are computed."
+        "A new meta model, for `load_weights` to fill. Tensors that no file holds are computed."
         meta_model = self.meta_model(component)
-        has_computed_buffers = dict(meta_model.named_buffers()).keys() - meta_model.state_dict().keys()
-        return _build(self.class_of(component), self.config(component), bool(has_computed_buffers))
+        computed = dict(meta_model.named_buffers()).keys() - meta_model.state_dict().keys()
+        attributes = [v for layer in meta_model.modules() for name, v in vars(layer).items() if name[0] != "_"]
+        has_plain_tensors = any(map(torch.is_tensor, tree_leaves(attributes)))  # such as a list of rotary tables
+        return _build(self.class_of(component), self.config(component), bool(computed) or has_plain_tensors)
 
     def load(self, component: str, **options: Any) -> Any:
         "A tokenizer or a scheduler; `load_model` is for weights."

@@ -95,7 +95,7 @@ def _drop(choices: dict[str, Any], reasons: dict[str, str], note: Callable[[str]
         if value is not False and value != about(name).default:
             note(f"`{name}` is ignored: {reasons[name]}.")
 
-# %% ../../nbs/lib/planning/settings.ipynb #f46360de
+# %% ../../nbs/lib/planning/settings.ipynb #e23f4d46
 GENERAL_DEFAULTS = {
     "flip": False,
     "train_text_encoder": False,
@@ -111,6 +111,9 @@ GENERAL_DEFAULTS = {
 def base_defaults(method: str, source: ModelSource) -> dict[str, Any]:
     family = family_class(source)
     usual = GENERAL_DEFAULTS | METHODS[method].defaults | family.defaults(source)
+    needed = ["resolution", "preview_steps", *["preview_guidance"] * family.reads_text]
+    if missing := [name for name in needed if name not in usual]:
+        raise UserError(f"{family.__name__}.defaults must give `{missing[0]}`.")
     return usual | family.method_defaults.get(method, {}) | preset(method, source.name)
 
 
