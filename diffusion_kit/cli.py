@@ -37,7 +37,7 @@ from diffusion_kit.config import Config, about, unknown_setting
 from diffusion_kit.errors import UserError
 from diffusion_kit.utils.text import typed_path
 
-# %% ../nbs/lib/cli.ipynb #5f1fd414
+# %% ../nbs/lib/cli.ipynb #638437e4
 LISTS = ("resolutions", "preview_prompts", "targets", "text_encoder_targets", "captions", "exclude")
 
 
@@ -54,7 +54,7 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
             add(f"--no-{flag[2:]}", action="store_false", help=argparse.SUPPRESS)
         elif name in LISTS:
             options |= {"nargs": "+", "action": "extend"}
-        elif name == "resolution":
+        elif name.endswith("resolution"):
             options["nargs"] = "+"
         elif name == "data":
             options |= {"nargs": "+", "action": "append"}
@@ -62,7 +62,7 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
         if "_" in name:
             add(f"--{name}", help=argparse.SUPPRESS, **options)
 
-# %% ../nbs/lib/cli.ipynb #b0959a24
+# %% ../nbs/lib/cli.ipynb #34dd7cfc
 def _path(text: str) -> Path:
     return Path(typed_path(text)).expanduser()
 
@@ -79,15 +79,17 @@ def make_parser() -> argparse.ArgumentParser:
         new.set_defaults(action=action)
         return new
 
-    for job in (
-        command(train_command, "Train, or resume a run's folder. Flags override the file."),
-        command(
-            plan_command, "Show what would be trained and how, with its memory and disk. No weights are downloaded."
-        ),
-    ):
+    train = command(train_command, "Train, or resume a run's folder. Flags override the file.")
+    plan = command(
+        plan_command, "Show what would be trained and how, with its time, memory and disk. No weights are downloaded."
+    )
+    for job in (train, plan):
         job.usage = f"{job.prog} [CONFIG.toml | RUN] [--any-setting VALUE ...]"
         job.add_argument("config", nargs="?", metavar="CONFIG.toml | RUN")
         _add_settings(job)
+    plan.add_argument("--gpu", metavar="NAME", help="plan for a card that is not here, such as T4")
+    plan.add_argument("--vram", type=float, metavar="GB", help="plan for a card with so much memory")
+    plan.add_argument("--json", action="store_true", help="print only JSON")
 
     check = command(check_command, "Show what would be trained on, and what is wrong.")
     check.add_argument("data", metavar="DATA", help="a folder or a zip")

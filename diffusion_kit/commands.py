@@ -28,7 +28,7 @@ from diffusion_kit.runs import list_runs
 from diffusion_kit.utils.files import RUN_MARKER, cache_home, with_retries
 from diffusion_kit.utils.text import typed_path
 
-# %% ../nbs/lib/commands.ipynb #b1b0874c
+# %% ../nbs/lib/commands.ipynb #66ed22ea
 STOPPED = 130
 
 
@@ -50,7 +50,7 @@ def config_from(arguments: Namespace) -> Config:
     for name, words in flags.items():
         if name.endswith(("targets", "resolutions")):
             flags[name] = ",".join(words)
-        elif name == "resolution":
+        elif name.endswith("resolution"):
             flags[name] = "x".join(words)
         elif name == "data":
             flags[name], file = _data_and_config(words, file)
@@ -63,14 +63,24 @@ def config_from(arguments: Namespace) -> Config:
     is_folder = Path(typed_path(file)).expanduser().is_dir()
     return (Run(file).config if is_folder else Config.load(file)).replace(**flags)
 
-# %% ../nbs/lib/commands.ipynb #d9d90a09
+# %% ../nbs/lib/commands.ipynb #cbf623a6
 def plan_command(arguments: Namespace) -> int:
     config = config_from(arguments)
+    from diffusion_kit.planning.hardware import described_gpu
     from diffusion_kit.planning.plan import make_plan
 
-    plan = make_plan(config, progress=True)
-    for name, text in [*plan.summary.items(), *(("warning", note) for note in plan.notes)]:
-        print(f"{name}: {text}")
+    hardware = described_gpu(arguments.gpu, arguments.vram) if arguments.gpu or arguments.vram is not None else None
+    plan = make_plan(config, progress=sys.stderr.isatty() or not arguments.json, hardware=hardware)
+    notes = list(plan.notes)
+    if hardware and config.device:
+        notes.append(f"`device` is ignored: this plan is for {hardware.name}.")
+    if arguments.json:
+        memory = plan.peak_memory / GIGABYTE
+        facts = {"settings": dict(plan.config), "memory_gb": memory, "seconds": plan.duration._asdict()}
+        print(json.dumps(facts | {"warnings": notes}, indent=1))
+    else:
+        for name, text in [*plan.summary.items(), *(("warning", note) for note in notes)]:
+            print(f"{name}: {text}")
     return 0
 
 

@@ -51,7 +51,7 @@ def setting(default: Any, group: str, text: str, **more: Any) -> Any:
     facts: dict[str, Any] = {name: more.pop(name) for name in ("on_resume", "only", "follows") if name in more}
     return Field(default, description=text, json_schema_extra={"group": group, **facts}, **more)
 
-# %% ../nbs/lib/config.ipynb #fc0d54b7
+# %% ../nbs/lib/config.ipynb #03191bb4
 PATHS = (
     "model",
     "data",
@@ -110,7 +110,7 @@ def _from_text(name: str, text: str, facts: Setting) -> Any:
         spelled = {choice.replace("-", "_"): choice for choice in facts.choices}
         spelled |= {"v": "v_prediction", "eps": "epsilon"} if name == "prediction_type" else {}
         return spelled.get(text.lower().replace("-", "_"), text)
-    if name == "resolution" and (sides := re.fullmatch(r"\[?(\d+)\s*[x×, ]\s*(\d+)\]?", text)):
+    if name.endswith("resolution") and (sides := re.fullmatch(r"\[?(\d+)\s*[x×, ]\s*(\d+)\]?", text)):
         return sides.groups()
     if name.endswith(("targets", "resolutions")):
         return text.strip("[]").replace(",", " ").split()
@@ -156,7 +156,7 @@ def _explained(error: ValidationError, known: Collection[str]) -> ConfigError:
     explained.problems = problems
     return explained
 
-# %% ../nbs/lib/config.ipynb #e4e399e7
+# %% ../nbs/lib/config.ipynb #3190e175
 class Config(BaseModel):
     "The settings of one run. The same config and data give the same weights."
 
@@ -352,6 +352,12 @@ class Config(BaseModel):
     preview_prompts: list[str] | None = setting(None, "Watching", "What the previews show.", on_resume="free")
     preview_negative_prompt: str | None = setting(
         None, "Watching", "What the previews steer away from.", on_resume="free"
+    )
+    preview_resolution: Side | tuple[Side, Side] | None = setting(
+        None, "Watching", "The previews' side in pixels, or width and height. Unset: as in training.", on_resume="free"
+    )
+    preview_frames: int | None = setting(
+        None, "Watching", "Video: the previews' length. Unset: at most 17 frames.", on_resume="free", ge=1
     )
     preview_steps: int | None = setting(None, "Watching", "Denoising steps for a preview.", on_resume="free", ge=1)
     preview_guidance: float | None = setting(None, "Watching", "The previews' guidance scale.", on_resume="free", ge=0)

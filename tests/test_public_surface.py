@@ -47,8 +47,9 @@ def surface():
     yield from (f"Config.{name} = {field.default!r}" for name, field in Config.model_fields.items())
     for command, parser in make_parser()._subparsers._group_actions[0].choices.items():
         flags = [action.option_strings[-1] if action.option_strings else action.dest for action in parser._actions]
-        own = [flag for flag in flags if command not in ("train", "plan") or flag == "config"]
-        yield f"diffusion-kit {command} {' '.join(own)}"
+        if "config" in flags:  # its other flags are the settings
+            flags = [flag for flag in flags if flag == "config" or flag in ("--gpu", "--vram", "--json")]
+        yield f"diffusion-kit {command} {' '.join(flags)}"
 
 
 def extends(now, before):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/base.ipynb #b75a5d53
+# %% ../../nbs/lib/families/base.ipynb #d00b6523
 import inspect
 import math
 from abc import ABC, abstractmethod
@@ -27,14 +27,16 @@ from diffusion_kit.data.prepared import Shape, buckets_for
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.blocks import Block
 from diffusion_kit.families.codecs import Codec, ImageVae
+from diffusion_kit.families.parts.flops import Flops
 from diffusion_kit.families.text_encoders import Clip, TextEncoder
 from diffusion_kit.loading.quiet import quiet
 from diffusion_kit.loading.source import ModelSource
+from diffusion_kit.loading.weights import numbers_in
 from diffusion_kit.objectives import Objective
 from diffusion_kit.settings.resolved import Settings
 from diffusion_kit.utils.randomness import generator
 
-# %% ../../nbs/lib/families/base.ipynb #603d0362
+# %% ../../nbs/lib/families/base.ipynb #ae1be3d8
 @dataclass(frozen=True)
 class SampleRequest:
     prompt: str
@@ -44,8 +46,9 @@ class SampleRequest:
     guidance: float
     negative_prompt: str = ""
     reference: Image.Image | None = None  # for editing: the picture to change
+    frames: int | None = None  # of a clip; None: as many as in training
 
-# %% ../../nbs/lib/families/base.ipynb #714c5315
+# %% ../../nbs/lib/families/base.ipynb #0e61ca08
 class Family(ABC):
     "A kind of model. Subclass it, and give the class to `register_family`."
 
@@ -58,6 +61,7 @@ class Family(ABC):
     own_settings: ClassVar[tuple[str, ...]] = ()  # those that mean nothing to some other families
     first_settings: ClassVar[tuple[str, ...]] = ()  # those of them that the form shows first
     method_defaults: ClassVar[dict[str, dict[str, Any]]] = {}  # by method: those that differ from the method's own
+    earlier_defaults: ClassVar[dict[str, Any]] = {}  # that named runs before format 3, and have changed since
     reads_text: ClassVar[bool] = True  # False for an unconditional model, which needs no prompt or caption
     runs_in_comfyui: ClassVar[bool] = True  # whether a LoRA is exported for it too
     embedding_keys: ClassVar[dict[str, str] | None] = None  # of a new token's file, by encoder; None: it takes none
@@ -89,6 +93,11 @@ class Family(ABC):
 
     @abstractmethod
     def blocks(self, size: Size) -> list[Block]: ...
+
+    def flops(self, size: Size) -> Flops:
+        "Of one forward pass, for the time estimate. This rough count has each patch meet every weight once."
+        patches = math.prod(self.latent_shape(size)[1:]) * (self.codec.factor / self.size_step) ** 2
+        return Flops(2 * patches * numbers_in(self.source.meta_model(self.denoiser)))
 
     @property
     def model(self) -> Any:

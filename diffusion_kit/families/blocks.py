@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/blocks.ipynb #901e9023
+# %% ../../nbs/lib/families/blocks.ipynb #50f667a5
 from typing import Any, NamedTuple
 
 from diffusers import Transformer2DModel
@@ -13,7 +13,9 @@ from diffusers.models.attention import BasicTransformerBlock
 from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.upsampling import Upsample2D
 
-# %% ../../nbs/lib/families/blocks.ipynb #ee28781b
+from diffusion_kit.families.parts.flops import unet_stages
+
+# %% ../../nbs/lib/families/blocks.ipynb #e3c8ae5a
 TRANSFORMER_KEEPS = 26  # for a UNet's blocks, and CLIP's
 
 
@@ -26,11 +28,8 @@ class Block(NamedTuple):
 
 
 def unet_blocks(unet: Any, latent_pixels: int) -> list[Block]:
-    stages = [*enumerate(unet.down_blocks), *enumerate(unet.up_blocks[::-1])]
-    if unet.mid_block:
-        stages.append((len(unet.up_blocks) - 1, unet.mid_block))
     blocks = []
-    for level, stage in stages:
+    for level, stage in unet_stages(unet):
         places = latent_pixels // 4**level
         for layer in stage.modules():
             if isinstance(layer, ResnetBlock2D):

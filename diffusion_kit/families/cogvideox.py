@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/cogvideox.ipynb #2c7dd052
+# %% ../../nbs/lib/families/cogvideox.ipynb #6ea3a60f
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -24,6 +24,7 @@ from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import ATTENTION, OFFLOADING_LINES, Family
 from diffusion_kit.families.blocks import Block
 from diffusion_kit.families.codecs import Codec, ImageVae
+from diffusion_kit.families.parts.flops import Flops, transformer_flops
 from diffusion_kit.families.parts.streaming import T5
 from diffusion_kit.families.text_encoders import TextEncoder
 from diffusion_kit.loading.source import ModelSource
@@ -95,7 +96,7 @@ class VideoVae(ImageVae):
         decoding = VIDEO_DECODER_MAPS * self.config["block_out_channels"][:2][-1] * tile
         return frames * encoding, frames * decoding
 
-# %% ../../nbs/lib/families/cogvideox.ipynb #79ddb9d3
+# %% ../../nbs/lib/families/cogvideox.ipynb #19b93493
 BLOCK_KEEPS = 16
 COMFY_LAYERS = {  # what ComfyUI calls the parts that it names differently
     "transformer_blocks.": "blocks.",
@@ -114,7 +115,7 @@ class CogVideoX(Family):
     denoiser_class = "CogVideoXTransformer3DModel"
     block_class = "CogVideoXBlock"
     task = "text-to-video"
-    own_settings = ("frames", "fps", "max_sequence_length", "min_snr_gamma")
+    own_settings = ("frames", "preview_frames", "fps", "max_sequence_length", "min_snr_gamma")
     first_settings = ("frames",)
     codec: VideoVae
 
@@ -142,11 +143,16 @@ class CogVideoX(Family):
     def make_codec(self) -> Codec:
         return VideoVae(self.source, self.settings.frames, self.settings.fps)
 
-    def blocks(self, size: Size) -> list[Block]:
+    def _tokens_and_width(self, size: Size) -> tuple[int, int]:
         layers = self.codec.latent_frames(self.settings.frames) // (self.model.patch_size_t or 1)
         tokens = layers * math.prod(size) // self.size_step**2 + self.settings.max_sequence_length
-        width = self.model.num_attention_heads * self.model.attention_head_dim
-        return [Block(tokens * width, BLOCK_KEEPS)] * self.model.num_layers
+        return tokens, self.model.num_attention_heads * self.model.attention_head_dim
+
+    def flops(self, size: Size) -> Flops:
+        return transformer_flops(*self._tokens_and_width(size), self.model.num_layers)
+
+    def blocks(self, size: Size) -> list[Block]:
+        return [Block(math.prod(self._tokens_and_width(size)), BLOCK_KEEPS)] * self.model.num_layers
 
     @property
     def largest(self) -> tuple[float, float]:
@@ -176,10 +182,10 @@ class CogVideoX(Family):
             raise UserError(
                 f"This CogVideoX has positions for just {length} tokens. Leave `max_sequence_length` unset."
             )
-        if (frames := settings.frames) % 4 != 1:
-            raise UserError(
-                f"`frames` is {frames}, and CogVideoX needs 4k + 1; 8k + 1 is best. Try {round(frames / 8) * 8 + 1}."
-            )
+        for name in ("frames", "preview_frames"):
+            if (frames := getattr(settings, name) or 1) % 4 != 1:
+                near = round(frames / 8) * 8 + 1
+                raise UserError(f"`{name}` is {frames}, and CogVideoX needs 4k + 1; 8k + 1 is best. Try {near}.")
         pyav()
 
     def objective(self) -> Diffusion:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/ddpm.ipynb #2263ed83
+# %% ../../nbs/lib/families/ddpm.ipynb #b0105379
 import math
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +21,7 @@ from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import ATTENTION, Family, SampleRequest
 from diffusion_kit.families.blocks import Block, unet_blocks
 from diffusion_kit.families.codecs import Codec
+from diffusion_kit.families.parts.flops import Flops, unet_flops
 from diffusion_kit.families.text_encoders import TextEncoder
 from diffusion_kit.loading.quiet import quiet
 from diffusion_kit.loading.source import ModelSource
@@ -38,7 +39,7 @@ class Pixels(Codec):
     def decode(self, model: Any, latents: Tensor, tiled: bool) -> Image.Image:
         return to_image(latents)
 
-# %% ../../nbs/lib/families/ddpm.ipynb #68cafe65
+# %% ../../nbs/lib/families/ddpm.ipynb #ec1e2c72
 class Ddpm(Family):
     title = "DDPM"
     pipeline = "DDPMPipeline"
@@ -73,6 +74,9 @@ class Ddpm(Family):
 
     def blocks(self, size: Size) -> list[Block]:
         return unet_blocks(self.source.meta_model("unet"), math.prod(size))
+
+    def flops(self, size: Size) -> Flops:
+        return unet_flops(self.source.meta_model("unet"), math.prod(size))
 
     def packable_layers(self) -> list[str]:
         return []  # nearly all of it is convolutions

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/flux2.ipynb #3a9802c4
+# %% ../../nbs/lib/families/flux2.ipynb #71259bcc
 import math
 import re
 from collections.abc import Sequence
@@ -24,6 +24,7 @@ from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import OFFLOADING_LINES, Family
 from diffusion_kit.families.blocks import Block
 from diffusion_kit.families.codecs import Codec, ImageVae
+from diffusion_kit.families.parts.flops import Flops, transformer_flops
 from diffusion_kit.families.parts.flow import FLOW_DEFAULTS, shifted_by_size
 from diffusion_kit.families.parts.streaming import Qwen
 from diffusion_kit.families.sd3 import JOINT_ATTENTION
@@ -70,7 +71,7 @@ REFERENCE_PLACE = 10
 def positions(first: int = 0, rows: int = 1, columns: int = 1, words: int = 1) -> Tensor:
     return torch.cartesian_prod(torch.tensor([first]), torch.arange(rows), torch.arange(columns), torch.arange(words))
 
-# %% ../../nbs/lib/families/flux2.ipynb #4a8dbb25
+# %% ../../nbs/lib/families/flux2.ipynb #cd6c6ce3
 TEXT_LAYERS = (9, 18, 27)
 DOUBLE_LAYERS = [*(f"attn.{name}" for name in JOINT_ATTENTION), "linear_in", "linear_out"]
 SINGLE_LAYERS = ["attn.to_qkv_mlp_proj", "single_transformer_blocks.*.attn.to_out"]
@@ -114,12 +115,13 @@ class Flux2Klein(Family):
     first_settings = ("reference_data",)
     swapped_layers = ("norm_out.linear",)  # the original gives the shift first, and diffusers the scale
     kept_to_learn = 1.2
+    earlier_defaults = {"resolution": 1024}
 
     @classmethod
     def defaults(cls, source: ModelSource) -> dict[str, Any]:
         is_distilled = source.index.get("is_distilled")
         return FLOW_DEFAULTS | {
-            "resolution": 1024,
+            "resolution": 512,
             "targets": DOUBLE_LAYERS + SINGLE_LAYERS,
             "rank": 32,
             "max_sequence_length": 512,
@@ -133,10 +135,17 @@ class Flux2Klein(Family):
     def make_codec(self) -> Codec:
         return FoldedVae(self.source)
 
-    def blocks(self, size: Size) -> list[Block]:
+    def _tokens_and_width(self, size: Size) -> tuple[int, int]:
         pictures = 2 if self.settings.reference_data else 1
         tokens = pictures * math.prod(size) // self.size_step**2 + self.settings.max_sequence_length
-        numbers = tokens * self.model.num_attention_heads * self.model.attention_head_dim
+        return tokens, self.model.num_attention_heads * self.model.attention_head_dim
+
+    def flops(self, size: Size) -> Flops:
+        blocks = self.model.num_layers + self.model.num_single_layers
+        return transformer_flops(*self._tokens_and_width(size), blocks, weights=4 + 3 * self.model.mlp_ratio)
+
+    def blocks(self, size: Size) -> list[Block]:
+        numbers = math.prod(self._tokens_and_width(size))
         keeps = [DOUBLE_KEEPS] * self.model.num_layers + [SINGLE_KEEPS] * self.model.num_single_layers
         return [Block(numbers, kept, KEEPS_IN_FP32) for kept in keeps]
 

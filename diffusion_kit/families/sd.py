@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/sd.ipynb #12a86903
+# %% ../../nbs/lib/families/sd.ipynb #910d4e69
 import math
 import re
 from collections.abc import Mapping
@@ -21,6 +21,7 @@ from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import ATTENTION, Family, native_resolution
 from diffusion_kit.families.blocks import Block, unet_blocks
 from diffusion_kit.families.codecs import Codec, ImageVae
+from diffusion_kit.families.parts.flops import Flops, unet_flops
 from diffusion_kit.families.parts.original_names import (
     NamedTensors,
     original_clip,
@@ -51,7 +52,7 @@ def encoding_lines(clip: Clip, result: str) -> list[str]:
     facts = {name: getattr(clip, name) for name in ("chunks", "skip", "room", "window")}
     return ENCODING_LINES.format(size=clip.window - 2, result=result, **facts).split("\n")
 
-# %% ../../nbs/lib/families/sd.ipynb #3405c1fa
+# %% ../../nbs/lib/families/sd.ipynb #09804a00
 class StableDiffusion(Family):
     title = "Stable Diffusion 1.x and 2.x"
     pipeline = "StableDiffusionPipeline"
@@ -84,6 +85,10 @@ class StableDiffusion(Family):
 
     def blocks(self, size: Size) -> list[Block]:
         return unet_blocks(self.source.meta_model("unet"), size[0] * size[1] // self.codec.factor**2)
+
+    def flops(self, size: Size) -> Flops:
+        latent_pixels = math.prod(size) // self.codec.factor**2
+        return unet_flops(self.source.meta_model("unet"), latent_pixels, 77)
 
     @property
     def size_step(self) -> int:

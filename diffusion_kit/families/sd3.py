@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/sd3.ipynb #c95e0636
+# %% ../../nbs/lib/families/sd3.ipynb #16e3cea4
 import math
 from typing import Any
 
@@ -17,13 +17,14 @@ from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import ATTENTION, OFFLOADING_LINES, Family, native_resolution
 from diffusion_kit.families.blocks import Block
 from diffusion_kit.families.codecs import Codec, ImageVae
+from diffusion_kit.families.parts.flops import Flops, summed_flops, transformer_flops
 from diffusion_kit.families.parts.flow import FLOW_DEFAULTS, flow_matching
 from diffusion_kit.families.parts.streaming import T5
 from diffusion_kit.families.text_encoders import PenultimateClip, TextEncoder
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.objectives import FlowMatching
 
-# %% ../../nbs/lib/families/sd3.ipynb #a8d53773
+# %% ../../nbs/lib/families/sd3.ipynb #939ecf24
 CLIPS = ("text_encoder", "text_encoder_2")
 T5_NAME = "text_encoder_3"
 JOINT_ATTENTION = (*ATTENTION, "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
@@ -60,11 +61,19 @@ class StableDiffusion3(Family):
     def make_codec(self) -> Codec:
         return ImageVae(self.source, shifted=True)
 
-    def blocks(self, size: Size) -> list[Block]:
-        model = self.source.meta_model("transformer")
+    def _patches_and_tokens(self, size: Size) -> tuple[int, int]:
         patches = size[0] * size[1] // self.size_step**2
         clip_length = self.source.meta_model("text_encoder").config.max_position_embeddings
-        tokens = patches + clip_length + self.settings.max_sequence_length
+        return patches, patches + clip_length + self.settings.max_sequence_length
+
+    def flops(self, size: Size) -> Flops:
+        model, (patches, tokens) = self.source.meta_model("transformer"), self._patches_and_tokens(size)
+        joint = transformer_flops(tokens, model.inner_dim, model.config.num_layers)
+        second = transformer_flops(patches, model.inner_dim, len(model.config.dual_attention_layers), weights=4)
+        return summed_flops(joint, second)
+
+    def blocks(self, size: Size) -> list[Block]:
+        model, (patches, tokens) = self.source.meta_model("transformer"), self._patches_and_tokens(size)
         norms = QK_NORM_KEEPS if model.config.qk_norm else 0
         blocks = []
         for block in model.transformer_blocks:

@@ -21,12 +21,13 @@ from diffusion_kit.families.text_encoders import Clip, PenultimateClip, TextEnco
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.settings.resolved import Settings
 
-# %% ../../nbs/lib/families/sdxl.ipynb #012ae3f9
+# %% ../../nbs/lib/families/sdxl.ipynb #97674ba8
 class StableDiffusionXL(StableDiffusion):
     title = "Stable Diffusion XL"
     pipeline = "StableDiffusionXLPipeline"
     addition = "text_time"
     embedding_keys = {"text_encoder": "clip_l", "text_encoder_2": "clip_g"}
+    method_defaults = {"textual_inversion": {"steps": 600}}  # the method's own would take two hours on a T4
     kohya_prefixes = {"unet": "lora_unet", "text_encoder": "lora_te1", "text_encoder_2": "lora_te2"}
 
     def __init__(self, source: ModelSource, settings: Settings) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/zimage.ipynb #35e68afe
+# %% ../../nbs/lib/families/zimage.ipynb #9e96b3ea
 import math
 import re
 from collections.abc import Sequence
@@ -20,6 +20,7 @@ from diffusion_kit.data.images import Size
 from diffusion_kit.families.base import ATTENTION, OFFLOADING_LINES, Family
 from diffusion_kit.families.blocks import Block
 from diffusion_kit.families.codecs import Codec, ImageVae
+from diffusion_kit.families.parts.flops import Flops, summed_flops, transformer_flops
 from diffusion_kit.families.parts.flow import FLOW_DEFAULTS, shifted_by_size
 from diffusion_kit.families.parts.streaming import Qwen
 from diffusion_kit.families.text_encoders import TextEncoder
@@ -36,7 +37,7 @@ class UnpaddedQwen(Qwen):
     def collate(self, entries: Sequence[Tensors]) -> dict[str, Any]:
         return {"prompt_embeds": [entry["prompt_embeds"][0] for entry in entries]}
 
-# %% ../../nbs/lib/families/zimage.ipynb #d0c441d2
+# %% ../../nbs/lib/families/zimage.ipynb #25fd0261
 LAYERS = [*(f"attention.{name}" for name in ATTENTION), *(f"feed_forward.w{number}" for number in (1, 2, 3))]
 TURBO_ADAPTER = "ostris/zimage_turbo_training_adapter/zimage_turbo_training_adapter_v2.safetensors"
 USUAL_TOKENS = 128  # of a caption, for the memory estimate
@@ -50,6 +51,7 @@ class ZImage(Family):
     denoiser_class = "ZImageTransformer2DModel"
     own_settings = ("training_adapter", "max_sequence_length", *FLOW_DEFAULTS)
     kept_to_learn = 1.2
+    earlier_defaults = {"resolution": 1024}
     stock_overflows = True
 
     @classmethod
@@ -59,7 +61,7 @@ class ZImage(Family):
         name = next((part for part in parts if re.search("z.?image", part)), parts[0])
         is_turbo = "turbo" in re.sub(r"\bde.?turbo", "", name.replace("_", "-"))
         return FLOW_DEFAULTS | {
-            "resolution": 1024,
+            "resolution": 512,
             "targets": [f"layers.*.{name}" for name in LAYERS],  # not the refiners'
             "rank": 32,
             "max_sequence_length": 512,
@@ -74,6 +76,11 @@ class ZImage(Family):
 
     def make_codec(self) -> Codec:
         return ImageVae(self.source, shifted=True)
+
+    def flops(self, size: Size) -> Flops:
+        patches, model = math.prod(size) // self.size_step**2, self.model
+        refiners = (transformer_flops(tokens, model.dim, model.n_refiner_layers) for tokens in (patches, USUAL_TOKENS))
+        return summed_flops(transformer_flops(patches + USUAL_TOKENS, model.dim, model.n_layers), *refiners)
 
     def blocks(self, size: Size) -> list[Block]:
         "Before the first layer that learns, nothing is kept."

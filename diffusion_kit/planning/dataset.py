@@ -26,24 +26,25 @@ from diffusion_kit.methods.base import Method
 from diffusion_kit.practice.presets import preview_prompts
 from diffusion_kit.settings.resolved import Settings
 
-# %% ../../nbs/lib/planning/dataset.ipynb #6e413c9d
-def _sizes_at(size: Size, family: Family) -> list[Size]:
+# %% ../../nbs/lib/planning/dataset.ipynb #ebecdfe8
+def require_size(size: Size, family: Family, name: str) -> None:
+    "`name` is the setting or the argument that gave it."
     step = family.size_step
-    name = "resolutions" if family.settings.resolutions else "resolution"
-
     if any(side % step for side in size):
         near = "x".join(str(max(step, round(side / step) * step)) for side in size)
         raise UserError(f"`{name}` is {size[0]}x{size[1]}, and this model needs multiples of {step}. Try {near}.")
     if size[0] > family.largest[0] or size[1] > family.largest[1]:
         most = "x".join(map(str, family.largest))
         raise UserError(f"`{name}` is {size[0]}x{size[1]}. Lower it: this model takes at most {most}.")
-    return family.sizes_at(size)
 
 
 def training_sizes(family: Family) -> list[list[Size]]:
     "For each resolution, the largest last: its buckets, or the one size."
     sides = sorted(set(family.settings.resolutions or []))
-    return [_sizes_at(size, family) for size in [(side, side) for side in sides] or [family.settings.size]]
+    sizes = [(side, side) for side in sides] or [family.settings.size]
+    for size in sizes:
+        require_size(size, family, "resolutions" if sides else "resolution")
+    return [family.sizes_at(size) for size in sizes]
 
 # %% ../../nbs/lib/planning/dataset.ipynb #15ec74de
 def trigger_of(method: Method, items: list[Item]) -> str:

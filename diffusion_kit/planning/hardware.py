@@ -5,19 +5,52 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/hardware.ipynb #b2882122
+# %% ../../nbs/lib/planning/hardware.ipynb #07902c40
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
+from typing import NamedTuple
 
 import psutil
 import torch
 
-from diffusion_kit.errors import UserError
+from diffusion_kit.errors import UserError, validated
 from diffusion_kit.utils.machine import total_ram
 
-# %% ../../nbs/lib/planning/hardware.ipynb #1ee921bd
+# %% ../../nbs/lib/planning/hardware.ipynb #ef97b6cf
+class Card(NamedTuple):
+    memory: float  # the GiB that torch sees
+    capability: int
+    rate: float  # TFLOP a second that training is taken to reach in 16 bits
+    fp32_rate: float
+
+
+CARDS = {
+    "T4": Card(14.7, 7, 22, 5),
+    "P100": Card(15.9, 6, 8, 7),
+    "V100": Card(15.8, 7, 50, 10),
+    "L4": Card(22.0, 8, 45, 12),
+    "A10G": Card(22.0, 8, 50, 15),
+    "L40S": Card(44.4, 8, 130, 40),
+    "A100": Card(39.5, 8, 150, 15),
+    "H100": Card(79.1, 9, 300, 40),
+    "H200": Card(139.8, 9, 300, 40),
+    "RTX 3060": Card(11.7, 8, 20, 7),
+    "RTX 3090": Card(23.6, 8, 55, 20),
+    "RTX 4090": Card(23.5, 8, 120, 45),
+    "RTX 5090": Card(31.3, 12, 160, 55),
+}
+CORE_RATE, MOST_CORES = 0.05, 16  # TFLOP a second on each of a CPU's cores, and how many of them add to that
+APPLE_RATE = 3
+
+
+def card_named(name: str) -> str | None:
+    "The key in `CARDS` that a name such as Tesla T4 or rtx4090 stands for."
+    patterns = {key: key.replace("RTX ", "(RTX.?)?") for key in CARDS}
+    return next((key for key, pattern in patterns.items() if re.search(rf"\b{pattern}\b", name, re.IGNORECASE)), None)
+
+# %% ../../nbs/lib/planning/hardware.ipynb #d8a0cb7e
 @dataclass(frozen=True)
 class Hardware:
     device: torch.device
@@ -29,12 +62,28 @@ class Hardware:
     def nearest(self, precision: str) -> str:
         return precision if precision in self.precisions else self.precisions[0]
 
+    def rate(self, precision: str) -> float:
+        "The TFLOP a second that the time estimate assumes."
+        if self.device.type != "cuda":
+            return APPLE_RATE if self.device.type == "mps" else CORE_RATE * min(torch.get_num_threads(), MOST_CORES)
+        card = CARDS[card_named(self.name) or ("RTX 3060" if "bf16" in self.precisions else "T4")]
+        return card.fp32_rate if precision == "fp32" else card.rate
+
 
 def describe_device(kind: str, name: str, memory: float, capability: int = 0, bitsandbytes: bool = True) -> Hardware:
     device = torch.device(kind)
     on_gpu = ("bf16", "fp16", "fp32") if capability >= 8 else ("fp16", "fp32")
     precisions = {"cuda": on_gpu, "cpu": ("fp32", "fp16", "bf16")}.get(device.type, ("fp32",))
     return Hardware(device, precisions, name, memory, bitsandbytes and device.type != "mps")
+
+# %% ../../nbs/lib/planning/hardware.ipynb #8e40b2f3
+def described_gpu(name: str | None, gigabytes: float | None) -> Hardware:
+    gigabytes = None if gigabytes is None else validated("--vram", gigabytes, float, gt=0)
+    if not name:
+        return describe_device("cuda", f"a {gigabytes:g} GB GPU", (gigabytes or 0) * 2**30, capability=8)
+    if not (key := card_named(name)):
+        raise UserError(f"There are no figures for {name}. Choose from {', '.join(CARDS)}, or give only --vram.")
+    return describe_device("cuda", key, (gigabytes or CARDS[key].memory) * 2**30, CARDS[key].capability)
 
 # %% ../../nbs/lib/planning/hardware.ipynb #365760a4
 def require_kernels(name: str, capability: tuple[int, int], built_for: Sequence[str]) -> None:

@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/identity.ipynb #2ea80ea6
+# %% ../../nbs/lib/planning/identity.ipynb #723751f1
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from diffusion_kit.config import Config, about, chosen, used_by
+from diffusion_kit.config import Config, about, automatic, chosen, used_by
 from diffusion_kit.data.captions import uses_prompt
 from diffusion_kit.data.choices import without_marks
 from diffusion_kit.data.items import Item, Report
@@ -126,7 +126,7 @@ def with_new_reading(stored: Identity, now: Identity, reports: Sequence[Report])
     warnings = [*stored.warnings, warning] if changes else stored.warnings
     return replace(stored, data=data, class_data=class_data, first_listings=first, warnings=warnings)
 
-# %% ../../nbs/lib/planning/identity.ipynb #6e9e7305
+# %% ../../nbs/lib/planning/identity.ipynb #241ac8ed
 def is_parent(start_from: str, child: RunFolder, identity: Identity) -> bool:
     "A child's metrics begin with its parent's, and those stay the same when the parent is moved or trains on."
     if not identity.parent:
@@ -142,24 +142,31 @@ def is_parent(start_from: str, child: RunFolder, identity: Identity) -> bool:
 
 
 def default_folder(
-    request: Config, settings: Settings, identity: Identity, loss: LossProbe, reports: Sequence[Report] = ()
+    request: Config,
+    settings: Settings,
+    identity: Identity,
+    loss: LossProbe,
+    reports: Sequence[Report] = (),
+    earlier_defaults: Mapping[str, Any] = {},  # the family's
 ) -> RunFolder:
     named = settings.replace(
         precision=request.precision, optimizer=request.optimizer, quantize=request.quantize or None
     )
     runs = Path(request.runs_dir or "runs").expanduser()
+    outdated = {name: value for name, value in earlier_defaults.items() if name in automatic(settings)}
     # Format 1 let idle settings into the name.
     idle = {name: value for name, value in chosen(request).items() if name in idle_settings(dict(settings))}
     earlier = named.replace(**{name: value for name, value in idle.items() if used_by(name, settings.method)})
     usual = RunFolder(runs / default_name(named, identity))
-    for marker in [] if usual.is_run else sorted(runs.glob(f"{settings.method}-*/{RUN_MARKER}")):
+    names = {1: earlier, 2: named.replace(**outdated) if outdated else named}  # by the format that a run began in
+    for marker in [] if usual.is_run and not outdated else sorted(runs.glob(f"{settings.method}-*/{RUN_MARKER}")):
         with suppress(UserError):
             stored = with_new_reading(read_identity(marker), identity, reports)
             is_same_data = not any(
                 chain(data_changes(stored.data, identity.data), data_changes(stored.class_data, identity.class_data))
             )
             as_stored = replace(identity, first_listings=stored.first_listings, loss=stored.loss, parent=stored.parent)
-            name = default_name(earlier if stored.began_in == 1 else named, as_stored)
+            name = default_name(names.get(stored.began_in, named), as_stored)
             folder = RunFolder(marker.parent)
             has_parent = is_parent(request.start_from, folder, stored) if request.start_from else not stored.parent
             if folder.path.name == name and is_same_data and has_parent and loss.matches(stored):

@@ -44,7 +44,7 @@ class Placement:
             "quantize": self.quantize,
         }
 
-# %% ../../nbs/lib/planning/memory.ipynb #3ab8c85a
+# %% ../../nbs/lib/planning/memory.ipynb #4be19847
 RUNTIME_BYTES = 0.68 * 2**30  # the libraries in a process, or the CUDA context and kernels on a GPU
 FP32_BYTES = 4
 NF4_BYTES = 0.5 + 4 / 64  # four bits, and a scale for each 64 weights
@@ -146,7 +146,10 @@ class MemoryEstimate:
         dtype = DTYPES[placement.precision]
         frozen_encoders = [e for name, e in self.family.text_encoders.items() if name not in self.method.tuned]
         text = max((encoder.memory(encoder.dtype(dtype)) for encoder in frozen_encoders), default=0)
-        encoding, decoding = self.family.codec.workspace(self.settings.size, placement.hardware.device.type == "cuda")
+        tiled = placement.hardware.device.type == "cuda"
+        encoding, decoding = self.family.codec.workspace(self.settings.size, tiled)
+        if not self.settings.class_prompt:
+            _, decoding = self.family.codec.workspace(self.settings.preview_size, tiled)
         previews = 0.0
         if self.settings.deepspeed == "zero3":  # the whole model is gathered
             previews += self.frozen * dtype.itemsize + self.learning * FP32_BYTES

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/plan.ipynb #01ca0a8a
+# %% ../../nbs/lib/planning/plan.ipynb #0a656325
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -28,7 +28,8 @@ from diffusion_kit.methods.registry import make_method
 from diffusion_kit.methods.training_adapter import check_training_adapter
 from diffusion_kit.objectives import Loss
 from diffusion_kit.planning.budget import cache_bytes, check_disk, describe_placement, disk_needs, require_fit
-from diffusion_kit.planning.dataset import TrainingData, make_dataset, steps_for
+from diffusion_kit.planning.dataset import TrainingData, make_dataset, require_size, steps_for
+from diffusion_kit.planning.duration import Duration, TimeEstimate, Workload, describe_duration, duration_notes
 from diffusion_kit.planning.fallback import MicroBatching
 from diffusion_kit.planning.hardware import Hardware, find_hardware
 from diffusion_kit.planning.identity import (
@@ -46,13 +47,14 @@ from diffusion_kit.planning.pictures import find_data, read_class_data, read_dat
 from diffusion_kit.planning.placement import place, place_safe_fp16
 from diffusion_kit.planning.settings import read_request, resolve_settings, with_absolute_paths
 from diffusion_kit.planning.summary import describe_training
+from diffusion_kit.practice.presets import preset
 from diffusion_kit.settings.resolved import Origin, Settings, learning_settings
 from diffusion_kit.store.exports import existing_export, exported_step
 from diffusion_kit.store.folder import RunFolder, by_step
 from diffusion_kit.store.identity import Identity
 from diffusion_kit.utils.files import digest
 
-# %% ../../nbs/lib/planning/plan.ipynb #e7b14c89
+# %% ../../nbs/lib/planning/plan.ipynb #63101eb7
 @dataclass(frozen=True)
 class Plan:
     settings: Settings
@@ -65,6 +67,7 @@ class Plan:
     parent: Parent | None  # if its checkpoint is still to be copied
     loss: Loss | None  # the user's own
     needs: dict[str, float]  # bytes on the disk, by kind
+    workload: Workload
     notes: list[str]
 
     @property
@@ -82,12 +85,22 @@ class Plan:
     def placement_for(self, safe_fp16: bool | None) -> Placement:
         return self.safe_placement if self.safe_placement and safe_fp16 else self.placement
 
+    @property
+    def duration(self) -> Duration:
+        "Of what is left to do."
+        return TimeEstimate(self.method, self.placement_for(self.identity.safe_fp16))(self.workload)
+
+    @property
+    def peak_memory(self) -> float:
+        return MemoryEstimate(self.method).peak(self.placement_for(self.identity.safe_fp16))
+
     def describe(self, safe_fp16: bool | None) -> dict[str, str]:
         "How it will run, and what it will need."
         estimate = MemoryEstimate(self.method)
         shapes = len({shape for _, shape in self.dataset.pool.entries})
         summary = describe_training(self.settings, self.dataset, self.identity)
         summary |= describe_placement(estimate, self.placement_for(safe_fp16), self.needs, shapes)
+        summary["Estimated time"] = describe_duration(self.duration, self.placement)
         if self.safe_placement and safe_fp16:
             summary["fp16"] = "The model overflows plain fp16, so its activations are kept in fp32. That is slower."
         elif self.safe_placement:
@@ -109,7 +122,7 @@ def _is_finished(settings: Settings, saved: Settings | None) -> bool:
     export = existing_export(RunFolder(settings.out).export, settings.steps, settings.ema)
     return bool(saved and saved.steps == settings.steps and export)
 
-# %% ../../nbs/lib/planning/plan.ipynb #8c49a5f0
+# %% ../../nbs/lib/planning/plan.ipynb #b5a70695
 class FoundRun(NamedTuple):
     folder: RunFolder
     saved: SavedRun | None
@@ -145,7 +158,9 @@ def find_run(request: Config, loss: Loss | None, device: torch.device, progress:
         folder = RunFolder(request.out)
     else:
         identity = make_identity(method, pictures.items, class_pictures.items, None, probe)
-        folder = default_folder(request, method.settings, identity, probe, [pictures, class_pictures])
+        fixed = preset(request.method, source.name)
+        earlier = {name: value for name, value in method.family.earlier_defaults.items() if name not in fixed}
+        folder = default_folder(request, method.settings, identity, probe, [pictures, class_pictures], earlier)
         saved = saved_run(folder)
         if saved and saved.identity.revision != source.repository.revision:
             source = _open_model(request, saved, progress)
@@ -187,7 +202,7 @@ def _plan_identity(method: Method, found: FoundRun, parent: Parent | None, notes
         notes += parent_notes(parent, settings)
     return identity
 
-# %% ../../nbs/lib/planning/plan.ipynb #61dc7a00
+# %% ../../nbs/lib/planning/plan.ipynb #71fbb367
 def plan_method(
     request: Config,
     source: ModelSource,
@@ -204,6 +219,8 @@ def plan_method(
 def check_method(method: Method, note: Callable[[str], object]) -> None:
     if method.settings.steps == 1 and method.settings.warmup_steps:
         raise UserError("The first update of a warm-up has a rate of 0, so nothing would be learned. Raise `steps`.")
+    if method.settings.preview_resolution:
+        require_size(method.settings.preview_size, method.family, "preview_resolution")
     method.prepare()
     check_training_adapter(method.family)
     for message in method.check() + method.family.warnings():
@@ -216,7 +233,7 @@ def plan_placement(
     precision = hardware.nearest(str(request.precision or estimate.settings.precision))
     return place(estimate, hardware, precision, processes, saved)
 
-# %% ../../nbs/lib/planning/plan.ipynb #7a172885
+# %% ../../nbs/lib/planning/plan.ipynb #5355f907
 def _device_notes(request: Config, settings: Settings, placement: Placement, resumes: bool) -> Iterator[str]:
     best = placement.hardware.precisions[0]
     if request.processes not in (None, placement.processes):
@@ -268,7 +285,10 @@ def make_plan(
     if not saved:
         check_disk(needs, settings, notes.append)
     notes += problem_notes(dataset.problems, "data-warnings.txt in the run's folder")
-    return Plan(settings, dataset, identity, placement, safe, method, saved, parent, loss, needs, notes)
+    done = parent.step if parent else max(by_step(found.folder.checkpoints), default=0)
+    workload = Workload(len(dataset.pool.items), len(dataset.preview_prompts), done, needs["download"])
+    notes += duration_notes(TimeEstimate(method, placement)(workload), placement)
+    return Plan(settings, dataset, identity, placement, safe, method, saved, parent, loss, needs, workload, notes)
 
 # %% ../../nbs/lib/planning/plan.ipynb #aea867ad
 def make_shared_plan(

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/settings.ipynb #8b078443
+# %% ../../nbs/lib/planning/settings.ipynb #7b8fe6b6
+import math
 from collections import ChainMap
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -95,7 +96,7 @@ def _drop(choices: dict[str, Any], reasons: dict[str, str], note: Callable[[str]
         if value is not False and value != about(name).default:
             note(f"`{name}` is ignored: {reasons[name]}.")
 
-# %% ../../nbs/lib/planning/settings.ipynb #e23f4d46
+# %% ../../nbs/lib/planning/settings.ipynb #a12bc696
 GENERAL_DEFAULTS = {
     "flip": False,
     "train_text_encoder": False,
@@ -106,6 +107,10 @@ GENERAL_DEFAULTS = {
     "optimizer": None,
     "quantize": None,
 }
+
+
+PREVIEW_SETS = 4  # besides the untrained model's
+MOST_PREVIEW_STEPS, MOST_PREVIEW_FRAMES = 20, 17  # so that previews take at most a fifth of a default run
 
 
 def base_defaults(method: str, source: ModelSource) -> dict[str, Any]:
@@ -144,7 +149,8 @@ def resolve_settings(
         kept = {name: value for name, value in earlier.items() if name in defaults and name not in filled}
         return Settings(with_automatic(Config(**kept | choices), values), origin)
 
-    add_defaults(base_defaults(request.method, source) | {"precision": precisions[0]})
+    usual = base_defaults(request.method, source)
+    add_defaults(usual | {"precision": precisions[0], "preview_steps": min(usual["preview_steps"], MOST_PREVIEW_STEPS)})
     if request.resolutions:
         add_defaults({"resolution": max(request.resolutions)})  # for previews, and for the memory estimate
     if request.optimizer == "prodigy":
@@ -156,10 +162,11 @@ def resolve_settings(
     _drop(choices, idle, note)
     _drop(filled, idle, note=lambda _: None)
 
-    fifth = max(1, values["steps"] // 5)
     derived = method_class(request.method, values.get("token_lr")).derived_defaults(values)
     derived["buckets"] = isinstance(values["resolution"], int)
-    derived |= {"preview_every": fifth, "validate_every": max(1, fifth // 4)}
+    derived["preview_every"] = math.ceil(values["steps"] / PREVIEW_SETS)
+    derived["validate_every"] = max(1, values["steps"] // 20)
+    derived["preview_frames"] = min(values.get("frames") or 1, MOST_PREVIEW_FRAMES)
     add_defaults(derived | defaults)
     return settings()
 

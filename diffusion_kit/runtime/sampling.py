@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/runtime/sampling.ipynb #10401027
+# %% ../../nbs/lib/runtime/sampling.ipynb #a3e639d7
 import math
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,13 +22,13 @@ from diffusion_kit.data.images import Size, fit, to_tensor
 from diffusion_kit.data.items import Item
 from diffusion_kit.data.prepared import nearest_bucket
 from diffusion_kit.errors import UserError
-from diffusion_kit.families.base import SampleRequest
-from diffusion_kit.families.codecs import NOT_FINITE
+from diffusion_kit.families.base import Family, SampleRequest
+from diffusion_kit.families.codecs import NOT_FINITE, Codec
 from diffusion_kit.runtime.components import Components
 from diffusion_kit.runtime.encodings import Encodings
 from diffusion_kit.settings.resolved import Settings
 
-# %% ../../nbs/lib/runtime/sampling.ipynb #7783c9ae
+# %% ../../nbs/lib/runtime/sampling.ipynb #366b85e0
 DECODING_MARGIN = 1.5  # for the convolutions' own workspace, and for fragmentation
 
 
@@ -39,8 +39,14 @@ def _free_memory(device: torch.device) -> float:
     return torch.cuda.mem_get_info(device)[0]
 
 
-def _decode(components: Components, latents: Tensor, size: Size) -> Image.Image:
-    codec = components.family.codec
+def with_frames(family: Family, frames: int | None) -> Family:
+    "A video family that draws clips of another length."
+    if frames in (None, family.settings.frames):
+        return family
+    return type(family)(family.source, Settings(family.settings.replace(frames=frames), family.settings.origin))
+
+
+def _decode(components: Components, codec: Codec, latents: Tensor, size: Size) -> Image.Image:
     model = components.load_codec()
     _, numbers = codec.workspace(size, tiled=False)
     if DECODING_MARGIN * 4 * numbers < _free_memory(components.device):
@@ -65,12 +71,13 @@ def _with_reference(components: Components, request: SampleRequest) -> tuple[Sam
 
 def sample(encodings: Encodings, request: SampleRequest, on_step: Callable[[], object] = lambda: None) -> Image.Image:
     components = encodings.components
+    family = with_frames(components.family, request.frames)
 
     def denoise() -> Tensor:
         text = encodings.conditioning([request.prompt]) | reference
         negative = encodings.conditioning([request.negative_prompt])
         with components.autocast():
-            return components.family.denoise(components.denoiser, text, negative, request, on_step)
+            return family.denoise(components.denoiser, text, negative, request, on_step)
 
     components.is_sampling = True
     try:
@@ -84,7 +91,7 @@ def sample(encodings: Encodings, request: SampleRequest, on_step: Callable[[], o
                     latents = denoise()
             if not latents.isfinite().all():
                 raise UserError(NOT_FINITE)
-            return _decode(components, latents, request.size)
+            return _decode(components, family.codec, latents, request.size)
     finally:
         components.is_sampling = False
         components.unload_encoders()

@@ -12,7 +12,7 @@ from pydantic import ConfigDict, PrivateAttr
 
 from diffusion_kit.config import Config, about, automatic, given
 
-# %% ../../nbs/lib/settings/resolved.ipynb #5d981a92
+# %% ../../nbs/lib/settings/resolved.ipynb #9c8a340e
 RUN_FORMAT = 3
 
 
@@ -49,6 +49,10 @@ class Origin(NamedTuple):
     def draws_class_images_as_trained(self) -> bool:
         "Before format 3, their prompt kept `[trigger]`, and they were shared with runs of another quantization."
         return self.run > 2
+
+
+def as_size(resolution: int | tuple[int, int]) -> tuple[int, int]:
+    return (resolution, resolution) if isinstance(resolution, int) else resolution
 
 
 class Settings(Config):
@@ -90,7 +94,11 @@ class Settings(Config):
     @property
     def size(self) -> tuple[int, int]:
         "`resolution`, as width and height."
-        return (self.resolution, self.resolution) if isinstance(self.resolution, int) else self.resolution
+        return as_size(self.resolution)
+
+    @property
+    def preview_size(self) -> tuple[int, int]:
+        return as_size(self.preview_resolution or self.resolution)
 
 # %% ../../nbs/lib/settings/resolved.ipynb #baa74903
 def learning_settings(config: Config) -> dict[str, Any]:

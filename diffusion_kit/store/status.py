@@ -17,7 +17,7 @@ from diffusion_kit.store.exports import exported_step
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.utils.files import explained, json_bytes, read_json, write_file
 
-# %% ../../nbs/lib/store/status.ipynb #ee2e2afd
+# %% ../../nbs/lib/store/status.ipynb #c39afa97
 STATUS_FORMAT = 1
 INTERVAL = 0.5  # seconds between writes, within one phase
 ENDINGS = ("finished", "stopped", "failed")
@@ -34,6 +34,7 @@ class Progress(TypedDict, total=False):
     step: int
     loss: float | None
     previewing: bool
+    preview_steps: list[int]  # of the previews that are being drawn: denoising steps done, and in all
     notes: list[str]
     error: str | None
     plan: dict[str, str]
@@ -44,6 +45,14 @@ class Progress(TypedDict, total=False):
     heartbeat: float
     pid: int
     draws: bool  # whether this trainer answers requests for drawings
+
+
+def preview_progress(progress: Progress) -> str:
+    "Empty unless previews are being drawn."
+    if not progress.get("previewing") or progress["phase"] in ENDINGS:
+        return ""
+    done, total = progress.get("preview_steps", (0, 0))
+    return f"drawing previews: {done} of {total} denoising steps" if total else "drawing previews"
 
 
 def read_progress(folder: RunFolder) -> Progress:
@@ -63,7 +72,7 @@ def run_state(folder: RunFolder) -> str:
         return "finished"
     return "failed" if read_progress(folder).get("phase") == "failed" else "stopped"
 
-# %% ../../nbs/lib/store/status.ipynb #7365c7d1
+# %% ../../nbs/lib/store/status.ipynb #db23690c
 class Status:
     def __init__(self, folder: RunFolder, silent: bool = False) -> None:
         "In a group, all but the main process are `silent`."
@@ -88,6 +97,11 @@ class Status:
         left = (now - began) / (done - done_then) * (total - done) if done > done_then else None
         self.progress.update(cast(Progress, more), phase=phase, done=done, total=total, seconds_left=left)  # type: ignore[call-arg]
         if is_new or done == total or now - self._written_at > INTERVAL:
+            self.publish()
+
+    def report_preview(self, done: int, total: int) -> None:
+        self.progress |= {"previewing": True, "preview_steps": [min(done, total), total]}  # some samplers add a step
+        if not done or time.monotonic() - self._written_at > INTERVAL:
             self.publish()
 
     def publish(self, **more: Unpack[Progress]) -> None:

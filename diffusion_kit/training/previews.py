@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/previews.ipynb #c0442bd4
+# %% ../../nbs/lib/training/previews.ipynb #c5ba6e39
+import itertools
 import operator
 from collections.abc import Callable
 from contextlib import suppress
@@ -54,7 +55,7 @@ def score_earlier_previews(run: RunFolder, load: Callable[[], Scorer | None]) ->
             with suppress(OSError, UserError):  # a damaged preview stays unscored
                 write_file(preview.scores_file, json_bytes(scorer([load_image(path) for path in preview.pictures])))
 
-# %% ../../nbs/lib/training/previews.ipynb #37327968
+# %% ../../nbs/lib/training/previews.ipynb #063d5222
 class Previews:
     def __init__(self, method: Method, encodings: Encodings, dataset: TrainingData, status: Status) -> None:
         self.method = method
@@ -75,7 +76,7 @@ class Previews:
         if not self.dataset.preview_prompts:
             return
         previews = self.status.folder.previews
-        self.status.publish(previewing=True)
+        self.status.report_preview(0, len(self.dataset.preview_prompts) * self.settings.preview_steps)
         try:
             previews.mkdir(exist_ok=True)
             run(partial(write_folder, previews / step_name(step), lambda new: self._fill(PreviewFolder(new), step)))
@@ -106,13 +107,20 @@ class Previews:
 
     def _fill(self, folder: PreviewFolder, step: int) -> None:
         settings, prompts = self.settings, self.dataset.preview_prompts
-        pictures = []
+        pictures: list[Image.Image] = []
+        options = {"size": settings.preview_size, "frames": settings.preview_frames}
+        denoised = itertools.count(1)
+
+        def on_step() -> None:
+            self._abandon_if_stopping()
+            self.status.report_preview(next(denoised), len(prompts) * settings.preview_steps)
+
         for index, prompt in enumerate(prompts):
             references = self.dataset.preview_references
             before = load_image(references[index % len(references)].picture) if references else None
             trigger = self.dataset.pool.variants.trigger
-            request = preview_request(settings, trigger, prompt, settings.seed + index, reference=before)
-            pictures.append(sample(self.encodings, request, self._abandon_if_stopping))
+            request = preview_request(settings, trigger, prompt, settings.seed + index, reference=before, **options)
+            pictures.append(sample(self.encodings, request, on_step))
             if before:
                 save_sample(fit(before, pictures[-1].size), folder.reference(index))
             save_sample(pictures[-1], folder.picture(index))

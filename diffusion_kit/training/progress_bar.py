@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/progress_bar.ipynb #600debe4
+# %% ../../nbs/lib/training/progress_bar.ipynb #00afe460
 import sys
 
 from tqdm.auto import tqdm
 
-from diffusion_kit.store.status import ENDINGS, Progress
+from diffusion_kit.store.status import ENDINGS, Progress, preview_progress
 
-# %% ../../nbs/lib/training/progress_bar.ipynb #bb34c1de
+# %% ../../nbs/lib/training/progress_bar.ipynb #f2a3ffcf
 class ProgressBar:
     def __init__(self) -> None:
         self.bar: tqdm | None = None
@@ -25,7 +25,9 @@ class ProgressBar:
         if progress["phase"] != self.phase:
             self._begin(progress)
         if self.bar is not None:
-            if self.phase == "training" and progress["loss"] is not None:
+            if previewing := preview_progress(progress):
+                self.bar.set_postfix_str(previewing)
+            elif self.phase == "training" and progress["loss"] is not None:
                 self.bar.set_postfix(loss=f"{progress['loss']:.4f}", refresh=False)
             self.bar.update(progress["done"] - self.bar.n)
 
@@ -36,5 +38,5 @@ class ProgressBar:
         self.bar = None
         if self.phase not in ENDINGS:
             total = progress["total"]
-            layout = {"total": total, "initial": progress["done"]} if total else {"bar_format": "{desc}"}
+            layout = {"total": total, "initial": progress["done"]} if total else {"bar_format": "{desc}{postfix}"}
             self.bar = tqdm(desc=self.phase.capitalize(), leave=self.phase == "training", **layout)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/dashboard.ipynb #13e28762
+# %% ../../nbs/lib/ui/dashboard.ipynb #abd4ddb4
 import os
 import threading
 import time
@@ -26,7 +26,7 @@ from diffusion_kit.export.sheet import preview_sheet
 from diffusion_kit.store.exports import kept_steps
 from diffusion_kit.store.folder import Metrics, RunFolder, by_step
 from diffusion_kit.store.previews import PreviewFolder, pictures_of, previews_of, scores_of
-from diffusion_kit.store.status import ENDINGS, Progress, read_progress, run_state
+from diffusion_kit.store.status import ENDINGS, Progress, preview_progress, read_progress, run_state
 from diffusion_kit.ui.charts import score_charts, training_charts
 from diffusion_kit.ui.controls import button, explaining, line, panel, pause_until_cell_ends, show_if
 from diffusion_kit.ui.host import clicks_reach_a_running_cell, unbind_from_cell
@@ -90,7 +90,7 @@ class PreviewRows:
             made.value = step_row(step, preview, most)
         return made
 
-# %% ../../nbs/lib/ui/dashboard.ipynb #370415f2
+# %% ../../nbs/lib/ui/dashboard.ipynb #fd57bc84
 PHASE_COLOURS = {"finished": GOOD, "failed": ALARM, "stopped": WARM}
 RECENT_UPDATES = 20
 
@@ -114,8 +114,7 @@ def _numbers(status: Progress, metrics: list[Metrics]) -> str:
 def headline(status: Progress, metrics: list[Metrics], remarks: list[str]) -> str:
     phase, done, total = status["phase"], status.get("done", 0), status.get("total", 0)
     facts = [f"{done:,} of {total:,}"] if total else []
-    if status.get("previewing") and phase == "training":
-        facts.append("drawing previews")
+    facts += filter(None, [preview_progress(status)])
     filling = f"width:{100 * done / (total or 1):.1f}%;height:8px;background:{PHASE_COLOURS.get(phase, ACCENT)}"
     return (
         f'<div><b style="font-size:18px">{escape(phase.capitalize())}</b> &nbsp; {" · ".join(facts)}</div>'
@@ -136,7 +135,7 @@ def saved_copy(run: RunFolder, charts: str) -> dict[str, str]:
     copy = f'<details><summary>A copy that stays in the saved notebook</summary><img src="{sheet}">{charts}</details>'
     return {"text/html": standalone(copy), "image/png": sheet.partition(",")[2]}
 
-# %% ../../nbs/lib/ui/dashboard.ipynb #5dc4c177
+# %% ../../nbs/lib/ui/dashboard.ipynb #ebd9776c
 REQUESTS = {"Stop": "stop", "Save now": "save", "Preview now": "preview"}
 TIME_SHARE = 0.005
 
@@ -178,7 +177,7 @@ class Dashboard:
         if self.previews.refresh() and len(scores := scores_of(self.folder)) > 1:
             best = recommend(scores, kept_steps(self.folder))
             self.scores.value = score_charts(scores, steps, best[0] if best else None)
-        state, began = (phase, status.get("previewing"), len(status.get("notes", []))), time.monotonic()
+        state, began = (phase, preview_progress(status), len(status.get("notes", []))), time.monotonic()
         if self.in_cell and state == self.state and began < self.next_redraw:
             return
         metrics = self.folder.metrics()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Form']
 
-# %% ../../nbs/lib/ui/form.ipynb #713f74ae
+# %% ../../nbs/lib/ui/form.ipynb #bcdf9cd8
 import shlex
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -25,7 +25,7 @@ from diffusion_kit.methods.registry import METHODS
 from diffusion_kit.planning.settings import families_own_settings
 from diffusion_kit.practice.presets import PRACTICE_DATA, PRACTICE_MODELS, UNTRAINED
 from diffusion_kit.ui.controls import Alike, button, close_all, explaining, line, panel, running_cell, show_if
-from diffusion_kit.ui.html import ACCENT, ALARM, code, notice, prose, small
+from diffusion_kit.ui.html import ACCENT, ALARM, code, escape, notice, prose, small
 from diffusion_kit.ui.review import Review, Reviewer
 from diffusion_kit.ui.state import PRESETS, FormState, as_typed, choices_of
 from diffusion_kit.utils.files import RUN_MARKER
@@ -148,7 +148,7 @@ class Shared:
 BY_FILE: dict[Path, Shared] = {}
 BY_FORM: WeakKeyDictionary[object, Shared] = WeakKeyDictionary()
 
-# %% ../../nbs/lib/ui/form.ipynb #2f27c8c4
+# %% ../../nbs/lib/ui/form.ipynb #eda59c91
 class Form:
     "Widgets for the settings of one method. Read `config` when it is filled in."
 
@@ -224,7 +224,8 @@ class Form:
             self._python.value = code(as_python(self.config))
         wrong = ", ".join(f"`{name}`" for name in review.problems)
         mend = notice(f"Please fix: {wrong}.", ALARM) if wrong else ""
-        self._banner.value = f'<div style="margin:4px 0">{prose(banner(review.config, review.reads_text))}</div>{mend}'
+        about_run = prose(banner(review.config, review.reads_text)) + small(escape(review.time))
+        self._banner.value = f'<div style="margin:4px 0">{about_run}</div>{mend}'
         for follower in shared.followers:
             follower()
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/review.ipynb #48c67ee0
+# %% ../../nbs/lib/ui/review.ipynb #f5c79a2d
 import os
 import re
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from diffusion_kit.config import Config, ConfigError, automatic, used_by
+from diffusion_kit.config import Config, ConfigError, automatic, used_by, with_automatic
 from diffusion_kit.data.images import Size
 from diffusion_kit.data.items import Report
 from diffusion_kit.errors import UserError
@@ -24,14 +24,15 @@ from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.registry import unused_by_method
 from diffusion_kit.planning.budget import require_fit
-from diffusion_kit.planning.dataset import training_sizes
+from diffusion_kit.planning.dataset import UNCONDITIONAL_PREVIEWS, steps_for, training_sizes
+from diffusion_kit.planning.duration import TimeEstimate, Workload, describe_duration, duration_notes
 from diffusion_kit.planning.hardware import find_hardware
-from diffusion_kit.planning.memory import MemoryEstimate
+from diffusion_kit.planning.memory import MemoryEstimate, Placement
 from diffusion_kit.planning.pictures import find_data, with_edits
 from diffusion_kit.planning.plan import check_method, plan_method, plan_placement
 from diffusion_kit.planning.settings import read_request, unused_settings
 
-# %% ../../nbs/lib/ui/review.ipynb #58374d3e
+# %% ../../nbs/lib/ui/review.ipynb #b168843e
 @dataclass
 class Review:
     config: Config  # with the wrong values left out
@@ -40,6 +41,8 @@ class Review:
     automatic: dict[str, Any] = field(default_factory=dict)
     unused: set[str] = field(default_factory=set)
     method: Method | None = None
+    placement: Placement | None = None
+    time: str = ""  # the estimate, in words
     found: Report | None = None
     sizes: list[Size] = field(default_factory=lambda: [(512, 512)])
 
@@ -71,7 +74,7 @@ def is_huge(data: object) -> bool:
     counts = accumulate(len(folders) + len(files) for _, folders, files in os.walk(Path(data).expanduser()))
     return any(count > MANY_FILES for count in counts)
 
-# %% ../../nbs/lib/ui/review.ipynb #b7134bbb
+# %% ../../nbs/lib/ui/review.ipynb #9b768c05
 class Reviewer:
     def __init__(self) -> None:
         self.sources: dict[tuple[str | None, ...], ModelSource | UserError] = {}
@@ -109,7 +112,7 @@ class Reviewer:
             review.method = method
         if not review.problems:
             estimate = MemoryEstimate(method)
-            placement = plan_placement(estimate, request, hardware, request.processes or 1)
+            placement = review.placement = plan_placement(estimate, request, hardware, request.processes or 1)
             review.automatic |= placement.settings() | {"replay": placement.replay}
             require_fit(estimate, placement, review.note)
 
@@ -134,6 +137,19 @@ class Reviewer:
             for item in [item for item in items if not item.caption][:1]:
                 method.captions(item) if method else None
 
+    def _review_time(self, review: Review, method: Method, placement: Placement) -> None:
+        family, items = method.family, with_edits(review.config, review.found).items if review.found else []
+        if (epochs := review.config.epochs) and items:
+            steps = steps_for(epochs, method.settings, items)
+            request = with_automatic(review.config, {"steps": steps})
+            method = plan_method(request, family.source, placement.hardware, note=lambda _: None)
+        prompts = len(method.settings.preview_prompts or ["", ""]) if family.reads_text else UNCONDITIONAL_PREVIEWS
+        work = Workload(len(items), prompts, download=family.source.download_bytes(family.components))
+        duration = TimeEstimate(method, placement)(work)
+        review.time = f"Estimated time on {placement.hardware.name}: {describe_duration(duration, placement)}."
+        for note in duration_notes(duration, placement):
+            review.note(note)
+
     def __call__(self, values: dict[str, Any]) -> Review:
         try:
             review = Review(Config(**values))
@@ -148,4 +164,7 @@ class Reviewer:
         if review.config.data:
             with review.blaming("data"):
                 self._review_data(review)
+        if review.method and review.placement:
+            with review.blaming("steps"):
+                self._review_time(review, review.method, review.placement)
         return review

@@ -17,7 +17,7 @@ from diffusion_kit.store.form import Edits, read_form, write_form
 from diffusion_kit.utils.files import short_path
 from diffusion_kit.utils.text import typed_path
 
-# %% ../../nbs/lib/ui/state.ipynb #282bcede
+# %% ../../nbs/lib/ui/state.ipynb #9f86851c
 def choices_of(name: str) -> list[Any]:
     return [False, True] if about(name).is_switch else [*about(name).choices]
 
@@ -28,7 +28,7 @@ def as_typed(name: str, value: Any) -> Any:
         return next((each for each in (value, default) if each in choices_of(name)), "")
     if value is None or value == default or (name == "data" and isinstance(value, list)):
         return ""
-    separator = {"preview_prompts": "\n", "resolution": "x"}.get(name, ", ")
+    separator = {"preview_prompts": "\n", "resolution": "x", "preview_resolution": "x"}.get(name, ", ")
     return separator.join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 # %% ../../nbs/lib/ui/state.ipynb #c2f57049
