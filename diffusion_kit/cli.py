@@ -37,8 +37,8 @@ from diffusion_kit.config import Config, about, unknown_setting
 from diffusion_kit.errors import UserError
 from diffusion_kit.utils.text import typed_path
 
-# %% ../nbs/lib/cli.ipynb #638437e4
-LISTS = ("resolutions", "preview_prompts", "targets", "text_encoder_targets", "captions", "exclude")
+# %% ../nbs/lib/cli.ipynb #0ccf6487
+LISTS = ("resolutions", "noise_range", "preview_prompts", "targets", "text_encoder_targets", "captions", "exclude")
 
 
 def _add_settings(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/commands.ipynb #427b9f94
+# %% ../nbs/lib/commands.ipynb #8b03c0da
 import itertools
 import json
 import math
@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import diffusion_kit
-from diffusion_kit.config import Config, about
+from diffusion_kit.config import LISTS_IN_TEXT, Config, about
 from diffusion_kit.data.cache_size import CACHE_KINDS, GIGABYTE, cache_contents, format_bytes, in_use_since, trim_cache
 from diffusion_kit.data.items import Item, Problem, Report
 from diffusion_kit.errors import UserError, plural, validated
@@ -28,7 +28,7 @@ from diffusion_kit.runs import list_runs
 from diffusion_kit.utils.files import RUN_MARKER, cache_home, with_retries
 from diffusion_kit.utils.text import typed_path
 
-# %% ../nbs/lib/commands.ipynb #66ed22ea
+# %% ../nbs/lib/commands.ipynb #3dfaa3d8
 STOPPED = 130
 
 
@@ -48,7 +48,7 @@ def config_from(arguments: Namespace) -> Config:
     flags = {name: value for name, value in vars(arguments).items() if name in Config.model_fields}
     file = arguments.config
     for name, words in flags.items():
-        if name.endswith(("targets", "resolutions")):
+        if name.endswith(LISTS_IN_TEXT):
             flags[name] = ",".join(words)
         elif name.endswith("resolution"):
             flags[name] = "x".join(words)

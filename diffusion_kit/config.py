@@ -24,7 +24,7 @@ from diffusion_kit.importers.names import translated
 from diffusion_kit.utils.files import RUN_MARKER, digest, require_format, with_retries, write_file
 from diffusion_kit.utils.text import CaptionLines, one_line, read_toml, require_encoding, typed_path
 
-# %% ../nbs/lib/config.ipynb #2cc7e73b
+# %% ../nbs/lib/config.ipynb #ca3b6d1f
 CONFIG_FORMAT = 3
 IN_MEMORY = "(pictures given from Python)"  # stands for `data` that no file can hold
 INVERSION = ("textual_inversion",)
@@ -32,6 +32,7 @@ LORA = ("lora",)
 TUNING = ("dreambooth", "lora")
 Precision = Literal["fp32", "fp16", "bf16"]
 Side = Annotated[int, Field(gt=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
 
 # %% ../nbs/lib/config.ipynb #aa43ca76
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def setting(default: Any, group: str, text: str, **more: Any) -> Any:
     facts: dict[str, Any] = {name: more.pop(name) for name in ("on_resume", "only", "follows") if name in more}
     return Field(default, description=text, json_schema_extra={"group": group, **facts}, **more)
 
-# %% ../nbs/lib/config.ipynb #03191bb4
+# %% ../nbs/lib/config.ipynb #7aafe0fa
 PATHS = (
     "model",
     "data",
@@ -68,6 +69,9 @@ PATHS = (
     "start_from",
 )
 SECRET = re.compile(r"hf_[A-Za-z0-9]{30,}")  # a Hugging Face access token
+
+
+LISTS_IN_TEXT = ("targets", "resolutions", "noise_range")  # the ends of their names
 
 
 def _plain_path(value: Any) -> Any:
@@ -112,8 +116,8 @@ def _from_text(name: str, text: str, facts: Setting) -> Any:
         return spelled.get(text.lower().replace("-", "_"), text)
     if name.endswith("resolution") and (sides := re.fullmatch(r"\[?(\d+)\s*[x×, ]\s*(\d+)\]?", text)):
         return sides.groups()
-    if name.endswith(("targets", "resolutions")):
-        return text.strip("[]").replace(",", " ").split()
+    if name.endswith(LISTS_IN_TEXT):
+        return text.strip("[]()").replace(",", " ").split()
     return text
 
 
@@ -130,7 +134,7 @@ def _tidied(name: str, value: Any, facts: Setting) -> Any:
         return _plain_paths(value) if isinstance(value, list | tuple) else _plain_path(value)
     return value
 
-# %% ../nbs/lib/config.ipynb #b0afb93a
+# %% ../nbs/lib/config.ipynb #35b36fc5
 class ConfigError(UserError):
     "`problems` maps each wrong setting to its sentence."
 
@@ -147,6 +151,8 @@ def _explained(error: ValidationError, known: Collection[str]) -> ConfigError:
     problems: dict[str, str] = {}
     for found in error.errors():
         name = str(found["loc"][0])
+        if found["type"] == "missing":
+            found["msg"] = "it needs two numbers"
         reason = found["msg"].removeprefix("Value error, ").replace("Input", "it")
         if name in known:
             problems.setdefault(name, SECRET.sub("hf_…", f"`{name}` cannot be {found['input']!r}: {reason}."))
@@ -156,7 +162,7 @@ def _explained(error: ValidationError, known: Collection[str]) -> ConfigError:
     explained.problems = problems
     return explained
 
-# %% ../nbs/lib/config.ipynb #3190e175
+# %% ../nbs/lib/config.ipynb #9f4fb2be
 class Config(BaseModel):
     "The settings of one run. The same config and data give the same weights."
 
@@ -295,6 +301,9 @@ class Config(BaseModel):
         None, "Loss", "Min-SNR loss weighting; not for flow models. 5 is usual.", gt=0
     )
     noise_offset: float = setting(0.0, "Loss", "Add this much noise that is constant over each channel.", ge=0)
+    noise_range: tuple[Share, Share] | None = setting(
+        None, "Loss", "Train only between two shares of the noise schedule, such as 0.5, 1. 0 is clean."
+    )
     timestep_sampling: Literal["logit_normal", "uniform", "mode"] | None = setting(
         None, "Loss", "Flow models: how noise levels are drawn."
     )
@@ -422,6 +431,13 @@ class Config(BaseModel):
     def _tidy(cls, value: Any, info: ValidationInfo) -> Any:
         name = info.field_name or ""
         return _tidied(name, value, about(name))
+
+    @field_validator("noise_range")
+    @classmethod
+    def _require_order(cls, shares: tuple[float, float] | None) -> tuple[float, float] | None:
+        if shares and shares[0] >= shares[1]:
+            raise ValueError("the first share must be below the second")
+        return shares
 
     def __init__(self, /, **settings: Any) -> None:
         try:

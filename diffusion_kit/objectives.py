@@ -107,3 +107,32 @@ class FlowMatching:
             "cosmap": 2 / (math.pi * (1 - 2 * sigma + 2 * sigma**2)),
         }[self.weighting]
         return NoisedBatch(clean.lerp(noise, _per_sample(sigma, clean)), sigma * self.timesteps, noise - clean, weights)
+
+# %% ../nbs/lib/objectives.ipynb #ca61f175
+class LimitedNoise:
+    def __init__(self, objective: Objective, low: float, high: float) -> None:
+        "The timesteps are at least `low`, and below `high`."
+        self.objective = objective
+        self.low = low
+        self.high = high
+        self.stretches: dict[torch.Size, tuple[float, float]] = {}  # by shape, since a shift may depend on that
+
+    def _crossing(self, zeros: Tensor, timestep: float) -> tuple[float, float]:
+        "Neighbouring quantiles, of which the first is below `timestep` and the second is not."
+        below, above = 0.0, 1.0
+        for _ in range(23):  # as far as fp32 can tell them apart
+            middle = (below + above) / 2
+            if self.objective(zeros, zeros, torch.tensor([middle])).timesteps.item() < timestep:
+                below = middle
+            else:
+                above = middle
+        return below, above
+
+    def __call__(self, clean: Tensor, noise: Tensor, quantiles: Tensor) -> NoisedBatch:
+        if (shape := clean.shape[1:]) not in self.stretches:
+            zeros = torch.zeros(1, *shape)
+            self.stretches[shape] = self._crossing(zeros, self.low)[1], self._crossing(zeros, self.high)[0]
+        first, last = self.stretches[shape]
+        if first >= last:
+            raise UserError("`noise_range` holds no noise level that this model trains at. Widen it.")
+        return self.objective(clean, noise, (first + (last - first) * quantiles).clamp(first, last))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/base.ipynb #d00b6523
+# %% ../../nbs/lib/families/base.ipynb #eb70fd99
 import inspect
 import math
 from abc import ABC, abstractmethod
@@ -32,7 +32,7 @@ from diffusion_kit.families.text_encoders import Clip, TextEncoder
 from diffusion_kit.loading.quiet import quiet
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.loading.weights import numbers_in
-from diffusion_kit.objectives import Objective
+from diffusion_kit.objectives import LimitedNoise, Objective
 from diffusion_kit.settings.resolved import Settings
 from diffusion_kit.utils.randomness import generator
 
@@ -294,3 +294,11 @@ def native_resolution(source: ModelSource, denoiser: str) -> int | Size:
     size = source.config(denoiser)["sample_size"]
     factor = ImageVae(source).factor
     return size * factor if isinstance(size, int) else (size[1] * factor, size[0] * factor)
+
+# %% ../../nbs/lib/families/base.ipynb #80dbb265
+def training_objective(family: Family) -> Objective:
+    if not (shares := family.settings.noise_range):
+        return family.objective()
+    count = family.scheduler.config.get("num_train_timesteps", 1000)
+    low, high = (round(share * count, 6) for share in shares)
+    return LimitedNoise(family.objective(), low, math.inf if high == count else high)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/plan.ipynb #0a656325
+# %% ../../nbs/lib/planning/plan.ipynb #55f26982
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,6 +20,7 @@ from diffusion_kit.data.cache_size import format_bytes
 from diffusion_kit.data.clips import is_clip
 from diffusion_kit.data.items import Report, problem_notes
 from diffusion_kit.errors import UserError
+from diffusion_kit.families.base import training_objective
 from diffusion_kit.families.registry import family_class
 from diffusion_kit.loading.single_file import open_source
 from diffusion_kit.loading.source import ModelSource
@@ -202,7 +203,7 @@ def _plan_identity(method: Method, found: FoundRun, parent: Parent | None, notes
         notes += parent_notes(parent, settings)
     return identity
 
-# %% ../../nbs/lib/planning/plan.ipynb #71fbb367
+# %% ../../nbs/lib/planning/plan.ipynb #5d39c766
 def plan_method(
     request: Config,
     source: ModelSource,
@@ -221,6 +222,9 @@ def check_method(method: Method, note: Callable[[str], object]) -> None:
         raise UserError("The first update of a warm-up has a rate of 0, so nothing would be learned. Raise `steps`.")
     if method.settings.preview_resolution:
         require_size(method.settings.preview_size, method.family, "preview_resolution")
+    if method.settings.noise_range:  # an empty one is refused now
+        zeros = torch.zeros(1, *method.family.latent_shape(method.settings.size))
+        training_objective(method.family)(zeros, zeros, torch.zeros(1))
     method.prepare()
     check_training_adapter(method.family)
     for message in method.check() + method.family.warnings():

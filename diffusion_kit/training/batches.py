@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/batches.ipynb #8e19205c
+# %% ../../nbs/lib/training/batches.ipynb #aefd0583
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -21,6 +21,7 @@ from diffusion_kit.data.captions import Variants, written_captions
 from diffusion_kit.data.items import Item
 from diffusion_kit.data.pool import Sample
 from diffusion_kit.data.prepared import Shape
+from diffusion_kit.families.base import training_objective
 from diffusion_kit.objectives import Loss, NoisedBatch, Objective
 from diffusion_kit.planning.dataset import TrainingData
 from diffusion_kit.runtime.components import Components
@@ -158,12 +159,12 @@ def make_batch(encodings: Encodings, objective: Objective, examples: Sequence[Ex
         extra=extra,
     )
 
-# %% ../../nbs/lib/training/batches.ipynb #d3dbb243
+# %% ../../nbs/lib/training/batches.ipynb #18cb6c28
 class Batches:
     def __init__(self, encodings: Encodings) -> None:
         self.encodings = encodings
         self.device = encodings.components.device
-        self.objective = encodings.family.objective()
+        self.objective = training_objective(encodings.family)
         self.ahead: tuple[Sequence[Example], Batch] | None = None
 
     def _on_host(self, examples: Sequence[Example]) -> Batch:
