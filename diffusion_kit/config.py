@@ -162,7 +162,7 @@ def _explained(error: ValidationError, known: Collection[str]) -> ConfigError:
     explained.problems = problems
     return explained
 
-# %% ../nbs/lib/config.ipynb #9f4fb2be
+# %% ../nbs/lib/config.ipynb #31a6ea6c
 class Config(BaseModel):
     "The settings of one run. The same config and data give the same weights."
 
@@ -336,7 +336,12 @@ class Config(BaseModel):
         None, "Tuning", "A folder of class pictures. Missing ones are generated.", on_resume="content", only=TUNING
     )
     class_images: int | None = setting(None, "Tuning", "How many class pictures to use.", only=TUNING, ge=1)
-    prior_weight: float = setting(1.0, "Tuning", "The weight of the class pictures' loss.", only=TUNING, ge=0)
+    preserve: str | None = setting(
+        None, "Tuning", "A class word, such as dog, to keep from turning into the subject.", only=LORA
+    )
+    prior_weight: float = setting(
+        1.0, "Tuning", "The weight of the class pictures' loss, or of `preserve`.", only=TUNING, ge=0
+    )
     train_text_encoder: bool | None = setting(None, "Tuning", "Train the CLIP text encoders too.", only=TUNING)
     text_encoder_lr: float | None = setting(
         None, "Tuning", "The text encoders' learning rate. Unset: lr.", only=TUNING, gt=0

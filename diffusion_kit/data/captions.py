@@ -29,7 +29,7 @@ def trigger_pattern(trigger: str) -> re.Pattern[str]:
     after = f"(?!{LETTER})" if re.match(LETTER, trigger[-1:]) else ""
     return re.compile(before + re.escape(trigger) + after, re.IGNORECASE)
 
-# %% ../../nbs/lib/data/captions.ipynb #fbbb0a7b
+# %% ../../nbs/lib/data/captions.ipynb #b67008ad
 def fill_placeholder(text: str, trigger: str | None) -> str:
     return PLACEHOLDER.sub(lambda _: trigger.strip(", "), text) if trigger else text
 
@@ -45,6 +45,13 @@ def with_trigger(caption: str, trigger: str | None) -> str:
         return caption
     caption = fill_placeholder(caption, trigger)
     return caption if trigger_pattern(trigger).search(CHOICE.sub("", caption)) else f"{trigger}, {caption}"
+
+
+def with_class_word(caption: str, trigger: str, word: str) -> str:
+    "The class word takes the trigger's place, and is not said twice."
+    pattern = rf"{trigger_pattern(trigger.strip(', ')).pattern}(\s+{trigger_pattern(word).pattern})?"
+    replaced, count = re.subn(pattern, lambda _: word, caption, flags=re.IGNORECASE)
+    return replaced if count else ", ".join(filter(None, [word, caption]))
 
 
 def written_captions(item: Item, prompt: str | None) -> list[str]:

@@ -28,7 +28,7 @@ def make_method(source: ModelSource, settings: Settings) -> Method:
     "With its family."
     return method_class(settings.method, settings.token_lr)(family_class(source)(source, settings))
 
-# %% ../../nbs/lib/methods/registry.ipynb #f7e13c20
+# %% ../../nbs/lib/methods/registry.ipynb #3ead8028
 def unused_by_method(config: Config) -> dict[str, str]:
     "Each such setting, with the reason."
     unused: dict[str, str] = {}
@@ -36,6 +36,8 @@ def unused_by_method(config: Config) -> dict[str, str]:
         names = ("token", "init_word", "init_embedding", "vectors", "norm_decay")
         unused |= dict.fromkeys(names, "there is no `token_lr`")
     if not config.class_prompt:
-        unused |= dict.fromkeys(("class_images", "prior_weight"), "there is no `class_prompt`")
+        unused["class_images"] = "there is no `class_prompt`"
+    if not (config.class_prompt or config.preserve):
+        unused["prior_weight"] = "there is no `class_prompt`"
     others = [name for name, _ in config if not used_by(name, config.method)]
     return unused | dict.fromkeys(others, f"{config.method} has no use for it")

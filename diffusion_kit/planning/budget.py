@@ -109,7 +109,7 @@ def require_fit(estimate: MemoryEstimate, placement: Placement, note: Callable[[
             raise UserError(message)
         note(message)
 
-# %% ../../nbs/lib/planning/budget.ipynb #42b83172
+# %% ../../nbs/lib/planning/budget.ipynb #4c6433c5
 FREE_DRIVE = 15 * 2**30
 
 
@@ -132,6 +132,8 @@ def cache_bytes(method: Method, dataset: TrainingData) -> float:
     samples = settings.steps * settings.batch_size
     class_pictures = min(settings.class_images, samples) if settings.class_prompt else 0
     texts = min(dataset.pool.most_texts, samples) + len(dataset.validation.items) + len(dataset.preview_prompts)
+    if settings.preserve:
+        texts *= 2
     views = min(len(dataset.pool.views()), samples) + len(dataset.validation.items) + class_pictures
     each_text = sum(
         encoder.cached_numbers() for name, encoder in family.text_encoders.items() if name not in method.tuned

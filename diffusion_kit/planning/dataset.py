@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/dataset.ipynb #e951fb07
+# %% ../../nbs/lib/planning/dataset.ipynb #af53c613
 import math
 import posixpath
 from collections.abc import Iterator
@@ -13,7 +13,14 @@ from dataclasses import dataclass, replace
 from operator import itemgetter
 
 from diffusion_kit.config import automatic, chosen
-from diffusion_kit.data.captions import UNUSED_PROMPT, filled_prompt, find_trigger, overlong, uses_prompt
+from diffusion_kit.data.captions import (
+    UNUSED_PROMPT,
+    filled_prompt,
+    find_trigger,
+    overlong,
+    uses_prompt,
+    with_class_word,
+)
 from diffusion_kit.data.check import advice, cannot_train
 from diffusion_kit.data.choices import with_choices, without_marks
 from diffusion_kit.data.images import Size
@@ -93,7 +100,7 @@ def steps_for(epochs: int, settings: Settings, items: list[Item]) -> int:
     samples = sum(item.repeats for item in items if item.digest not in held) * len(set(settings.resolutions or [0]))
     return math.ceil(epochs * samples / settings.batch_size)
 
-# %% ../../nbs/lib/planning/dataset.ipynb #70ab3fef
+# %% ../../nbs/lib/planning/dataset.ipynb #bb1a475f
 MOST_SUBJECTS = 8  # that the default previews show
 UNCONDITIONAL_PREVIEWS = 6  # pictures for each step, from a model that reads no prompt
 
@@ -108,6 +115,7 @@ class TrainingData:
     negative_prompt: str
     preview_references: list[Item]  # for editing: the pictures that the previews change
     problems: list[Problem]
+    preserved_prompt: str | None = None  # with `preserve`: the first preview prompt, about the class
 
 
 def _first_caption(method: Method, item: Item) -> str:
@@ -181,4 +189,11 @@ def make_dataset(method: Method, report: Report, class_report: Report, trigger: 
     )
     references = [item.reference for item in pairs if item.reference]
     class_items = class_report.items
-    return TrainingData(pool, validation, class_items, class_prompt, prompts, negative_prompt, references, problems)
+    if settings.preserve and not trigger:
+        raise UserError("`preserve` puts its word in the trigger's place. Set `trigger` to the subject's word.")
+    if settings.preserve and settings.preserve.lower() == trigger.lower():
+        raise UserError("`preserve` is the trigger itself. Give the subject's class, such as dog.")
+    preserved = with_class_word(prompts[0], trigger, settings.preserve) if settings.preserve and prompts else None
+    return TrainingData(
+        pool, validation, class_items, class_prompt, prompts, negative_prompt, references, problems, preserved
+    )

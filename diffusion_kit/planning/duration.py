@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/duration.ipynb #a5268154
+# %% ../../nbs/lib/planning/duration.ipynb #acdef417
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -22,6 +22,7 @@ from diffusion_kit.methods.base import Method
 from diffusion_kit.planning.hardware import card_named
 from diffusion_kit.planning.memory import Placement
 from diffusion_kit.runtime.sampling import with_frames
+from diffusion_kit.settings.resolved import PRESERVE_EVERY
 from diffusion_kit.utils.machine import host
 
 # %% ../../nbs/lib/planning/duration.ipynb #7072206b
@@ -39,7 +40,7 @@ class Workload(NamedTuple):
     done: int = 0  # updates, by an earlier start
     download: float = 0  # bytes
 
-# %% ../../nbs/lib/planning/duration.ipynb #78d60d38
+# %% ../../nbs/lib/planning/duration.ipynb #4c132f60
 ATTENTION_BACKWARD = 2.5
 KERNEL_SECONDS, PYTHON_SECONDS = 2e-5, 1e-4  # for one layer in a forward pass; a backward pass takes twice that
 OPTIMIZER_FLOPS = 5000  # the arithmetic that takes as long as clipping and stepping one weight on a GPU
@@ -89,8 +90,12 @@ class TimeEstimate:
         passes = math.ceil(pictures / placement.micro_batching.micro_batch)
         if settings.class_prompt:
             pictures *= 2
+        sweeps = 3 + recomputed
+        if settings.preserve:  # another pass, and a forward one without the adapters
+            flops += (flops + weights + attention) / PRESERVE_EVERY
+            sweeps += (sweeps + 1) / PRESERVE_EVERY
         stepping = OPTIMIZER_FLOPS * sum(map(self.method.learning_count, self.method.tuned)) * self.is_gpu
-        return self._seconds(pictures * flops + stepping, passes * (3 + recomputed), placement.replay)
+        return self._seconds(pictures * flops + stepping, passes * sweeps, placement.replay)
 
     def previews(self, work: Workload) -> float:
         settings = self.settings
@@ -98,7 +103,7 @@ class TimeEstimate:
             return 0
         sets = math.ceil((settings.steps - work.done) / settings.preview_every) + (not work.done)
         each = self.picture(settings.preview_size, settings.preview_steps, settings.preview_frames)
-        return sets * work.preview_prompts * each
+        return sets * (work.preview_prompts + bool(settings.preserve)) * each
 
     def preparing(self, work: Workload) -> float:
         "With an empty cache, and a caption for each picture."

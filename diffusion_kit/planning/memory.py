@@ -44,7 +44,7 @@ class Placement:
             "quantize": self.quantize,
         }
 
-# %% ../../nbs/lib/planning/memory.ipynb #4be19847
+# %% ../../nbs/lib/planning/memory.ipynb #d0870901
 RUNTIME_BYTES = 0.68 * 2**30  # the libraries in a process, or the CUDA context and kernels on a GPU
 FP32_BYTES = 4
 NF4_BYTES = 0.5 + 4 / 64  # four bits, and a scale for each 64 weights
@@ -105,7 +105,7 @@ class MemoryEstimate:
     def activations(self, placement: Placement) -> float:
         share = placement.micro_batching.recompute_share
         pictures = min(placement.micro_batching.micro_batch, math.ceil(self.settings.batch_size / placement.processes))
-        if self.settings.class_prompt:
+        if self.settings.class_prompt or self.settings.preserve:
             pictures *= 2
         factor = self.family.kept_to_learn if self.method.learns_all else 1
         is_wide = placement.precision == "fp32" or placement.safe_fp16

@@ -50,10 +50,10 @@ def read_request(config: Config) -> Config:
     request = request.replace(model=request.model or DEFAULT_MODEL, data=request.data or subject["data"])
     return with_automatic(request, subject)
 
-# %% ../../nbs/lib/planning/settings.ipynb #df1289bc
+# %% ../../nbs/lib/planning/settings.ipynb #3c08ba27
 TEXT_SETTINGS = (
     *("prompt", "trigger", "captions", "caption_lines", "caption_dropout", "shuffle_tags"),
-    *("class_prompt", "class_data", "class_images", "prior_weight"),
+    *("class_prompt", "class_data", "class_images", "preserve", "prior_weight"),
     *("train_text_encoder", "text_encoder_lr", "text_encoder_targets"),
     *("token_lr", "token", "init_word", "init_embedding", "vectors", "norm_decay"),
     *("preview_prompts", "preview_negative_prompt", "preview_guidance"),

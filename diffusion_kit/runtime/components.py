@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/runtime/components.ipynb #03c350bb
+# %% ../../nbs/lib/runtime/components.ipynb #74df9c62
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -13,6 +13,7 @@ from typing import Any, cast
 
 import torch.utils.checkpoint
 from accelerate.utils.memory import clear_device_cache
+from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from diffusion_kit.data.cache import DTYPES
@@ -44,7 +45,7 @@ def _recomputing(share: float) -> Callable[..., Any]:
 
     return run
 
-# %% ../../nbs/lib/runtime/components.ipynb #6d73adf3
+# %% ../../nbs/lib/runtime/components.ipynb #c165650b
 class Components:
     def __init__(self, family: Family, device: torch.device, precision: str, quantize: bool = False) -> None:
         self.family = family
@@ -168,6 +169,18 @@ class Components:
         finally:
             for layer, mode in modes:
                 layer.training = mode
+
+    @contextmanager
+    def without_adapters(self) -> Iterator[None]:
+        "peft's own switch would also turn their gradients off, which a pass under way still needs."
+        layers = [layer for layer in self.models.modules() if isinstance(layer, LoraLayer)]
+        try:
+            for layer in layers:
+                layer._disable_adapters = True
+            yield
+        finally:
+            for layer in layers:
+                layer._disable_adapters = False
 
     def compile(self, on: bool = True) -> None:
         "Each repeated block by itself, so that one compilation serves them all."

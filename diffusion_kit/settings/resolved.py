@@ -12,8 +12,9 @@ from pydantic import ConfigDict, PrivateAttr
 
 from diffusion_kit.config import Config, about, automatic, given
 
-# %% ../../nbs/lib/settings/resolved.ipynb #9c8a340e
+# %% ../../nbs/lib/settings/resolved.ipynb #81e25ecc
 RUN_FORMAT = 3
+PRESERVE_EVERY = 2  # updates. `preserve` more than doubles an update's cost, so it skips some and weighs more.
 
 
 class Origin(NamedTuple):

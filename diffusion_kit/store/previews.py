@@ -5,21 +5,23 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/previews.ipynb #64ba5491
+# %% ../../nbs/lib/store/previews.ipynb #1b7b4b10
 from contextlib import suppress
 from pathlib import Path
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from diffusion_kit.store.folder import RunFolder, by_step
 from diffusion_kit.utils.files import end_digest, json_bytes, read_json
 
-# %% ../../nbs/lib/store/previews.ipynb #b4e1574e
+# %% ../../nbs/lib/store/previews.ipynb #c0f878bc
 class Scores(TypedDict):
     likeness: float
     variety: float | None  # None with only one preview
     nearest: float
     each: list[float]
     copies: list[str | None]  # for each preview, the training picture that it nearly copies
+    class_likeness: NotRequired[float]  # with `preserve`: how like the subject the class word's picture is
+    drift: NotRequired[float]  # how much that has risen since step 0
 
 
 class PreviewFolder:
@@ -28,6 +30,7 @@ class PreviewFolder:
         self.prompts_file = path / "prompts.json"
         self.ends_file = path / ".ends.json"
         self.scores_file = path / "scores.json"
+        self.class_picture = path / "class.png"  # of the word that `preserve` names
 
     def picture(self, index: int) -> Path:
         return self.path / f"{index:02d}.png"

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/batches.ipynb #aefd0583
+# %% ../../nbs/lib/training/batches.ipynb #80df800c
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from diffusion_kit.data.cache import Tensors
-from diffusion_kit.data.captions import Variants, written_captions
+from diffusion_kit.data.captions import Variants, with_class_word, written_captions
 from diffusion_kit.data.items import Item
 from diffusion_kit.data.pool import Sample
 from diffusion_kit.data.prepared import Shape
@@ -26,10 +26,10 @@ from diffusion_kit.objectives import Loss, NoisedBatch, Objective
 from diffusion_kit.planning.dataset import TrainingData
 from diffusion_kit.runtime.components import Components
 from diffusion_kit.runtime.encodings import Encodings, TextInputs, conditioning
-from diffusion_kit.settings.resolved import Settings
+from diffusion_kit.settings.resolved import PRESERVE_EVERY, Settings
 from diffusion_kit.utils.randomness import generator, python_rng
 
-# %% ../../nbs/lib/training/batches.ipynb #8d61b745
+# %% ../../nbs/lib/training/batches.ipynb #c38ea144
 VALIDATION_LEVELS = 4  # noise levels for each held-out picture
 PLENTY = 20  # with so many samples for each variant, all are taken to be used
 
@@ -39,6 +39,7 @@ class Example(NamedTuple):
     quantile: float  # of the noise level
     address: tuple[int | str, ...]  # of the latent draw and the noise
     weight: float = 1.0
+    preserved: str | None = None  # the caption with the class word, in an update that preserves it
 
 
 class Needs(NamedTuple):
@@ -56,6 +57,7 @@ class Examples:
     def __init__(self, settings: Settings, dataset: TrainingData, class_items: list[Item]) -> None:
         self.settings = settings
         self.class_prompt = dataset.class_prompt
+        self.trigger = dataset.pool.variants.trigger
         self.held_out = dataset.validation
         self.pools = {"own": dataset.pool}
         if class_items:
@@ -78,7 +80,13 @@ class Examples:
         index = self.orders[kind][update * self.settings.batch_size + slot]
         quantile = python_rng(*address, "level", redraw).random()
         weight = self.settings.prior_weight if kind == "class" else 1.0
-        return Example(self.pools[kind].draw(index, *address), quantile, (*address, redraw), weight)
+        sample = self.pools[kind].draw(index, *address)
+        preserved = self._preserved(sample.caption) if update % PRESERVE_EVERY == PRESERVE_EVERY - 1 else None
+        return Example(sample, quantile, (*address, redraw), weight, preserved)
+
+    def _preserved(self, caption: str) -> str | None:
+        word = self.settings.preserve
+        return with_class_word(caption, self.trigger, word) if word and self.settings.prior_weight else None
 
     def of_update(self, update: int, redraw: int = 0) -> list[Example]:
         "Slot by slot. `update` counts from 0. Another `redraw` gives the same pictures and captions with other noise."
@@ -111,6 +119,7 @@ class Examples:
             else:
                 slots = range(self.settings.batch_size)
                 needs.add(self._example(kind, update, slot, 0).sample for update in updates for slot in slots)
+        needs.texts.update([*filter(None, map(self._preserved, needs.texts))])
         return needs
 
 # %% ../../nbs/lib/training/batches.ipynb #17a8f930
@@ -121,13 +130,14 @@ def micro_batches(examples: Sequence[Example], size: int) -> Iterator[list[Examp
             by_shape[example.sample.shape].append(example)
         yield from by_shape.values()
 
-# %% ../../nbs/lib/training/batches.ipynb #c61a0dd9
+# %% ../../nbs/lib/training/batches.ipynb #605ef0e3
 class Batch(NamedTuple):
     noised: NoisedBatch
     mask: Tensor | None
     weights: Tensor
     text: TextInputs
     extra: dict[str, Any]  # the family's own inputs
+    preserved: TextInputs | None = None
 
 
 def _latents_and_noise(entry: Tensors, example: Example, noise_offset: float) -> tuple[Tensor, Tensor]:
@@ -151,12 +161,14 @@ def make_batch(encodings: Encodings, objective: Objective, examples: Sequence[Ex
     extra = family.extra_inputs([sample.item for sample in samples], samples[0].shape)
     if references := [encodings.latent_entry(s.item.reference, s.shape, s.flip) for s in samples if s.item.reference]:
         extra |= {"reference": torch.cat([encodings.cache.get(*entry)["mean"].float() for entry in references])}
+    preserved = [example.preserved for example in examples if example.preserved]
     return Batch(
         noised=objective(clean, noise, torch.tensor([example.quantile for example in examples])),
         mask=torch.cat([*masks]) if family.settings.masked_loss else None,
         weights=torch.tensor([example.weight for example in examples]),
         text=encodings.text_inputs([sample.caption for sample in samples]),
         extra=extra,
+        preserved=encodings.text_inputs(preserved) if preserved else None,
     )
 
 # %% ../../nbs/lib/training/batches.ipynb #18cb6c28
@@ -183,7 +195,7 @@ class Batches:
             Tensor, lambda tensor: tensor.to(self.device, non_blocking=self.device.type == "cuda"), batch
         )
 
-# %% ../../nbs/lib/training/batches.ipynb #2894748f
+# %% ../../nbs/lib/training/batches.ipynb #cf901084
 def denoiser_arguments(components: Components, batch: Batch) -> tuple[nn.Module, Tensor, Tensor, dict[str, Any]]:
     "What a family's `predict` takes."
     inputs = conditioning(components, batch.text) | batch.extra
@@ -193,13 +205,28 @@ def denoiser_arguments(components: Components, batch: Batch) -> tuple[nn.Module,
 
 def losses(components: Components, batch: Batch, loss: Loss | None = None) -> Tensor:
     "One for each example. `batch` is on the device."
+    checked = components.overflow_check()
+    arguments = denoiser_arguments(components, batch)
+    with components.pass_autocast():
+        prediction = components.family.predict(*arguments)
+    each = batch.noised.losses(checked(prediction), batch.mask, loss) * batch.weights
+    return each + _preservation_losses(components, batch._replace(text=batch.preserved)) if batch.preserved else each
+
+
+def _preservation_losses(components: Components, batch: Batch) -> Tensor:
+    with torch.no_grad(), components.without_adapters():
+        before = _prediction(components, batch)
+    weight = components.family.settings.prior_weight * PRESERVE_EVERY
+    return weight * batch.noised._replace(target=before).losses(_prediction(components, batch))
+
+
+def _prediction(components: Components, batch: Batch) -> Tensor:
     arguments = denoiser_arguments(components, batch)
     checked = components.overflow_check()
     with components.pass_autocast():
-        prediction = components.family.predict(*arguments)
-    return batch.noised.losses(checked(prediction), batch.mask, loss) * batch.weights
+        return checked(components.family.predict(*arguments)).float()
 
-# %% ../../nbs/lib/training/batches.ipynb #6faf5937
+# %% ../../nbs/lib/training/batches.ipynb #da89994f
 CHECKED_LEVELS = (0.05, 0.5, 0.95)
 AGREEMENT = 0.02  # the largest distance between the two predictions, as a share of their size
 
@@ -208,14 +235,8 @@ def needs_safe_fp16(encodings: Encodings, example: Example) -> bool:
     components, load = encodings.components, Batches(encodings)
     batches = [load([example._replace(quantile=level)]) for level in CHECKED_LEVELS]
 
-    def predict(batch: Batch) -> Tensor:
-        arguments = denoiser_arguments(components, batch)
-        checked = components.overflow_check()
-        with components.pass_autocast():
-            return checked(components.family.predict(*arguments)).float()
-
     with components.evaluating():
-        plain = [predict(batch) for batch in batches]
+        plain = [_prediction(components, batch) for batch in batches]
         with components.in_safe_fp16():
-            safe = [predict(batch) for batch in batches]
+            safe = [_prediction(components, batch) for batch in batches]
     return not all((a - b).norm() <= AGREEMENT * b.norm() for a, b in zip(plain, safe, strict=True))

@@ -73,7 +73,7 @@ def save_prepared(dataset: TrainingData, fps: float | None, status: Status) -> N
 
     with_retries(lambda: write_folder(status.folder.path / "prepared", fill), "save the prepared data")
 
-# %% ../../nbs/lib/training/preparing.ipynb #2d94d7cf
+# %% ../../nbs/lib/training/preparing.ipynb #ad2ad19d
 RECENT = 3600  # seconds: cache entries used since may be a gallery's zip, or those of a run on another machine
 
 
@@ -84,7 +84,7 @@ def _encode(run: OpenRun, encodings: Encodings, examples: Examples) -> None:
     if dataset.class_prompt:
         texts |= {"", dataset.class_prompt}
     if settings.preview_every:
-        texts |= {dataset.negative_prompt, *dataset.preview_prompts}
+        texts |= {dataset.negative_prompt, *dataset.preview_prompts, *filter(None, [dataset.preserved_prompt])}
     frozen = [name for name in method.family.text_encoders if name not in method.tuned]
     encode_texts(encodings, frozen, texts, run.status, run.group)
     encode_pictures(encodings, needs, run.status, run.group)

@@ -30,7 +30,7 @@ from diffusion_kit.store.sample_requests import LiveRequest
 from diffusion_kit.store.status import Status
 from diffusion_kit.utils.files import explained, json_bytes, write_file, write_folder
 
-# %% ../../nbs/lib/training/previews.ipynb #d5302b30
+# %% ../../nbs/lib/training/previews.ipynb #1e1cb146
 MOST_REFERENCES = 200  # training pictures to score against
 
 
@@ -47,15 +47,24 @@ def load_scorer(settings: Settings, dataset: TrainingData, note: Callable[[str],
         return None
 
 
+def write_scores(scorer: Scorer, preview: PreviewFolder, run: RunFolder) -> None:
+    scores = scorer([load_image(path) for path in preview.pictures])
+    if preview.class_picture.exists():
+        likeness = scores["class_likeness"] = scorer([load_image(preview.class_picture)])["likeness"]
+        untrained = PreviewFolder(run.previews / step_name(0)).scores or scores
+        scores["drift"] = likeness - untrained.get("class_likeness", likeness)
+    write_file(preview.scores_file, json_bytes(scores))
+
+
 def score_earlier_previews(run: RunFolder, load: Callable[[], Scorer | None]) -> None:
     "Those that were drawn before `score` was turned on."
     unscored = [preview for preview in previews_of(run).values() if preview.pictures and not preview.scores]
     if unscored and (scorer := load()):
         for preview in unscored:
             with suppress(OSError, UserError):  # a damaged preview stays unscored
-                write_file(preview.scores_file, json_bytes(scorer([load_image(path) for path in preview.pictures])))
+                write_scores(scorer, preview, run)
 
-# %% ../../nbs/lib/training/previews.ipynb #063d5222
+# %% ../../nbs/lib/training/previews.ipynb #16162898
 class Previews:
     def __init__(self, method: Method, encodings: Encodings, dataset: TrainingData, status: Status) -> None:
         self.method = method
@@ -76,7 +85,6 @@ class Previews:
         if not self.dataset.preview_prompts:
             return
         previews = self.status.folder.previews
-        self.status.report_preview(0, len(self.dataset.preview_prompts) * self.settings.preview_steps)
         try:
             previews.mkdir(exist_ok=True)
             run(partial(write_folder, previews / step_name(step), lambda new: self._fill(PreviewFolder(new), step)))
@@ -107,26 +115,28 @@ class Previews:
 
     def _fill(self, folder: PreviewFolder, step: int) -> None:
         settings, prompts = self.settings, self.dataset.preview_prompts
-        pictures: list[Image.Image] = []
+        wanted = [(prompt, index, folder.picture(index)) for index, prompt in enumerate(prompts)]
+        if self.dataset.preserved_prompt:
+            wanted.append((self.dataset.preserved_prompt, 0, folder.class_picture))
+        references, trigger = self.dataset.preview_references, self.dataset.pool.variants.trigger
         options = {"size": settings.preview_size, "frames": settings.preview_frames}
-        denoised = itertools.count(1)
+        denoised = itertools.count()
 
         def on_step() -> None:
             self._abandon_if_stopping()
-            self.status.report_preview(next(denoised), len(prompts) * settings.preview_steps)
+            self.status.report_preview(next(denoised), len(wanted) * settings.preview_steps)
 
-        for index, prompt in enumerate(prompts):
-            references = self.dataset.preview_references
+        on_step()
+        for prompt, index, path in wanted:
             before = load_image(references[index % len(references)].picture) if references else None
-            trigger = self.dataset.pool.variants.trigger
             request = preview_request(settings, trigger, prompt, settings.seed + index, reference=before, **options)
-            pictures.append(sample(self.encodings, request, on_step))
+            picture = sample(self.encodings, request, on_step)
             if before:
-                save_sample(fit(before, pictures[-1].size), folder.reference(index))
-            save_sample(pictures[-1], folder.picture(index))
+                save_sample(fit(before, picture.size), folder.reference(index))
+            save_sample(picture, path)
         folder.prompts_file.write_bytes(json_bytes(prompts))
         if self.scorer:
-            folder.scores_file.write_bytes(json_bytes(self.scorer(pictures)))
+            write_scores(self.scorer, folder, self.status.folder)
         if step and not self.method.learns_all:
             weights = self.encodings.components.trainable()
             self.method.write({name: p.detach().to("cpu", copy=True) for name, p in weights.items()}, folder.path)

@@ -78,12 +78,13 @@ def training_charts(runs: Mapping[str, list[Metrics]], steps: int) -> str:
     titles = {"loss": ("Loss", 340), "grad_norm": ("Gradient norm", 150), "lr": ("Learning rate", 150)}
     return row(chart(title, curves[key], steps, width) for key, (title, width) in titles.items())
 
-# %% ../../nbs/lib/ui/charts.ipynb #42eb10f1
+# %% ../../nbs/lib/ui/charts.ipynb #45471e0a
 def score_charts(scores: Mapping[int, Scores], steps: int, recommended: int | None) -> str:
     likeness = [_curve(scores, "likeness")]
     if recommended:
         likeness.append(_curve({recommended: scores[recommended]}, "likeness", GOOD, "recommended"))
     copying = {step: found for step, found in scores.items() if any(found["copies"])}
     nearest = [_curve(scores, "nearest"), _curve(copying, "nearest", ALARM, "a near copy")]
-    curves = {"Likeness": likeness, "Variety": [_curve(scores, "variety")], "Nearest training picture": nearest}
+    curves = {"Likeness": likeness, "Drift of the class word": [_curve(scores, "drift")]}
+    curves |= {"Variety": [_curve(scores, "variety")], "Nearest training picture": nearest}
     return row(chart(title, each, steps) for title, each in curves.items())

@@ -49,7 +49,7 @@ from diffusion_kit.ui.html import (
 from diffusion_kit.utils.files import short_path
 from diffusion_kit.utils.machine import host
 
-# %% ../../nbs/lib/ui/dashboard.ipynb #d69f9b40
+# %% ../../nbs/lib/ui/dashboard.ipynb #eb904527
 MANY_PICTURES, SMALL_SIDE = 150, 384
 
 
@@ -61,6 +61,8 @@ def step_row(step: int, preview: PreviewFolder, most: int) -> str:
             cards.append(card(load_sample(preview.reference(index), most), "before", most=most))
         warnings = [f"A near copy of {name}" for name in copies[index : index + 1] if name]
         cards.append(card(load_sample(path, most), prompt, *warnings, most=most))
+    if preview.class_picture.exists():
+        cards.append(card(load_sample(preview.class_picture, most), "the class word, which should stay", most=most))
     title = f"step {step}" if step else "untrained"
     return f"<b>{title}</b>{grid(cards)}"
 

@@ -31,7 +31,7 @@ from diffusion_kit.ui.state import PRESETS, FormState, as_typed, choices_of
 from diffusion_kit.utils.files import RUN_MARKER
 from diffusion_kit.utils.text import typed_path
 
-# %% ../../nbs/lib/ui/form.ipynb #46db3964
+# %% ../../nbs/lib/ui/form.ipynb #05527f06
 LABELS = {
     "data": "Your pictures",
     "out": "Run folder",
@@ -59,6 +59,7 @@ LABELS = {
     "init_word": "Starting word",
     "init_embedding": "Starting embedding",
     "init_lora": "Starting LoRA",
+    "preserve": "Class word to preserve",
     "class_data": "Class pictures",
     "class_images": "Class picture count",
     "text_encoder_lr": "Text encoder's rate",
