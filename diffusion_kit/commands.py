@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/commands.ipynb #8b03c0da
+# %% ../nbs/lib/commands.ipynb #b08ec053
 import itertools
 import json
 import math
@@ -25,6 +25,8 @@ from diffusion_kit.data.items import Item, Problem, Report
 from diffusion_kit.errors import UserError, plural, validated
 from diffusion_kit.run import Run
 from diffusion_kit.runs import list_runs
+from diffusion_kit.store.checks import progress_remark
+from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.utils.files import RUN_MARKER, cache_home, with_retries
 from diffusion_kit.utils.text import typed_path
 
@@ -63,7 +65,7 @@ def config_from(arguments: Namespace) -> Config:
     is_folder = Path(typed_path(file)).expanduser().is_dir()
     return (Run(file).config if is_folder else Config.load(file)).replace(**flags)
 
-# %% ../nbs/lib/commands.ipynb #cbf623a6
+# %% ../nbs/lib/commands.ipynb #efd59dba
 def plan_command(arguments: Namespace) -> int:
     config = config_from(arguments)
     from diffusion_kit.planning.hardware import described_gpu
@@ -90,6 +92,8 @@ def train_command(arguments: Namespace) -> int:
     is_finished = run.state == "finished"
     if not int(os.environ.get("RANK", 0)):  # under torchrun, the first process speaks for all
         if is_finished:
+            if remark := progress_remark(RunFolder(run.path), run.config):
+                print(remark)
             print(f"The run is in {run.path}. Load its export with:\n\n{run.load_code()}")
         else:
             print(f"Saved and stopped at step {run.step}. Run the same command to resume.")

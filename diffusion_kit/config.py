@@ -162,7 +162,7 @@ def _explained(error: ValidationError, known: Collection[str]) -> ConfigError:
     explained.problems = problems
     return explained
 
-# %% ../nbs/lib/config.ipynb #31a6ea6c
+# %% ../nbs/lib/config.ipynb #cc2e010a
 class Config(BaseModel):
     "The settings of one run. The same config and data give the same weights."
 
@@ -276,6 +276,13 @@ class Config(BaseModel):
     )
     epochs: int | None = setting(
         None, "Updates", "Passes over the pictures and their repeats, in place of steps.", on_resume="free", ge=1
+    )
+    patience: int | None = setting(
+        None,
+        "Updates",
+        "End when the score has not improved for so many checks, and export the best step.",
+        on_resume="free",
+        ge=1,
     )
     batch_size: int | None = setting(None, "Updates", "Pictures in one update.", ge=1)
     lr: float | None = setting(None, "Updates", "The learning rate.", gt=0)

@@ -22,7 +22,11 @@ class UserError(ValueError):
     def _render_traceback_(self) -> list[str]:
         return [f"\x1b[31m{type(self).__name__}\x1b[0m: {self}"]  # IPython shows this in place of the stack
 
-# %% ../nbs/lib/errors.ipynb #46109e10
+# %% ../nbs/lib/errors.ipynb #1dea1931
+class NotFinite(UserError):
+    "Training has diverged. The state that led here is not worth a checkpoint: it would push out a good one."
+
+
 def warn(message: str) -> None:
     warnings.warn_explicit(message, UserWarning, filename="diffusion_kit", lineno=0, module="diffusion_kit")
 

@@ -29,7 +29,7 @@ from diffusion_kit.utils.files import short_path, with_retries
 from diffusion_kit.utils.randomness import GLOBAL_STATE
 from diffusion_kit.utils.text import typed_path
 
-# %% ../nbs/lib/run.ipynb #0822c936
+# %% ../nbs/lib/run.ipynb #be3b2d11
 class Run:
     "The run in a folder. In a notebook it shows itself as a dashboard."
 
@@ -108,7 +108,7 @@ class Run:
         return self
 
     def export(self, step: int | None = None, *, ema: bool = True) -> Path:
-        "The file or folder to load for the newest step, or a kept one. `ema=False` gives the raw weights."
+        "The file or folder to load for the run's result, or a kept step. `ema=False` gives the raw weights."
         from diffusion_kit.export.writer import export_newest, export_step
 
         step = validated("step", step, int | None)
@@ -198,7 +198,7 @@ class Run:
         "Where to read a step's weights from, without writing gigabytes to export them."
         step = validated("step", step, int | None)
         folder, checkpoints = self._folder, by_step(self._folder.checkpoints)
-        if step is None and max(checkpoints, default=0) > exported_step(folder.export):
+        if step is None and max(checkpoints, default=0) > exported_step(folder.export) and self.state != "finished":
             return folder.checkpoints  # a live run may replace its newest before it draws
         if step in checkpoints and not existing_export(folder.export, step, self.config.ema):
             return checkpoints[step]

@@ -5,16 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/advice.ipynb #0d98d3ea
+# %% ../../nbs/lib/export/advice.ipynb #6f355f1e
 from collections.abc import Collection, Mapping
 
 from diffusion_kit.errors import a_few
+from diffusion_kit.store.checks import ABOUT_THE_SAME
 from diffusion_kit.store.previews import Scores
 
-# %% ../../nbs/lib/export/advice.ipynb #181c4bd9
-ABOUT_THE_SAME = 0.01  # in likeness
-
-
+# %% ../../nbs/lib/export/advice.ipynb #0ae5e51e
 def recommend(scores: Mapping[int, Scores], exportable: Collection[int]) -> tuple[int, str] | None:
     steps = sorted(step for step in scores if step and step in exportable)
     if not steps:

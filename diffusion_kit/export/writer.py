@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/writer.ipynb #c579f591
+# %% ../../nbs/lib/export/writer.ipynb #d99253bc
 import shutil
 import zipfile
 from contextlib import suppress
@@ -23,6 +23,7 @@ from diffusion_kit.methods.lora_files import COMFY_FILE
 from diffusion_kit.methods.registry import make_method
 from diffusion_kit.methods.whole_model import merged, write_single_file
 from diffusion_kit.store.checkpoints import Checkpoint, DamagedCheckpoint, newest_checkpoint
+from diffusion_kit.store.checks import result_step
 from diffusion_kit.store.exports import (
     MANIFEST,
     damaged_file,
@@ -37,7 +38,7 @@ from diffusion_kit.store.folder import RunFolder, by_step, step_name
 from diffusion_kit.store.previews import previews_of
 from diffusion_kit.utils.files import remove_unfinished, replacing, with_retries, write_folder
 
-# %% ../../nbs/lib/export/writer.ipynb #ad3b62a5
+# %% ../../nbs/lib/export/writer.ipynb #3a26297c
 def write_export(
     method: Method, run: RunFolder, source: Checkpoint | Path, step: int, folder: Path, averaged: bool
 ) -> Path:
@@ -71,11 +72,33 @@ def write_export(
     return folder / method.artifact
 
 
+def _source_of(run: RunFolder, step: int, averaged: bool, raw: bool) -> Checkpoint | Path:
+    "The first whole one of: the run's result, a checkpoint, an earlier export, and the weights beside a preview."
+    checkpoints, preview = by_step(run.checkpoints), previews_of(run).get(step)
+    reason = f"Step {step} was not kept."
+    if existing_export(run.export, step, averaged):
+        return run.export
+    if step in checkpoints:
+        try:
+            return Checkpoint(checkpoints[step])
+        except DamagedCheckpoint as error:
+            reason = str(error)
+    if existing_export(earlier := run.exports / step_name(step), step, averaged):
+        return earlier
+    if preview and not raw and (files := sorted(preview.path.glob("*.safetensors"))):
+        with suppress(UserError):
+            if preview.has_weights and all(map(open_safetensors, files)):
+                return preview.path
+        reason = f"{' or '.join(map(str, files))} is damaged."
+    others = [str(kept) for kept in (checkpoints if raw else kept_steps(run)) if kept != step]
+    raise UserError(f"{reason} Choose from those kept: {a_few(others, 20) or 'none'}.")
+
+
 def export_result(method: Method, run: RunFolder, step: int) -> Path:
-    "Make a checkpoint the run's result, in `export/`."
-    checkpoint = Checkpoint(run.checkpoints / step_name(step))
+    "Make a kept step the run's result, in `export/`."
     retire_export(run)
-    return write_export(method, run, checkpoint, step, run.export, method.settings.ema)
+    averaged = method.settings.ema
+    return write_export(method, run, _source_of(run, step, averaged, raw=False), step, run.export, averaged)
 
 # %% ../../nbs/lib/export/writer.ipynb #7c635a2a
 def saved_method(run: RunFolder) -> Method:
@@ -88,7 +111,7 @@ def saved_method(run: RunFolder) -> Method:
         )
     return method
 
-# %% ../../nbs/lib/export/writer.ipynb #7654bf48
+# %% ../../nbs/lib/export/writer.ipynb #0e88cdad
 def _export_without_checkpoint(run: RunFolder, ema: bool) -> Path:
     "People delete checkpoints to make room. A preview's weights or an earlier export may be left."
     truncated = run.export.exists() and damaged_file(run.export)
@@ -103,35 +126,20 @@ def _export_without_checkpoint(run: RunFolder, ema: bool) -> Path:
 
 
 def export_newest(run: RunFolder, ema: bool = True) -> Path:
-    has_average = run.settings().ema
-    newest = max([*by_step(run.checkpoints), exported_step(run.export)])
+    "Or the best step, of a run that has ended under `patience`."
+    settings = run.settings()
+    has_average = settings.ema
+    best = result_step(run, settings, len(run.metrics())) if settings.patience and not run.is_live else None
+    newest = best or max([*by_step(run.checkpoints), exported_step(run.export)])
     if found := existing_export(run.export, newest, ema and has_average):
         return found
+    if best:
+        return export_step(run, best, ema) if has_average and not ema else export_result(saved_method(run), run, best)
     if not (checkpoint := newest_checkpoint(run.checkpoints, warn)):
         return _export_without_checkpoint(run, ema)
     if run.is_live or (has_average and not ema):
         return export_step(run, checkpoint.step, ema)
     return export_result(saved_method(run), run, checkpoint.step)
-
-
-def _source_of(run: RunFolder, step: int, averaged: bool, raw: bool) -> Checkpoint | Path:
-    "The first whole one of: the run's result, a checkpoint, and the weights beside a preview."
-    checkpoints, preview = by_step(run.checkpoints), previews_of(run).get(step)
-    reason = f"Step {step} was not kept."
-    if existing_export(run.export, step, averaged):
-        return run.export
-    if step in checkpoints:
-        try:
-            return Checkpoint(checkpoints[step])
-        except DamagedCheckpoint as error:
-            reason = str(error)
-    if preview and not raw and (files := sorted(preview.path.glob("*.safetensors"))):
-        with suppress(UserError):
-            if preview.has_weights and all(map(open_safetensors, files)):
-                return preview.path
-        reason = f"{' or '.join(map(str, files))} is damaged."
-    others = [str(kept) for kept in (checkpoints if raw else kept_steps(run)) if kept != step]
-    raise UserError(f"{reason} Choose from those kept: {a_few(others, 20) or 'none'}.")
 
 
 def export_step(run: RunFolder, step: int, ema: bool = True) -> Path:

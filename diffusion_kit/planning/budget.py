@@ -109,7 +109,7 @@ def require_fit(estimate: MemoryEstimate, placement: Placement, note: Callable[[
             raise UserError(message)
         note(message)
 
-# %% ../../nbs/lib/planning/budget.ipynb #4c6433c5
+# %% ../../nbs/lib/planning/budget.ipynb #e45d8306
 FREE_DRIVE = 15 * 2**30
 
 
@@ -119,9 +119,10 @@ def disk_needs(estimate: MemoryEstimate, placement: Placement) -> dict[str, floa
     saves = math.ceil(settings.steps / every) if every else 1
     previews = math.ceil(settings.steps / settings.preview_every) if settings.preview_every else 0
     each = FP32_BYTES * (2 if settings.ema else 1) + OPTIMIZERS[placement.optimizer].state_bytes
+    best = estimate.learning * each if settings.patience else 0
     return {
         "download": family.source.download_bytes(family.components),
-        "checkpoints": estimate.learning * each * min(saves, settings.keep_checkpoints + 1),
+        "checkpoints": estimate.learning * each * min(saves, settings.keep_checkpoints + 1) + best,
         "exports": estimate.method.export_bytes(previews),
     }
 

@@ -100,7 +100,9 @@ def steps_for(epochs: int, settings: Settings, items: list[Item]) -> int:
     samples = sum(item.repeats for item in items if item.digest not in held) * len(set(settings.resolutions or [0]))
     return math.ceil(epochs * samples / settings.batch_size)
 
-# %% ../../nbs/lib/planning/dataset.ipynb #bb1a475f
+# %% ../../nbs/lib/planning/dataset.ipynb #12daeb3f
+VALIDATION_LEVELS = 4  # noise levels for each held-out picture
+FIXED_PICTURES = 4  # training pictures, for the loss at fixed noise
 MOST_SUBJECTS = 8  # that the default previews show
 UNCONDITIONAL_PREVIEWS = 6  # pictures for each step, from a model that reads no prompt
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/duration.ipynb #acdef417
+# %% ../../nbs/lib/planning/duration.ipynb #d2762ea8
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -19,13 +19,15 @@ from diffusion_kit.families.base import Family
 from diffusion_kit.families.parts.flops import summed_flops
 from diffusion_kit.loading.weights import numbers_in
 from diffusion_kit.methods.base import Method
+from diffusion_kit.planning.dataset import FIXED_PICTURES, VALIDATION_LEVELS
 from diffusion_kit.planning.hardware import card_named
 from diffusion_kit.planning.memory import Placement
 from diffusion_kit.runtime.sampling import with_frames
 from diffusion_kit.settings.resolved import PRESERVE_EVERY
+from diffusion_kit.store.checks import FIXED_NOISE_LOSS, measure_of
 from diffusion_kit.utils.machine import host
 
-# %% ../../nbs/lib/planning/duration.ipynb #7072206b
+# %% ../../nbs/lib/planning/duration.ipynb #d1ed63e1
 class Duration(NamedTuple):
     "In seconds."
 
@@ -39,8 +41,9 @@ class Workload(NamedTuple):
     preview_prompts: int
     done: int = 0  # updates, by an earlier start
     download: float = 0  # bytes
+    held_out: int = 0
 
-# %% ../../nbs/lib/planning/duration.ipynb #4c132f60
+# %% ../../nbs/lib/planning/duration.ipynb #2ad14945
 ATTENTION_BACKWARD = 2.5
 KERNEL_SECONDS, PYTHON_SECONDS = 2e-5, 1e-4  # for one layer in a forward pass; a backward pass takes twice that
 OPTIMIZER_FLOPS = 5000  # the arithmetic that takes as long as clipping and stepping one weight on a GPU
@@ -97,6 +100,15 @@ class TimeEstimate:
         stepping = OPTIMIZER_FLOPS * sum(map(self.method.learning_count, self.method.tuned)) * self.is_gpu
         return self._seconds(pictures * flops + stepping, passes * sweeps, placement.replay)
 
+    def checking(self, work: Workload) -> float:
+        "The held-out loss or the one at fixed noise, spread over the updates."
+        settings = self.settings
+        pictures = work.held_out
+        if settings.patience and measure_of(settings) == FIXED_NOISE_LOSS:
+            pictures = min(work.pictures, FIXED_PICTURES)
+        forward = self._seconds(sum(self.family.flops(settings.size)), 1)
+        return pictures * VALIDATION_LEVELS * forward / (settings.validate_every or 1)
+
     def previews(self, work: Workload) -> float:
         settings = self.settings
         if not settings.preview_every:
@@ -125,7 +137,8 @@ class TimeEstimate:
     def __call__(self, work: Workload) -> Duration:
         if work.done >= self.settings.steps:
             return Duration(0, 0, 0)
-        return Duration(self.preparing(work), (self.settings.steps - work.done) * self.update(), self.previews(work))
+        training = (self.settings.steps - work.done) * (self.update() + self.checking(work))
+        return Duration(self.preparing(work), training, self.previews(work))
 
 # %% ../../nbs/lib/planning/duration.ipynb #10d3ed35
 FREE_RUNTIME = 3 * 3600  # seconds: a free Colab's GPU may go at any time, and seldom stays much longer

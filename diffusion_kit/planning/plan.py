@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/plan.ipynb #55f26982
+# %% ../../nbs/lib/planning/plan.ipynb #d353c35b
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -50,12 +50,13 @@ from diffusion_kit.planning.settings import read_request, resolve_settings, with
 from diffusion_kit.planning.summary import describe_training
 from diffusion_kit.practice.presets import preset
 from diffusion_kit.settings.resolved import Origin, Settings, learning_settings
+from diffusion_kit.store.checks import finished_step
 from diffusion_kit.store.exports import existing_export, exported_step
 from diffusion_kit.store.folder import RunFolder, by_step
 from diffusion_kit.store.identity import Identity
 from diffusion_kit.utils.files import digest
 
-# %% ../../nbs/lib/planning/plan.ipynb #63101eb7
+# %% ../../nbs/lib/planning/plan.ipynb #87b509ca
 @dataclass(frozen=True)
 class Plan:
     settings: Settings
@@ -120,8 +121,9 @@ class Plan:
 
 
 def _is_finished(settings: Settings, saved: Settings | None) -> bool:
-    export = existing_export(RunFolder(settings.out).export, settings.steps, settings.ema)
-    return bool(saved and saved.steps == settings.steps and export)
+    folder = RunFolder(settings.out)
+    is_as_long = saved and (saved.steps == settings.steps or (settings.patience and settings.lr_schedule == "constant"))
+    return bool(is_as_long and existing_export(folder.export, finished_step(folder, settings), settings.ema))
 
 # %% ../../nbs/lib/planning/plan.ipynb #b5a70695
 class FoundRun(NamedTuple):
@@ -237,7 +239,7 @@ def plan_placement(
     precision = hardware.nearest(str(request.precision or estimate.settings.precision))
     return place(estimate, hardware, precision, processes, saved)
 
-# %% ../../nbs/lib/planning/plan.ipynb #5355f907
+# %% ../../nbs/lib/planning/plan.ipynb #1e73d83a
 def _device_notes(request: Config, settings: Settings, placement: Placement, resumes: bool) -> Iterator[str]:
     best = placement.hardware.precisions[0]
     if request.processes not in (None, placement.processes):
@@ -290,7 +292,8 @@ def make_plan(
         check_disk(needs, settings, notes.append)
     notes += problem_notes(dataset.problems, "data-warnings.txt in the run's folder")
     done = parent.step if parent else max(by_step(found.folder.checkpoints), default=0)
-    workload = Workload(len(dataset.pool.items), len(dataset.preview_prompts), done, needs["download"])
+    held_out = len(dataset.validation.items)
+    workload = Workload(len(dataset.pool.items), len(dataset.preview_prompts), done, needs["download"], held_out)
     notes += duration_notes(TimeEstimate(method, placement)(workload), placement)
     return Plan(settings, dataset, identity, placement, safe, method, saved, parent, loss, needs, workload, notes)
 

@@ -96,7 +96,7 @@ def _drop(choices: dict[str, Any], reasons: dict[str, str], note: Callable[[str]
         if value is not False and value != about(name).default:
             note(f"`{name}` is ignored: {reasons[name]}.")
 
-# %% ../../nbs/lib/planning/settings.ipynb #a12bc696
+# %% ../../nbs/lib/planning/settings.ipynb #01ef9450
 GENERAL_DEFAULTS = {
     "flip": False,
     "train_text_encoder": False,
@@ -110,6 +110,7 @@ GENERAL_DEFAULTS = {
 
 
 PREVIEW_SETS = 4  # besides the untrained model's
+CHECKED_PREVIEW_SETS = 10  # where `patience` goes by them
 MOST_PREVIEW_STEPS, MOST_PREVIEW_FRAMES = 20, 17  # so that previews take at most a fifth of a default run
 
 
@@ -164,7 +165,8 @@ def resolve_settings(
 
     derived = method_class(request.method, values.get("token_lr")).derived_defaults(values)
     derived["buckets"] = isinstance(values["resolution"], int)
-    derived["preview_every"] = math.ceil(values["steps"] / PREVIEW_SETS)
+    is_watched = values.get("patience") and values.get("score")
+    derived["preview_every"] = math.ceil(values["steps"] / (CHECKED_PREVIEW_SETS if is_watched else PREVIEW_SETS))
     derived["validate_every"] = max(1, values["steps"] // 20)
     derived["preview_frames"] = min(values.get("frames") or 1, MOST_PREVIEW_FRAMES)
     add_defaults(derived | defaults)

@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/summary.ipynb #e7d5df86
+# %% ../../nbs/lib/planning/summary.ipynb #c15cdcf1
 from collections import Counter
 
 from diffusion_kit.data.captions import NO_TRIGGER
 from diffusion_kit.errors import a_few, plural
 from diffusion_kit.planning.dataset import TrainingData
 from diffusion_kit.settings.resolved import Settings
+from diffusion_kit.store.checks import measure_of
 from diffusion_kit.store.identity import Identity
 
-# %% ../../nbs/lib/planning/summary.ipynb #b71619c6
+# %% ../../nbs/lib/planning/summary.ipynb #fa4db0a3
 def describe_training(settings: Settings, dataset: TrainingData, identity: Identity) -> dict[str, str]:
     pool = dataset.pool
     pictures = [plural(len(pool.items), "clip" if settings.fps else "picture")]
@@ -42,6 +43,10 @@ def describe_training(settings: Settings, dataset: TrainingData, identity: Ident
         "Passes": " · ".join(passes),
         "Learning rate": " · ".join(rate),
     }
+    if settings.patience:
+        measure = measure_of(settings)
+        checks = f"{plural(settings.patience, 'check')}, {plural(measure.interval(settings), 'update')} apart"
+        summary["Patience"] = f"It ends when the {measure.title} has not improved for {checks}."
     if any(dataset.preview_prompts) or identity.trigger:
         summary["Trigger"] = identity.trigger or f"none. {NO_TRIGGER}"
     return summary

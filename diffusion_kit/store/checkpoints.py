@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/checkpoints.ipynb #11968f31
+# %% ../../nbs/lib/store/checkpoints.ipynb #00263362
 import hashlib
 import json
 import os
@@ -23,7 +23,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from diffusion_kit.backends.optimizers import Groups
-from diffusion_kit.errors import UserError, a_few, warn
+from diffusion_kit.errors import NotFinite, UserError, a_few, warn
 from diffusion_kit.loading.weights import Shards
 from diffusion_kit.store.folder import Metrics, RunFolder, by_step, step_name
 from diffusion_kit.utils.files import (
@@ -42,7 +42,7 @@ from diffusion_kit.utils.machine import free_ram
 CHECKPOINT_FORMAT = 1
 SHARD_BYTES = 128 * 2**20
 
-# %% ../../nbs/lib/store/checkpoints.ipynb #0807ad8f
+# %% ../../nbs/lib/store/checkpoints.ipynb #7abd7c7b
 def _shards(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
     shard: dict[str, Tensor] = {}
     size = 0
@@ -53,13 +53,13 @@ def _shards(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
         shard[name] = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
         size += tensor.nbytes
         if not shard[name].isfinite().all():
-            raise UserError(f"{name} is no longer finite, so it was not saved. Start a new run with a lower `lr`.")
+            raise NotFinite(f"{name} is no longer finite, so it was not saved. Start a new run with a lower `lr`.")
     if shard:
         yield shard
 
-# %% ../../nbs/lib/store/checkpoints.ipynb #a357d4ea
+# %% ../../nbs/lib/store/checkpoints.ipynb #7efa5545
 def save_checkpoint(
-    folder: Path, step: int, groups: Groups, state: dict[str, Any], metrics: list[Metrics], keep: int
+    folder: Path, step: int, groups: Groups, state: dict[str, Any], metrics: list[Metrics], keep: int, best: int = 0
 ) -> None:
     def fill(new: Path) -> None:
         checksums = {}
@@ -80,8 +80,9 @@ def save_checkpoint(
         write_folder(folder / step_name(step), fill)
 
     with_retries(write, f"save step {step} (earlier checkpoints are intact)")
-    for old in list(by_step(folder).values())[:-keep]:
-        with_retries(partial(_discard, old), f"remove {old}")
+    for earlier, path in list(by_step(folder).items())[:-keep]:
+        if earlier != best:
+            with_retries(partial(_discard, path), f"remove {path}")
 
 
 def _discard(path: Path) -> None:
@@ -187,7 +188,7 @@ def require_checkpoint(path: Path, note: Callable[[str], object] = warn) -> Chec
         raise UserError(f"There is no checkpoint in {path}. If the run has moved on, choose a step that it has kept.")
     return checkpoint
 
-# %% ../../nbs/lib/store/checkpoints.ipynb #6b0ad7a7
+# %% ../../nbs/lib/store/checkpoints.ipynb #312339fb
 SMALL_BYTES = 32 * 2**20  # written at once, in about the time that a copy would take
 RAM_SHARE = 0.5  # of what is free: the rest is for a preview, and for other programs
 LEAST_INTERVAL = 120  # seconds between automatic checkpoints
@@ -198,6 +199,7 @@ class CheckpointWriter:
     def __init__(self, folder: Path, keep: int, size: float) -> None:
         self.folder = folder
         self.keep = keep
+        self.best = 0  # a step that is kept however old it is
         self.size = size  # about how many bytes one has
         self.due_at = time.monotonic() + LEAST_INTERVAL
         self.pool = ThreadPoolExecutor(1)
@@ -220,7 +222,7 @@ class CheckpointWriter:
 
     def _save(self, step: int, groups: Groups, state: dict[str, Any], metrics: list[Metrics]) -> None:
         began = time.monotonic()
-        save_checkpoint(self.folder, step, groups, state, metrics, self.keep)
+        save_checkpoint(self.folder, step, groups, state, metrics, self.keep, self.best)
         self.due_at = began + max(LEAST_INTERVAL, INTERVAL_FACTOR * (time.monotonic() - began))
 
     def poll(self) -> None:

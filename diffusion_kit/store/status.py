@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/status.ipynb #062d28bb
+# %% ../../nbs/lib/store/status.ipynb #4d377dd8
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,11 +13,11 @@ from contextlib import suppress
 from typing import Any, TypedDict, TypeVar, Unpack, cast
 
 from diffusion_kit.errors import warn
-from diffusion_kit.store.exports import exported_step
+from diffusion_kit.store.checks import finished_step
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.utils.files import explained, json_bytes, read_json, write_file
 
-# %% ../../nbs/lib/store/status.ipynb #c39afa97
+# %% ../../nbs/lib/store/status.ipynb #bdd6e5eb
 STATUS_FORMAT = 1
 INTERVAL = 0.5  # seconds between writes, within one phase
 ENDINGS = ("finished", "stopped", "failed")
@@ -68,7 +68,7 @@ def run_state(folder: RunFolder) -> str:
     "The file may be stale, so the lock and the export are believed first."
     if folder.is_live:
         return "running"
-    if exported_step(folder.export) == folder.settings().steps:
+    if finished_step(folder, folder.settings()):
         return "finished"
     return "failed" if read_progress(folder).get("phase") == "failed" else "stopped"
 

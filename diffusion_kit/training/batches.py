@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/batches.ipynb #80df800c
+# %% ../../nbs/lib/training/batches.ipynb #fc3c5c6e
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -19,18 +19,17 @@ from torch.utils._pytree import tree_map_only
 from diffusion_kit.data.cache import Tensors
 from diffusion_kit.data.captions import Variants, with_class_word, written_captions
 from diffusion_kit.data.items import Item
-from diffusion_kit.data.pool import Sample
+from diffusion_kit.data.pool import Pool, Sample
 from diffusion_kit.data.prepared import Shape
 from diffusion_kit.families.base import training_objective
 from diffusion_kit.objectives import Loss, NoisedBatch, Objective
-from diffusion_kit.planning.dataset import TrainingData
+from diffusion_kit.planning.dataset import FIXED_PICTURES, VALIDATION_LEVELS, TrainingData
 from diffusion_kit.runtime.components import Components
 from diffusion_kit.runtime.encodings import Encodings, TextInputs, conditioning
 from diffusion_kit.settings.resolved import PRESERVE_EVERY, Settings
 from diffusion_kit.utils.randomness import generator, python_rng
 
-# %% ../../nbs/lib/training/batches.ipynb #c38ea144
-VALIDATION_LEVELS = 4  # noise levels for each held-out picture
+# %% ../../nbs/lib/training/batches.ipynb #7bac23f7
 PLENTY = 20  # with so many samples for each variant, all are taken to be used
 
 
@@ -51,6 +50,15 @@ class Needs(NamedTuple):
             self.texts.add(caption)
             for picture in filter(None, [item, item.reference]):
                 self.views[picture.digest, picture.mask_digest, shape, flip] = picture, shape, flip
+
+
+def _evenly_noised(pool: Pool, seed: int) -> list[Example]:
+    "The same every time, with evenly spaced noise levels."
+    return [
+        Example(pool.draw(index), (level + 0.5) / VALIDATION_LEVELS, (seed, "validation", item.digest, level))
+        for index, item in enumerate(pool.items)
+        for level in range(VALIDATION_LEVELS)
+    ]
 
 
 class Examples:
@@ -94,16 +102,11 @@ class Examples:
         return [self._example(kind, update, slot, redraw) for slot in slots for kind in self.pools]
 
     def for_validation(self) -> list[Example]:
-        "The same every time, with evenly spaced noise levels."
-        return [
-            Example(
-                self.held_out.draw(index),
-                (level + 0.5) / VALIDATION_LEVELS,
-                (self.settings.seed, "validation", item.digest, level),
-            )
-            for index, item in enumerate(self.held_out.items)
-            for level in range(VALIDATION_LEVELS)
-        ]
+        return _evenly_noised(self.held_out, self.settings.seed)
+
+    def at_fixed_noise(self) -> list[Example]:
+        "A few training pictures. The seed plays no part, so that any two runs can be compared."
+        return _evenly_noised(replace(self.held_out, items=self.pools["own"].items[:FIXED_PICTURES]), seed=0)
 
     def needs(self, start: int) -> Needs:
         "What the updates from `start` on will use, and validation."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/builtin_callbacks.ipynb #4c2fd4bc
+# %% ../../nbs/lib/training/builtin_callbacks.ipynb #e2e7e280
 import json
 import math
 from collections.abc import Callable
@@ -17,6 +17,7 @@ from PIL import Image
 
 from diffusion_kit.data.images import load_image
 from diffusion_kit.errors import warn
+from diffusion_kit.store.checks import FIXED_NOISE_LOSS, HELD_OUT_LOSS, best_check, measure_of
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.store.previews import previews_of
 from diffusion_kit.store.sample_requests import LiveRequest, answer, pending_requests
@@ -31,7 +32,7 @@ from diffusion_kit.utils.files import explained
 def is_due(trainer: Trainer, every: int | None) -> bool:
     return bool(every and (trainer.step % every == 0 or trainer.step == trainer.config.steps))
 
-# %% ../../nbs/lib/training/builtin_callbacks.ipynb #d327075c
+# %% ../../nbs/lib/training/builtin_callbacks.ipynb #e1caf60a
 def _plain(value: object) -> object:
     "A callback may log a tensor or a numpy number."
     return value.tolist() if hasattr(value, "tolist") else str(value)
@@ -50,9 +51,12 @@ class Logging(Callback):
 
     def on_update(self, trainer: Trainer) -> None:
         learner = self.learner
-        if learner.examples.held_out.items and is_due(trainer, trainer.config.validate_every):
-            loss = learner.evaluate(lambda: learner.with_room(learner.validation_loss))
-            trainer.record["val_loss"] = loss if math.isfinite(loss) else None
+        config = trainer.config
+        is_check = is_due(trainer, config.validate_every)
+        if is_check and learner.examples.held_out.items:
+            trainer.record[HELD_OUT_LOSS.key] = learner.mean_loss(learner.examples.for_validation())
+        elif is_check and config.patience and measure_of(config) == FIXED_NOISE_LOSS:
+            trainer.record[FIXED_NOISE_LOSS.key] = learner.mean_loss(learner.examples.at_fixed_noise())
         with learner.group.barrier():
             try:
                 for callback in self.users:
@@ -133,6 +137,26 @@ class Previewing(Callback):
 
     on_start = on_update  # a resume draws the preview that its stop cut short
 
+# %% ../../nbs/lib/training/builtin_callbacks.ipynb #d5c724a8
+@dataclass
+class Patience(Callback):
+    learner: Learner
+    run: OpenRun
+
+    def on_start(self, trainer: Trainer) -> None:
+        best = self.run.group.on_main(partial(best_check, self.run.plan.folder, trainer.config))
+        if not best:
+            return
+        if best.step == trainer.step:
+            self.learner.save()
+        self.learner.writer.best = best.step
+        if best.checks_since >= (trainer.config.patience or math.inf):
+            self.run.last_step = trainer.step
+
+    def on_update(self, trainer: Trainer) -> None:
+        if is_due(trainer, measure_of(trainer.config).interval(trainer.config)):
+            self.on_start(trainer)
+
 # %% ../../nbs/lib/training/builtin_callbacks.ipynb #ab2e3708
 class TensorBoard(Callback):
     def __init__(self) -> None:
@@ -181,7 +205,7 @@ class TensorBoard(Callback):
                     self.writer.add_image(f"previews/{path.stem}", np.array(load_image(path)), step, dataformats="HWC")
                 self.shown.add(step)
 
-# %% ../../nbs/lib/training/builtin_callbacks.ipynb #1a96aa47
+# %% ../../nbs/lib/training/builtin_callbacks.ipynb #0fc47a94
 def all_callbacks(run: OpenRun, learner: Learner, previews: Previews, users: list[Callback]) -> list[Callback]:
     if run.plan.settings.tensorboard and run.group.is_main:
         users = [*users, TensorBoard()]
@@ -190,4 +214,5 @@ def all_callbacks(run: OpenRun, learner: Learner, previews: Previews, users: lis
         Logging(learner, run, users),
         Saving(learner, run.status),
         Previewing(learner, previews),
+        *([Patience(learner, run)] if run.plan.settings.patience else []),
     ]

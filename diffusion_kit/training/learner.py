@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/learner.ipynb #763ab04a
+# %% ../../nbs/lib/training/learner.ipynb #3369094f
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -26,7 +26,7 @@ from diffusion_kit.backends.replay import Replay
 from diffusion_kit.backends.setup import plain_backend, zero_backend
 from diffusion_kit.backends.zero import ZeroBackend
 from diffusion_kit.ema import EMA
-from diffusion_kit.errors import UserError, a_few
+from diffusion_kit.errors import NotFinite, UserError, a_few
 from diffusion_kit.planning.fallback import MicroBatching, is_out_of_memory, next_fallback
 from diffusion_kit.planning.memory import FP32_BYTES, Placement
 from diffusion_kit.planning.plan import Plan
@@ -38,12 +38,8 @@ from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.training.batches import Batches, Example, Examples, losses, micro_batches
 from diffusion_kit.utils.files import StorageError
 
-# %% ../../nbs/lib/training/learner.ipynb #c9ff1298
+# %% ../../nbs/lib/training/learner.ipynb #0a7c9078
 T = TypeVar("T")
-
-
-class NotFinite(UserError):
-    "The state that led here is not worth a checkpoint: it would push out a good one."
 
 
 class GroupOutOfMemory(UserError):
@@ -74,7 +70,7 @@ def make_scheduler(settings: Settings, optimizer: torch.optim.Optimizer, done: i
         name, optimizer, num_warmup_steps=settings.warmup_steps, num_training_steps=settings.steps, last_epoch=done - 1
     )
 
-# %% ../../nbs/lib/training/learner.ipynb #569f2601
+# %% ../../nbs/lib/training/learner.ipynb #c5f7e94b
 class Learner:
     def __init__(
         self,
@@ -325,10 +321,18 @@ class Learner:
         self.free_replays_memory()
         return action()
 
-    def validation_loss(self) -> float:
-        batches = micro_batches(self.examples.for_validation(), self.micro_batching.micro_batch)
-        with self.components.evaluating():
-            return torch.cat([self.losses(self.batches(batch)) for batch in batches]).mean().item()
+    def mean_loss(self, examples: list[Example]) -> float | None:
+        "Without learning. None if it is not finite."
+
+        def measure() -> float:
+            batches = micro_batches(examples, self.micro_batching.micro_batch)
+            with self.components.evaluating():
+                return torch.cat([self.losses(self.batches(batch)) for batch in batches]).mean().item()
+
+        loss = self.evaluate(lambda: self.with_room(measure))
+        if self.components.encoders:  # the cache lacked one of them
+            self.components.unload_encoders()
+        return loss if math.isfinite(loss) else None
 
     def close(self) -> None:
         "Let go of the tensors now: a notebook keeps a failed cell's traceback, and with it this object."

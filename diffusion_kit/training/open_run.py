@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/open_run.ipynb #1437f299
+# %% ../../nbs/lib/training/open_run.ipynb #6ae8e82e
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -24,6 +24,7 @@ from diffusion_kit.planning.plan import Plan
 from diffusion_kit.run import Run, in_notebook, show_dashboard
 from diffusion_kit.settings.resolved import Settings
 from diffusion_kit.store.checkpoints import Checkpoint, copy_checkpoint, newest_checkpoint
+from diffusion_kit.store.checks import measure_of, result_step
 from diffusion_kit.store.exports import exported_step, retire_export, unused_name
 from diffusion_kit.store.folder import Metrics, RunFolder, by_step
 from diffusion_kit.store.identity import Identity
@@ -84,7 +85,7 @@ def rewind(
         with_retries(partial(remove_folder, path), f"write to {folder.path}")
     return checkpoint
 
-# %% ../../nbs/lib/training/open_run.ipynb #002b1b5b
+# %% ../../nbs/lib/training/open_run.ipynb #a243badd
 @dataclass
 class OpenRun:
     plan: Plan
@@ -92,7 +93,13 @@ class OpenRun:
     status: Status
     checkpoint: Checkpoint | None  # to resume from
     step: int  # how many updates are done and saved
+    last_step: int  # where this start is to end: `patience` and a sweep lower it
     is_exported: bool = False
+
+    @property
+    def needs_models(self) -> bool:
+        "A last check may still be due after the last update."
+        return not self.is_exported and (self.step < self.last_step or bool(self.plan.settings.patience))
 
     def record(self, **changes: Any) -> None:
         "Change what `run.json` says."
@@ -103,14 +110,22 @@ class OpenRun:
         if self.group.is_main:
             self.status.folder.log(metrics)
 
-    def export(self) -> None:
-        "From the last checkpoint, if all the updates are done."
-        if self.step == self.plan.settings.steps and not self.is_exported:
-            self.status.report("exporting")
-            method = make_method(self.plan.method.family.source, self.plan.config)
-            self.group.on_main(partial(export_result, method, self.plan.folder, self.step))
+    def _result(self) -> int | None:
+        folder, config = self.plan.folder, self.plan.config
+        if config.patience and self.status.is_stopping() and self.step not in measure_of(config).read(folder):
+            return None  # the stop has cut the last check short
+        return result_step(folder, config, self.step)
 
-# %% ../../nbs/lib/training/open_run.ipynb #788ab2c3
+    def export(self) -> None:
+        "Its result, if the run has ended."
+        folder, config = self.plan.folder, self.plan.config
+        if not self.is_exported and (result := self.group.on_main(self._result)):
+            self.status.report("exporting")
+            method = make_method(self.plan.method.family.source, config)
+            self.group.on_main(partial(export_result, method, folder, result))
+            self.is_exported = True
+
+# %% ../../nbs/lib/training/open_run.ipynb #e134ca17
 def require_packages(plan: Plan) -> None:
     if plan.settings.deepspeed:
         require_deepspeed(plan.placement.hardware.device)
@@ -128,9 +143,13 @@ def report_finished(plan: Plan, is_shown: bool) -> None:
         write_progress(plan.folder, read_progress(plan.folder) | {"notes": plan.notes + failures})
     if not is_shown:
         done = f"The run in {plan.folder.path} has already finished its {plan.settings.steps} steps."
-        warn(" ".join([done, "To continue it, raise `steps`.", *failures]))
+        advice = "To continue it, raise `steps`."
+        if (reached := len(plan.folder.metrics())) < plan.settings.steps:
+            done = f"The run in {plan.folder.path} has already finished, at step {reached}."
+            advice = "To continue it, raise `patience`."
+        warn(" ".join([done, advice, *failures]))
 
-# %% ../../nbs/lib/training/open_run.ipynb #1920af02
+# %% ../../nbs/lib/training/open_run.ipynb #7721ed85
 def _claim(plan: Plan, lock: ExitStack, job: Job | None) -> None:
     if not job:  # a job's supervisor holds the lock
         lock.enter_context(plan.folder.claimed())
@@ -165,7 +184,7 @@ def _begin(plan: Plan, group: Group, progress: bool) -> OpenRun:
     for note in notes:
         status.note(note)
     status.report("starting", plan=plan.summary)
-    return OpenRun(plan, group, status, checkpoint, checkpoint.step if checkpoint else 0)
+    return OpenRun(plan, group, status, checkpoint, checkpoint.step if checkpoint else 0, plan.settings.steps)
 
 
 @contextmanager
@@ -179,7 +198,7 @@ def _reporting_the_end(run: OpenRun) -> Iterator[None]:
     except BaseException:
         run.status.report("stopped", error=None)
         raise
-    run.status.report("finished" if run.step == steps else "stopped", run.step, steps, step=run.step)
+    run.status.report("finished" if run.is_exported else "stopped", run.step, steps, step=run.step)
 
 
 @contextmanager
@@ -191,7 +210,8 @@ def open_run(plan: Plan, group: Group, progress: bool, job: Job | None = None) -
         group.on_main(partial(_claim, plan, lock, job))
         if was_finished := group.broadcast(plan.is_finished):
             group.on_main(partial(report_finished, plan, is_shown=progress and in_notebook()))
-            yield OpenRun(plan, group, Status(plan.folder, silent=True), None, plan.settings.steps, is_exported=True)
+            steps = plan.settings.steps
+            yield OpenRun(plan, group, Status(plan.folder, silent=True), None, steps, steps, is_exported=True)
         else:
             run = _begin(plan, group, progress)
             if job:

@@ -73,7 +73,7 @@ def save_prepared(dataset: TrainingData, fps: float | None, status: Status) -> N
 
     with_retries(lambda: write_folder(status.folder.path / "prepared", fill), "save the prepared data")
 
-# %% ../../nbs/lib/training/preparing.ipynb #ad2ad19d
+# %% ../../nbs/lib/training/preparing.ipynb #c96e6842
 RECENT = 3600  # seconds: cache entries used since may be a gallery's zip, or those of a run on another machine
 
 
@@ -120,6 +120,8 @@ def _show_the_start(run: OpenRun, previews: Previews) -> None:
     settings = run.plan.settings
     if settings.save_prepared:
         save_prepared(run.plan.dataset, settings.fps, run.status)
+    if settings.patience:
+        previews.require_scorer()
     if settings.score:
         score_earlier_previews(run.plan.folder, lambda: previews.scorer)
     if settings.preview_every and not previews.exist(0):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/previews.ipynb #c5ba6e39
+# %% ../../nbs/lib/training/previews.ipynb #34145412
 import itertools
 import operator
 from collections.abc import Callable
@@ -24,6 +24,7 @@ from diffusion_kit.planning.dataset import TrainingData
 from diffusion_kit.runtime.encodings import Encodings
 from diffusion_kit.runtime.sampling import preview_request, sample
 from diffusion_kit.settings.resolved import Settings
+from diffusion_kit.store.checks import LIKENESS, measure_of
 from diffusion_kit.store.folder import RunFolder, by_step, step_name
 from diffusion_kit.store.previews import PreviewFolder, previews_of
 from diffusion_kit.store.sample_requests import LiveRequest
@@ -64,7 +65,7 @@ def score_earlier_previews(run: RunFolder, load: Callable[[], Scorer | None]) ->
             with suppress(OSError, UserError):  # a damaged preview stays unscored
                 write_scores(scorer, preview, run)
 
-# %% ../../nbs/lib/training/previews.ipynb #16162898
+# %% ../../nbs/lib/training/previews.ipynb #1178ec10
 class Previews:
     def __init__(self, method: Method, encodings: Encodings, dataset: TrainingData, status: Status) -> None:
         self.method = method
@@ -76,6 +77,11 @@ class Previews:
     @cached_property
     def scorer(self) -> Scorer | None:
         return load_scorer(self.settings, self.dataset, self.status.note) if self.settings.score else None
+
+    def require_scorer(self) -> None:
+        "Where scores decide the result, going on without them would change it."
+        if measure_of(self.settings) == LIKENESS and not self.scorer:
+            raise UserError(f"The scorer {self.settings.score_model} is needed. Connect, or turn `score` off.")
 
     def exist(self, step: int) -> bool:
         return step in by_step(self.status.folder.previews)

@@ -30,14 +30,14 @@ from diffusion_kit.utils.files import cache_home
 # %% ../../nbs/lib/training/trainer.ipynb #95672d51
 _all_ = ["Trainer"]  # its public home is here
 
-# %% ../../nbs/lib/training/trainer.ipynb #c918defb
+# %% ../../nbs/lib/training/trainer.ipynb #11c07638
 def fit(learner: Learner, callbacks: list[Callback], run: OpenRun) -> None:
     status = run.status
     trainer = Trainer(run.plan.config, learner, status.stop)
     with gentle_interrupts(status.stop, status.signals), learner.saving_on_error():
         for callback in callbacks:
             callback.on_start(trainer)
-        while trainer.step < learner.settings.steps and not any(run.group.gather(status.is_stopping())):
+        while trainer.step < run.last_step and not any(run.group.gather(status.is_stopping())):
             learner.update()
             for callback in callbacks:
                 callback.on_update(trainer)
@@ -45,7 +45,7 @@ def fit(learner: Learner, callbacks: list[Callback], run: OpenRun) -> None:
             callback.on_end(trainer)
     run.step = trainer.step
 
-# %% ../../nbs/lib/training/trainer.ipynb #75ddfb62
+# %% ../../nbs/lib/training/trainer.ipynb #3ee711ea
 def train_here(
     config: Config, callbacks: list[Callback], progress: bool, job: Job | None = None, loss: Loss | None = None
 ) -> Run:
@@ -54,7 +54,7 @@ def train_here(
     with cache_in_use(cache_home(config.cache_dir)):
         plan = make_shared_plan(config, progress, group, loss, job.micro_batching if job else None)
         with open_run(plan, group, progress, job) as run:
-            if run.step < plan.settings.steps:
+            if run.needs_models:
                 with prepare_run(run) as (learner, previews):
                     fit(learner, all_callbacks(run, learner, previews, callbacks), run)
             run.export()

@@ -51,7 +51,7 @@ def chart(title: str, curves: Sequence[Curve], steps: int, width: int = 200) -> 
         f"<span>step {steps:,}</span></div></div>"
     )
 
-# %% ../../nbs/lib/ui/charts.ipynb #dc0c338c
+# %% ../../nbs/lib/ui/charts.ipynb #a4ba897b
 def smoothed(values: Sequence[float], window: int) -> list[float]:
     sums, ends = np.cumsum([0, *values]), np.arange(1, len(values) + 1)
     starts = np.maximum(0, ends - window)
@@ -74,6 +74,8 @@ def training_charts(runs: Mapping[str, list[Metrics]], steps: int) -> str:
             curves[key] += [raw._replace(opacity=0.2), mean]
         validation = _curve(lines, "val_loss", colour if name else WARM, f"{name} validation")
         curves["loss"].append(validation._replace(opacity=0.6))
+        fixed = _curve(lines, "fixed_loss", colour if name else WARM, f"{name} at fixed noise")
+        curves["loss"].append(fixed._replace(opacity=0.6))
         curves["lr"].append(_curve(lines, "lr", colour))
     titles = {"loss": ("Loss", 340), "grad_norm": ("Gradient norm", 150), "lr": ("Learning rate", 150)}
     return row(chart(title, curves[key], steps, width) for key, (title, width) in titles.items())

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['choose_step']
 
-# %% ../../nbs/lib/ui/choose.ipynb #07009e09
+# %% ../../nbs/lib/ui/choose.ipynb #a0a35c3a
 import base64
 import html
 import threading
@@ -21,6 +21,7 @@ import psutil
 from diffusion_kit.data.cache_size import format_bytes
 from diffusion_kit.errors import UserError
 from diffusion_kit.run import Run
+from diffusion_kit.store.checks import finished_step
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.store.status import read_progress
 from diffusion_kit.ui.controls import button, explaining, line, panel, pausable
@@ -28,7 +29,7 @@ from diffusion_kit.ui.html import code, escape, notice, prose, small
 from diffusion_kit.utils.files import short_path
 from diffusion_kit.utils.machine import host
 
-# %% ../../nbs/lib/ui/choose.ipynb #ab7c4b2d
+# %% ../../nbs/lib/ui/choose.ipynb #6862ca62
 class StepChoice:
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -43,7 +44,8 @@ class StepChoice:
         if options == self.widget.options:
             return
         picked = self.widget.value if self.widget.value != self.suggested and self.widget.value in steps else None
-        self.suggested = best or next(iter(steps), None)
+        self.suggested = best or finished_step(RunFolder(self.run.path), self.run.config) or next(iter(steps), None)
+        self.suggested = self.suggested if self.suggested in steps else next(iter(steps), None)
         with self.widget.hold_trait_notifications():
             self.widget.options = options
         self.widget.value = picked or self.suggested

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/dashboard.ipynb #abd4ddb4
+# %% ../../nbs/lib/ui/dashboard.ipynb #1a1818ba
 import os
 import threading
 import time
@@ -23,6 +23,7 @@ from diffusion_kit.data.clips import load_sample
 from diffusion_kit.errors import UserError, plural
 from diffusion_kit.export.advice import recommend
 from diffusion_kit.export.sheet import preview_sheet
+from diffusion_kit.store.checks import progress_remark
 from diffusion_kit.store.exports import kept_steps
 from diffusion_kit.store.folder import Metrics, RunFolder, by_step
 from diffusion_kit.store.previews import PreviewFolder, pictures_of, previews_of, scores_of
@@ -137,7 +138,7 @@ def saved_copy(run: RunFolder, charts: str) -> dict[str, str]:
     copy = f'<details><summary>A copy that stays in the saved notebook</summary><img src="{sheet}">{charts}</details>'
     return {"text/html": standalone(copy), "image/png": sheet.partition(",")[2]}
 
-# %% ../../nbs/lib/ui/dashboard.ipynb #ebd9776c
+# %% ../../nbs/lib/ui/dashboard.ipynb #0a54f53c
 REQUESTS = {"Stop": "stop", "Save now": "save", "Preview now": "preview"}
 TIME_SHARE = 0.005
 
@@ -170,6 +171,8 @@ class Dashboard:
             memory = status.get("memory", {}).items()
             remarks += [f"{name} {used / 2**30:.1f} of {there / 2**30:.0f} GB" for name, (used, there) in memory]
         advice = {"stopped": "train it again to resume", "finished": "raise `steps` to train further"}
+        if self.settings.patience and status.get("done") != status.get("total"):
+            advice["finished"] = "raise `patience` to train further"
         if self.in_cell:
             advice["training"] = "interrupt the kernel to save and stop"
         return [*remarks, *filter(None, [advice.get(status["phase"])])]
@@ -193,6 +196,8 @@ class Dashboard:
         show_if(self.buttons, phase not in ENDINGS and (not self.in_cell or clicks_reach_a_running_cell()))
         self.error.value = notice(str(status["error"]), ALARM) if status.get("error") else ""
         self.notes.value = "".join(map(notice, status.get("notes", [])))
+        if remark := progress_remark(self.folder, self.settings):
+            self.head.value += notice(remark, ACCENT)
         if plan := status.get("plan"):
             self.plan.value = f"<details><summary>The plan</summary>{table(plan.items())}</details>"
 
