@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/cli.ipynb #a171f255
+# %% ../nbs/lib/cli.ipynb #fe330634
 import argparse
 import io
+import re
 import sys
 import warnings
 from argparse import Namespace
@@ -62,9 +63,14 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
         if "_" in name:
             add(f"--{name}", help=argparse.SUPPRESS, **options)
 
-# %% ../nbs/lib/cli.ipynb #34dd7cfc
+# %% ../nbs/lib/cli.ipynb #94b6cd68
 def _path(text: str) -> Path:
     return Path(typed_path(text)).expanduser()
+
+
+def _size(text: str) -> tuple[int, int]:
+    sides = re.split("[x×]", text.lower(), maxsplit=1)
+    return int(sides[0]), int(sides[-1])
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -120,6 +126,8 @@ def make_parser() -> argparse.ArgumentParser:
     sample.add_argument("--step", type=int, help="a kept step of training (default: the newest)")
     sample.add_argument("--negative-prompt", help="default: as the previews")
     sample.add_argument("--reference", metavar="PICTURE", help="for editing: the picture to change")
+    sample.add_argument("--strength", type=float, default=1.0, help="0 is the untrained model (default: 1)")
+    sample.add_argument("--size", type=_size, help="such as 768 or 768x512 (default: as in training)")
 
     export = command(export_command, "Export a run, and print the path to load.")
     export.add_argument("run", metavar="RUN", help="the run's folder")

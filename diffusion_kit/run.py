@@ -5,21 +5,23 @@
 # %% auto #0
 __all__ = ['Run']
 
-# %% ../nbs/lib/run.ipynb #8c5b0592
+# %% ../nbs/lib/run.ipynb #58edc502
+import itertools
 import math
 import sys
 import time
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
-from diffusion_kit.config import Config
+from diffusion_kit.config import Config, Side
 from diffusion_kit.data.images import load_image
 from diffusion_kit.errors import UserError, validated, warn
 from diffusion_kit.export.advice import recommend
+from diffusion_kit.export.sheet import evenly_spread, labelled_grid, scaled, step_label
+from diffusion_kit.settings.resolved import as_size
 from diffusion_kit.store.exports import existing_export, exported_step, kept_steps
 from diffusion_kit.store.folder import Metrics, RunFolder, by_step, step_name
 from diffusion_kit.store.previews import Scores, pictures_of, scores_of
@@ -29,7 +31,7 @@ from diffusion_kit.utils.files import short_path, with_retries
 from diffusion_kit.utils.randomness import GLOBAL_STATE
 from diffusion_kit.utils.text import typed_path
 
-# %% ../nbs/lib/run.ipynb #be3b2d11
+# %% ../nbs/lib/run.ipynb #cc044940
 class Run:
     "The run in a folder. In a notebook it shows itself as a dashboard."
 
@@ -157,37 +159,82 @@ class Run:
         device: str | None = None,
         negative_prompt: str | None = None,  # unset: as the previews
         reference: str | Path | Image.Image | None = None,  # for editing: the picture to change
+        size: int | tuple[int, int] | None = None,  # a side, or width and height; unset: as in training
     ) -> list[Image.Image]:
         "Pictures from the export. A video model's are animated. A live run draws them, unless `device` is given."
-        from diffusion_kit.export.sampler import sample_export
-        from diffusion_kit.export.writer import saved_method
-        from diffusion_kit.runtime.sampling import preview_request
-
         texts = validated("prompt", [prompt] if isinstance(prompt, str) else prompt, list[str])
         count = validated("count", count, int, ge=1)
-        seed = validated("seed", seed, int)
-        steps = validated("steps", steps, int | None, ge=1)
-        guidance = validated("guidance", guidance, float | None)
         strength = validated("strength", strength, float)
-        negative_prompt = validated("negative_prompt", negative_prompt, str | None)
-        if not texts:
-            return []
-        if self.config.preview_guidance is None and (any(texts) or negative_prompt or guidance is not None):
-            warn("This model reads no text, so the prompt, `negative_prompt` and `guidance` are ignored.")
-        trigger = self._folder.identity().trigger
         prompts = [text for text in texts for _ in range(count)]
-        options: dict[str, Any] = {"steps": steps, "guidance": guidance, "negative_prompt": negative_prompt}
+        return self._draw(prompts, [(step, strength)], seed, device, reference, size, steps, guidance, negative_prompt)
+
+    def grid(
+        self,
+        prompt: str,
+        *,
+        steps: Sequence[int] | None = None,  # of training, from `kept_steps`; unset: up to five of them
+        strengths: Sequence[float] = (0.6, 0.8, 1.0),
+        seed: int = 0,
+        guidance: float | None = None,
+        device: str | None = None,
+        negative_prompt: str | None = None,
+        reference: str | Path | Image.Image | None = None,
+        size: int | tuple[int, int] | None = None,
+    ) -> Image.Image:
+        "One prompt and seed, with a column for each step and a row for each strength. A clip shows its first frame."
+        if steps is None and not (steps := evenly_spread(self.kept_steps, 5)):
+            raise UserError(f"{self.path} has kept no step yet. Let it train first.")
+        steps = list(dict.fromkeys(validated("steps", steps, list[int], min_length=1)))
+        strengths = validated("strengths", strengths, list[float], min_length=1)
+        prompts, cells = [validated("prompt", prompt, str)], list(itertools.product(steps, strengths))
+        pictures = self._draw(prompts, cells, seed, device, reference, size, None, guidance, negative_prompt)
+        enlarged = (scaled(picture, max(*picture.size, 128)) for picture in pictures)
+        columns = {step_label(step): list(itertools.islice(enlarged, len(strengths))) for step in steps}
+        rows = [f"strength {strength:g}" for strength in strengths]
+        return labelled_grid(columns, rows, paper="white", ink="black").convert("RGB")
+
+    def _draw(
+        self,
+        prompts: list[str],
+        cells: Sequence[tuple[int | None, float]],  # kept steps and strengths, each of which draws all the prompts
+        seed: int,
+        device: str | None,
+        reference: str | Path | Image.Image | None,
+        size: int | tuple[int, int] | None,
+        steps: int | None,
+        guidance: float | None,
+        negative_prompt: str | None,
+    ) -> list[Image.Image]:
+        from diffusion_kit.export.sampler import sample_exports
+        from diffusion_kit.export.writer import saved_method
+        from diffusion_kit.planning.dataset import require_size
+
+        seed = validated("seed", seed, int)
+        options = {
+            "steps": validated("steps", steps, int | None, ge=1),
+            "guidance": validated("guidance", guidance, float | None),
+            "negative_prompt": validated("negative_prompt", negative_prompt, str | None),
+        }
+        if not prompts:
+            return []
+        if self.config.preview_guidance is None and (any(prompts) or negative_prompt or guidance is not None):
+            warn("This model reads no text, so the prompt, `negative_prompt` and `guidance` are ignored.")
         reference = typed_path(reference) if isinstance(reference, str) else reference
         before = None if reference is None else load_image(reference)
-        method = saved_method(self._folder)
-        weights = self._whole_model(step) if method.learns_all else self._any_export(step)
-        live = LiveRequest(weights, strength, prompts, seed, options, before)
-        while device is None and takes_requests(self._folder):
-            if pictures := ask(self._folder, live):
-                return pictures
-        requests = live.requests(partial(preview_request, method.settings, trigger))
-        safe_fp16 = self._folder.identity().safe_fp16 is not False  # it is right for a run that never checked, too
-        return sample_export(method, live.export, requests, device, strength, safe_fp16)
+        method, identity = saved_method(self._folder), self._folder.identity()
+        if size is not None:
+            options["size"] = as_size(validated("size", size, Side | tuple[Side, Side]))
+            require_size(options["size"], method.family, "size")
+        weights_of = self._whole_model if method.learns_all else self._any_export
+        wanted = [LiveRequest(weights_of(step), strength, prompts, seed, options, before) for step, strength in cells]
+
+        pictures: list[Image.Image] = []
+        while wanted and device is None and takes_requests(self._folder):
+            if drawn := ask(self._folder, wanted[0]):
+                pictures += drawn
+                wanted.pop(0)
+        safe_fp16 = identity.safe_fp16 is not False  # it is right for a run that never checked, too
+        return pictures + (sample_exports(method, wanted, identity.trigger, device, safe_fp16) if wanted else [])
 
     def _any_export(self, step: int | None) -> Path:
         "The folder with that step's export. If it is the run's result, no copy is made."

@@ -5,41 +5,44 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/sampler.ipynb #5ff4bbe7
+# %% ../../nbs/lib/export/sampler.ipynb #337ebabd
 from collections.abc import Sequence
 from contextlib import closing
-from pathlib import Path
+from functools import partial
+from itertools import chain
 
 from PIL import Image
 
-from diffusion_kit.families.base import SampleRequest
 from diffusion_kit.methods.base import Method
 from diffusion_kit.planning.hardware import find_hardware
 from diffusion_kit.runtime.components import Components
 from diffusion_kit.runtime.encodings import Encodings
-from diffusion_kit.runtime.sampling import sample
+from diffusion_kit.runtime.sampling import preview_request, sample
+from diffusion_kit.store.sample_requests import LiveRequest
 
-# %% ../../nbs/lib/export/sampler.ipynb #52d0845b
-def sample_export(
-    method: Method,
-    folder: Path,
-    requests: Sequence[SampleRequest],
-    device: str | None,
-    strength: float,
-    safe_fp16: bool = True,
+# %% ../../nbs/lib/export/sampler.ipynb #23be101d
+def sample_exports(
+    method: Method, wanted: Sequence[LiveRequest], trigger: str, device: str | None, safe_fp16: bool = True
 ) -> list[Image.Image]:
+    "The models are loaded once, for any number of steps and strengths."
     settings = method.settings
+    groups = [live.requests(partial(preview_request, settings, trigger)) for live in wanted]
     hardware = find_hardware(device)
     precision = "fp32" if hardware.device.type == "cpu" else hardware.nearest(str(settings.precision))
     quantize = bool(settings.quantize) and hardware.has_bitsandbytes
     with closing(Components(method.family, hardware.device, precision, quantize)) as components:
         encodings = Encodings(components)
         method.prepare()
-        texts = sorted({text for request in requests for text in (request.prompt, request.negative_prompt)})
+        texts = sorted({text for request in chain(*groups) for text in (request.prompt, request.negative_prompt)})
         for name in method.family.text_encoders.keys() - method.tuned:
             for entry in encodings.text_entries(name, texts):
                 encodings.cache.get(*entry)
         components.unload_encoders()
-        method.attach_export(components, folder, strength)
+        method.attach_export(components, wanted[0].export, wanted[0].strength)
         components.set_safe_fp16(safe_fp16)
-        return [sample(encodings, request) for request in requests]
+        pictures: list[Image.Image] = []
+        for live, requests in zip(wanted, groups, strict=True):
+            if pictures:
+                method.take_export(components, live.export, live.strength)
+            pictures += [sample(encodings, request) for request in requests]
+        return pictures

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/sheet.ipynb #38e98793
-from collections.abc import Mapping
+# %% ../../nbs/lib/export/sheet.ipynb #bd0119f5
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
@@ -23,17 +23,43 @@ def scaled(picture: Image.Image, side: int) -> Image.Image:
     size = max(1, round(picture.width * factor)), max(1, round(picture.height * factor))
     return picture.resize(size, Image.Resampling.NEAREST if factor >= 2 else Image.Resampling.LANCZOS)
 
-# %% ../../nbs/lib/export/sheet.ipynb #c27d52c8
-def preview_sheet(previews: Mapping[int, list[Path]], side: int = 128) -> Image.Image:
-    steps = sorted(previews)
-    steps = [steps[i] for i in sorted({round(i * (len(steps) - 1) / 5) for i in range(6)})] if steps else []
-    columns = [[scaled(load_image(path), side) for path in previews[step][:4]] for step in steps]
-    width, height = (max((p.size[axis] for column in columns for p in column), default=0) + 4 for axis in (0, 1))
-    rows = max(map(len, columns), default=0)
-    sheet = Image.new("RGBA", (width * len(steps) + 4, height * rows + 24), f"{INK}00")  # clear, for either theme
-    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(13)
-    for x, (step, column) in enumerate(zip(steps, columns, strict=True)):
-        draw.text((4 + x * width, 5), f"step {step}" if step else "untrained", INK, font)
+# %% ../../nbs/lib/export/sheet.ipynb #d6ab4dcc
+GAP = 4
+
+
+def labelled_grid(
+    columns: Mapping[str, Sequence[Image.Image]], rows: Sequence[str] = (), paper: str = f"{INK}00", ink: str = INK
+) -> Image.Image:
+    "By default its background is clear, for either theme."
+    pictures = [picture for column in columns.values() for picture in column]
+    width, height = (max((picture.size[axis] for picture in pictures), default=0) + GAP for axis in (0, 1))
+    font_size = max(13, width // 20)
+    font, top = ImageFont.load_default(font_size), font_size + 11
+    left = GAP + max((round(font.getlength(label)) + 2 * GAP for label in rows), default=0)
+    sheet = Image.new(
+        "RGBA", (left + width * len(columns), top + height * max(map(len, columns.values()), default=0)), paper
+    )
+    draw = ImageDraw.Draw(sheet)
+    for x, (label, column) in enumerate(columns.items()):
+        draw.text((left + x * width, 5), label, ink, font)
         for y, picture in enumerate(column):
-            sheet.paste(picture, (4 + x * width, 24 + y * height))
+            sheet.paste(picture, (left + x * width, top + y * height))
+    for y, label in enumerate(rows):
+        draw.text((GAP, top + (y + 0.5) * height), label, ink, font, anchor="lm")
     return sheet
+
+
+def evenly_spread(steps: Sequence[int], most: int) -> list[int]:
+    "With the first and the last."
+    return [steps[i] for i in sorted({round(i * (len(steps) - 1) / (most - 1)) for i in range(most)})] if steps else []
+
+
+def step_label(step: int) -> str:
+    return f"step {step}" if step else "untrained"
+
+# %% ../../nbs/lib/export/sheet.ipynb #c5572687
+def preview_sheet(previews: Mapping[int, list[Path]], side: int = 128) -> Image.Image:
+    steps = evenly_spread(sorted(previews), 6)
+    return labelled_grid(
+        {step_label(step): [scaled(load_image(path), side) for path in previews[step][:4]] for step in steps}
+    )

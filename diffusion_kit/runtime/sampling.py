@@ -96,7 +96,7 @@ def sample(encodings: Encodings, request: SampleRequest, on_step: Callable[[], o
         components.is_sampling = False
         components.unload_encoders()
 
-# %% ../../nbs/lib/runtime/sampling.ipynb #295d269c
+# %% ../../nbs/lib/runtime/sampling.ipynb #5a306635
 def preview_request(settings: Settings, trigger: str, prompt: str, seed: int, **changes: Any) -> SampleRequest:
     request = SampleRequest(
         prompt,
@@ -108,4 +108,5 @@ def preview_request(settings: Settings, trigger: str, prompt: str, seed: int, **
     )
     request = replace(request, **{name: value for name, value in changes.items() if value is not None})
     texts = filled_prompt(prompt, trigger), filled_prompt(request.negative_prompt, trigger)
-    return replace(request, prompt=texts[0], negative_prompt=texts[1])
+    width, height = request.size  # which is a list after a trip through JSON
+    return replace(request, size=(width, height), prompt=texts[0], negative_prompt=texts[1])
