@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['Callback', 'Config', 'Run', 'UserError', 'caption', 'check', 'launch', 'practice_path', 'register_family',
-           'save_lora', 'train']
+           'save_lora', 'sweep', 'train']
 
-# %% ../nbs/lib/package.ipynb #649a06c5
+# %% ../nbs/lib/package.ipynb #5836abfe
 import logging
 import os
 import re
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from diffusion_kit.methods.own_lora import save_lora as save_lora
     from diffusion_kit.practice.presets import practice_path as practice_path
     from diffusion_kit.run import Run as Run
+    from diffusion_kit.sweeps.halving import sweep as sweep
     from diffusion_kit.training.callbacks import Callback as Callback
     from diffusion_kit.training.launch import launch as launch
     from diffusion_kit.training.trainer import train as train
@@ -43,6 +44,7 @@ _HOMES = {
     "practice_path": "practice.presets",
     "register_family": "families.registry",
     "save_lora": "methods.own_lora",
+    "sweep": "sweeps.halving",
     "train": "training.trainer",
 }
 _all_ = [
@@ -56,6 +58,7 @@ _all_ = [
     "practice_path",
     "register_family",
     "save_lora",
+    "sweep",
     "train",
 ]
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/cli.ipynb #fe330634
+# %% ../nbs/lib/cli.ipynb #efca4337
 import argparse
 import io
 import re
@@ -21,6 +21,7 @@ from tqdm.auto import tqdm
 
 import diffusion_kit
 from diffusion_kit.commands import (
+    LISTS,
     STOPPED,
     cache_command,
     caption_command,
@@ -32,17 +33,15 @@ from diffusion_kit.commands import (
     runs_command,
     sample_command,
     selftest_command,
+    sweep_command,
     train_command,
 )
 from diffusion_kit.config import Config, about, unknown_setting
 from diffusion_kit.errors import UserError
 from diffusion_kit.utils.text import typed_path
 
-# %% ../nbs/lib/cli.ipynb #0ccf6487
-LISTS = ("resolutions", "noise_range", "preview_prompts", "targets", "text_encoder_targets", "captions", "exclude")
-
-
-def _add_settings(parser: argparse.ArgumentParser) -> None:
+# %% ../nbs/lib/cli.ipynb #1122451d
+def _add_settings(parser: argparse.ArgumentParser, is_sweep: bool) -> None:
     groups: dict[str, Any] = {}
     for name in Config.model_fields:
         facts, flag = about(name), f"--{name.replace('_', '-')}"
@@ -51,7 +50,7 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
         add = partial(groups[facts.group].add_argument, dest=name, default=argparse.SUPPRESS)
         options: dict[str, Any] = {"metavar": "{" + ",".join(facts.choices) + "}" if facts.choices else "VALUE"}
         if facts.is_switch:
-            options = {"nargs": "?", "const": True, "metavar": "true|false"}
+            options = {"metavar": "true|false"} | ({"nargs": "*"} if is_sweep else {"nargs": "?", "const": True})
             add(f"--no-{flag[2:]}", action="store_false", help=argparse.SUPPRESS)
         elif name in LISTS:
             options |= {"nargs": "+", "action": "extend"}
@@ -59,11 +58,13 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
             options["nargs"] = "+"
         elif name == "data":
             options |= {"nargs": "+", "action": "append"}
+        elif is_sweep:
+            options["nargs"] = "+"
         add(flag, help=facts.help.replace("%", "%%"), **options)
         if "_" in name:
             add(f"--{name}", help=argparse.SUPPRESS, **options)
 
-# %% ../nbs/lib/cli.ipynb #94b6cd68
+# %% ../nbs/lib/cli.ipynb #026033a6
 def _path(text: str) -> Path:
     return Path(typed_path(text)).expanduser()
 
@@ -89,10 +90,11 @@ def make_parser() -> argparse.ArgumentParser:
     plan = command(
         plan_command, "Show what would be trained and how, with its time, memory and disk. No weights are downloaded."
     )
-    for job in (train, plan):
+    sweep = command(sweep_command, "Find the best of several values, as in --lr 1e-4 4e-4 1e-3 --rank 16 32.")
+    for job in (train, plan, sweep):
         job.usage = f"{job.prog} [CONFIG.toml | RUN] [--any-setting VALUE ...]"
         job.add_argument("config", nargs="?", metavar="CONFIG.toml | RUN")
-        _add_settings(job)
+        _add_settings(job, is_sweep=job is sweep)
     plan.add_argument("--gpu", metavar="NAME", help="plan for a card that is not here, such as T4")
     plan.add_argument("--vram", type=float, metavar="GB", help="plan for a card with so much memory")
     plan.add_argument("--json", action="store_true", help="print only JSON")
@@ -136,7 +138,7 @@ def make_parser() -> argparse.ArgumentParser:
     kind.add_argument("--zip", action="store_true", help="as one zip, with a script that loads it")
     kind.add_argument("--merge", action="store_true", help="an SD or SDXL LoRA and its model, as one file")
 
-    runs = command(runs_command, "List runs, with their date, their state and what sets each apart.")
+    runs = command(runs_command, "List runs, with their date, state and best score, and what sets each apart.")
     runs.add_argument("folder", metavar="DIR", nargs="?", type=_path, default=Path("runs"), help="default: runs")
 
     cache = command(cache_command, "Show the cache of latents, text embeddings and unpacked zips, or trim it.")
@@ -158,7 +160,7 @@ def make_parser() -> argparse.ArgumentParser:
     notebooks.add_argument("folder", metavar="DIR", type=_path)
     return parser
 
-# %% ../nbs/lib/cli.ipynb #6668c7f0
+# %% ../nbs/lib/cli.ipynb #0b4c46d4
 def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser()
     arguments, unknown = parser.parse_known_args(argv)
@@ -167,7 +169,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: tqdm.write(f"warning: {message}", file=sys.stderr)
         try:
-            if unknown and arguments.command in ("train", "plan") and unknown[0].startswith("--"):
+            if unknown and arguments.command in ("train", "plan", "sweep") and unknown[0].startswith("--"):
                 raise UserError(unknown_setting(unknown[0][2:].split("=")[0].replace("-", "_"), Config.model_fields))
             if unknown:
                 parser.error(f"unrecognized arguments: {' '.join(unknown)}. Put quotes around text that has spaces.")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/commands.ipynb #b08ec053
+# %% ../nbs/lib/commands.ipynb #e86d454d
 import itertools
 import json
 import math
@@ -28,10 +28,11 @@ from diffusion_kit.runs import list_runs
 from diffusion_kit.store.checks import progress_remark
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.utils.files import RUN_MARKER, cache_home, with_retries
-from diffusion_kit.utils.text import typed_path
+from diffusion_kit.utils.text import text_table, typed_path
 
-# %% ../nbs/lib/commands.ipynb #3dfaa3d8
+# %% ../nbs/lib/commands.ipynb #aefdf5c1
 STOPPED = 130
+LISTS = ("resolutions", "noise_range", "preview_prompts", "targets", "text_encoder_targets", "captions", "exclude")
 
 
 def _data_and_config(given: list[list[str]], config: str | None) -> tuple[str | list[str], str | None]:
@@ -99,6 +100,29 @@ def train_command(arguments: Namespace) -> int:
             print(f"Saved and stopped at step {run.step}. Run the same command to resume.")
     return 0 if is_finished else STOPPED
 
+# %% ../nbs/lib/commands.ipynb #d53bc12f
+def _swept_values(name: str, words: list[str]) -> list[str]:
+    "Commas part numbers too, as in `--lr 1e-4,4e-4`."
+    return words if "str" in str(Config.model_fields[name].annotation) else " ".join(words).replace(",", " ").split()
+
+
+def sweep_command(arguments: Namespace) -> int:
+    axes = {}
+    for name, words in list(vars(arguments).items()):
+        if name in Config.model_fields and name not in (*LISTS, "data") and isinstance(words, list) and words:
+            if len(words) > 1 and not arguments.config and words[-1].lower().endswith(".toml"):
+                arguments.config = words.pop()
+            values = _swept_values(name, words)
+            setattr(arguments, name, values[:1] if name.endswith("resolution") else values[0])
+            if len(values) > 1:
+                axes[name] = values
+        elif words == []:  # a switch on its own
+            setattr(arguments, name, True)
+    config = config_from(arguments)
+    result = diffusion_kit.sweep(config, progress=True, **axes)
+    print(result)
+    return 0 if result.is_finished else STOPPED
+
 # %% ../nbs/lib/commands.ipynb #08671fd7
 def _options(arguments: Namespace, *left_out: str) -> dict[str, Any]:
     return {name: value for name, value in vars(arguments).items() if name not in ("command", "action", *left_out)}
@@ -138,7 +162,7 @@ def caption_command(arguments: Namespace) -> int:
     )
     return 0
 
-# %% ../nbs/lib/commands.ipynb #8c75cc5c
+# %% ../nbs/lib/commands.ipynb #4d99e91b
 def sample_command(arguments: Namespace) -> int:
     from diffusion_kit.data.clips import save_sample
 
@@ -162,11 +186,7 @@ def export_command(arguments: Namespace) -> int:
 
 def runs_command(arguments: Namespace) -> int:
     rows = list_runs(arguments.folder)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
-    if not rows:
-        print(f"There are no runs in {arguments.folder}.")
+    print(text_table(rows) or f"There are no runs in {arguments.folder}.")
     return 0
 
 # %% ../nbs/lib/commands.ipynb #7e5fef28

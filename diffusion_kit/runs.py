@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/runs.ipynb #d49735d1
+# %% ../nbs/lib/runs.ipynb #a8f1390a
 import os
 import time
 from itertools import chain
@@ -15,10 +15,11 @@ from typing import Any
 from diffusion_kit.config import about, automatic
 from diffusion_kit.errors import UserError, plural
 from diffusion_kit.run import Run
+from diffusion_kit.store.checks import FIXED_NOISE_LOSS, HELD_OUT_LOSS, LIKENESS
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.utils.files import RUN_MARKER, digest
 
-# %% ../nbs/lib/runs.ipynb #0d0c0043
+# %% ../nbs/lib/runs.ipynb #7a38ec1e
 def _learning_facts(run: Run) -> dict[str, Any]:
     config, identity = run.config, RunFolder(run.path).identity()
     content = digest([row[:2] for row in identity.data])[:4]
@@ -37,8 +38,18 @@ def _learning_facts(run: Run) -> dict[str, Any]:
     return facts | fixed
 
 
+def _scores(run: Run) -> str:
+    "The best of each kind that it has."
+    parts = []
+    for measure in (LIKENESS, HELD_OUT_LOSS, FIXED_NOISE_LOSS):
+        if scores := {step: score for step, score in measure.read(RunFolder(run.path)).items() if step}:
+            step = max(scores, key=lambda step: measure.merit(scores[step]))
+            parts.append(f"{measure.title} {measure.format(scores[step])} at {step}")
+    return ", ".join(parts)
+
+
 def list_runs(folder: Path) -> list[list[str]]:
-    "The newest first: name, date, state, and what sets it apart."
+    "The newest first: name, date, state, scores, and what sets it apart."
     if not folder.is_dir():
         raise UserError(f"There is no folder {folder}. Give the folder that holds your runs.")
     markers = [*folder.glob(RUN_MARKER), *folder.glob(f"[!.]*/{RUN_MARKER}"), *folder.glob(f"*/[!.]*/{RUN_MARKER}")]
@@ -47,14 +58,13 @@ def list_runs(folder: Path) -> list[list[str]]:
         changed = max(entry.lstat().st_mtime for entry in path.glob("[!.]*"))
         try:
             run = Run(path)
-            state = f"{run.state} at {run.step} of {run.config.steps}"
+            state = [f"{run.state} at {run.step} of {run.config.steps}", _scores(run)]
             facts.append(_learning_facts(run))
         except UserError as error:
-            state = f"unreadable: {error}"
+            state = [f"unreadable: {error}", ""]
             facts.append({})
-        rows.append(
-            (changed, [os.path.relpath(path, folder), time.strftime("%Y-%m-%d %H:%M", time.localtime(changed)), state])
-        )
+        date = time.strftime("%Y-%m-%d %H:%M", time.localtime(changed))
+        rows.append((changed, [os.path.relpath(path, folder), date, *state]))
     readable = list(filter(None, facts))
     differing = [name for name in dict.fromkeys(chain(*readable)) if len({repr(own.get(name)) for own in readable}) > 1]
     for (_, row), own in zip(rows, facts, strict=True):

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/runtime/components.ipynb #74df9c62
+# %% ../../nbs/lib/runtime/components.ipynb #1676c5c7
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any, cast
 
 import torch.utils.checkpoint
@@ -20,6 +21,7 @@ from diffusion_kit.data.cache import DTYPES
 from diffusion_kit.families.base import Family
 from diffusion_kit.lora import file_key
 from diffusion_kit.runtime.safe_fp16 import OverflowWatch, make_safe
+from diffusion_kit.runtime.shared_models import SharedModels
 
 # %% ../../nbs/lib/runtime/components.ipynb #780a89c9
 def _turn_dropout_off(model: nn.Module) -> None:
@@ -45,13 +47,25 @@ def _recomputing(share: float) -> Callable[..., Any]:
 
     return run
 
-# %% ../../nbs/lib/runtime/components.ipynb #c165650b
+# %% ../../nbs/lib/runtime/components.ipynb #5d3771d1
 class Components:
-    def __init__(self, family: Family, device: torch.device, precision: str, quantize: bool = False) -> None:
+    def __init__(
+        self,
+        family: Family,
+        device: torch.device,
+        precision: str,
+        quantize: bool = False,
+        shared: SharedModels | None = None,
+    ) -> None:
         self.family = family
         self.device = device
         self.dtype = DTYPES[precision]
         self.quantize = quantize
+        self.shared = shared if type(family).adapt is Family.adapt else None  # `adapt` may change the weights
+        if shared:
+            shared.keep_only(
+                (family.source.location, family.source.name, family.settings.method, device, precision, quantize)
+            )
         self.needs_autocast = False  # until a model is loaded whose own weights learn
         self.is_compiled = False
         self.is_sampling = False
@@ -69,7 +83,8 @@ class Components:
         if name not in self.models:
             dtype = torch.float32 if learns else self.dtype
             quantized = self.family.packable_layers() if self.quantize and name == self.family.denoiser else []
-            model = self.family.source.load_model(name, dtype, self.device, quantized)
+            load = partial(self.family.source.load_model, name, dtype, self.device, quantized)
+            model = self.shared.get(name, load) if self.shared and not learns else load()
             _turn_dropout_off(model)
             if name == self.family.denoiser:
                 self.family.adapt(model, self.dtype)
@@ -105,6 +120,7 @@ class Components:
 
     def close(self) -> None:
         self._undo_safe_fp16 = None
+        self.shared = None
         self.models = nn.ModuleDict()
         self.encoders = {}
         clear_device_cache(garbage_collection=True)

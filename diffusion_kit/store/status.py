@@ -17,7 +17,7 @@ from diffusion_kit.store.checks import finished_step
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.utils.files import explained, json_bytes, read_json, write_file
 
-# %% ../../nbs/lib/store/status.ipynb #bdd6e5eb
+# %% ../../nbs/lib/store/status.ipynb #b5a3fa7a
 STATUS_FORMAT = 1
 INTERVAL = 0.5  # seconds between writes, within one phase
 ENDINGS = ("finished", "stopped", "failed")
@@ -37,6 +37,7 @@ class Progress(TypedDict, total=False):
     preview_steps: list[int]  # of the previews that are being drawn: denoising steps done, and in all
     notes: list[str]
     error: str | None
+    has_diverged: bool
     plan: dict[str, str]
     engine: str
     processes: int
@@ -45,6 +46,9 @@ class Progress(TypedDict, total=False):
     heartbeat: float
     pid: int
     draws: bool  # whether this trainer answers requests for drawings
+
+
+Watcher = Callable[[Progress], object]
 
 
 def preview_progress(progress: Progress) -> str:
@@ -72,14 +76,14 @@ def run_state(folder: RunFolder) -> str:
         return "finished"
     return "failed" if read_progress(folder).get("phase") == "failed" else "stopped"
 
-# %% ../../nbs/lib/store/status.ipynb #db23690c
+# %% ../../nbs/lib/store/status.ipynb #3692653b
 class Status:
     def __init__(self, folder: RunFolder, silent: bool = False) -> None:
         "In a group, all but the main process are `silent`."
         self.folder = folder
         self.silent = silent
         self.progress: Progress = {"format": STATUS_FORMAT, "phase": "", "notes": [], "draws": True}
-        self.watcher: Callable[[Progress], object] | None = None
+        self.watcher: Watcher | None = None
         self.on_note: Callable[[str], object] = (lambda _: None) if silent else warn
         self.memory: Callable[[], dict[str, list[int]]] = dict
         self.signals: list[int] = []  # that have asked the run to stop

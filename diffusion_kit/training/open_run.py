@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/open_run.ipynb #6ae8e82e
+# %% ../../nbs/lib/training/open_run.ipynb #2daa5cdd
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ from typing import Any
 
 from diffusion_kit.backends.group import Group
 from diffusion_kit.backends.setup import require_deepspeed
-from diffusion_kit.errors import UserError, warn
+from diffusion_kit.errors import NotFinite, UserError, warn
 from diffusion_kit.export.writer import export_result
 from diffusion_kit.launching.job import Job
 from diffusion_kit.methods.registry import make_method
@@ -29,7 +29,7 @@ from diffusion_kit.store.exports import exported_step, retire_export, unused_nam
 from diffusion_kit.store.folder import Metrics, RunFolder, by_step
 from diffusion_kit.store.identity import Identity
 from diffusion_kit.store.previews import previews_of
-from diffusion_kit.store.status import Status, read_progress, write_progress
+from diffusion_kit.store.status import Status, Watcher, read_progress, write_progress
 from diffusion_kit.training.previews import load_scorer, score_earlier_previews
 from diffusion_kit.training.progress_bar import ProgressBar
 from diffusion_kit.utils.files import explained, remove_folder, with_retries, write_file
@@ -149,7 +149,7 @@ def report_finished(plan: Plan, is_shown: bool) -> None:
             advice = "To continue it, raise `patience`."
         warn(" ".join([done, advice, *failures]))
 
-# %% ../../nbs/lib/training/open_run.ipynb #7721ed85
+# %% ../../nbs/lib/training/open_run.ipynb #229eea56
 def _claim(plan: Plan, lock: ExitStack, job: Job | None) -> None:
     if not job:  # a job's supervisor holds the lock
         lock.enter_context(plan.folder.claimed())
@@ -168,7 +168,7 @@ def _write_start(plan: Plan, note: Callable[[str], object]) -> Checkpoint | None
     return checkpoint
 
 
-def _begin(plan: Plan, group: Group, progress: bool) -> OpenRun:
+def _begin(plan: Plan, group: Group, progress: bool, watcher: Watcher | None) -> OpenRun:
     notes = list(plan.notes)
     checkpoint = group.on_main(partial(_write_start, plan, notes.append))
     with group.barrier():
@@ -176,9 +176,9 @@ def _begin(plan: Plan, group: Group, progress: bool) -> OpenRun:
             raise UserError(f"Not every machine sees {plan.folder.path}. Put `out` on a disk that they share.")
     status = Status(plan.folder, silent=not group.is_main)
     status.memory = partial(memory_use, plan.placement.hardware.device)
-    if progress and in_notebook():
-        status.watcher = show_dashboard(Run(plan.folder.path), live=True)
-        status.on_note = lambda _: None  # the dashboard shows the notes itself
+    if watcher or (progress and in_notebook()):
+        status.watcher = watcher or show_dashboard(Run(plan.folder.path), live=True)
+        status.on_note = lambda _: None  # it shows the notes itself
     elif progress:
         status.watcher = ProgressBar()
     for note in notes:
@@ -193,7 +193,8 @@ def _reporting_the_end(run: OpenRun) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        run.status.report("failed", error=str(error) if isinstance(error, UserError) else explained(error))
+        message = str(error) if isinstance(error, UserError) else explained(error)
+        run.status.report("failed", error=message, has_diverged=isinstance(error, NotFinite))
         raise
     except BaseException:
         run.status.report("stopped", error=None)
@@ -202,7 +203,9 @@ def _reporting_the_end(run: OpenRun) -> Iterator[None]:
 
 
 @contextmanager
-def open_run(plan: Plan, group: Group, progress: bool, job: Job | None = None) -> Iterator[OpenRun]:
+def open_run(
+    plan: Plan, group: Group, progress: bool, job: Job | None = None, watcher: Watcher | None = None
+) -> Iterator[OpenRun]:
     progress = progress and group.is_main
     with group.barrier():
         require_packages(plan)
@@ -213,7 +216,7 @@ def open_run(plan: Plan, group: Group, progress: bool, job: Job | None = None) -
             steps = plan.settings.steps
             yield OpenRun(plan, group, Status(plan.folder, silent=True), None, steps, steps, is_exported=True)
         else:
-            run = _begin(plan, group, progress)
+            run = _begin(plan, group, progress, watcher)
             if job:
                 group.on_main(job.begun_file.touch)
             with _reporting_the_end(run):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/preparing.ipynb #c2ca60e1
+# %% ../../nbs/lib/training/preparing.ipynb #0c874de3
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, nullcontext
@@ -24,6 +24,7 @@ from diffusion_kit.planning.fallback import is_out_of_memory
 from diffusion_kit.runtime.components import Components
 from diffusion_kit.runtime.determinism import deterministic_kernels
 from diffusion_kit.runtime.encodings import Encodings
+from diffusion_kit.runtime.shared_models import SharedModels
 from diffusion_kit.store.status import Status
 from diffusion_kit.training.batches import Examples, Needs, needs_safe_fp16
 from diffusion_kit.training.class_images import generate_class_images
@@ -73,7 +74,7 @@ def save_prepared(dataset: TrainingData, fps: float | None, status: Status) -> N
 
     with_retries(lambda: write_folder(status.folder.path / "prepared", fill), "save the prepared data")
 
-# %% ../../nbs/lib/training/preparing.ipynb #c96e6842
+# %% ../../nbs/lib/training/preparing.ipynb #59e620ec
 RECENT = 3600  # seconds: cache entries used since may be a gallery's zip, or those of a run on another machine
 
 
@@ -130,10 +131,12 @@ def _show_the_start(run: OpenRun, previews: Previews) -> None:
 
 
 @contextmanager
-def prepare_run(run: OpenRun) -> Iterator[tuple[Learner, Previews]]:
+def prepare_run(run: OpenRun, shared: SharedModels | None = None) -> Iterator[tuple[Learner, Previews]]:
     "The models are let go at the end."
     plan, placement = run.plan, run.plan.placement
-    components = Components(plan.method.family, placement.hardware.device, placement.precision, placement.quantize)
+    components = Components(
+        plan.method.family, placement.hardware.device, placement.precision, placement.quantize, shared
+    )
     with closing(components), deterministic_kernels() if plan.settings.deterministic else nullcontext():
         encodings = Encodings(components)
         previews = Previews(plan.method, encodings, plan.dataset, run.status)

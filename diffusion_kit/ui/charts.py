@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/charts.ipynb #ad3a285e
+# %% ../../nbs/lib/ui/charts.ipynb #b58f2621
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import numpy as np
 
 from diffusion_kit.store.folder import Metrics
 from diffusion_kit.store.previews import Scores
-from diffusion_kit.ui.html import ACCENT, ALARM, GOOD, WARM, escape, row, small
+from diffusion_kit.ui.html import ACCENT, ALARM, GOOD, PALETTE, WARM, escape, row, small
 
 # %% ../../nbs/lib/ui/charts.ipynb #b7affaa0
 MOST_POINTS = 200
@@ -51,7 +52,7 @@ def chart(title: str, curves: Sequence[Curve], steps: int, width: int = 200) -> 
         f"<span>step {steps:,}</span></div></div>"
     )
 
-# %% ../../nbs/lib/ui/charts.ipynb #a4ba897b
+# %% ../../nbs/lib/ui/charts.ipynb #c840cfd7
 def smoothed(values: Sequence[float], window: int) -> list[float]:
     sums, ends = np.cumsum([0, *values]), np.arange(1, len(values) + 1)
     starts = np.maximum(0, ends - window)
@@ -64,9 +65,9 @@ def _curve(lines: Mapping[int, Any], key: str, colour: str = ACCENT, label: str 
 
 
 def training_charts(runs: Mapping[str, list[Metrics]], steps: int) -> str:
-    "One run's metrics under an empty name, or two runs' under theirs."
+    "One run's metrics under an empty name, or several runs' under theirs."
     curves: dict[str, list[Curve]] = {"loss": [], "grad_norm": [], "lr": []}
-    for (name, metrics), colour in zip(runs.items(), (ACCENT, WARM), strict=False):
+    for (name, metrics), colour in zip(runs.items(), itertools.cycle(PALETTE), strict=False):
         lines = {line["step"]: line for line in metrics}
         for key in ("loss", "grad_norm"):
             raw = _curve(lines, key, colour)

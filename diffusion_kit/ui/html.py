@@ -17,8 +17,9 @@ from PIL import Image
 from diffusion_kit.data.clips import unrolled
 from diffusion_kit.export.sheet import scaled
 
-# %% ../../nbs/lib/ui/html.ipynb #68fa0e1e
+# %% ../../nbs/lib/ui/html.ipynb #74b54966
 ACCENT, GOOD, WARM, ALARM = "#3b82f6", "#22c55e", "#f59e0b", "#ef4444"
+PALETTE = (ACCENT, WARM, GOOD, "#a855f7", ALARM, "#06b6d4", "#ec4899", "#84cc16")
 STYLE = """<style>
 .dk .widget-html-content, .dk-text {line-height: 1.4; min-width: 0; overflow-wrap: anywhere}
 .dk code, .dk pre {background: #8882; border-radius: 4px; font-size: .92em; color: inherit}

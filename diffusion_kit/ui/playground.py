@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['try_prompt', 'compare']
 
-# %% ../../nbs/lib/ui/playground.ipynb #0c5db90a
+# %% ../../nbs/lib/ui/playground.ipynb #0787f2de
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from PIL import Image
 
 from diffusion_kit.config import about
 from diffusion_kit.data.images import load_image
-from diffusion_kit.errors import UserError, a_few
+from diffusion_kit.errors import UserError, a_few, plural
 from diffusion_kit.run import Run
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.store.previews import previews_of
@@ -105,38 +106,48 @@ def try_prompt(run: Run) -> widgets.Widget:
     choice.follow(draw_first)
     return panel(*playground.parts)
 
-# %% ../../nbs/lib/ui/playground.ipynb #689e96e4
-def differences(a: Run, b: Run) -> list[tuple[object, ...]]:
-    ours, theirs = dict(a.config), dict(b.config)
-    rows: list[tuple[object, ...]] = [
-        (name, *("unset" if side[name] is None else side[name] for side in (ours, theirs)))
-        for name in ours
-        if ours[name] != theirs[name] and (name in ("model", "data", "steps") or about(name).on_resume == "fixed")
-    ]
-    taught = [{path: facts for *facts, path in RunFolder(run.path).identity().data} for run in (a, b)]
+# %% ../../nbs/lib/ui/playground.ipynb #37660112
+def differences(runs: Sequence[Run]) -> list[tuple[object, ...]]:
+    configs = [dict(run.config) for run in runs]
+    rows: list[tuple[object, ...]] = []
+    for name, first in configs[0].items():
+        matters = name in ("model", "data", "steps") or about(name).on_resume == "fixed"
+        if matters and any(config[name] != first for config in configs):
+            rows.append((name, *("unset" if config[name] is None else config[name] for config in configs)))
+    taught = [{path: facts for *facts, path in RunFolder(run.path).identity().data} for run in runs]
 
     def role(path: str, config: dict[str, Any], listed: Mapping[str, object]) -> str:
         if path not in listed:
             return "left out"
         return (config["captions"] or {}).get(path, "as its files had it then")
 
-    if taught[0].keys() & taught[1].keys():
-        paths = [path for path in sorted({*taught[0], *taught[1]}) if taught[0].get(path) != taught[1].get(path)]
-        rows += [(path, role(path, ours, taught[0]), role(path, theirs, taught[1])) for path in paths]
+    if set(taught[0]).intersection(*taught):
+        for path in sorted(set().union(*taught)):
+            if any(listed.get(path) != taught[0].get(path) for listed in taught):
+                rows.append((path, *map(partial(role, path), configs, taught)))
     return rows
 
-# %% ../../nbs/lib/ui/playground.ipynb #5dcfda03
+# %% ../../nbs/lib/ui/playground.ipynb #f0bbf071
 def compare(
-    first: Run | str | Path,
-    second: Run | str | Path,
-    steps: tuple[int | None, int | None] = (None, None),  # a kept step of each; unset: the recommended, or the newest
+    first: Run | str | Path | Sequence[Run | str | Path],  # or a list of them all
+    second: Run | str | Path | None = None,
+    *more: Any,
+    steps: Sequence[int | None] | None = None,  # a kept step of each; unset: the recommended, or the newest
 ) -> widgets.Widget:
-    "Two runs side by side: the settings and pictures that differ, their curves, and the same prompt from each."
-    a, b = (run if isinstance(run, Run) else Run(run) for run in (first, second))
-    names = [a.path.name, b.path.name]
-    if names[0] == names[1]:
-        names = [f"{short_path(a.path)} (first)", f"{short_path(b.path)} (second)"]
-    choices = dict(zip(names, (StepChoice(a), StepChoice(b)), strict=True))
+    "Runs side by side: the settings and pictures that differ, their curves, and the same prompt from each."
+    if len(more) == 1 and isinstance(more[0], tuple | list):  # `steps` could be given in the third place
+        steps, more = more[0], ()
+    listed = [first] if isinstance(first, Run | str | Path) else list(first)
+    runs = [run if isinstance(run, Run) else Run(run) for run in (*listed, second, *more) if run is not None]
+    steps = [None] * len(runs) if steps is None else steps
+    if not runs or len(steps) != len(runs):
+        raise UserError(
+            f"There are {plural(len(runs), 'run')} to compare. Give some, and in `steps` one step for each."
+        )
+    names = [run.path.name for run in runs]
+    if len(set(names)) < len(names):
+        names = [f"{short_path(run.path)} ({number})" for number, run in enumerate(runs, 1)]
+    choices = dict(zip(names, map(StepChoice, runs), strict=True))
     for (name, choice), step in zip(choices.items(), steps, strict=True):
         if step is not None and step not in choice.run.kept_steps:
             raise UserError(f"{name} has not kept step {step}. It has: {a_few(map(str, choice.run.kept_steps), 20)}.")
@@ -146,7 +157,7 @@ def compare(
         return {f"{name}, step {c.step}": c.run.sample(**options, step=c.step)[0] for name, c in choices.items()}
 
     metrics = {name: choice.run.metrics for name, choice in choices.items()}
-    facts = table([("", *names), *differences(a, b)]) + training_charts(metrics, max(a.step, b.step, 1))
-    playground = Playground(a, draw, *(choice.widget for choice in choices.values()))
+    facts = table([("", *names), *differences(runs)]) + training_charts(metrics, max(1, *(run.step for run in runs)))
+    playground = Playground(runs[0], draw, *(choice.widget for choice in choices.values()))
     playground.click()
     return panel(widgets.HTML(facts), *playground.parts)

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/utils/text.ipynb #061e9539
+# %% ../../nbs/lib/utils/text.ipynb #d03f95e8
 import codecs
 import os
 import re
 import tomllib
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -65,12 +65,17 @@ def decode_text(raw: bytes, encoding: str | None = None, remark: Callable[[str],
         remark(f"It is not Unicode, and was read as Windows-1252: {_quoted(text)}. {NAME_IT}")
     return re.sub(r"\r*\n|\r", "\n", text)
 
-# %% ../../nbs/lib/utils/text.ipynb #6dfef902
+# %% ../../nbs/lib/utils/text.ipynb #95c92205
 def read_text(path: str | Path, encoding: str | None = None, remark: Callable[[str], object] = warn) -> str:
     try:
         return decode_text(Path(path).read_bytes(), encoding, remark)
     except OSError as error:
         raise UserError(f"It cannot be read: {error.strerror}.") from error
+
+
+def text_table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def one_line(text: str) -> str:
