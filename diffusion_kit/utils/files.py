@@ -155,7 +155,7 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     return {}
 
-# %% ../../nbs/lib/utils/files.ipynb #7cb9f180
+# %% ../../nbs/lib/utils/files.ipynb #6c1909ba
 REPLACED = ".replaced-"  # the prefix of a folder whose successor is being put in place
 
 
@@ -185,7 +185,8 @@ def remove_folder(path: Path) -> None:
         if path.is_symlink():
             path.unlink()
         else:
-            shutil.rmtree(path.rename(_partial(path)), ignore_errors=True)
+            is_hidden = path.name.startswith(PARTIAL)  # and on a full disk, even a rename may fail
+            shutil.rmtree(path if is_hidden else path.rename(_partial(path)), ignore_errors=True)
 
 # %% ../../nbs/lib/utils/files.ipynb #8c3d82e4
 def _settle(old: Path) -> None:
