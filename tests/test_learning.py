@@ -16,8 +16,8 @@ def practice_run(method, **changes):
 
 def sixteen_bit_cases():
     for method, precision in product(METHODS, ["fp16", "bf16"]):
-        # A CPU has no quick 16-bit convolutions, and DreamBooth's pass is autocast's, not ours.
-        is_long = method == "dreambooth" or (method, precision) == ("textual_inversion", "fp16")
+        # A CPU has no quick 16-bit convolutions, so CI learns only in what a T4 does most.
+        is_long = (method, precision) != ("lora", "fp16")
         yield pytest.param(method, precision, "cpu", marks=pytest.mark.long if is_long else ())
         yield pytest.param(method, precision, "cuda", marks=pytest.mark.gpu)
 
