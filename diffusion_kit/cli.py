@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/cli.ipynb #efca4337
+# %% ../nbs/lib/cli.ipynb #abe73e60
 import argparse
 import io
 import re
@@ -22,6 +22,7 @@ from tqdm.auto import tqdm
 import diffusion_kit
 from diffusion_kit.commands import (
     LISTS,
+    SEVERAL_PATHS,
     STOPPED,
     cache_command,
     caption_command,
@@ -40,7 +41,7 @@ from diffusion_kit.config import Config, about, unknown_setting
 from diffusion_kit.errors import UserError
 from diffusion_kit.utils.text import typed_path
 
-# %% ../nbs/lib/cli.ipynb #1122451d
+# %% ../nbs/lib/cli.ipynb #071868f1
 def _add_settings(parser: argparse.ArgumentParser, is_sweep: bool) -> None:
     groups: dict[str, Any] = {}
     for name in Config.model_fields:
@@ -56,6 +57,8 @@ def _add_settings(parser: argparse.ArgumentParser, is_sweep: bool) -> None:
             options |= {"nargs": "+", "action": "extend"}
         elif name.endswith("resolution"):
             options["nargs"] = "+"
+        elif name in SEVERAL_PATHS:
+            options["action"] = "append"
         elif name == "data":
             options |= {"nargs": "+", "action": "append"}
         elif is_sweep:
@@ -64,7 +67,7 @@ def _add_settings(parser: argparse.ArgumentParser, is_sweep: bool) -> None:
         if "_" in name:
             add(f"--{name}", help=argparse.SUPPRESS, **options)
 
-# %% ../nbs/lib/cli.ipynb #026033a6
+# %% ../nbs/lib/cli.ipynb #7f7eeedb
 def _path(text: str) -> Path:
     return Path(typed_path(text)).expanduser()
 
@@ -100,7 +103,7 @@ def make_parser() -> argparse.ArgumentParser:
     plan.add_argument("--json", action="store_true", help="print only JSON")
 
     check = command(check_command, "Show what would be trained on, and what is wrong.")
-    check.add_argument("data", metavar="DATA", help="a folder or a zip")
+    check.add_argument("data", metavar="DATA", help="a folder, a zip, or a config file")
     check.add_argument("--json", action="store_true", help="print only JSON")
     check.add_argument("--resolution", type=int, default=512, help="warn of pictures far smaller (default: 512)")
     check.add_argument("--prompt", help="the caption for pictures that have none")
@@ -108,7 +111,8 @@ def make_parser() -> argparse.ArgumentParser:
     check.add_argument("--frames", type=int, help="check clips for a video model that takes this many (default: 49)")
     check.add_argument("--fps", type=float, default=8.0, help="that model's rate (default: 8)")
     for name in ("trigger", "caption_lines", "encoding", "reference_data"):
-        check.add_argument(f"--{name.replace('_', '-')}", help=about(name).help)
+        action = "append" if name in SEVERAL_PATHS else "store"
+        check.add_argument(f"--{name.replace('_', '-')}", action=action, help=about(name).help)
 
     caption = command(caption_command, "Write a .txt caption beside each picture that has none.")
     caption.add_argument("data", metavar="DATA", help="a folder")
@@ -127,7 +131,7 @@ def make_parser() -> argparse.ArgumentParser:
     sample.add_argument("--out", type=_path, help="a folder (default: RUN/samples)")
     sample.add_argument("--step", type=int, help="a kept step of training (default: the newest)")
     sample.add_argument("--negative-prompt", help="default: as the previews")
-    sample.add_argument("--reference", metavar="PICTURE", help="for editing: the picture to change")
+    sample.add_argument("--reference", metavar="PICTURE", action="append", help="for editing: a picture to change")
     sample.add_argument("--strength", type=float, default=1.0, help="0 is the untrained model (default: 1)")
     sample.add_argument("--size", type=_size, help="such as 768 or 768x512 (default: as in training)")
 

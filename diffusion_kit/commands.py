@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/commands.ipynb #e86d454d
+# %% ../nbs/lib/commands.ipynb #a2e53ce6
 import itertools
 import json
 import math
@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import diffusion_kit
-from diffusion_kit.config import LISTS_IN_TEXT, Config, about
+from diffusion_kit.config import LISTS_IN_TEXT, Config, about, given
 from diffusion_kit.data.cache_size import CACHE_KINDS, GIGABYTE, cache_contents, format_bytes, in_use_since, trim_cache
 from diffusion_kit.data.items import Item, Problem, Report
 from diffusion_kit.errors import UserError, plural, validated
@@ -30,8 +30,9 @@ from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.utils.files import RUN_MARKER, cache_home, with_retries
 from diffusion_kit.utils.text import text_table, typed_path
 
-# %% ../nbs/lib/commands.ipynb #aefdf5c1
+# %% ../nbs/lib/commands.ipynb #47151373
 STOPPED = 130
+SEVERAL_PATHS = ("reference_data", "preview_reference")  # whose flags may be given again
 LISTS = ("resolutions", "noise_range", "preview_prompts", "targets", "text_encoder_targets", "captions", "exclude")
 
 
@@ -55,6 +56,8 @@ def config_from(arguments: Namespace) -> Config:
             flags[name] = ",".join(words)
         elif name.endswith("resolution"):
             flags[name] = "x".join(words)
+        elif name in SEVERAL_PATHS:
+            flags[name] = words if words[1:] else words[0]
         elif name == "data":
             flags[name], file = _data_and_config(words, file)
     if not (flags or file):
@@ -100,7 +103,7 @@ def train_command(arguments: Namespace) -> int:
             print(f"Saved and stopped at step {run.step}. Run the same command to resume.")
     return 0 if is_finished else STOPPED
 
-# %% ../nbs/lib/commands.ipynb #d53bc12f
+# %% ../nbs/lib/commands.ipynb #36c46d37
 def _swept_values(name: str, words: list[str]) -> list[str]:
     "Commas part numbers too, as in `--lr 1e-4,4e-4`."
     return words if "str" in str(Config.model_fields[name].annotation) else " ".join(words).replace(",", " ").split()
@@ -109,7 +112,12 @@ def _swept_values(name: str, words: list[str]) -> list[str]:
 def sweep_command(arguments: Namespace) -> int:
     axes = {}
     for name, words in list(vars(arguments).items()):
-        if name in Config.model_fields and name not in (*LISTS, "data") and isinstance(words, list) and words:
+        if (
+            name in Config.model_fields
+            and name not in (*LISTS, *SEVERAL_PATHS, "data")
+            and isinstance(words, list)
+            and words
+        ):
             if len(words) > 1 and not arguments.config and words[-1].lower().endswith(".toml"):
                 arguments.config = words.pop()
             values = _swept_values(name, words)
@@ -123,7 +131,7 @@ def sweep_command(arguments: Namespace) -> int:
     print(result)
     return 0 if result.is_finished else STOPPED
 
-# %% ../nbs/lib/commands.ipynb #08671fd7
+# %% ../nbs/lib/commands.ipynb #8289a3f4
 def _options(arguments: Namespace, *left_out: str) -> dict[str, Any]:
     return {name: value for name, value in vars(arguments).items() if name not in ("command", "action", *left_out)}
 
@@ -137,9 +145,20 @@ def _item_line(item: Item) -> str:
     return "  ".join([*facts, " / ".join(item.choices) or item.caption or "(no caption)"])
 
 
+def _check_options(arguments: Namespace) -> dict[str, Any]:
+    "A config file gives the pictures, and whatever of their settings no flag gives."
+    options = _options(arguments, "json")
+    if not str(options["data"]).lower().endswith(".toml"):
+        return options
+    config = Config.load(options.pop("data"))
+    from_file = {name: value for name, value in given(config).items() if name in (*options, "data", "subsets")}
+    usual = {"resolution": 512, "fps": 8.0}
+    return from_file | {name: value for name, value in options.items() if value and value != usual.get(name)}
+
+
 def check_command(arguments: Namespace) -> int:
     try:
-        report = diffusion_kit.check(progress=sys.stderr.isatty() or not arguments.json, **_options(arguments, "json"))
+        report = diffusion_kit.check(progress=sys.stderr.isatty() or not arguments.json, **_check_options(arguments))
     except UserError as error:
         if not arguments.json:
             raise

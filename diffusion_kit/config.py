@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Config']
 
-# %% ../nbs/lib/config.ipynb #a568cf34
+# %% ../nbs/lib/config.ipynb #27772480
+import json
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -18,15 +19,17 @@ from typing import Annotated, Any, Literal, Self, cast, get_args, get_origin
 import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, ValidationInfo, field_validator
 
+from diffusion_kit.data.subsets import as_list, read_subset
 from diffusion_kit.errors import UserError, did_you_mean, warn
 from diffusion_kit.importers.kohya import read_kohya
 from diffusion_kit.importers.names import translated
 from diffusion_kit.utils.files import RUN_MARKER, digest, require_format, with_retries, write_file
 from diffusion_kit.utils.text import CaptionLines, one_line, read_toml, require_encoding, typed_path
 
-# %% ../nbs/lib/config.ipynb #ca3b6d1f
+# %% ../nbs/lib/config.ipynb #43e3b23e
 CONFIG_FORMAT = 3
 IN_MEMORY = "(pictures given from Python)"  # stands for `data` that no file can hold
+ALTERNATIVES = [("steps", "epochs"), ("data", "subsets")]  # in `replace`, either takes the other's place
 INVERSION = ("textual_inversion",)
 LORA = ("lora",)
 TUNING = ("dreambooth", "lora")
@@ -52,7 +55,7 @@ def setting(default: Any, group: str, text: str, **more: Any) -> Any:
     facts: dict[str, Any] = {name: more.pop(name) for name in ("on_resume", "only", "follows") if name in more}
     return Field(default, description=text, json_schema_extra={"group": group, **facts}, **more)
 
-# %% ../nbs/lib/config.ipynb #7aafe0fa
+# %% ../nbs/lib/config.ipynb #7c7b8e87
 PATHS = (
     "model",
     "data",
@@ -60,6 +63,7 @@ PATHS = (
     "runs_dir",
     "class_data",
     "reference_data",
+    "preview_reference",
     "training_adapter",
     "cache_dir",
     "score_model",
@@ -121,11 +125,21 @@ def _from_text(name: str, text: str, facts: Setting) -> Any:
     return text
 
 
+def _tidied_subsets(value: Any) -> list[dict[str, Any]] | None:
+    "A form and a flag give them as JSON."
+    if isinstance(value, str):
+        value = json.loads(value) if value.strip() else None
+    subsets = (read_subset(values, number) for number, values in enumerate(as_list(value), 1))
+    return [subset.model_dump(mode="json", exclude_none=True) for subset in subsets] or None
+
+
 def _tidied(name: str, value: Any, facts: Setting) -> Any:
     if SECRET.search(str(value)):
         raise ValueError("that is an access token, and settings are saved in the open; use `hf auth login`")
     if isinstance(value, bool) and not facts.is_switch:
         raise ValueError("true or false is not a value for it")
+    if name == "subsets":
+        return _tidied_subsets(value)
     if name == "captions" and isinstance(value, list):
         return _caption_pairs(value)
     if isinstance(value, str):
@@ -134,7 +148,7 @@ def _tidied(name: str, value: Any, facts: Setting) -> Any:
         return _plain_paths(value) if isinstance(value, list | tuple) else _plain_path(value)
     return value
 
-# %% ../nbs/lib/config.ipynb #35b36fc5
+# %% ../nbs/lib/config.ipynb #e07fb7e8
 class ConfigError(UserError):
     "`problems` maps each wrong setting to its sentence."
 
@@ -154,7 +168,9 @@ def _explained(error: ValidationError, known: Collection[str]) -> ConfigError:
         if found["type"] == "missing":
             found["msg"] = "it needs two numbers"
         reason = found["msg"].removeprefix("Value error, ").replace("Input", "it")
-        if name in known:
+        if isinstance(own := found.get("ctx", {}).get("error"), UserError) and name == "subsets":
+            problems[name] = f"`subsets`: {own}"
+        elif name in known:
             problems.setdefault(name, SECRET.sub("hf_…", f"`{name}` cannot be {found['input']!r}: {reason}."))
         else:
             problems[name] = unknown_setting(name, known)
@@ -162,7 +178,7 @@ def _explained(error: ValidationError, known: Collection[str]) -> ConfigError:
     explained.problems = problems
     return explained
 
-# %% ../nbs/lib/config.ipynb #cc2e010a
+# %% ../nbs/lib/config.ipynb #0efe54b6
 class Config(BaseModel):
     "The settings of one run. The same config and data give the same weights."
 
@@ -175,6 +191,12 @@ class Config(BaseModel):
     )
     data: str | list[Any] | None = setting(
         None, "What", "A folder or a zip of your pictures, or clips; or a list of them.", on_resume="content"
+    )
+    subsets: list[dict[str, Any]] | None = setting(
+        None,
+        "What",
+        'In place of `data`: folders with settings of their own, as in [{"data": "red", "trigger": "mika_red"}]',
+        on_resume="content",
     )
     out: str | None = setting(
         None, "What", "The run's folder. Unset: one under runs/ for these settings.", on_resume="free"
@@ -202,10 +224,10 @@ class Config(BaseModel):
         None, "What", "SD and SDXL: what the model predicts, if its file does not say."
     )
 
-    reference_data: str | None = setting(
+    reference_data: str | list[str] | None = setting(
         None,
         "Data",
-        "FLUX.2: to teach an edit, the pictures before it, under the same names. Captions are the instructions.",
+        "FLUX.2: to teach an edit, a folder or several with the pictures before it, under the same names.",
         on_resume="content",
     )
     prompt: str | None = setting(None, "Data", "The caption for pictures that have none, such as: a photo of sks dog")
@@ -247,6 +269,7 @@ class Config(BaseModel):
     )
     caption_dropout: float = setting(0.0, "Data", "The share of samples captioned by the trigger alone.", ge=0, le=1)
     shuffle_tags: bool = setting(False, "Data", "Shuffle a caption's comma-separated tags.")
+    keep_tokens: int = setting(1, "Data", "How many tags at a caption's front are never shuffled.", ge=0)
     masked_loss: bool = setting(False, "Data", "Learn only where the alpha channel or the -masklabel file is white.")
     validation_split: float = setting(0.0, "Data", "The share of pictures held out for a validation loss.", ge=0, lt=1)
     skip_bad: bool = setting(False, "Data", "Leave out unreadable files instead of stopping.", on_resume="free")
@@ -374,6 +397,9 @@ class Config(BaseModel):
     preview_negative_prompt: str | None = setting(
         None, "Watching", "What the previews steer away from.", on_resume="free"
     )
+    preview_reference: str | list[str] | None = setting(
+        None, "Watching", "For an edit: what the previews change, one picture for each reference.", on_resume="free"
+    )
     preview_resolution: Side | tuple[Side, Side] | None = setting(
         None, "Watching", "The previews' side in pixels, or width and height. Unset: as in training.", on_resume="free"
     )
@@ -474,7 +500,7 @@ class Config(BaseModel):
     def replace(self, **changes: Any) -> "Config":
         "A copy with some settings changed."
         outdated = {name: None for name in self._automatic if about(name).follows in changes}
-        for one, other in (("steps", "epochs"), ("epochs", "steps")):  # one takes the other's place
+        for one, other in (*ALTERNATIVES, *map(reversed, ALTERNATIVES)):
             if changes.get(one):
                 outdated[other] = None
         changes = outdated | changes
@@ -526,10 +552,15 @@ def about(name: str) -> Setting:
 def used_by(name: str, method: str) -> bool:
     return method in (about(name).only or [method])
 
-# %% ../nbs/lib/config.ipynb #e4322038
+# %% ../nbs/lib/config.ipynb #40542dd6
 def given(config: Config) -> dict[str, Any]:
     "The settings that have been given a value, by the user or automatically. It may equal the default."
     return {name: value for name, value in config if name in config.model_fields_set and value is not None}
+
+
+def in_each_subset(config: Config, name: str) -> list[Any]:
+    "A setting's values. A run with no subsets has one."
+    return [subset.get(name, getattr(config, name)) for subset in config.subsets or [{}]]
 
 
 def automatic(config: Config) -> dict[str, Any]:
@@ -556,7 +587,7 @@ def with_automatic(config: Config, values: Mapping[str, Any]) -> Config:
     copy._automatic = config._automatic.union(unset)
     return copy
 
-# %% ../nbs/lib/config.ipynb #3ef57eb3
+# %% ../nbs/lib/config.ipynb #ce4be9ea
 def _fingerprint(name: str, value: Any) -> str:
     return f"{name}:{digest(value)[:4]}"
 
@@ -569,6 +600,7 @@ def _as_toml(config: Config) -> str:
             values["data"] = IN_MEMORY
     if config.captions is not None:
         values["captions"] = list(config.captions.items())  # a mapping would be a table, and the file is flat
+    tables = {"subsets": values.pop("subsets")} if config.subsets else {}  # which TOML needs at the end
     choices = chosen(config)
     filled_in = {name: values.pop(name) for name in list(values) if name not in choices}
     text = tomli_w.dumps({"format": CONFIG_FORMAT} | values)
@@ -576,7 +608,7 @@ def _as_toml(config: Config) -> str:
         fingerprints = " ".join(_fingerprint(name, value) for name, value in filled_in.items())
         text += "\n# Filled in automatically. A new run works these out again, unless you edit them.\n"
         text += tomli_w.dumps(filled_in | {"automatic": fingerprints})
-    return text
+    return f"{text}\n{tomli_w.dumps(tables)}" if tables else text
 
 
 def _automatic_in_format_1(values: dict[str, Any]) -> frozenset[str]:
@@ -592,6 +624,8 @@ def _read_config(path: Path) -> tuple[dict[str, Any], frozenset[str]]:
     values = read_toml(path)
     require_format(version := values.pop("format", CONFIG_FORMAT), CONFIG_FORMAT, path)
     if tables := [name for name, value in values.items() if isinstance(value, dict)]:
+        if "subsets" in tables:
+            raise UserError("Begin each subset with [[subsets]], in double brackets.")
         raise UserError(f"The file is flat: remove the line [{tables[0]}], and keep the settings under it.")
     fingerprints = str(values.pop("automatic", "")).split()
     names = frozenset(name for name in values if fingerprints and _fingerprint(name, values[name]) in fingerprints)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Run']
 
-# %% ../nbs/lib/run.ipynb #58edc502
+# %% ../nbs/lib/run.ipynb #794b4e76
 import itertools
 import math
 import sys
@@ -17,11 +17,10 @@ from typing import Any
 from PIL import Image
 
 from diffusion_kit.config import Config, Side
-from diffusion_kit.data.images import load_image
+from diffusion_kit.data.images import Picture, as_size, load_image
 from diffusion_kit.errors import UserError, validated, warn
 from diffusion_kit.export.advice import recommend
 from diffusion_kit.export.sheet import evenly_spread, labelled_grid, scaled, step_label
-from diffusion_kit.settings.resolved import as_size
 from diffusion_kit.store.exports import existing_export, exported_step, kept_steps
 from diffusion_kit.store.folder import Metrics, RunFolder, by_step, step_name
 from diffusion_kit.store.previews import Scores, pictures_of, scores_of
@@ -31,7 +30,7 @@ from diffusion_kit.utils.files import short_path, with_retries
 from diffusion_kit.utils.randomness import GLOBAL_STATE
 from diffusion_kit.utils.text import typed_path
 
-# %% ../nbs/lib/run.ipynb #cc044940
+# %% ../nbs/lib/run.ipynb #f4efd709
 class Run:
     "The run in a folder. In a notebook it shows itself as a dashboard."
 
@@ -158,7 +157,7 @@ class Run:
         step: int | None = None,  # one of `kept_steps`; unset: the newest
         device: str | None = None,
         negative_prompt: str | None = None,  # unset: as the previews
-        reference: str | Path | Image.Image | None = None,  # for editing: the picture to change
+        reference: Picture | Sequence[Picture] | None = None,  # for editing: the picture to change, or several
         size: int | tuple[int, int] | None = None,  # a side, or width and height; unset: as in training
     ) -> list[Image.Image]:
         "Pictures from the export. A video model's are animated. A live run draws them, unless `device` is given."
@@ -178,7 +177,7 @@ class Run:
         guidance: float | None = None,
         device: str | None = None,
         negative_prompt: str | None = None,
-        reference: str | Path | Image.Image | None = None,
+        reference: Picture | Sequence[Picture] | None = None,
         size: int | tuple[int, int] | None = None,
     ) -> Image.Image:
         "One prompt and seed, with a column for each step and a row for each strength. A clip shows its first frame."
@@ -199,7 +198,7 @@ class Run:
         cells: Sequence[tuple[int | None, float]],  # kept steps and strengths, each of which draws all the prompts
         seed: int,
         device: str | None,
-        reference: str | Path | Image.Image | None,
+        reference: Picture | Sequence[Picture] | None,
         size: int | tuple[int, int] | None,
         steps: int | None,
         guidance: float | None,
@@ -219,8 +218,10 @@ class Run:
             return []
         if self.config.preview_guidance is None and (any(prompts) or negative_prompt or guidance is not None):
             warn("This model reads no text, so the prompt, `negative_prompt` and `guidance` are ignored.")
-        reference = typed_path(reference) if isinstance(reference, str) else reference
-        before = None if reference is None else load_image(reference)
+        given: list[Any] = (
+            list(reference) if isinstance(reference, list | tuple) else [] if reference is None else [reference]
+        )
+        before = [load_image(typed_path(picture) if isinstance(picture, str) else picture) for picture in given]
         method, identity = saved_method(self._folder), self._folder.identity()
         if size is not None:
             options["size"] = as_size(validated("size", size, Side | tuple[Side, Side]))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/runs.ipynb #a8f1390a
+# %% ../nbs/lib/runs.ipynb #2a5e2d7b
 import os
 import time
 from itertools import chain
@@ -13,24 +13,26 @@ from pathlib import Path
 from typing import Any
 
 from diffusion_kit.config import about, automatic
+from diffusion_kit.data.subsets import as_list
 from diffusion_kit.errors import UserError, plural
 from diffusion_kit.run import Run
 from diffusion_kit.store.checks import FIXED_NOISE_LOSS, HELD_OUT_LOSS, LIKENESS
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.utils.files import RUN_MARKER, digest
 
-# %% ../nbs/lib/runs.ipynb #7a38ec1e
+# %% ../nbs/lib/runs.ipynb #b7187eb4
 def _learning_facts(run: Run) -> dict[str, Any]:
     config, identity = run.config, RunFolder(run.path).identity()
     content = digest([row[:2] for row in identity.data])[:4]
     where = Path(config.data).name if isinstance(config.data, str) else "a list"
+    where = "+".join(Path(subset["data"]).name for subset in config.subsets or []) or where
     facts = {
         "model": Path(str(config.model)).name,
         "data": f"{where} ({plural(len(identity.data), 'picture')}, {content})",
     }
     for name in ("init_lora", "init_embedding", "training_adapter", "class_data", "reference_data"):
-        if path := getattr(config, name):
-            facts[name] = Path(path).name
+        if paths := as_list(getattr(config, name)):
+            facts[name] = "+".join(Path(path).name for path in paths)
     if identity.parent:
         facts["start_from"] = f"{Path(identity.parent['path']).name} at step {identity.parent['step']}"
     worked_out = {name for name in automatic(config) if name not in ("lr", "rank", "resolution")}

@@ -25,7 +25,7 @@ from diffusion_kit.training.batches import denoiser_arguments, losses, make_batc
     ],
 )
 def test_the_class_word_takes_the_triggers_place(caption, trigger, expected):
-    assert with_class_word(caption, trigger, "dog") == expected
+    assert with_class_word(caption, [trigger], "dog") == expected
 
 
 @pytest.mark.parametrize("dora", [False, True])

@@ -58,6 +58,8 @@ def extends(now, before):
         return now.startswith(f"{before} ")
     if ".compare(first, second" in before:  # test_sweep.py makes the released calls
         return ".compare(first, second=None, *more, steps=None)" in now
+    if "(data=None, " not in before:
+        now = now.replace("(data=None, ", "(data, ")  # `subsets` may take its place
     added = re.sub(r"\(.*?\)", "", now.removeprefix(before[:-1])[:-1]).split(", ")  # less any tuple in a default
     return now.startswith(before[:-1] + ", ") and all("=" in part or part in ("", "*") for part in added)
 

@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/captions.ipynb #e5fc0151
+# %% ../../nbs/lib/data/captions.ipynb #501c018e
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import dropwhile, takewhile
 from typing import Any
 
 from diffusion_kit.data.choices import CHOICE, FILLER, all_choices, choice_count, with_choices, without_marks
-from diffusion_kit.data.items import Item, Problem
+from diffusion_kit.data.items import Item, Problem, own_setting
 from diffusion_kit.data.reading.names import has_own_caption
 from diffusion_kit.errors import UserError, plural
 from diffusion_kit.utils.randomness import python_rng
@@ -29,7 +30,7 @@ def trigger_pattern(trigger: str) -> re.Pattern[str]:
     after = f"(?!{LETTER})" if re.match(LETTER, trigger[-1:]) else ""
     return re.compile(before + re.escape(trigger) + after, re.IGNORECASE)
 
-# %% ../../nbs/lib/data/captions.ipynb #b67008ad
+# %% ../../nbs/lib/data/captions.ipynb #3a29bb9b
 def fill_placeholder(text: str, trigger: str | None) -> str:
     return PLACEHOLDER.sub(lambda _: trigger.strip(", "), text) if trigger else text
 
@@ -47,9 +48,10 @@ def with_trigger(caption: str, trigger: str | None) -> str:
     return caption if trigger_pattern(trigger).search(CHOICE.sub("", caption)) else f"{trigger}, {caption}"
 
 
-def with_class_word(caption: str, trigger: str, word: str) -> str:
-    "The class word takes the trigger's place, and is not said twice."
-    pattern = rf"{trigger_pattern(trigger.strip(', ')).pattern}(\s+{trigger_pattern(word).pattern})?"
+def with_class_word(caption: str, triggers: Iterable[str], word: str) -> str:
+    "The class word takes any trigger's place, and is not said twice."
+    patterns = (trigger_pattern(trigger.strip(", ")).pattern for trigger in sorted(triggers, key=len, reverse=True))
+    pattern = rf"({'|'.join(patterns)})(\s+{trigger_pattern(word).pattern})?"
     replaced, count = re.subn(pattern, lambda _: word, caption, flags=re.IGNORECASE)
     return replaced if count else ", ".join(filter(None, [word, caption]))
 
@@ -61,6 +63,7 @@ def written_captions(item: Item, prompt: str | None) -> list[str]:
 
 def captions_of(item: Item, prompt: str | None, trigger: str | None) -> list[str]:
     "A sample of `item` gets one of these."
+    trigger = own_setting(item, "trigger", trigger)
     if not (captions := written_captions(item, prompt or trigger)):
         raise UserError(
             f"{item.path} has no caption, and there is no `prompt`. Set `prompt` to something like "
@@ -68,7 +71,7 @@ def captions_of(item: Item, prompt: str | None, trigger: str | None) -> list[str
         )
     return [with_trigger(caption, trigger) for caption in captions]
 
-# %% ../../nbs/lib/data/captions.ipynb #07fd46a2
+# %% ../../nbs/lib/data/captions.ipynb #8aa5da20
 UNUSED_PROMPT = Problem(
     ".", "warning", "`prompt` is not used: every picture has a caption. To add a word to them all, set `trigger`."
 )
@@ -79,6 +82,14 @@ def uses_prompt(items: Sequence[Item]) -> bool:
 
 
 def trigger_problems(items: Sequence[Item], prompt: str | None, trigger: str | None) -> Iterator[Problem]:
+    by_trigger = defaultdict(list)
+    for item in items:
+        by_trigger[own_setting(item, "trigger", trigger)].append(item)
+    for own_trigger, own_items in by_trigger.items():
+        yield from _problems_with(own_items, prompt, own_trigger)
+
+
+def _problems_with(items: Sequence[Item], prompt: str | None, trigger: str | None) -> Iterator[Problem]:
     def where(test: Callable[[str], object]) -> list[str]:
         return [item.path for item in items if any(map(test, written_captions(item, prompt)))]
 
@@ -93,7 +104,7 @@ def trigger_problems(items: Sequence[Item], prompt: str | None, trigger: str | N
             led[0], "warning", f"The trigger {trigger!r} is put in front of the captions that lack it: {count}."
         )
 
-# %% ../../nbs/lib/data/captions.ipynb #5e88bf09
+# %% ../../nbs/lib/data/captions.ipynb #28cedcce
 def words_of(text: str) -> list[str]:
     return re.findall(r"<[^\s<>]+>|[\w'’-]+", text)
 
@@ -120,6 +131,11 @@ def shared_rare_phrase(captions: Sequence[str]) -> str:
 
 
 def find_trigger(items: Sequence[Item], prompt: str | None) -> str:
+    "For the items whose subsets name none; or the one that all of them name."
+    named = {own_setting(item, "trigger") for item in items}
+    if None not in named:
+        return named.pop() if len(named) == 1 else ""
+    items = [item for item in items if own_setting(item, "trigger") is None]
     captions = [text for item in items for text in written_captions(item, prompt)]
     if phrase := shared_rare_phrase(captions):
         return phrase
@@ -127,6 +143,12 @@ def find_trigger(items: Sequence[Item], prompt: str | None) -> str:
     if not is_one_name or re.search(r"[,|{]", captions[0]):
         return ""
     return re.sub(r"(?i)^(an? )?(photo|picture|image) of (an? |the )?", "", captions[0])
+
+
+def trigger_in_use(item: Item, caption: str, usual: str) -> str:
+    "Its subset's, unless a new token has taken that one's place in the caption."
+    own = own_setting(item, "trigger", "").strip(", ")
+    return own if own and trigger_pattern(own).search(caption) else usual
 
 
 NO_TRIGGER = "No `trigger` is set, and the captions do not show which words name the subject."
@@ -142,7 +164,7 @@ def _trigger_in(text: str, trigger: str) -> str:
     present = {word.lower() for word in words_of(text)}
     return " ".join(word for word in words_of(trigger) if word.lower() in present)
 
-# %% ../../nbs/lib/data/captions.ipynb #bfeee3e9
+# %% ../../nbs/lib/data/captions.ipynb #ddc8afc4
 @dataclass(frozen=True)
 class Variants:
     trigger: str = ""
@@ -150,6 +172,7 @@ class Variants:
     shuffle: bool = False
     seed: int = 0
     chooses: bool = False  # whether {a|b} is a choice
+    kept_tags: int = 1  # at the front, which are not shuffled
 
     def problems(self) -> list[Problem]:
         if self.trigger or not (self.dropout or self.shuffle):
@@ -158,7 +181,7 @@ class Variants:
 
     def shuffled(self, marked: str, number: int) -> str:
         caption = without_marks(marked)
-        kept = marked.partition("|||")[0].strip(", ").count(",") + 1 if "|||" in marked else 1
+        kept = marked.partition("|||")[0].strip(", ").count(",") + 1 if "|||" in marked else self.kept_tags
         tags = [tag.strip() for tag in caption.split(",") if tag.strip()]
         loose = [i for i, tag in enumerate(tags) if i >= kept and not _trigger_in(tag, self.trigger)]
         if not self.shuffle or number == 0 or len(loose) < 2:

@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = ['check']
 
-# %% ../../nbs/lib/data/check.ipynb #735e9e51
+# %% ../../nbs/lib/data/check.ipynb #c48b6bd1
 import hashlib
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -22,14 +23,13 @@ from tqdm.auto import tqdm
 
 from diffusion_kit.data.captions import trigger_problems, with_trigger
 from diffusion_kit.data.clips import Timing, is_clip, survey
-from diffusion_kit.data.images import FORMAT_NAMES, Size, decode
-from diffusion_kit.data.items import Item, Problem, Report
+from diffusion_kit.data.images import FORMAT_NAMES, Size, as_size, decode
+from diffusion_kit.data.items import Item, Problem, Report, own_setting
 from diffusion_kit.data.prepared import buckets_for, nearest_bucket
-from diffusion_kit.data.reading.pairs import pair_up
-from diffusion_kit.data.reading.sources import Search, Source, find_items
+from diffusion_kit.data.reading.sources import Search, Source, data_or_subsets, find_paired_items
 from diffusion_kit.errors import UserError, validated
 from diffusion_kit.utils.files import file_digest
-from diffusion_kit.utils.text import CaptionLines, typed_path
+from diffusion_kit.utils.text import CaptionLines
 
 # %% ../../nbs/lib/data/check.ipynb #d1c7c884
 THUMBNAIL = 6, 6
@@ -80,7 +80,7 @@ def _check_mask(item: Item, alpha: Image.Image | None) -> Problem | None:
         )
     return None
 
-# %% ../../nbs/lib/data/check.ipynb #4046ff23
+# %% ../../nbs/lib/data/check.ipynb #416c74d1
 def _look_at(item: Item, masks: bool, timing: Timing | None) -> tuple[bytes, list[Problem]]:
     "A thumbnail, which is empty if the item cannot be used; and what there is to say."
     remarks = []
@@ -104,7 +104,7 @@ def _look_at(item: Item, masks: bool, timing: Timing | None) -> tuple[bytes, lis
         return b"", [Problem(item.path, "error", str(error))]
     if masks and (problem := _check_mask(item, alpha)):
         return b"", [problem]
-    if before := item.reference:
+    for before in item.references:
         if failed := _look_at(before, False, None)[1]:
             return b"", [Problem(item.path, "error", f"Its before picture {before.path}: {failed[0].message}")]
         if abs(before.width / before.height * item.height / item.width - 1) > 0.05:
@@ -137,7 +137,7 @@ def examine(report: Report, progress: bool, masks: bool = False, timing: Timing 
         kind, formats = ("clips", "MP4, MOV, WebM or GIF") if timing else ("pictures", FORMAT_NAMES)
         report.problems.append(Problem(".", "error", f"There are no {kind} here. Add some, as {formats}."))
 
-# %% ../../nbs/lib/data/check.ipynb #dad7ff82
+# %% ../../nbs/lib/data/check.ipynb #c043b637
 def cannot_train(what: str, errors: Iterable[Problem], fix: str = "") -> UserError:
     listed = [f"  {problem.message if problem.path == '.' else problem}" for problem in errors]
     return UserError("\n".join(filter(None, [f"Cannot train on {what}:", *listed, fix])))
@@ -154,13 +154,20 @@ def require_usable(
         raise UserError(
             "`masked_loss` is on, and no picture has a mask. Add transparency, or NAME-masklabel.png files."
         )
-    report.items.sort(key=lambda item: item.reference.digest if item.reference else "")
+    report.items.sort(key=lambda item: repr(item.subset and item.subset.teaching()))
+    report.items.sort(key=lambda item: [before.digest for before in item.references])
     report.items.sort(key=lambda item: (item.digest, item.caption or "", item.repeats, item.mask_digest, item.choices))
 
-# %% ../../nbs/lib/data/check.ipynb #855bfedd
-def advice(items: list[Item], resolution: Size, sizes: Sequence[Size], captions_needed: bool) -> Iterator[Problem]:
+# %% ../../nbs/lib/data/check.ipynb #87a1590e
+def advice(
+    items: list[Item], usual_resolution: Size, usual_sizes: Sequence[Size], captions_needed: bool
+) -> Iterator[Problem]:
     some_captioned = any(item.caption for item in items)
     for item in items:
+        resolution, sizes = usual_resolution, usual_sizes
+        if own := own_setting(item, "resolution"):
+            resolution = as_size(own)
+            sizes = buckets_for(resolution, 8) if len(sizes) > 1 and isinstance(own, int) else [resolution]
         size = f"{item.width}×{item.height}"
         if 4 * item.width * item.height < resolution[0] * resolution[1]:
             message = f"It is {size}, far smaller than {resolution[0]}×{resolution[1]}: the model will learn its blur."
@@ -172,15 +179,15 @@ def advice(items: list[Item], resolution: Size, sizes: Sequence[Size], captions_
             yield Problem(
                 item.path, "warning", f"It is {size}, and the crop to {width}×{height} loses {lost:.0%} of it. {fix}."
             )
-        if not item.caption and (captions_needed or some_captioned):
+        if not (item.caption or own_setting(item, "trigger")) and (captions_needed or some_captioned):
             yield Problem(item.path, "warning", "It has no caption, so the run's `prompt` will be used.")
 
 # %% ../../nbs/lib/data/check.ipynb #81652321
 CLIP_TOKENS = 75  # of 77, between the start and end marks
 
-# %% ../../nbs/lib/data/check.ipynb #437fb61c
+# %% ../../nbs/lib/data/check.ipynb #54e2bd03
 def check(
-    data: Source,  # a folder, a zip, or a list of those, of paths or of PIL images
+    data: Source | None = None,  # a folder, a zip, or a list of those, of paths or of PIL images
     *,
     resolution: int | Size = 512,  # pictures far smaller get a warning
     prompt: str | None = None,  # the caption for pictures that have none
@@ -191,7 +198,8 @@ def check(
     trigger: str | None = None,  # this and the next three are as in `Config`
     caption_lines: CaptionLines | None = None,
     encoding: str | None = None,
-    reference_data: str | Path | None = None,
+    reference_data: str | Path | Sequence[str | Path] | None = None,
+    subsets: Sequence[Mapping[str, Any]] | None = None,  # in place of `data`
 ) -> Report:
     "What would be trained on, and what is wrong. It needs neither torch nor a model."
     resolution = validated("resolution", resolution, PositiveInt | tuple[PositiveInt, PositiveInt])
@@ -199,18 +207,17 @@ def check(
     fps = validated("fps", fps, float, ge=1)
     prompt = validated("prompt", prompt, str | None)
     trigger = validated("trigger", trigger, str | None)
-    others = [Path(typed_path(reference_data)).expanduser()] if reference_data else []
-    report = find_items(data, Search(None, others, True if frames else None, encoding, caption_lines))
-    if reference_data:
-        pair_up(report, find_items(reference_data, Search(encoding=encoding, caption_lines=caption_lines)))
+    search = Search(None, (), True if frames else None, encoding, caption_lines)
+    report = find_paired_items(data_or_subsets(data, subsets), reference_data, search)
     timing = Timing(frames or 49, fps) if frames or any(is_clip(item.picture) for item in report.items) else None
     examine(report, progress, masked_loss, timing)
-    size = (resolution, resolution) if isinstance(resolution, int) else resolution
+    size = as_size(resolution)
     report.problems += advice(report.items, size, buckets_for(size, 8), captions_needed=not (prompt or trigger))
     report.problems += trigger_problems(report.items, prompt, trigger)
     for item in report.items:
-        item.caption = item.caption and with_trigger(item.caption, trigger)
-        item.choices = tuple(with_trigger(caption, trigger) for caption in item.choices)
+        own_trigger = own_setting(item, "trigger", trigger)
+        item.caption = item.caption and with_trigger(item.caption, own_trigger)
+        item.choices = tuple(with_trigger(caption, own_trigger) for caption in item.choices)
         if not timing and len(re.findall(r"[^\W\d_]+|\d|[^\w\s]+", item.caption or "")) > CLIP_TOKENS:
             message = f"Its caption is longer than the {CLIP_TOKENS} tokens that CLIP reads. Raise `max_token_length`."
             report.problems.append(Problem(item.path, "warning", message))

@@ -5,18 +5,19 @@
 # %% auto #0
 __all__ = ['ImageDataset']
 
-# %% ../../nbs/lib/data/dataset.ipynb #297cf209
+# %% ../../nbs/lib/data/dataset.ipynb #a337cab8
 import hashlib
 import itertools
+import json
 import math
 import weakref
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, chain, islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from pydantic import PositiveInt
@@ -34,11 +35,11 @@ from diffusion_kit.data.captions import (
 )
 from diffusion_kit.data.check import advice, cannot_train, require_usable
 from diffusion_kit.data.clips import Timing
-from diffusion_kit.data.images import Size
-from diffusion_kit.data.items import Report, problem_notes
+from diffusion_kit.data.images import Size, as_size
+from diffusion_kit.data.items import Item, Report, own_setting, problem_notes
 from diffusion_kit.data.pool import Pool, Sample, make_pool
 from diffusion_kit.data.prepared import Shape, buckets_for, prepared_tensors
-from diffusion_kit.data.reading.sources import Search, Source, find_items
+from diffusion_kit.data.reading.sources import Search, Source, data_or_subsets, find_paired_items
 from diffusion_kit.errors import UserError, validated, warn
 from diffusion_kit.utils.files import cache_home
 from diffusion_kit.utils.randomness import generator, python_rng, seeded
@@ -93,19 +94,46 @@ class ShapeBatches(Sampler[list[int]]):
             self.start += count
         yield from islice(chain.from_iterable(map(self._epoch, itertools.count(epoch))), skipped, skipped + count)
 
-# %% ../../nbs/lib/data/dataset.ipynb #9b70b827
+# %% ../../nbs/lib/data/dataset.ipynb #f6aa3a1c
 MOST_VARIANTS = 10_000
 PROBE_CAPTION = "A photo of SKS dog_2 (left), on  the grass. It is asleep"
 
 
-def _encoded(encode: Callable[[Any], Tensor], given: Any) -> Tensor:
+def _encoded(encode: Callable[[Any], Any], given: Any) -> dict[str, Tensor]:
+    "The cache holds tensors by name, so the names say what the result's form was."
     output = encode(given)
-    if not isinstance(output, Tensor) or output.shape[:1] != (1,):
-        raise UserError("`encode` is given a batch of one, and must return a tensor with one row.")
-    return output
+    if isinstance(output, Mapping):
+        named = {f"key {key}": value for key, value in output.items()}
+    elif isinstance(output, tuple | list):
+        named = {f"place {place:04d}": value for place, value in enumerate(output)}
+    else:
+        named = {"output": output}
+    if not named or not all(isinstance(value, Tensor) and value.shape[:1] == (1,) for value in named.values()):
+        raise UserError(
+            "`encode` is given a batch of one, and must return a tensor with one row, or a tuple or dict of those."
+        )
+    return named
 
 
-def _encoder_key(model: str | nn.Module, encode: Callable[[Any], Tensor], probes: list[Any]) -> str:
+def _unflattened(named: dict[str, Tensor]) -> Any:
+    if "output" in named:
+        return named["output"]
+    if "place 0000" in named:
+        return tuple(named[name] for name in sorted(named))
+    return {name.removeprefix("key "): tensor for name, tensor in named.items()}
+
+
+def _reference_names(item: Item) -> dict[str, Item]:
+    "The second and later ones are numbered."
+    return {f"reference_pixel_values{f'_{n}' if n > 1 else ''}": before for n, before in enumerate(item.references, 1)}
+
+
+def _shown(sample: Sample, of: str) -> Sample:
+    "With the picture that `of` names."
+    return sample._replace(item=_reference_names(sample.item).get(of, sample.item))
+
+
+def _encoder_key(model: str | nn.Module, encode: Callable[[Any], Any], probes: list[Any]) -> str:
     if isinstance(model, str):
         return model
     if not isinstance(model, nn.Module):
@@ -113,18 +141,19 @@ def _encoder_key(model: str | nn.Module, encode: Callable[[Any], Tensor], probes
     weights = list(model.state_dict().values())
     with seeded("encoder probe", device=weights[0].device if weights else None):  # it may sample
         answers = [_encoded(encode, probe) for probe in probes]
-    hasher = hashlib.sha256(f"{getattr(model, 'config', '')!r} {answers[0].shape}".encode())
-    for tensor in (*answers, *weights):
+    shapes = {name: tensor.shape for name, tensor in answers[0].items()}
+    hasher = hashlib.sha256(f"{getattr(model, 'config', '')!r} {shapes}".encode())
+    for tensor in (*(tensor for answer in answers for tensor in answer.values()), *weights):
         hasher.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
     return hasher.hexdigest()
 
-# %% ../../nbs/lib/data/dataset.ipynb #4fabd7fe
+# %% ../../nbs/lib/data/dataset.ipynb #7779a665
 class ImageDataset(Dataset[dict[str, Any]]):
     "Each sample has `pixel_values` from -1 to 1, a `caption`, a `seed` for its noise and, with `masks`, a `mask`."
 
     def __init__(
         self,
-        data: Source,  # whatever `check` reads
+        data: Source | None = None,  # whatever `check` reads
         resolution: int | Size = 512,
         *,
         prompt: str | None = None,  # the caption for pictures that have none
@@ -141,6 +170,8 @@ class ImageDataset(Dataset[dict[str, Any]]):
         fps: float = 8.0,
         skip_bad: bool = False,
         cache_dir: str | Path | None = None,
+        subsets: Sequence[Mapping[str, Any]] | None = None,  # in place of `data`
+        reference_data: str | Path | Sequence[str | Path] | None = None,  # the pictures before an edit
     ) -> None:
         resolution = validated("resolution", resolution, PositiveInt | tuple[PositiveInt, PositiveInt])
         multiple_of = validated("multiple_of", multiple_of, int, ge=1)
@@ -149,14 +180,20 @@ class ImageDataset(Dataset[dict[str, Any]]):
         fps = validated("fps", fps, float, gt=0)
         prompt = validated("prompt", prompt, str | None)
         trigger = validated("trigger", trigger, str | None)
-        size = (resolution, resolution) if isinstance(resolution, int) else resolution
-        if any(side % multiple_of for side in size):
-            raise UserError(f"`resolution` must be a multiple of {multiple_of}.")
-        has_buckets = isinstance(resolution, int) if buckets is None else buckets
-        sizes = buckets_for(size, multiple_of) if has_buckets else [size]
+
+        def sizes_at(sides: int | Size) -> list[Size]:
+            if any(side % multiple_of for side in as_size(sides)):
+                raise UserError(f"`resolution` must be a multiple of {multiple_of}.")
+            has_buckets = isinstance(sides, int) if buckets is None else buckets
+            return buckets_for(as_size(sides), multiple_of) if has_buckets else [as_size(sides)]
+
+        size, sizes = as_size(resolution), sizes_at(resolution)
+        data = data_or_subsets(data, subsets)
         weakref.finalize(self, mark_in_use(cache_home(cache_dir)))
         what = str(data) if isinstance(data, str | Path) else "this list"
-        report = find_items(data, Search(cache_dir, (), bool(frames), encoding, caption_lines))
+        report = find_paired_items(data, reference_data, Search(cache_dir, (), bool(frames), encoding, caption_lines))
+        if any(own_setting(item, "class_prompt") or own_setting(item, "class_data") for item in report.items):
+            warn("`class_prompt` and `class_data` are ignored: class pictures need an `ImageDataset` of their own.")
         require_usable(report, what, skip_bad, False, masks, Timing(frames, fps) if frames else None)
         about_trigger = Report(problems=[*trigger_problems(report.items, prompt, trigger)])
         if about_trigger.errors:
@@ -173,8 +210,14 @@ class ImageDataset(Dataset[dict[str, Any]]):
             caption_dropout=caption_dropout,
             shuffle_tags=shuffle_tags,
             caption_lines=caption_lines,
+            sizes_at=sizes_at,
         )
-        report.problems += self._pool.variants.problems()
+        report.problems += self._pool.problems()
+        if len({len(item.references) for item, _ in self._pool.entries}) > 1:
+            raise UserError(
+                "These subsets differ in their number of references, so they cannot share a batch. Part them."
+            )
+        self._has_weights = any(own_setting(item, "weight") is not None for item in report.items)
         if prompt and not uses_prompt(report.items):
             report.problems.append(UNUSED_PROMPT)
         for note in problem_notes(
@@ -227,10 +270,14 @@ class ImageDataset(Dataset[dict[str, Any]]):
             values["pixel_values"] = pixels
             if self._masks:
                 values["mask"] = torch.ones(1, *pixels.shape[-2:]) if mask is None else mask
-        for name in self._cached:
-            if not (entry := self._cache.read(self._key(name, sample))):
+        if self._has_weights:
+            values["weight"] = own_setting(sample.item, "weight", 1.0)
+        for name, before in _reference_names(sample.item).items() if self._has_pixels else ():
+            values[name] = prepared_tensors(before, sample.shape, None, sample.flip)[0]
+        for name, (of, *_) in self._cached.items():
+            if not (entry := self._cache.read(self._key(name, _shown(sample, of)))):
                 raise UserError(f"`{name}` has gone from the cache in {self._cache.folder}. Call `cache` again.")
-            values[name] = entry["output"][0]
+            values[name] = _unflattened({key: tensor[0] for key, tensor in entry.items()})
         return values
 
     def batches(
@@ -247,15 +294,16 @@ class ImageDataset(Dataset[dict[str, Any]]):
     def cache(
         self,
         name: str,  # under which samples will have the result
-        encode: Callable[[Any], Tensor],  # is given a batch of one
+        encode: Callable[[Any], Any],  # is given a batch of one, and returns a tensor, or a tuple or dict of them
         model: str | nn.Module,  # what the result depends on: the encoder, or a name for it
         *,
-        of: Literal["pixel_values", "caption"] = "pixel_values",
+        of: str = "pixel_values",  # or "caption", or for an edit "reference_pixel_values"
         keep_pixels: bool = True,  # without them, no picture is decoded in training
     ) -> None:
         "Encode now whatever the cache lacks, for every flip or caption variant."
-        if of not in ("pixel_values", "caption"):
-            raise UserError(f'`of` cannot be {of!r}. Choose "pixel_values" or "caption".')
+        choices = ["pixel_values", "caption", *_reference_names(self._pool.items[0])]
+        if of not in choices:
+            raise UserError(f"`of` cannot be {of!r}. Choose {' or '.join(map(json.dumps, choices))}.")
         if of == "caption" and self._pool.most_texts > MOST_VARIANTS * len(self._pool.items):
             raise UserError(
                 f"The `{{a|b}}` choices give over {MOST_VARIANTS:,} captions a picture, which is too many to cache. "
@@ -263,7 +311,7 @@ class ImageDataset(Dataset[dict[str, Any]]):
             )
         self._cached[name] = of, _encoder_key(model, encode, self._probes(of))
         self._has_pixels &= keep_pixels
-        samples = [Sample(*view, caption="") for view in self._pool.views()]
+        samples = [_shown(Sample(*view, caption=""), of) for view in self._pool.views()]
         if of == "caption":
             samples = [samples[0]._replace(caption=text) for text in sorted(self._pool.texts())]
         for sample in samples:
@@ -273,7 +321,7 @@ class ImageDataset(Dataset[dict[str, Any]]):
                     if of == "caption"
                     else prepared_tensors(*sample[:2], self._fps, sample.flip)[0][None]
                 )
-                self._cache.write(key, {"output": _encoded(encode, given)}, name)
+                self._cache.write(key, _encoded(encode, given), name)
 
     def _probes(self, of: str) -> list[Any]:
         "Inputs that show what an encoder does. The longest caption shows where it cuts a text off."

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['load_image', 'to_image']
 
-# %% ../../nbs/lib/data/images.ipynb #16de32c2
+# %% ../../nbs/lib/data/images.ipynb #b87c2780
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, lru_cache
 from pathlib import Path
@@ -155,7 +155,11 @@ def load_image(path: Picture) -> Image.Image:
     except UserError as error:
         raise UserError(f"{path}: {error}") from error
 
-# %% ../../nbs/lib/data/images.ipynb #e7891d9a
+# %% ../../nbs/lib/data/images.ipynb #2c680a76
+def as_size(resolution: int | Sequence[int]) -> Size:
+    return (resolution, resolution) if isinstance(resolution, int) else (resolution[0], resolution[1])
+
+
 def fit(image: Image.Image, size: Size) -> Image.Image:
     "Scale to cover `size`, and crop the centre."
     return ImageOps.fit(image, size, Image.Resampling.LANCZOS)

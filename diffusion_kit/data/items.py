@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Item', 'Problem', 'Report']
 
-# %% ../../nbs/lib/data/items.ipynb #42b2d0f6
+# %% ../../nbs/lib/data/items.ipynb #c6269dc4
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from diffusion_kit.data.images import Picture
+from diffusion_kit.data.subsets import Subset
 from diffusion_kit.errors import UserError, plural
 from diffusion_kit.utils.text import one_line
 
@@ -19,7 +20,7 @@ from diffusion_kit.utils.text import one_line
 MAX_CAPTION_BYTES = 64 * 1024
 TOO_LONG = "The caption is longer than 64 KB. Text encoders read a few hundred words at most: shorten it."
 
-# %% ../../nbs/lib/data/items.ipynb #8ef7cbf1
+# %% ../../nbs/lib/data/items.ipynb #19818f64
 @dataclass(slots=True)
 class Item:
     "One training picture. Its caption and mask always travel with it."
@@ -36,6 +37,12 @@ class Item:
     frames: int = 0  # that a video model will train on; 0 for other models
     choices: tuple[str, ...] = ()  # its captions as written, if it has several, or {a|b} or |||
     reference: "Item | None" = None  # for editing: the picture before the change
+    more_references: "tuple[Item, ...]" = ()  # from further folders of `reference_data`
+    subset: Subset | None = None
+
+    @property
+    def references(self) -> "list[Item]":
+        return [self.reference, *self.more_references] if self.reference else []
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +82,11 @@ class Report:
         totals = [plural(len(self.items), f"usable {noun}"), plural(counts["error"], "error")]
         lines = [f"{problem.level}: {problem}" for problem in self.problems]
         return "\n".join([*lines, ", ".join([*totals, plural(counts["warning"], "warning")])])
+
+# %% ../../nbs/lib/data/items.ipynb #11f0ff7e
+def own_setting(item: Item, name: str, usual: Any = None) -> Any:
+    value = getattr(item.subset, name, None)
+    return usual if value is None else value
 
 # %% ../../nbs/lib/data/items.ipynb #07a6456d
 def clean_caption(text: str) -> str | None:

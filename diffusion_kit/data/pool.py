@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/pool.ipynb #ba7dba38
+# %% ../../nbs/lib/data/pool.ipynb #f434d946
 import math
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
-from diffusion_kit.data.captions import Variants
-from diffusion_kit.data.images import Size
-from diffusion_kit.data.items import Item
+from diffusion_kit.data.captions import Variants, trigger_in_use
+from diffusion_kit.data.images import Size, as_size
+from diffusion_kit.data.items import Item, Problem, own_setting
 from diffusion_kit.data.prepared import Shape, shape_of
 from diffusion_kit.errors import UserError
 from diffusion_kit.utils.randomness import python_rng
@@ -81,7 +81,7 @@ class Order:
             self.indices = self._shuffled(number)
         return self.indices[position - self.start]
 
-# %% ../../nbs/lib/data/pool.ipynb #4acf6ea1
+# %% ../../nbs/lib/data/pool.ipynb #38aaec88
 class Sample(NamedTuple):
     item: Item
     shape: Shape
@@ -96,11 +96,35 @@ class Pool:
     captions: Callable[[Item], list[str]]  # a sample gets one of these
     variants: Variants = Variants()
     flip: bool = False
+    sizes_at: Callable[[Any], list[Size]] = lambda resolution: [as_size(resolution)]  # for a subset's own
     _drawn_captions: dict[int, list[str]] = field(default_factory=dict, init=False, compare=False)  # by entry
 
     @cached_property
     def entries(self) -> list[tuple[Item, Shape]]:
-        return [(item, shape_of(item, sizes)) for sizes in self.sizes for item in self.items]
+        "A picture with a resolution of its own comes at that one alone."
+        entries, sizes_at = [], cache(self.sizes_at)
+        for sizes in self.sizes:
+            for item in self.items:
+                if not (own := own_setting(item, "resolution")):
+                    entries.append((item, shape_of(item, sizes)))
+                elif sizes is self.sizes[-1]:
+                    entries.append((item, shape_of(item, sizes_at(own))))
+        return entries
+
+    def variants_of(self, item: Item, caption: str) -> Variants:
+        if not item.subset:
+            return self.variants
+        trigger = trigger_in_use(item, caption, self.variants.trigger)
+        return replace(
+            self.variants, trigger=trigger, dropout=own_setting(item, "caption_dropout", self.variants.dropout)
+        )
+
+    @cached_property
+    def _captions_and_variants(self) -> set[tuple[str, Variants]]:
+        return {(caption, self.variants_of(item, caption)) for item in self.items for caption in self.captions(item)}
+
+    def problems(self) -> list[Problem]:
+        return [*{problem for _, variants in self._captions_and_variants for problem in variants.problems()}]
 
     @property
     def epoch_size(self) -> int:
@@ -115,21 +139,25 @@ class Pool:
         if not (captions := self._drawn_captions.get(index)):
             captions = self._drawn_captions[index] = self.captions(item)
         choices = python_rng(*address)
-        flip = choices.random() < 0.5 and self.flip
+        flip = choices.random() < 0.5 and own_setting(item, "flip", self.flip)
         caption = captions[int(choices.random() * len(captions))]
-        return Sample(item, shape, flip, self.variants.pick(caption, *address))
+        return Sample(item, shape, flip, self.variants_of(item, caption).pick(caption, *address))
 
     def texts(self) -> set[str]:
         "Every caption that a sample can have."
-        return {text for item in self.items for caption in self.captions(item) for text in self.variants.all(caption)}
+        return {text for caption, variants in self._captions_and_variants for text in variants.all(caption)}
 
     @cached_property
     def most_texts(self) -> int:
-        return sum(map(self.variants.most, {caption for item in self.items for caption in self.captions(item)}))
+        return sum(variants.most(caption) for caption, variants in self._captions_and_variants)
 
     def views(self) -> list[tuple[Item, Shape, bool]]:
         "Every picture, shape and flip that a sample can have."
-        return [(item, shape, flip) for item, shape in self.entries for flip in {False, self.flip}]
+        return [
+            (item, shape, flip)
+            for item, shape in self.entries
+            for flip in {False, own_setting(item, "flip", self.flip)}
+        ]
 
 
 def make_pool(
@@ -143,7 +171,9 @@ def make_pool(
     caption_dropout: float = 0.0,
     shuffle_tags: bool = False,
     caption_lines: CaptionLines | None = None,
+    keep_tokens: int = 1,
+    sizes_at: Callable[[Any], list[Size]] = Pool.sizes_at,
 ) -> Pool:
     "For `ImageDataset` and the trainer alike, from the settings of these names."
-    variants = Variants(trigger, caption_dropout, shuffle_tags, seed, chooses=caption_lines == "choose")
-    return Pool(items, sizes, captions, variants, bool(flip))
+    variants = Variants(trigger, caption_dropout, shuffle_tags, seed, caption_lines == "choose", keep_tokens)
+    return Pool(items, sizes, captions, variants, bool(flip), sizes_at)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/card.ipynb #4807223b
+# %% ../../nbs/lib/export/card.ipynb #ca6a16b8
 import json
 import re
 import shutil
@@ -17,6 +17,7 @@ import torch
 from huggingface_hub.utils import yaml_dump
 from safetensors.torch import load
 
+from diffusion_kit.data.subsets import SUBSET_PATHS
 from diffusion_kit.export.loading_lines import load_code, shared_name
 from diffusion_kit.methods.base import Method
 from diffusion_kit.settings.resolved import Settings, learning_settings
@@ -30,15 +31,15 @@ def shared_settings(settings: Settings, step: int, uses_prompt: bool = True) -> 
     shared = {name: value for name, value in learning_settings(settings).items() if name != "prompt" or uses_prompt}
     return {"steps": step if settings.lr_schedule == "constant" else settings.steps} | shared
 
-# %% ../../nbs/lib/export/card.ipynb #50669f8c
+# %% ../../nbs/lib/export/card.ipynb #68ca7e05
 def run_header(method: Method, identity: Identity, step: int) -> dict[str, object]:
     settings = method.settings
     return {
         "format": "pt",
         "modelspec.sai_model_spec": "1.0.0",
         "modelspec.implementation": "diffusers",
-        "modelspec.title": identity.trigger or settings.method,
-        "modelspec.trigger_phrase": identity.trigger,
+        "modelspec.title": ", ".join(identity.all_triggers) or settings.method,
+        "modelspec.trigger_phrase": ", ".join(identity.all_triggers),
         "modelspec.resolution": "x".join(map(str, settings.size)),
         "ss_base_model_version": method.family.architecture[1],
         "ss_sd_model_name": shared_name(settings.model),
@@ -61,7 +62,7 @@ def _text(value: object) -> str:
     marks = r"[\\`*_\[\]|$~!#&<>@:{\x00-\x1f]|^[-+=]|(?<=^www)\.|(?<=\Wwww)\.|(?<=\d)[.)](?=\s|$)"
     return re.sub(marks, lambda mark: f"&#{ord(mark[0])};", " ".join(str(value).split()))
 
-# %% ../../nbs/lib/export/card.ipynb #b014d524
+# %% ../../nbs/lib/export/card.ipynb #06f40e66
 def _front_matter(method: Method, trigger: str) -> str:
     facts = {"library_name": "diffusers", "pipeline_tag": method.family.task, "tags": [method.tag, "diffusion-kit"]}
     if "/" in (model := shared_name(method.settings.model)):
@@ -88,7 +89,7 @@ def _copy_previews(previews: PreviewFolder, folder: Path) -> Iterator[str]:
 def write_card(
     method: Method, identity: Identity, step: int, previews: PreviewFolder | None, notes: list[str], folder: Path
 ) -> None:
-    settings, trigger = method.settings, identity.trigger
+    settings, trigger = method.settings, ", ".join(identity.all_triggers)
     model = _text(shared_name(settings.model))
     code = load_code(method, ".", identity, shared=True)
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", code)))
@@ -96,11 +97,14 @@ def write_card(
         f"| `{name}` | {_text(value)} |"
         for name, value in shared_settings(settings, step, identity.uses_prompt).items()
     ]
+    for number, subset in enumerate(settings.subsets or [], 1):
+        own = ", ".join(f"{name} = {value}" for name, value in subset.items() if name not in SUBSET_PATHS)
+        rows.append(f"| subset {number} | {_text(own)} |")
     paragraphs = [
         _front_matter(method, trigger),
         f"# {_text(trigger or settings.method)}",
         f"Trained on {model} ({method.family.title}) for {step} updates. That model's licence applies.",
-        f"Put **{_text(trigger)}** in the prompt." if trigger else "",
+        f"Put {' or '.join(f'**{_text(word)}**' for word in identity.all_triggers)} in the prompt." if trigger else "",
         *(_copy_previews(previews, folder) if previews else ()),
         "## Using it",
         "With diffusers, in this folder:",

@@ -36,7 +36,7 @@ from diffusion_kit.objectives import LimitedNoise, Objective
 from diffusion_kit.settings.resolved import Settings
 from diffusion_kit.utils.randomness import generator
 
-# %% ../../nbs/lib/families/base.ipynb #ae1be3d8
+# %% ../../nbs/lib/families/base.ipynb #b6315963
 @dataclass(frozen=True)
 class SampleRequest:
     prompt: str
@@ -47,8 +47,9 @@ class SampleRequest:
     negative_prompt: str = ""
     reference: Image.Image | None = None  # for editing: the picture to change
     frames: int | None = None  # of a clip; None: as many as in training
+    more_references: tuple[Image.Image, ...] = ()
 
-# %% ../../nbs/lib/families/base.ipynb #0e61ca08
+# %% ../../nbs/lib/families/base.ipynb #7a9bd0d7
 class Family(ABC):
     "A kind of model. Subclass it, and give the class to `register_family`."
 
@@ -187,7 +188,7 @@ class Family(ABC):
 
     @abstractmethod
     def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, inputs: dict[str, Any]) -> Tensor:
-        "`inputs` holds the joined text, the extra inputs, and for editing the `reference`'s latents."
+        "`inputs` holds the joined text, the extra inputs, and an edit's latents: `reference` and `more_references`."
 
     # Sampling
 

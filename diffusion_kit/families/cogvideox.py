@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/cogvideox.ipynb #6ea3a60f
+# %% ../../nbs/lib/families/cogvideox.ipynb #9e0f96c7
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +15,7 @@ from diffusers.models.embeddings import get_3d_rotary_pos_embed
 from PIL import Image
 from torch import Tensor, nn
 
+from diffusion_kit.config import in_each_subset
 from diffusion_kit.data.cache import Tensors
 from diffusion_kit.data.clips import Timing, animated, pyav
 from diffusion_kit.data.images import Size, to_image
@@ -96,7 +97,7 @@ class VideoVae(ImageVae):
         decoding = VIDEO_DECODER_MAPS * self.config["block_out_channels"][:2][-1] * tile
         return frames * encoding, frames * decoding
 
-# %% ../../nbs/lib/families/cogvideox.ipynb #19b93493
+# %% ../../nbs/lib/families/cogvideox.ipynb #7f42fc4e
 BLOCK_KEEPS = 16
 COMFY_LAYERS = {  # what ComfyUI calls the parts that it names differently
     "transformer_blocks.": "blocks.",
@@ -175,7 +176,7 @@ class CogVideoX(Family):
         if settings.method != "lora":
             raise UserError(f"{settings.method} does not work on CogVideoX. Use the method lora.")
         for name in ("train_text_encoder", "class_prompt", "masked_loss"):
-            if getattr(settings, name):
+            if any(in_each_subset(settings, name)):
                 raise UserError(f"`{name}` does not work on CogVideoX. Leave it unset.")
         length = self.model.max_text_seq_length
         if settings.max_sequence_length != length and not self.model.use_rotary_positional_embeddings:

@@ -5,17 +5,18 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/flux2.ipynb #71259bcc
+# %% ../../nbs/lib/families/flux2.ipynb #53a50960
 import math
 import re
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from diffusion_kit.config import in_each_subset
 from diffusion_kit.data.cache import Tensors
 from diffusion_kit.data.images import Size
 from diffusion_kit.data.items import Item
@@ -51,27 +52,31 @@ class FoldedVae(ImageVae):
         centre, spread = self._statistics(model)
         return nn.functional.pixel_shuffle(latents.float() * spread + centre, 2)
 
-# %% ../../nbs/lib/families/flux2.ipynb #6a6ffdc6
+# %% ../../nbs/lib/families/flux2.ipynb #b14d3a35
 class AbsentVae(nn.Module):
-    def __init__(self, channels: int, reference: Tensor | None, device: torch.device) -> None:
+    def __init__(self, channels: int, references: list[Tensor], device: torch.device) -> None:
         super().__init__()
         self.bn = nn.BatchNorm2d(channels, device=device)
         self.config = SimpleNamespace(batch_norm_eps=0.0)
         self.dtype = torch.float32
         self.device = device
-        self.reference = reference
+        self.references = iter(references)
 
     def encode(self, image: Tensor) -> SimpleNamespace:
-        return SimpleNamespace(latents=nn.functional.pixel_shuffle(cast(Tensor, self.reference), 2))
+        return SimpleNamespace(latents=nn.functional.pixel_shuffle(next(self.references), 2))
 
-# %% ../../nbs/lib/families/flux2.ipynb #e13c7deb
+# %% ../../nbs/lib/families/flux2.ipynb #f1697eff
 REFERENCE_PLACE = 10
+
+
+def _references_in(inputs: dict[str, Any]) -> list[Tensor]:
+    return [inputs["reference"], *inputs.get("more_references", [])] if "reference" in inputs else []
 
 
 def positions(first: int = 0, rows: int = 1, columns: int = 1, words: int = 1) -> Tensor:
     return torch.cartesian_prod(torch.tensor([first]), torch.arange(rows), torch.arange(columns), torch.arange(words))
 
-# %% ../../nbs/lib/families/flux2.ipynb #cd6c6ce3
+# %% ../../nbs/lib/families/flux2.ipynb #606a5d57
 TEXT_LAYERS = (9, 18, 27)
 DOUBLE_LAYERS = [*(f"attn.{name}" for name in JOINT_ATTENTION), "linear_in", "linear_out"]
 SINGLE_LAYERS = ["attn.to_qkv_mlp_proj", "single_transformer_blocks.*.attn.to_out"]
@@ -111,7 +116,7 @@ class Flux2Klein(Family):
     pipeline = "Flux2KleinPipeline"
     denoiser = "transformer"
     denoiser_class = "Flux2Transformer2DModel"
-    own_settings = ("reference_data", "max_sequence_length", *FLOW_DEFAULTS)
+    own_settings = ("reference_data", "preview_reference", "max_sequence_length", *FLOW_DEFAULTS)
     first_settings = ("reference_data",)
     swapped_layers = ("norm_out.linear",)  # the original gives the shift first, and diffusers the scale
     kept_to_learn = 1.2
@@ -136,7 +141,7 @@ class Flux2Klein(Family):
         return FoldedVae(self.source)
 
     def _tokens_and_width(self, size: Size) -> tuple[int, int]:
-        pictures = 2 if self.settings.reference_data else 1
+        pictures = 1 + self.settings.reference_count
         tokens = pictures * math.prod(size) // self.size_step**2 + self.settings.max_sequence_length
         return tokens, self.model.num_attention_heads * self.model.attention_head_dim
 
@@ -151,9 +156,14 @@ class Flux2Klein(Family):
 
     def check(self) -> None:
         super().check()
-        if self.settings.reference_data and self.settings.class_prompt:
+        if any(
+            map(
+                all,
+                zip(*(in_each_subset(self.settings, name) for name in ("reference_data", "class_prompt")), strict=True),
+            )
+        ):
             raise UserError("`class_prompt` does not work with `reference_data`: class pictures have no before.")
-        if self.settings.reference_data and math.prod(self.settings.size) > LARGEST_REFERENCE:
+        if self.settings.reference_count and math.prod(self.settings.sizes[-1]) > LARGEST_REFERENCE:
             raise UserError(
                 "`resolution` can be at most 1024 for editing, since the pipeline shrinks a larger picture."
             )
@@ -168,14 +178,14 @@ class Flux2Klein(Family):
 
     def extra_inputs(self, items: Sequence[Item], shape: Shape) -> dict[str, Any]:
         columns, rows = (side // self.size_step for side in shape)
-        places = [0, REFERENCE_PLACE] if self.settings.reference_data else [0]
+        places = [number * REFERENCE_PLACE for number in range(1 + len(items[0].references))]
         return {
             "img_ids": torch.cat([positions(first, rows, columns) for first in places]),
             "txt_ids": positions(words=self.settings.max_sequence_length),
         }
 
     def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, inputs: dict[str, Any]) -> Tensor:
-        pictures = [noisy, inputs["reference"].to(noisy)] if "reference" in inputs else [noisy]
+        pictures = [noisy, *(before.to(noisy) for before in _references_in(inputs))]
         answer = denoiser(
             hidden_states=torch.cat([picture.flatten(2) for picture in pictures], dim=2).transpose(1, 2),
             timestep=timesteps / 1000,
@@ -189,11 +199,11 @@ class Flux2Klein(Family):
         return {"max_sequence_length": self.settings.max_sequence_length}
 
     def pipeline_inputs(self, pipeline: Any, inputs: dict[str, Any]) -> dict[str, Any]:
-        reference, text = inputs.pop("reference", None), inputs["prompt_embeds"]
-        pipeline.vae = AbsentVae(self.model.in_channels, reference, text.device)
+        references, text = _references_in(inputs), inputs["prompt_embeds"]
+        pipeline.vae = AbsentVae(self.model.in_channels, references, text.device)
         pipeline.vae_scale_factor = self.codec.factor // 2
         pipeline.register_to_config(is_distilled=bool(self.source.index.get("is_distilled")))
-        return inputs if reference is None else inputs | {"image": Image.new("RGB", (64, 64))}
+        return {"prompt_embeds": text, "image": [Image.new("RGB", (64, 64)) for _ in references] or None}
 
     def denoise(self, *arguments: Any, **options: Any) -> Tensor:
         return nn.functional.pixel_unshuffle(super().denoise(*arguments, **options), 2)
@@ -221,7 +231,7 @@ class Flux2Klein(Family):
             call = f"pipe.encode_prompt({negative!r}, max_sequence_length={self.settings.max_sequence_length})"
             lines += ["with torch.no_grad():", f"    negative, _ = {call}"]
             arguments.append("negative_prompt_embeds=negative")
-        if self.settings.reference_data:
+        if count := self.settings.reference_count:
             lines.append('before = None  # the picture to change, such as diffusers.utils.load_image("photo.jpg")')
             sizes = sorted(self.sizes_at(self.settings.size), key=math.prod, reverse=True)
             lines += [
@@ -233,5 +243,8 @@ class Flux2Klein(Family):
             ]
             # It was trained on pairs of one size, so that the two line up.
             lines.append("before = before and ImageOps.fit(before, (max(width, 64), max(height, 64)))")
+            if count > 1:
+                lines.append(f"others = []  # the further references, of which training had {count - 1}")
+                lines.append("before = before and [before, *(ImageOps.fit(other, before.size) for other in others)]")
             arguments += ["image=before", "width=width", "height=height"]
         return lines, arguments

@@ -33,7 +33,7 @@ def _targets_covering(layers: Iterable[str], is_whole: bool = False) -> list[str
         return sorted({re.sub(r"^(\w+)\.\d+\.(?=\D)", r"\1.*.", layer) for layer in layers})
     return sorted({re.sub(r"^.*(blocks|layers|attentions|resnets|samplers)\.\d+\.", "", layer) for layer in layers})
 
-# %% ../../nbs/lib/methods/lora.ipynb #dfc8663d
+# %% ../../nbs/lib/methods/lora.ipynb #fd3ee996
 CLIP_TARGETS = ["q_proj", "k_proj", "v_proj", "out_proj"]
 
 
@@ -96,7 +96,7 @@ class Lora(Method):
             require_targets(self.family.source.meta_model(name), self.targets[name])
 
     def check(self) -> list[str]:
-        if self.settings.preserve and self.settings.class_prompt:
+        if self.settings.preserve and self.settings.has_class_pictures:
             raise UserError("`preserve` and `class_prompt` are two ways to do one thing. Set one of the two.")
         if self.initial and self.settings.dora:
             raise UserError("`init_lora` cannot start a DoRA. Turn `dora` off.")

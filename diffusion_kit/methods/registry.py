@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/registry.ipynb #f9dd5432
-from diffusion_kit.config import Config, used_by
+# %% ../../nbs/lib/methods/registry.ipynb #e2734ef9
+from diffusion_kit.config import Config, in_each_subset, used_by
 from diffusion_kit.families.registry import family_class
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.methods.base import Method
@@ -28,16 +28,16 @@ def make_method(source: ModelSource, settings: Settings) -> Method:
     "With its family."
     return method_class(settings.method, settings.token_lr)(family_class(source)(source, settings))
 
-# %% ../../nbs/lib/methods/registry.ipynb #3ead8028
+# %% ../../nbs/lib/methods/registry.ipynb #c10ff0b5
 def unused_by_method(config: Config) -> dict[str, str]:
     "Each such setting, with the reason."
     unused: dict[str, str] = {}
     if config.method == "lora" and not config.token_lr:
         names = ("token", "init_word", "init_embedding", "vectors", "norm_decay")
         unused |= dict.fromkeys(names, "there is no `token_lr`")
-    if not config.class_prompt:
+    if not (has_class_pictures := any(in_each_subset(config, "class_prompt"))):
         unused["class_images"] = "there is no `class_prompt`"
-    if not (config.class_prompt or config.preserve):
+    if not (has_class_pictures or config.preserve):
         unused["prior_weight"] = "there is no `class_prompt`"
     others = [name for name, _ in config if not used_by(name, config.method)]
     return unused | dict.fromkeys(others, f"{config.method} has no use for it")

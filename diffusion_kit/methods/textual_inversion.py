@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/textual_inversion.ipynb #7ea69c11
+# %% ../../nbs/lib/methods/textual_inversion.ipynb #bdd69266
 import re
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from statistics import fmean
 from typing import Any, cast
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from diffusion_kit.config import about
 from diffusion_kit.data.captions import PLACEHOLDER, trigger_pattern, written_captions
-from diffusion_kit.data.items import Item, Problem
+from diffusion_kit.data.items import Item, Problem, own_setting
 from diffusion_kit.errors import UserError, plural
 from diffusion_kit.families.base import Family
 from diffusion_kit.loading.weights import open_safetensors
@@ -48,7 +48,7 @@ def decay_norms(rows: Tensor, target: float, share: float) -> None:
     norms = rows.norm(dim=-1, keepdim=True)
     rows.mul_((norms + share * (target - norms)) / norms.clamp(min=1e-12))
 
-# %% ../../nbs/lib/methods/textual_inversion.ipynb #13590d85
+# %% ../../nbs/lib/methods/textual_inversion.ipynb #31fb4d6e
 OPENINGS = ("a photo of", "a picture of", "an image of", "a good photo of", "a close photo of")
 WORKS = ("a picture", "a painting", "a drawing", "an illustration", "an artwork", "a detailed picture", "a scene")
 TEMPLATES = {
@@ -129,16 +129,19 @@ class TextualInversion(Method):
             raise UserError(f"`vectors` is {vectors}, and `init_embedding` has {count}. Leave `vectors` unset.")
         return []
 
-    def _with_token(self, caption: str) -> str:
+    def _with_token(self, item: Item, caption: str) -> str:
         "Captions that were written for another method serve too: the token takes the trigger's place."
-        trigger, is_first_format = self.settings.trigger, not self.settings.origin.adds_trigger
+        trigger, is_first_format = (
+            own_setting(item, "trigger", self.settings.trigger),
+            not self.settings.origin.adds_trigger,
+        )
         if trigger and self.token not in caption:
             pattern = rf"(?<!\w){re.escape(trigger)}(?!\w)" if is_first_format else trigger_pattern(trigger)
             caption = re.sub(pattern, lambda _: self.token, caption)
         return caption if is_first_format else PLACEHOLDER.sub(lambda _: self.token, caption)
 
     def captions(self, item: Item) -> list[str]:
-        own = map(self._with_token, written_captions(item, self.settings.prompt))
+        own = map(partial(self._with_token, item), written_captions(item, self.settings.prompt))
         captions = [caption if self.token in caption else f"{self.token}, {caption}" for caption in own]
         return captions or [template.format(self.token) for template in TEMPLATES[self.settings.template]]
 
@@ -147,7 +150,7 @@ class TextualInversion(Method):
         led = [
             item
             for item in items
-            if any(self.token not in self._with_token(text) for text in written_captions(item, prompt))
+            if any(self.token not in self._with_token(item, text) for text in written_captions(item, prompt))
         ]
         message = (
             f"Its caption lacks {self.token}, so the token is put in front: "

@@ -58,7 +58,7 @@ def _ways_out(estimate: MemoryEstimate, placement: Placement) -> Iterator[str]:
     ways = placements(estimate.method, hardware, placement.precision, placement.processes)
     yield f"a device with about {format_bytes(min(map(estimate.peak, ways)) / USABLE)}"
 
-# %% ../../nbs/lib/planning/budget.ipynb #209bbd48
+# %% ../../nbs/lib/planning/budget.ipynb #706059d3
 OFFLOAD_BYTES = 20  # of RAM under zero2-offload, for each weight that learns
 
 
@@ -89,7 +89,7 @@ def require_fit(estimate: MemoryEstimate, placement: Placement, note: Callable[[
             f"zero2-offload needs an estimated {format_bytes(offloaded)} of RAM, "
             f"and there is {format_bytes(ram)}. Try zero2."
         )
-    if settings.batch_size * (2 if settings.class_prompt else 1) < placement.processes:
+    if settings.batch_size * (2 if settings.has_class_pictures else 1) < placement.processes:
         note(
             f"Some of the {placement.processes} processes have no picture to work on. "
             "Raise `batch_size` to gain from them."
@@ -109,7 +109,7 @@ def require_fit(estimate: MemoryEstimate, placement: Placement, note: Callable[[
             raise UserError(message)
         note(message)
 
-# %% ../../nbs/lib/planning/budget.ipynb #e45d8306
+# %% ../../nbs/lib/planning/budget.ipynb #f42e6428
 FREE_DRIVE = 15 * 2**30
 
 
@@ -131,7 +131,7 @@ def cache_bytes(method: Method, dataset: TrainingData) -> float:
     "At most: only what the run's updates use is encoded."
     settings, family = method.settings, method.family
     samples = settings.steps * settings.batch_size
-    class_pictures = min(settings.class_images, samples) if settings.class_prompt else 0
+    class_pictures = min(settings.class_images, samples) if settings.has_class_pictures else 0
     texts = min(dataset.pool.most_texts, samples) + len(dataset.validation.items) + len(dataset.preview_prompts)
     if settings.preserve:
         texts *= 2
@@ -139,9 +139,8 @@ def cache_bytes(method: Method, dataset: TrainingData) -> float:
     each_text = sum(
         encoder.cached_numbers() for name, encoder in family.text_encoders.items() if name not in method.tuned
     )
-    each_view = 2 * math.prod(family.noise_shape(settings.size))  # a mean and a spread
-    if settings.reference_data:
-        views *= 2
+    each_view = 2 * math.prod(family.noise_shape(settings.sizes[-1]))  # a mean and a spread
+    views *= 1 + settings.reference_count
     return (texts * each_text + views * each_view) * DTYPES[settings.cache_precision].itemsize
 
 

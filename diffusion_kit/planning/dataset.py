@@ -5,31 +5,36 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/dataset.ipynb #af53c613
+# %% ../../nbs/lib/planning/dataset.ipynb #66a11afb
 import math
 import posixpath
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import itemgetter
 
 from diffusion_kit.config import automatic, chosen
 from diffusion_kit.data.captions import (
+    PLACEHOLDER,
     UNUSED_PROMPT,
     filled_prompt,
     find_trigger,
     overlong,
+    trigger_in_use,
     uses_prompt,
     with_class_word,
 )
 from diffusion_kit.data.check import advice, cannot_train
 from diffusion_kit.data.choices import with_choices, without_marks
-from diffusion_kit.data.images import Size
-from diffusion_kit.data.items import MOST_NOTES, Item, Problem, Report
+from diffusion_kit.data.images import Picture, Size, as_size, decode
+from diffusion_kit.data.items import MOST_NOTES, Item, Problem, Report, own_setting
 from diffusion_kit.data.pool import Pool, held_out, make_pool
 from diffusion_kit.data.reading.names import has_own_caption
+from diffusion_kit.data.subsets import as_list
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import Family
 from diffusion_kit.methods.base import Method
+from diffusion_kit.planning.pictures import ClassSet, class_set_of
 from diffusion_kit.practice.presets import preview_prompts
 from diffusion_kit.settings.resolved import Settings
 
@@ -53,13 +58,24 @@ def training_sizes(family: Family) -> list[list[Size]]:
         require_size(size, family, "resolutions" if sides else "resolution")
     return [family.sizes_at(size) for size in sizes]
 
-# %% ../../nbs/lib/planning/dataset.ipynb #15ec74de
+# %% ../../nbs/lib/planning/dataset.ipynb #8de16e8e
+def subset_sizes(family: Family, resolution: int | Size) -> list[Size]:
+    "As for the run's own, naming both sides turns buckets off unless they are asked for."
+    require_size(size := as_size(resolution), family, "resolution")
+    return family.sizes_at(size) if isinstance(resolution, int) or "buckets" in chosen(family.settings) else [size]
+
+
+def triggers_of(method: Method, items: list[Item], usual: str) -> list[str]:
+    "Those of the subsets, and the run's if any picture has that."
+    return sorted({trigger_in_use(item, method.captions(item)[0], usual) for item in items} - {""})
+
+
 def trigger_of(method: Method, items: list[Item]) -> str:
     if not method.family.reads_text:
         return ""
     return method.trigger or find_trigger(items, method.settings.prompt)
 
-# %% ../../nbs/lib/planning/dataset.ipynb #11e28e0e
+# %% ../../nbs/lib/planning/dataset.ipynb #0913ff1d
 def length_problems(method: Method, items: list[Item], trigger: str) -> list[Problem]:
     "A cut-off trigger comes first."
     encoders = sorted(method.family.text_encoders.values(), key=lambda encoder: encoder.length)
@@ -68,7 +84,8 @@ def length_problems(method: Method, items: list[Item], trigger: str) -> list[Pro
         caption = without_marks(max(method.captions(item), key=len))
         if method.settings.caption_lines == "choose":
             caption = with_choices(caption, lambda options: max(options, key=len))
-        cuts = (overlong(e.template(caption), e.name, e.tokenizer, e.room, trigger, e.advice) for e in encoders)
+        word = trigger_in_use(item, caption, trigger)
+        cuts = (overlong(e.template(caption), e.name, e.tokenizer, e.room, word, e.advice) for e in encoders)
         if message := next(filter(None, cuts), None):
             problems.append(Problem(item.path, "warning", message))
     return sorted(problems, key=lambda problem: "the trigger" not in problem.message)
@@ -90,17 +107,22 @@ def _prompt_problems(settings: Settings, items: list[Item]) -> Iterator[Problem]
 
 
 def _class_problems(method: Method, report: Report, sizes: list[Size]) -> list[Problem]:
-    items = [replace(item, caption=item.caption or method.settings.class_prompt) for item in report.items]
+    items = [
+        replace(item, caption=item.caption or own_setting(item, "class_prompt", method.settings.class_prompt))
+        for item in report.items
+    ]
     found = [*report.problems, *length_problems(method, items, ""), *advice(items, method.settings.size, sizes, False)]
     return [replace(problem, path=f"class picture {problem.path}") for problem in found if problem.level == "warning"]
 
-# %% ../../nbs/lib/planning/dataset.ipynb #3f037849
+# %% ../../nbs/lib/planning/dataset.ipynb #11134fbc
 def steps_for(epochs: int, settings: Settings, items: list[Item]) -> int:
     held = held_out(items, settings.validation_split, settings.seed)
-    samples = sum(item.repeats for item in items if item.digest not in held) * len(set(settings.resolutions or [0]))
+    resolutions = len(set(settings.resolutions or [0]))
+    trained = (item for item in items if item.digest not in held)
+    samples = sum(item.repeats * (1 if own_setting(item, "resolution") else resolutions) for item in trained)
     return math.ceil(epochs * samples / settings.batch_size)
 
-# %% ../../nbs/lib/planning/dataset.ipynb #12daeb3f
+# %% ../../nbs/lib/planning/dataset.ipynb #1dca2d3d
 VALIDATION_LEVELS = 4  # noise levels for each held-out picture
 FIXED_PICTURES = 4  # training pictures, for the loss at fixed noise
 MOST_SUBJECTS = 8  # that the default previews show
@@ -112,10 +134,11 @@ class TrainingData:
     pool: Pool
     validation: Pool
     class_items: list[Item]  # the user's own
-    class_prompt: str | None  # this and the next two have the trigger in place of [trigger]
+    class_prompts: dict[ClassSet, str]  # these and the next two have the trigger in place of [trigger]
     preview_prompts: list[str]
     negative_prompt: str
-    preview_references: list[Item]  # for editing: the pictures that the previews change
+    preview_references: list[list[Picture]]  # for editing: the pictures that each preview changes
+    triggers: list[str]
     problems: list[Problem]
     preserved_prompt: str | None = None  # with `preserve`: the first preview prompt, about the class
 
@@ -137,6 +160,23 @@ def _default_prompts(method: Method, items: list[Item]) -> list[str]:
     if len(captions) > 1:
         return captions[:MOST_SUBJECTS]
     return preview_prompts(captions[0], settings.model, settings.data)
+
+
+def _preview_references(settings: Settings, pairs: list[Item]) -> list[list[Picture]]:
+    if not (paths := as_list(settings.preview_reference)):
+        return [[before.picture for before in item.references] for item in pairs]
+    for path in paths:
+        try:
+            decode(path, at_least=96)
+        except (UserError, OSError) as error:
+            raise UserError(f"`preview_reference` {path} cannot be read. {error}") from None
+    if settings.reference_count == 1:  # several are then for several previews
+        return [[path] for path in paths]
+    if len(paths) != settings.reference_count:
+        raise UserError(
+            f"`preview_reference` needs {settings.reference_count} pictures, one for each `reference_data`."
+        )
+    return [paths]
 
 
 def make_dataset(method: Method, report: Report, class_report: Report, trigger: str) -> TrainingData:
@@ -165,11 +205,16 @@ def make_dataset(method: Method, report: Report, class_report: Report, trigger: 
         prompts = [_first_caption(method, item) for item in pairs]
     elif prompts is None:
         prompts = _default_prompts(method, items)
-    prompts = [filled_prompt(prompt, trigger) for prompt in prompts]
+    triggers = triggers_of(method, items, trigger)
+    prompts = [
+        filled_prompt(prompt, word)
+        for prompt in prompts
+        for word in (triggers if triggers and PLACEHOLDER.search(prompt) else [trigger])
+    ]
     negative_prompt = filled_prompt(settings.preview_negative_prompt or "", trigger)
-    class_prompt = settings.class_prompt
-    if class_prompt and settings.origin.draws_class_images_as_trained:
-        class_prompt = filled_prompt(class_prompt, trigger)
+    is_filled = settings.origin.draws_class_images_as_trained
+    sets = dict.fromkeys(filter(None, (class_set_of(item, settings) for item in items)))
+    class_prompts = {each: filled_prompt(each.prompt, trigger) if is_filled else each.prompt for each in sets}
     pool = make_pool(
         [item for item in items if item.digest not in held],
         sizes,
@@ -180,22 +225,34 @@ def make_dataset(method: Method, report: Report, class_report: Report, trigger: 
         caption_dropout=settings.caption_dropout,
         shuffle_tags=settings.shuffle_tags,
         caption_lines=settings.caption_lines,
+        keep_tokens=settings.keep_tokens,
+        sizes_at=partial(subset_sizes, method.family),
     )
-    problems += pool.variants.problems()
+    problems += pool.problems()
     validation = make_pool(
         [item for item in items if item.digest in held],
         sizes[-1:],
         lambda item: method.captions(item)[:1],
         trigger="",
         caption_lines=settings.caption_lines,
+        sizes_at=pool.sizes_at,
     )
-    references = [item.reference for item in pairs if item.reference]
+    references = _preview_references(settings, pairs)
     class_items = class_report.items
-    if settings.preserve and not trigger:
+    if settings.preserve and not triggers:
         raise UserError("`preserve` puts its word in the trigger's place. Set `trigger` to the subject's word.")
-    if settings.preserve and settings.preserve.lower() == trigger.lower():
+    if settings.preserve and settings.preserve.lower() in map(str.lower, triggers):
         raise UserError("`preserve` is the trigger itself. Give the subject's class, such as dog.")
-    preserved = with_class_word(prompts[0], trigger, settings.preserve) if settings.preserve and prompts else None
+    preserved = with_class_word(prompts[0], triggers, settings.preserve) if settings.preserve and prompts else None
     return TrainingData(
-        pool, validation, class_items, class_prompt, prompts, negative_prompt, references, problems, preserved
+        pool,
+        validation,
+        class_items,
+        class_prompts,
+        prompts,
+        negative_prompt,
+        references,
+        triggers,
+        problems,
+        preserved,
     )

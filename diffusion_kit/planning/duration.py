@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/duration.ipynb #d2762ea8
+# %% ../../nbs/lib/planning/duration.ipynb #152354d3
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -22,6 +22,7 @@ from diffusion_kit.methods.base import Method
 from diffusion_kit.planning.dataset import FIXED_PICTURES, VALIDATION_LEVELS
 from diffusion_kit.planning.hardware import card_named
 from diffusion_kit.planning.memory import Placement
+from diffusion_kit.planning.pictures import class_sets
 from diffusion_kit.runtime.sampling import with_frames
 from diffusion_kit.settings.resolved import PRESERVE_EVERY
 from diffusion_kit.store.checks import FIXED_NOISE_LOSS, measure_of
@@ -43,7 +44,7 @@ class Workload(NamedTuple):
     download: float = 0  # bytes
     held_out: int = 0
 
-# %% ../../nbs/lib/planning/duration.ipynb #2ad14945
+# %% ../../nbs/lib/planning/duration.ipynb #0c44148a
 ATTENTION_BACKWARD = 2.5
 KERNEL_SECONDS, PYTHON_SECONDS = 2e-5, 1e-4  # for one layer in a forward pass; a backward pass takes twice that
 OPTIMIZER_FLOPS = 5000  # the arithmetic that takes as long as clipping and stepping one weight on a GPU
@@ -85,13 +86,13 @@ class TimeEstimate:
 
     def update(self) -> float:
         settings, placement = self.settings, self.placement
-        sizes = [(side, side) for side in set(settings.resolutions or [])] or [settings.size]
+        sizes = settings.sizes
         weights, attention = (part / len(sizes) for part in summed_flops(*map(self.family.flops, sizes)))
         recomputed = placement.micro_batching.recompute_share
         flops = weights * (2 + self.method.learns_all + recomputed) + attention * (1 + ATTENTION_BACKWARD + recomputed)
         pictures = math.ceil(settings.batch_size / placement.processes)
         passes = math.ceil(pictures / placement.micro_batching.micro_batch)
-        if settings.class_prompt:
+        if settings.has_class_pictures:
             pictures *= 2
         sweeps = 3 + recomputed
         if settings.preserve:  # another pass, and a forward one without the adapters
@@ -128,10 +129,11 @@ class TimeEstimate:
             precision = "fp32" if encoder.dtype(dtype).itemsize == 4 else None
             seconds += used * self._seconds(2 * self._weights(name) * encoder.length, precision=precision)
         views = used * len(settings.resolutions or [0]) * (2 if settings.flip else 1)
-        if settings.class_prompt and not (settings.class_data or work.done):
-            views += settings.class_images
+        if not work.done and (sets := [each for each in class_sets(settings) if not each.folder]):
+            drawn = settings.class_images * len(sets)
+            views += drawn
             steps = family.defaults(family.source)["preview_steps"]
-            seconds += settings.class_images * self.picture(settings.size, steps) / self.placement.processes
+            seconds += drawn * self.picture(settings.size, steps) / self.placement.processes
         return seconds + views * self._codec(ENCODING_FLOPS, family, settings.size)
 
     def __call__(self, work: Workload) -> Duration:

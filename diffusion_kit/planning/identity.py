@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/identity.ipynb #723751f1
+# %% ../../nbs/lib/planning/identity.ipynb #44074e39
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -20,7 +20,7 @@ from diffusion_kit.data.choices import without_marks
 from diffusion_kit.data.items import Item, Report
 from diffusion_kit.errors import UserError, a_few
 from diffusion_kit.methods.base import Method
-from diffusion_kit.planning.dataset import trigger_of
+from diffusion_kit.planning.dataset import trigger_of, triggers_of
 from diffusion_kit.planning.loss import LossProbe
 from diffusion_kit.planning.settings import base_defaults, idle_settings
 from diffusion_kit.settings.resolved import Settings
@@ -28,7 +28,7 @@ from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.store.identity import Identity, Listing, default_name, listing, read_identity
 from diffusion_kit.utils.files import RUN_MARKER, file_digest, read_json
 
-# %% ../../nbs/lib/planning/identity.ipynb #0abd5b89
+# %% ../../nbs/lib/planning/identity.ipynb #92e1c8db
 class SavedRun(NamedTuple):
     settings: Settings
     identity: Identity
@@ -52,6 +52,8 @@ def make_identity(
     start = [*map(file_digest, files)]
     if adapter := settings.training_adapter:  # one on the hub is known by its name
         start.append(file_digest(path) if (path := Path(adapter).expanduser()).is_file() else adapter)
+    trigger = trigger_of(method, items)
+    triggers = triggers_of(method, items, trigger)
     identity = Identity(
         model=family.identity(),
         revision=source.repository.revision,
@@ -59,7 +61,8 @@ def make_identity(
         class_data=listing(class_items),
         class_sampling={"steps": usual["preview_steps"], "guidance": usual.get("preview_guidance")},
         start=start,
-        trigger=trigger_of(method, items),
+        trigger=trigger,
+        triggers=triggers if triggers != [trigger] else [],
         tags=dict(tags.most_common(100)),
         loss=loss.label,
         loss_probe=loss.values,
@@ -85,7 +88,7 @@ def make_identity(
     identity = replace(identity, loss_probe=saved.identity.loss_probe or loss.values)
     return replace(identity, **{name: getattr(saved.identity, name) for name in kept})
 
-# %% ../../nbs/lib/planning/identity.ipynb #138c0364
+# %% ../../nbs/lib/planning/identity.ipynb #6a1f2e81
 def data_changes(before: Listing, now: Listing) -> Iterator[str]:
     old = Counter((picture, rest) for picture, rest, _ in before)
     new = Counter((picture, rest) for picture, rest, _ in now)
@@ -94,7 +97,9 @@ def data_changes(before: Listing, now: Listing) -> Iterator[str]:
     come = {path: picture for picture, rest, path in now if (picture, rest) in only_new}
     shared = set(gone.values()) & set(come.values())
     for kind, paths in {
-        "another caption, mask, before picture or number of repeats": [path for path in come if come[path] in shared],
+        "another caption, mask, before picture, number of repeats or setting of its subset": [
+            path for path in come if come[path] in shared
+        ],
         "edited": [path for path in come if come[path] not in shared and path in gone],
         "added": [path for path in come if come[path] not in shared and path not in gone],
         "removed": [path for path in gone if gone[path] not in shared and path not in come],

@@ -44,7 +44,7 @@ class Placement:
             "quantize": self.quantize,
         }
 
-# %% ../../nbs/lib/planning/memory.ipynb #d0870901
+# %% ../../nbs/lib/planning/memory.ipynb #4b302033
 RUNTIME_BYTES = 0.68 * 2**30  # the libraries in a process, or the CUDA context and kernels on a GPU
 FP32_BYTES = 4
 NF4_BYTES = 0.5 + 4 / 64  # four bits, and a scale for each 64 weights
@@ -75,7 +75,7 @@ class MemoryEstimate:
         linear = sum(numbers_in(layer) for layer in denoiser.modules() if isinstance(layer, nn.Linear))
         self.not_linear = 0 if method.learns_all else numbers_in(denoiser) - linear  # fp32 in safe fp16
         self.codec = numbers_in(meta_model(family.codec.component)) if family.codec.component else 0
-        self.blocks = family.blocks(self.settings.size)
+        self.blocks = family.blocks(self.settings.sizes[-1])
         for name in method.clips.keys() & method.tuned:
             self.blocks = self.blocks + method.clips[name].blocks()
 
@@ -105,7 +105,7 @@ class MemoryEstimate:
     def activations(self, placement: Placement) -> float:
         share = placement.micro_batching.recompute_share
         pictures = min(placement.micro_batching.micro_batch, math.ceil(self.settings.batch_size / placement.processes))
-        if self.settings.class_prompt or self.settings.preserve:
+        if self.settings.has_class_pictures or self.settings.preserve:
             pictures *= 2
         factor = self.family.kept_to_learn if self.method.learns_all else 1
         is_wide = placement.precision == "fp32" or placement.safe_fp16
@@ -147,13 +147,13 @@ class MemoryEstimate:
         frozen_encoders = [e for name, e in self.family.text_encoders.items() if name not in self.method.tuned]
         text = max((encoder.memory(encoder.dtype(dtype)) for encoder in frozen_encoders), default=0)
         tiled = placement.hardware.device.type == "cuda"
-        encoding, decoding = self.family.codec.workspace(self.settings.size, tiled)
-        if not self.settings.class_prompt:
+        encoding, decoding = self.family.codec.workspace(self.settings.sizes[-1], tiled)
+        if not self.settings.has_class_pictures:
             _, decoding = self.family.codec.workspace(self.settings.preview_size, tiled)
         previews = 0.0
         if self.settings.deepspeed == "zero3":  # the whole model is gathered
             previews += self.frozen * dtype.itemsize + self.learning * FP32_BYTES
-        if self.settings.preview_every or self.settings.class_prompt:
+        if self.settings.preview_every or self.settings.has_class_pictures:
             previews += self.resident(placement) + FP32_BYTES * (self.codec + decoding)
             previews += self.learning * 2 if dtype.itemsize == 2 else 0  # autocast's copies
             previews += self.learning * FP32_BYTES if placement.offload_ema else 0

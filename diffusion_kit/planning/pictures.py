@@ -5,34 +5,31 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/pictures.ipynb #24326d8e
+# %% ../../nbs/lib/planning/pictures.ipynb #446f267a
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from diffusion_kit.config import Config
+from diffusion_kit.config import Config, in_each_subset
 from diffusion_kit.data.check import require_usable
 from diffusion_kit.data.clips import Timing
-from diffusion_kit.data.items import Problem, Report
-from diffusion_kit.data.reading.pairs import pair_up
-from diffusion_kit.data.reading.sources import Search, find_items
+from diffusion_kit.data.items import Item, Problem, Report, own_setting
+from diffusion_kit.data.reading.sources import Search, find_items, find_paired_items
+from diffusion_kit.data.subsets import Subset
 from diffusion_kit.errors import UserError
 from diffusion_kit.practice.presets import PRACTICE_DATA, practice_path
 
-# %% ../../nbs/lib/planning/pictures.ipynb #93cff608
+# %% ../../nbs/lib/planning/pictures.ipynb #7a216b96
 def search_of(config: Config, clips: bool | None = False, without: Iterable[str | None] = ()) -> Search:
     others = [Path(folder).expanduser() for folder in without if folder]
     return Search(config.cache_dir, others, clips, config.encoding, config.caption_lines)
 
 
 def find_data(config: Config, clips: bool | None = False) -> Report:
-    data: Any = practice_path(str(config.data)) if config.data in PRACTICE_DATA else config.data
-    report = find_items(data, search_of(config, clips, without=[config.class_data, config.reference_data]))
-    if config.reference_data:
-        pair_up(report, find_items(config.reference_data, search_of(config)))
-    return report
+    data: Any = practice_path(str(config.data)) if config.data in PRACTICE_DATA else config.subsets or config.data
+    return find_paired_items(data, config.reference_data, search_of(config, clips, without=[config.class_data]))
 
 
 def _known_name(name: str, known: Collection[str]) -> str:
@@ -61,32 +58,72 @@ def with_edits(config: Config, found: Report) -> Report:
     edited.controls = found.controls
     return edited
 
-# %% ../../nbs/lib/planning/pictures.ipynb #bb56a81e
+# %% ../../nbs/lib/planning/pictures.ipynb #c62a755d
 def read_data(config: Config, progress: bool, timing: Timing | None = None) -> Report:
     report = with_edits(config, find_data(config, bool(timing)))
-    what = config.data if isinstance(config.data, str) else "this list"
+    what = config.data if isinstance(config.data, str) else "these subsets" if config.subsets else "this list"
     require_usable(report, what, config.skip_bad, progress, config.masked_loss, timing)
     return report
 
-# %% ../../nbs/lib/planning/pictures.ipynb #360dd04f
+# %% ../../nbs/lib/planning/pictures.ipynb #0a53a500
 def is_generated(path: str) -> bool:
     return bool(re.fullmatch(r"class-[0-9a-f]{8}-\d{4,}\.png", path.rpartition("/")[2]))
 
 
-def read_class_data(config: Config, progress: bool) -> Report:
-    if not config.class_data:
-        return Report()
-    if not config.class_prompt:
-        raise UserError('`class_data` needs a `class_prompt`, such as "a photo of a dog".')
-    path = Path(config.class_data).expanduser()
+def _absolute(folder: str | None) -> str | None:
+    return str(Path(folder).expanduser().absolute()) if folder else None
+
+
+class ClassSet(NamedTuple):
+    "Subsets with the same class prompt and folder share their class pictures."
+
+    prompt: str
+    folder: str | None
+
+    def mark(self, items: list[Item], config: Config) -> None:
+        "So that `class_set_of` knows them."
+        if self != (config.class_prompt, _absolute(config.class_data)):
+            subset = Subset(data="class pictures", class_prompt=self.prompt, class_data=self.folder)
+            for item in items:
+                item.subset = subset
+
+
+def class_set_of(item: Item, config: Config) -> ClassSet | None:
+    "Of a picture to learn, or of a class picture."
+    prompt = own_setting(item, "class_prompt", config.class_prompt)
+    return ClassSet(prompt, _absolute(own_setting(item, "class_data", config.class_data))) if prompt else None
+
+
+def class_sets(config: Config) -> list[ClassSet]:
+    pairs = zip(in_each_subset(config, "class_prompt"), in_each_subset(config, "class_data"), strict=True)
+    return list(dict.fromkeys(ClassSet(prompt, _absolute(folder)) for prompt, folder in pairs if prompt))
+
+
+def _read_class_folder(folder: str, config: Config, progress: bool) -> Report:
+    path = Path(folder).expanduser()
     if not path.exists() and path.suffix.lower() != ".zip":
         return Report()  # a folder is made for the generated ones
-    if isinstance(config.data, str) and Path(config.data).expanduser().resolve() == path.resolve():
+    own = [Path(data).expanduser().resolve() for data in in_each_subset(config, "data") if isinstance(data, str)]
+    if path.resolve() in own:
         raise UserError("`class_data` is the same folder as `data`. Give the class pictures a folder of their own.")
     report = find_items(path, search_of(config))
     report.items = [item for item in report.items if not is_generated(item.path)]
     if not report.items and not report.errors:
         return Report()
-    require_usable(report, f"the class pictures in {config.class_data}", config.skip_bad, progress)
+    require_usable(report, f"the class pictures in {folder}", config.skip_bad, progress)
     report.items = report.items[: config.class_images]
+    return report
+
+
+def read_class_data(config: Config, progress: bool) -> Report:
+    sets, report = class_sets(config), Report()
+    if set(map(_absolute, in_each_subset(config, "class_data"))) - {None} - {each.folder for each in sets}:
+        raise UserError('`class_data` needs a `class_prompt`, such as "a photo of a dog".')
+    for each in sets:
+        found = _read_class_folder(each.folder, config, progress) if each.folder else Report()
+        each.mark(found.items, config)
+        report.items += found.items
+        report.problems += found.problems
+        report.reread |= found.reread
+        report.controls |= found.controls
     return report

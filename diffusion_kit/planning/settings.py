@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/settings.ipynb #7b8fe6b6
+# %% ../../nbs/lib/planning/settings.ipynb #cfaea95a
 import math
 from collections import ChainMap
 from collections.abc import Callable, Mapping
@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from diffusion_kit.config import IN_MEMORY, Config, about, automatic, chosen, given, with_automatic
+from diffusion_kit.data.subsets import SUBSET_PATHS
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.registry import FAMILIES, family_class
 from diffusion_kit.loading.single_file import SingleFile
@@ -21,7 +22,7 @@ from diffusion_kit.methods.registry import METHODS, make_method, method_class, u
 from diffusion_kit.practice.presets import DEFAULT_MODEL, PRACTICE_DATA, PRACTICE_MODELS, preset, subject_settings
 from diffusion_kit.settings.resolved import Origin, Settings
 
-# %% ../../nbs/lib/planning/settings.ipynb #0f08aea5
+# %% ../../nbs/lib/planning/settings.ipynb #c376b16d
 def require_config(config: object) -> None:
     if not isinstance(config, Config):
         raise UserError(f"Give a Config, not a {type(config).__name__}. For a file, use Config.load(path).")
@@ -37,7 +38,9 @@ def read_request(config: Config) -> Config:
             "This config's pictures were given from Python as PIL images, which a file cannot hold. "
             "Give them again: config.replace(data=pictures)."
         )
-    if request.data not in (None, *PRACTICE_DATA):
+    if request.data and request.subsets:
+        raise UserError("`data` and `subsets` both name the pictures. Make `data` one more subset, or unset it.")
+    if request.subsets or request.data not in (None, *PRACTICE_DATA):
         if request.model is None:
             raise UserError(
                 "Set `model`: for example stable-diffusion-v1-5/stable-diffusion-v1-5, a diffusers folder, "
@@ -50,9 +53,9 @@ def read_request(config: Config) -> Config:
     request = request.replace(model=request.model or DEFAULT_MODEL, data=request.data or subject["data"])
     return with_automatic(request, subject)
 
-# %% ../../nbs/lib/planning/settings.ipynb #3c08ba27
+# %% ../../nbs/lib/planning/settings.ipynb #2ee75be8
 TEXT_SETTINGS = (
-    *("prompt", "trigger", "captions", "caption_lines", "caption_dropout", "shuffle_tags"),
+    *("prompt", "trigger", "captions", "caption_lines", "caption_dropout", "shuffle_tags", "keep_tokens"),
     *("class_prompt", "class_data", "class_images", "preserve", "prior_weight"),
     *("train_text_encoder", "text_encoder_lr", "text_encoder_targets"),
     *("token_lr", "token", "init_word", "init_embedding", "vectors", "norm_decay"),
@@ -85,6 +88,10 @@ def idle_settings(values: Mapping[str, Any]) -> dict[str, str]:
         idle |= dict.fromkeys(("logit_mean", "logit_std"), "`timestep_sampling` is not logit_normal")
     if values.get("resolutions"):
         idle["resolution"] = "`resolutions` is set"
+    if not values.get("shuffle_tags"):
+        idle["keep_tokens"] = "`shuffle_tags` is off"
+    if not any(subset.get("reference_data") for subset in (values, *(values.get("subsets") or []))):
+        idle["preview_reference"] = "there is no `reference_data`"
     if values.get("init_embedding"):
         idle["init_word"] = "the token starts from `init_embedding`"
     return idle
@@ -96,7 +103,7 @@ def _drop(choices: dict[str, Any], reasons: dict[str, str], note: Callable[[str]
         if value is not False and value != about(name).default:
             note(f"`{name}` is ignored: {reasons[name]}.")
 
-# %% ../../nbs/lib/planning/settings.ipynb #01ef9450
+# %% ../../nbs/lib/planning/settings.ipynb #92923acd
 GENERAL_DEFAULTS = {
     "flip": False,
     "train_text_encoder": False,
@@ -134,6 +141,10 @@ def resolve_settings(
     unused = unused_settings(request, source)
     choices = chosen(request)
     _drop(choices, unused, note)
+    if request.subsets:
+        choices["subsets"] = [dict(subset) for subset in request.subsets]
+        for subset in choices["subsets"]:
+            _drop(subset, unused, note)
     if saved and saved.precision not in precisions:  # the run keeps its own, and `precision` may name a fallback
         choices.pop("precision", None)
     filled = {name: value for name, value in automatic(request).items() if name not in unused}
@@ -172,7 +183,7 @@ def resolve_settings(
     add_defaults(derived | defaults)
     return settings()
 
-# %% ../../nbs/lib/planning/settings.ipynb #4adfb003
+# %% ../../nbs/lib/planning/settings.ipynb #6cac1534
 def with_absolute_paths(request: Config, source: ModelSource, out: Path) -> Config:
     def absolute(entry: Any) -> Any:
         if isinstance(entry, list):  # a picture and its caption
@@ -183,9 +194,17 @@ def with_absolute_paths(request: Config, source: ModelSource, out: Path) -> Conf
 
     paths = {
         name: absolute(getattr(request, name))
-        for name in ("init_lora", "init_embedding", "class_data", "reference_data", "cache_dir", "start_from")
+        for name in ("init_lora", "init_embedding", "class_data", "cache_dir", "start_from")
     }
-    paths["data"] = [*map(absolute, request.data)] if isinstance(request.data, list) else absolute(request.data)
+
+    def each_absolute(value: Any) -> Any:
+        return [*map(absolute, value)] if isinstance(value, list) else absolute(value)
+
+    paths |= {name: each_absolute(getattr(request, name)) for name in ("data", "reference_data", "preview_reference")}
+    paths["subsets"] = [
+        {name: each_absolute(value) if name in SUBSET_PATHS else value for name, value in subset.items()}
+        for subset in request.subsets or []
+    ]
     if request.model not in PRACTICE_MODELS:
         paths["model"] = source.location
     if request.base_model not in (None, *PRACTICE_MODELS):

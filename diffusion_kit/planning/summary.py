@@ -15,7 +15,7 @@ from diffusion_kit.settings.resolved import Settings
 from diffusion_kit.store.checks import measure_of
 from diffusion_kit.store.identity import Identity
 
-# %% ../../nbs/lib/planning/summary.ipynb #fa4db0a3
+# %% ../../nbs/lib/planning/summary.ipynb #ec647b85
 def describe_training(settings: Settings, dataset: TrainingData, identity: Identity) -> dict[str, str]:
     pool = dataset.pool
     pictures = [plural(len(pool.items), "clip" if settings.fps else "picture")]
@@ -23,8 +23,10 @@ def describe_training(settings: Settings, dataset: TrainingData, identity: Ident
         pictures.append(f"{pool.epoch_size:,} samples an epoch")
     if dataset.validation.items:
         pictures.append(f"{len(dataset.validation.items):,} held out")
-    if settings.class_prompt:
-        pictures.append(plural(settings.class_images, "class picture"))
+    if dataset.class_prompts:
+        pictures.append(plural(settings.class_images * len(dataset.class_prompts), "class picture"))
+    if settings.subsets:
+        pictures.append(plural(len(settings.subsets), "subset"))
     buckets = Counter("×".join(map(str, shape)) for _, shape in pool.entries)
     samples = settings.steps * settings.batch_size
     passes = [
@@ -48,5 +50,5 @@ def describe_training(settings: Settings, dataset: TrainingData, identity: Ident
         checks = f"{plural(settings.patience, 'check')}, {plural(measure.interval(settings), 'update')} apart"
         summary["Patience"] = f"It ends when the {measure.title} has not improved for {checks}."
     if any(dataset.preview_prompts) or identity.trigger:
-        summary["Trigger"] = identity.trigger or f"none. {NO_TRIGGER}"
+        summary["Trigger"] = ", ".join(identity.all_triggers) or f"none. {NO_TRIGGER}"
     return summary

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/runtime/sampling.ipynb #a3e639d7
+# %% ../../nbs/lib/runtime/sampling.ipynb #232b06d0
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -28,7 +28,7 @@ from diffusion_kit.runtime.components import Components
 from diffusion_kit.runtime.encodings import Encodings
 from diffusion_kit.settings.resolved import Settings
 
-# %% ../../nbs/lib/runtime/sampling.ipynb #366b85e0
+# %% ../../nbs/lib/runtime/sampling.ipynb #1430ba20
 DECODING_MARGIN = 1.5  # for the convolutions' own workspace, and for fragmentation
 
 
@@ -56,7 +56,7 @@ def _decode(components: Components, codec: Codec, latents: Tensor, size: Size) -
     return codec.decode(model, latents, tiled=True)
 
 
-def _with_reference(components: Components, request: SampleRequest) -> tuple[SampleRequest, dict[str, Tensor]]:
+def _with_reference(components: Components, request: SampleRequest) -> tuple[SampleRequest, dict[str, Any]]:
     "An edited picture keeps its shape, at about the request's area."
     family = components.family
     if request.reference is None:
@@ -65,8 +65,9 @@ def _with_reference(components: Components, request: SampleRequest) -> tuple[Sam
         raise UserError(f"{family.title} does not edit pictures. Leave `reference` unset.")
     sizes = family.sizes_at(request.size)
     size = nearest_bucket(Item("", "", width=request.reference.width, height=request.reference.height), sizes)
-    pixels = to_tensor(fit(request.reference, size))[None].to(components.device)
-    return replace(request, size=size), {"reference": family.codec.encode(components.load_codec(), pixels)["mean"]}
+    pixels = (to_tensor(fit(before, size))[None] for before in (request.reference, *request.more_references))
+    first, *more = (family.codec.encode(components.load_codec(), each.to(components.device))["mean"] for each in pixels)
+    return replace(request, size=size), {"reference": first} | ({"more_references": more} if more else {})
 
 
 def sample(encodings: Encodings, request: SampleRequest, on_step: Callable[[], object] = lambda: None) -> Image.Image:
@@ -96,8 +97,12 @@ def sample(encodings: Encodings, request: SampleRequest, on_step: Callable[[], o
         components.is_sampling = False
         components.unload_encoders()
 
-# %% ../../nbs/lib/runtime/sampling.ipynb #5a306635
-def preview_request(settings: Settings, trigger: str, prompt: str, seed: int, **changes: Any) -> SampleRequest:
+# %% ../../nbs/lib/runtime/sampling.ipynb #11bd109b
+def preview_request(
+    settings: Settings, trigger: str, prompt: str, seed: int, references: Sequence[Image.Image] = (), **changes: Any
+) -> SampleRequest:
+    if references:
+        changes |= {"reference": references[0], "more_references": tuple(references[1:])}
     request = SampleRequest(
         prompt,
         seed,

@@ -5,14 +5,17 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/settings/resolved.ipynb #8c26d606
+# %% ../../nbs/lib/settings/resolved.ipynb #8b79ed5e
+import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic import ConfigDict, PrivateAttr
 
-from diffusion_kit.config import Config, about, automatic, given
+from diffusion_kit.config import Config, about, automatic, given, in_each_subset
+from diffusion_kit.data.images import as_size
+from diffusion_kit.data.subsets import as_list
 
-# %% ../../nbs/lib/settings/resolved.ipynb #81e25ecc
+# %% ../../nbs/lib/settings/resolved.ipynb #58934896
 RUN_FORMAT = 3
 PRESERVE_EVERY = 2  # updates. `preserve` more than doubles an update's cost, so it skips some and weighs more.
 
@@ -50,10 +53,6 @@ class Origin(NamedTuple):
     def draws_class_images_as_trained(self) -> bool:
         "Before format 3, their prompt kept `[trigger]`, and they were shared with runs of another quantization."
         return self.run > 2
-
-
-def as_size(resolution: int | tuple[int, int]) -> tuple[int, int]:
-    return (resolution, resolution) if isinstance(resolution, int) else resolution
 
 
 class Settings(Config):
@@ -96,6 +95,22 @@ class Settings(Config):
     def size(self) -> tuple[int, int]:
         "`resolution`, as width and height."
         return as_size(self.resolution)
+
+    @property
+    def sizes(self) -> list[tuple[int, int]]:
+        "Of every resolution that some picture is trained at, the largest last."
+        own = [subset.get("resolution") for subset in self.subsets or [{}]]
+        usual: list[Any] = (self.resolutions or [self.resolution]) if None in own else []
+        return sorted({as_size(resolution) for resolution in (*usual, *filter(None, own))}, key=math.prod)
+
+    @property
+    def has_class_pictures(self) -> bool:
+        return any(in_each_subset(self, "class_prompt"))
+
+    @property
+    def reference_count(self) -> int:
+        "The most that one picture has."
+        return max(len(as_list(folders)) for folders in in_each_subset(self, "reference_data"))
 
     @property
     def preview_size(self) -> tuple[int, int]:

@@ -17,7 +17,7 @@ from diffusion_kit.errors import UserError
 from diffusion_kit.settings.resolved import RUN_FORMAT, Origin, learning_settings
 from diffusion_kit.utils.files import digest, json_bytes, read_json, require_format, write_file
 
-# %% ../../nbs/lib/store/identity.ipynb #183389c4
+# %% ../../nbs/lib/store/identity.ipynb #95003bc4
 Listing = list[list[str]]
 
 
@@ -25,12 +25,13 @@ def listing(items: Sequence[Item]) -> Listing:
     "For each item: its picture, the rest of what it teaches, and its path."
 
     def taught(item: Item) -> str:
-        before = [item.reference.digest] if item.reference else []
-        return digest([item.caption, item.repeats, item.mask_digest, *item.choices, *before])[:12]
+        before = [reference.digest for reference in item.references]
+        own = item.subset.teaching() if item.subset else []
+        return digest([item.caption, item.repeats, item.mask_digest, *item.choices, *before, *own])[:12]
 
     return [[item.digest[:24], taught(item), item.path] for item in items]
 
-# %% ../../nbs/lib/store/identity.ipynb #89294b66
+# %% ../../nbs/lib/store/identity.ipynb #0c854644
 @dataclass(frozen=True)
 class Identity:
     model: str
@@ -42,6 +43,7 @@ class Identity:
     drawn: dict[str, str] = field(default_factory=dict)  # the digests of the generated class pictures
     schedule_changes: list[dict[str, int]] = field(default_factory=list)
     trigger: str = ""
+    triggers: list[str] = field(default_factory=list)  # those of its subsets, if there are several
     tags: dict[str, int] = field(default_factory=dict)  # the commonest, for the exports' headers
     loss: str = ""  # the user's own loss function, if there is one
     loss_probe: list[float] = field(default_factory=list)  # what it gave on a fixed batch
@@ -52,6 +54,10 @@ class Identity:
     safe_fp16: bool | None = None  # whether fp16 must be computed the safe way; None if that was never checked
     began_in: int = RUN_FORMAT
     weights_began_in: int = RUN_FORMAT  # older, if they come from `start_from`
+
+    @property
+    def all_triggers(self) -> list[str]:
+        return self.triggers or list(filter(None, [self.trigger]))
 
     @property
     def origin(self) -> Origin:

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/previews.ipynb #1b7b4b10
+# %% ../../nbs/lib/store/previews.ipynb #32c0c0b1
+import itertools
 from contextlib import suppress
 from pathlib import Path
 from typing import NotRequired, TypedDict
@@ -13,7 +14,7 @@ from typing import NotRequired, TypedDict
 from diffusion_kit.store.folder import RunFolder, by_step
 from diffusion_kit.utils.files import end_digest, json_bytes, read_json
 
-# %% ../../nbs/lib/store/previews.ipynb #c0f878bc
+# %% ../../nbs/lib/store/previews.ipynb #c5f5b340
 class Scores(TypedDict):
     likeness: float
     variety: float | None  # None with only one preview
@@ -35,9 +36,12 @@ class PreviewFolder:
     def picture(self, index: int) -> Path:
         return self.path / f"{index:02d}.png"
 
-    def reference(self, index: int) -> Path:
-        "For editing: the picture that was changed."
-        return self.path / f"before-{index:02d}.png"
+    def reference(self, index: int, number: int = 0) -> Path:
+        "For editing: a picture that was changed."
+        return self.path / f"before-{index:02d}{f'-{number}' if number else ''}.png"
+
+    def references(self, index: int) -> list[Path]:
+        return list(itertools.takewhile(Path.exists, (self.reference(index, number) for number in itertools.count())))
 
     @property
     def pictures(self) -> list[Path]:

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/sample_requests.ipynb #2418a028
+# %% ../../nbs/lib/store/sample_requests.ipynb #509975da
 import os
 import sys
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -26,8 +26,8 @@ from diffusion_kit.store.previews import PreviewFolder
 from diffusion_kit.store.status import read_progress
 from diffusion_kit.utils.files import explained, json_bytes, read_json, remove_folder, with_retries, write_file
 
-# %% ../../nbs/lib/store/sample_requests.ipynb #d63385bf
-ASKED, REFERENCE, ERROR = "asked.json", "reference.png", "error.txt"
+# %% ../../nbs/lib/store/sample_requests.ipynb #2f986a10
+ASKED, ERROR = "asked.json", "error.txt"
 T = TypeVar("T")
 
 
@@ -37,10 +37,10 @@ class LiveRequest(NamedTuple):
     prompts: list[str]
     seed: int  # of the first picture
     options: dict[str, Any]
-    reference: Image.Image | None = None
+    references: Sequence[Image.Image] = ()
 
     def requests(self, make: Callable[..., T]) -> list[T]:
-        options = self.options | {"reference": self.reference}
+        options = self.options | {"references": self.references}
         return [make(prompt, self.seed + index, **options) for index, prompt in enumerate(self.prompts)]
 
 # %% ../../nbs/lib/store/sample_requests.ipynb #fcfc52c4
@@ -49,16 +49,16 @@ def takes_requests(run: RunFolder) -> bool:
     is_own = progress.get("pid") in [process.pid for process in (own, *own.parents())] or "RANK" in os.environ
     return bool(progress.get("draws")) and not is_own and run.is_live
 
-# %% ../../nbs/lib/store/sample_requests.ipynb #e52f8ff9
+# %% ../../nbs/lib/store/sample_requests.ipynb #5785b12e
 def ask(run: RunFolder, live: LiveRequest) -> list[Image.Image]:
     "Nothing, if the trainer ended first."
     folder = run.requests / f"draw-{uuid.uuid4().hex[:8]}"
 
     def write() -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        if live.reference:
-            save_png(live.reference, folder / REFERENCE)
-        wish = live._asdict() | {"export": str(live.export), "reference": bool(live.reference)}
+        for number, before in enumerate(live.references):
+            save_png(before, PreviewFolder(folder).reference(0, number))
+        wish = live._asdict() | {"export": str(live.export), "references": []}
         write_file(folder / ASKED, json_bytes(wish))
 
     try:
@@ -74,7 +74,7 @@ def ask(run: RunFolder, live: LiveRequest) -> list[Image.Image]:
         with suppress(OSError):
             remove_folder(folder)
 
-# %% ../../nbs/lib/store/sample_requests.ipynb #b999ef2d
+# %% ../../nbs/lib/store/sample_requests.ipynb #97e1c076
 def pending_requests(run: RunFolder) -> list[Path]:
     with suppress(OSError):
         return [path.parent for path in run.requests.glob(f"draw-*/{ASKED}")]
@@ -84,8 +84,8 @@ def pending_requests(run: RunFolder) -> list[Path]:
 def answer(folder: Path, draw: Callable[[LiveRequest], list[Image.Image]]) -> None:
     try:
         wish = read_json(folder / ASKED)
-        reference = load_image(folder / REFERENCE) if wish["reference"] else None
-        live = LiveRequest(**wish | {"export": Path(wish["export"]), "reference": reference})
+        references = [load_image(path) for path in PreviewFolder(folder).references(0)]
+        live = LiveRequest(**wish | {"export": Path(wish["export"]), "references": references})
         for index, picture in enumerate(draw(live)):
             save_sample(picture, PreviewFolder(folder).picture(index))
     except Exception as error:

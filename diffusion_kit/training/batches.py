@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/batches.ipynb #fc3c5c6e
+# %% ../../nbs/lib/training/batches.ipynb #0550dd89
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,18 +19,19 @@ from torch.utils._pytree import tree_map_only
 
 from diffusion_kit.data.cache import Tensors
 from diffusion_kit.data.captions import Variants, with_class_word, written_captions
-from diffusion_kit.data.items import Item
-from diffusion_kit.data.pool import Pool, Sample
+from diffusion_kit.data.items import Item, own_setting
+from diffusion_kit.data.pool import Order, Pool, Sample
 from diffusion_kit.data.prepared import Shape
 from diffusion_kit.families.base import training_objective
 from diffusion_kit.objectives import Loss, NoisedBatch, Objective
 from diffusion_kit.planning.dataset import FIXED_PICTURES, VALIDATION_LEVELS, TrainingData
+from diffusion_kit.planning.pictures import ClassSet, class_set_of
 from diffusion_kit.runtime.components import Components
 from diffusion_kit.runtime.encodings import Encodings, TextInputs, conditioning
 from diffusion_kit.settings.resolved import PRESERVE_EVERY, Settings
 from diffusion_kit.utils.randomness import generator, python_rng
 
-# %% ../../nbs/lib/training/batches.ipynb #7bac23f7
+# %% ../../nbs/lib/training/batches.ipynb #a2051216
 PLENTY = 20  # with so many samples for each variant, all are taken to be used
 
 
@@ -48,7 +50,7 @@ class Needs(NamedTuple):
     def add(self, samples: Iterable[Sample]) -> None:
         for item, shape, flip, caption in samples:
             self.texts.add(caption)
-            for picture in filter(None, [item, item.reference]):
+            for picture in (item, *item.references):
                 self.views[picture.digest, picture.mask_digest, shape, flip] = picture, shape, flip
 
 
@@ -64,76 +66,78 @@ def _evenly_noised(pool: Pool, seed: int) -> list[Example]:
 class Examples:
     def __init__(self, settings: Settings, dataset: TrainingData, class_items: list[Item]) -> None:
         self.settings = settings
-        self.class_prompt = dataset.class_prompt
-        self.trigger = dataset.pool.variants.trigger
+        self.triggers = dataset.triggers
         self.held_out = dataset.validation
-        self.pools = {"own": dataset.pool}
-        if class_items:
-            self.pools["class"] = replace(
-                dataset.pool,
-                items=class_items,
-                captions=self._class_captions,
-                variants=Variants(chooses=dataset.pool.variants.chooses),
-            )
-        self.orders = {
-            kind: pool.order(settings.batch_size, settings.seed, kind, in_rounds=settings.origin.deals_in_rounds)
-            for kind, pool in self.pools.items()
+        self.pool = dataset.pool
+        self.class_pools: dict[ClassSet | None, Pool] = {}
+        for each, prompt in dataset.class_prompts.items():
+            if items := [item for item in class_items if class_set_of(item, settings) == each]:
+                captions = partial(written_captions, prompt=prompt)
+                variants = Variants(chooses=dataset.pool.variants.chooses)
+                self.class_pools[each] = replace(dataset.pool, items=items, captions=captions, variants=variants)
+        options = {"in_rounds": settings.origin.deals_in_rounds}
+        self.order = self.pool.order(settings.batch_size, settings.seed, "own", **options)
+        self.class_orders = {
+            each: pool.order(settings.batch_size, settings.seed, "class", **options)
+            for each, pool in self.class_pools.items()
         }
 
-    def _class_captions(self, item: Item) -> list[str]:
-        return written_captions(item, self.class_prompt)
-
-    def _example(self, kind: str, update: int, slot: int, redraw: int) -> Example:
+    def _example(self, pool: Pool, order: Order, kind: str, update: int, slot: int, redraw: int) -> Example:
         address = (self.settings.seed, kind, update, slot)
-        index = self.orders[kind][update * self.settings.batch_size + slot]
+        sample = pool.draw(order[update * self.settings.batch_size + slot], *address)
         quantile = python_rng(*address, "level", redraw).random()
-        weight = self.settings.prior_weight if kind == "class" else 1.0
-        sample = self.pools[kind].draw(index, *address)
+        weight = self.settings.prior_weight if kind == "class" else own_setting(sample.item, "weight", 1.0)
         preserved = self._preserved(sample.caption) if update % PRESERVE_EVERY == PRESERVE_EVERY - 1 else None
         return Example(sample, quantile, (*address, redraw), weight, preserved)
 
     def _preserved(self, caption: str) -> str | None:
         word = self.settings.preserve
-        return with_class_word(caption, self.trigger, word) if word and self.settings.prior_weight else None
+        return with_class_word(caption, self.triggers, word) if word and self.settings.prior_weight else None
 
     def of_update(self, update: int, redraw: int = 0) -> list[Example]:
         "Slot by slot. `update` counts from 0. Another `redraw` gives the same pictures and captions with other noise."
-        slots = range(self.settings.batch_size)
-        return [self._example(kind, update, slot, redraw) for slot in slots for kind in self.pools]
+        examples = []
+        for slot in range(self.settings.batch_size):
+            examples.append(own := self._example(self.pool, self.order, "own", update, slot, redraw))
+            if (each := class_set_of(own.sample.item, self.settings)) in self.class_pools:
+                examples.append(
+                    self._example(self.class_pools[each], self.class_orders[each], "class", update, slot, redraw)
+                )
+        return examples
 
     def for_validation(self) -> list[Example]:
         return _evenly_noised(self.held_out, self.settings.seed)
 
     def at_fixed_noise(self) -> list[Example]:
         "A few training pictures. The seed plays no part, so that any two runs can be compared."
-        return _evenly_noised(replace(self.held_out, items=self.pools["own"].items[:FIXED_PICTURES]), seed=0)
+        return _evenly_noised(replace(self.held_out, items=self.pool.items[:FIXED_PICTURES]), seed=0)
 
     def needs(self, start: int) -> Needs:
         "What the updates from `start` on will use, and validation."
         needs = Needs(set(), {})
         needs.add(example.sample for example in self.for_validation())
         updates = range(start, self.settings.steps)
-        for kind, pool in self.pools.items():
-            views = pool.views()
-            if len(updates) * self.settings.batch_size > PLENTY * max(pool.most_texts, len(views)):
+        pools = [self.pool, *self.class_pools.values()]
+        most_variants = max(max(pool.most_texts, len(pool.views())) for pool in pools)
+        if len(updates) * self.settings.batch_size > PLENTY * most_variants:
+            for pool in pools:
                 needs.texts.update(pool.texts())
                 any_text = next(iter(needs.texts))
-                needs.add(Sample(*view, any_text) for view in views)
-            else:
-                slots = range(self.settings.batch_size)
-                needs.add(self._example(kind, update, slot, 0).sample for update in updates for slot in slots)
+                needs.add(Sample(*view, any_text) for view in pool.views())
+        else:
+            needs.add(example.sample for update in updates for example in self.of_update(update))
         needs.texts.update([*filter(None, map(self._preserved, needs.texts))])
         return needs
 
-# %% ../../nbs/lib/training/batches.ipynb #17a8f930
+# %% ../../nbs/lib/training/batches.ipynb #7e65c050
 def micro_batches(examples: Sequence[Example], size: int) -> Iterator[list[Example]]:
     for start in range(0, len(examples), size):
         by_shape = defaultdict(list)
         for example in examples[start : start + size]:
-            by_shape[example.sample.shape].append(example)
+            by_shape[example.sample.shape, len(example.sample.item.references)].append(example)
         yield from by_shape.values()
 
-# %% ../../nbs/lib/training/batches.ipynb #605ef0e3
+# %% ../../nbs/lib/training/batches.ipynb #e0d132fc
 class Batch(NamedTuple):
     noised: NoisedBatch
     mask: Tensor | None
@@ -162,8 +166,12 @@ def make_batch(encodings: Encodings, objective: Objective, examples: Sequence[Ex
     clean, noise = map(torch.cat, zip(*drawn, strict=True))
     masks = (entry.get("mask", torch.ones_like(entry["mean"][:, :1])).float() for entry in entries)
     extra = family.extra_inputs([sample.item for sample in samples], samples[0].shape)
-    if references := [encodings.latent_entry(s.item.reference, s.shape, s.flip) for s in samples if s.item.reference]:
-        extra |= {"reference": torch.cat([encodings.cache.get(*entry)["mean"].float() for entry in references])}
+    references = []
+    for pictures in zip(*(sample.item.references for sample in samples), strict=True):
+        keys = (encodings.latent_entry(before, s.shape, s.flip) for before, s in zip(pictures, samples, strict=True))
+        references.append(torch.cat([encodings.cache.get(*key)["mean"].float() for key in keys]))
+    if references:
+        extra |= {"reference": references[0], "more_references": references[1:]}
     preserved = [example.preserved for example in examples if example.preserved]
     return Batch(
         noised=objective(clean, noise, torch.tensor([example.quantile for example in examples])),

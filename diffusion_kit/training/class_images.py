@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/class_images.ipynb #029bd5c3
+# %% ../../nbs/lib/training/class_images.ipynb #e4a37022
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,25 +17,28 @@ from diffusion_kit.data.images import decode, save_png
 from diffusion_kit.data.items import Item
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import SampleRequest
-from diffusion_kit.planning.pictures import is_generated
+from diffusion_kit.planning.pictures import ClassSet, is_generated
 from diffusion_kit.runtime.encodings import Encodings
 from diffusion_kit.runtime.sampling import sample
 from diffusion_kit.store.identity import Identity
 from diffusion_kit.store.status import Status
 from diffusion_kit.utils.files import digest, file_digest, with_retries
 
-# %% ../../nbs/lib/training/class_images.ipynb #5a805f4b
+# %% ../../nbs/lib/training/class_images.ipynb #caa3995a
 def _is_whole(path: Path) -> bool:
     with suppress(UserError):
         return bool(decode(path))
     return False
 
 
-def _draw(encodings: Encodings, prompt: str, indices: Sequence[int], identity: Identity, status: Status) -> list[Item]:
+def _draw(
+    encodings: Encodings, wanted: ClassSet, indices: Sequence[int], identity: Identity, status: Status
+) -> list[Item]:
+    prompt = wanted.prompt
     family, settings = encodings.family, encodings.family.settings
     size = settings.size
     own = status.folder.path / "class_images"
-    given = Path(settings.class_data or own)
+    given = Path(wanted.folder or own)
     has_users_files = any(not is_generated(entry.name) for entry in given.glob("[!.]*"))
     is_writable = not given.exists() or (given.is_dir() and os.access(given, os.W_OK) and not has_users_files)
     lengths = {name: encoder.length for name, encoder in family.text_encoders.items()}
@@ -60,11 +63,11 @@ def _draw(encodings: Encodings, prompt: str, indices: Sequence[int], identity: I
 
 
 def generate_class_images(
-    encodings: Encodings, prompt: str, count: int, identity: Identity, status: Status, group: Group
+    encodings: Encodings, wanted: ClassSet, count: int, identity: Identity, status: Status, group: Group
 ) -> list[Item]:
     "Each process draws a share, and all get the whole set."
     with group.barrier():
-        own = _draw(encodings, prompt, group.share(range(count)), identity, status)
+        own = _draw(encodings, wanted, group.share(range(count)), identity, status)
     shares = group.gather(own)
     items = [shares[index % group.size][index // group.size] for index in range(count)]
     for item in items:

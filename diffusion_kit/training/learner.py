@@ -70,7 +70,7 @@ def make_scheduler(settings: Settings, optimizer: torch.optim.Optimizer, done: i
         name, optimizer, num_warmup_steps=settings.warmup_steps, num_training_steps=settings.steps, last_epoch=done - 1
     )
 
-# %% ../../nbs/lib/training/learner.ipynb #c5f7e94b
+# %% ../../nbs/lib/training/learner.ipynb #b810f558
 class Learner:
     def __init__(
         self,
@@ -213,7 +213,11 @@ class Learner:
     def _own_batches(self, examples: list[Example]) -> list[list[Example]]:
         "Class pictures are shared out like the others, so that even a batch of one keeps two processes busy."
         share = share_of(len(examples), self.group.rank, self.group.size)
-        size = 1 if self.micro_batching.class_apart else self.micro_batching.micro_batch * len(self.examples.pools)
+        size = (
+            1
+            if self.micro_batching.class_apart
+            else self.micro_batching.micro_batch * (1 + bool(self.examples.class_pools))
+        )
         return list(micro_batches(examples[share.start : share.stop], size))
 
     def _prepare_next(self) -> None:
@@ -256,7 +260,7 @@ class Learner:
     def _use_less_memory(self) -> None:
         if self.group.size == 1 and self.free_replays_memory():
             return
-        fallback = next_fallback(self.micro_batching, bool(self.settings.class_prompt))
+        fallback = next_fallback(self.micro_batching, self.settings.has_class_pictures)
         if self.backend.name != "single":
             fix = fallback.change_from(self.micro_batching) if fallback else "zero3 or a larger GPU"
             error = GroupOutOfMemory(f"Process {self.group.rank} ran out of memory. Resume with {fix}.")

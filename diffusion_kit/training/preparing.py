@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/preparing.ipynb #0c874de3
+# %% ../../nbs/lib/training/preparing.ipynb #ef2b29fb
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, nullcontext
@@ -21,6 +21,7 @@ from diffusion_kit.errors import UserError
 from diffusion_kit.methods.training_adapter import attach_training_adapter
 from diffusion_kit.planning.dataset import TrainingData
 from diffusion_kit.planning.fallback import is_out_of_memory
+from diffusion_kit.planning.pictures import class_set_of
 from diffusion_kit.runtime.components import Components
 from diffusion_kit.runtime.determinism import deterministic_kernels
 from diffusion_kit.runtime.encodings import Encodings
@@ -74,7 +75,7 @@ def save_prepared(dataset: TrainingData, fps: float | None, status: Status) -> N
 
     with_retries(lambda: write_folder(status.folder.path / "prepared", fill), "save the prepared data")
 
-# %% ../../nbs/lib/training/preparing.ipynb #59e620ec
+# %% ../../nbs/lib/training/preparing.ipynb #703543b2
 RECENT = 3600  # seconds: cache entries used since may be a gallery's zip, or those of a run on another machine
 
 
@@ -82,8 +83,8 @@ def _encode(run: OpenRun, encodings: Encodings, examples: Examples) -> None:
     settings, dataset, method = run.plan.settings, run.plan.dataset, run.plan.method
     needs = examples.needs(run.step)
     texts = needs.texts
-    if dataset.class_prompt:
-        texts |= {"", dataset.class_prompt}
+    if dataset.class_prompts:
+        texts |= {"", *dataset.class_prompts.values()}
     if settings.preview_every:
         texts |= {dataset.negative_prompt, *dataset.preview_prompts, *filter(None, [dataset.preserved_prompt])}
     frozen = [name for name in method.family.text_encoders if name not in method.tuned]
@@ -108,9 +109,16 @@ def _load_models(run: OpenRun, encodings: Encodings, examples: Examples) -> None
 
 def _with_class_images(run: OpenRun, encodings: Encodings, examples: Examples) -> Examples:
     settings, dataset = run.plan.settings, run.plan.dataset
-    if not (dataset.class_prompt and (missing := settings.class_images - len(dataset.class_items))):
+    drawn = []
+    for each, prompt in dataset.class_prompts.items():
+        given = sum(class_set_of(item, settings) == each for item in dataset.class_items)
+        if missing := settings.class_images - given:
+            wanted = each._replace(prompt=prompt)
+            items = generate_class_images(encodings, wanted, missing, run.plan.identity, run.status, run.group)
+            each.mark(items, settings)
+            drawn += items
+    if not drawn:
         return examples
-    drawn = generate_class_images(encodings, dataset.class_prompt, missing, run.plan.identity, run.status, run.group)
     run.record(drawn={item.path: item.digest for item in drawn})
     examples = Examples(settings, dataset, dataset.class_items + drawn)
     encode_pictures(encodings, examples.needs(run.step), run.status, run.group)

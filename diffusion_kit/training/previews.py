@@ -65,7 +65,7 @@ def score_earlier_previews(run: RunFolder, load: Callable[[], Scorer | None]) ->
             with suppress(OSError, UserError):  # a damaged preview stays unscored
                 write_scores(scorer, preview, run)
 
-# %% ../../nbs/lib/training/previews.ipynb #1178ec10
+# %% ../../nbs/lib/training/previews.ipynb #c81b1dd7
 class Previews:
     def __init__(self, method: Method, encodings: Encodings, dataset: TrainingData, status: Status) -> None:
         self.method = method
@@ -134,11 +134,11 @@ class Previews:
 
         on_step()
         for prompt, index, path in wanted:
-            before = load_image(references[index % len(references)].picture) if references else None
-            request = preview_request(settings, trigger, prompt, settings.seed + index, reference=before, **options)
+            before = [load_image(picture) for picture in references[index % len(references)]] if references else []
+            request = preview_request(settings, trigger, prompt, settings.seed + index, before, **options)
             picture = sample(self.encodings, request, on_step)
-            if before:
-                save_sample(fit(before, picture.size), folder.reference(index))
+            for number, reference in enumerate(before):
+                save_sample(fit(reference, picture.size), folder.reference(index, number))
             save_sample(picture, path)
         folder.prompts_file.write_bytes(json_bytes(prompts))
         if self.scorer:

@@ -50,7 +50,7 @@ from diffusion_kit.ui.html import (
 from diffusion_kit.utils.files import short_path
 from diffusion_kit.utils.machine import host
 
-# %% ../../nbs/lib/ui/dashboard.ipynb #eb904527
+# %% ../../nbs/lib/ui/dashboard.ipynb #8aa869f1
 MANY_PICTURES, SMALL_SIDE = 150, 384
 
 
@@ -58,8 +58,7 @@ def step_row(step: int, preview: PreviewFolder, most: int) -> str:
     copies = scores["copies"] if (scores := preview.scores) else []
     cards = []
     for index, (path, prompt) in enumerate(zip(preview.pictures, preview.prompts, strict=False)):
-        if preview.reference(index).exists():
-            cards.append(card(load_sample(preview.reference(index), most), "before", most=most))
+        cards += [card(load_sample(before, most), "before", most=most) for before in preview.references(index)]
         warnings = [f"A near copy of {name}" for name in copies[index : index + 1] if name]
         cards.append(card(load_sample(path, most), prompt, *warnings, most=most))
     if preview.class_picture.exists():

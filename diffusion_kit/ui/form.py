@@ -31,7 +31,7 @@ from diffusion_kit.ui.state import PRESETS, FormState, as_typed, choices_of
 from diffusion_kit.utils.files import RUN_MARKER
 from diffusion_kit.utils.text import typed_path
 
-# %% ../../nbs/lib/ui/form.ipynb #05527f06
+# %% ../../nbs/lib/ui/form.ipynb #7159d3d5
 LABELS = {
     "data": "Your pictures",
     "out": "Run folder",
@@ -71,10 +71,13 @@ LABELS = {
 }
 
 
+SEVERAL_LINES = ("preview_prompts", "subsets", "reference_data", "preview_reference")
+
+
 def label_of(name: str) -> str:
     return LABELS.get(name) or name.replace("_", " ").capitalize()
 
-# %% ../../nbs/lib/ui/form.ipynb #a613b91c
+# %% ../../nbs/lib/ui/form.ipynb #99f522d2
 def _in_words(name: str, value: Any) -> str:
     return {True: "on", False: "off"}[value] if isinstance(value, bool) else str(as_typed(name, value) or value)
 
@@ -89,7 +92,7 @@ class SettingField:
         elif suggestions:
             self.input = make(widgets.Combobox, layout, options=list(suggestions), continuous_update=False)
         else:
-            kind = widgets.Textarea if name == "preview_prompts" else widgets.Text
+            kind = widgets.Textarea if name in SEVERAL_LINES else widgets.Text
             self.input = make(kind, layout, continuous_update=not is_text)
         self.message = make(widgets.HTML, {"margin": "0"})
         words = f"<b>{label_of(name)}</b>{small(f'<code>{name}</code>')}"

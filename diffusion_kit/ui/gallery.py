@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Gallery']
 
-# %% ../../nbs/lib/ui/gallery.ipynb #dda83e56
+# %% ../../nbs/lib/ui/gallery.ipynb #3539dbda
 import math
 from functools import partial
 
@@ -13,7 +13,7 @@ import ipywidgets as widgets
 from IPython.display import display
 
 from diffusion_kit.captioner import CAPTION_MODEL, SMALL_CAPTION_MODEL, describe
-from diffusion_kit.config import Config
+from diffusion_kit.config import Config, in_each_subset
 from diffusion_kit.data.items import Item
 from diffusion_kit.data.reading.names import has_own_caption
 from diffusion_kit.errors import plural
@@ -24,7 +24,7 @@ from diffusion_kit.ui.review import Review
 from diffusion_kit.ui.tiles import Inspection, Tile
 from diffusion_kit.ui.uploads import Uploader
 
-# %% ../../nbs/lib/ui/gallery.ipynb #3d1fc77c
+# %% ../../nbs/lib/ui/gallery.ipynb #f9f75a45
 class Gallery:
     "The pictures that `form` names. Edit a caption, leave a picture out, or upload more."
 
@@ -99,7 +99,12 @@ class Gallery:
         if pages > 1:
             facts.append(f"page {self._page + 1} of {pages}")
         self._title.value = " · ".join(facts)
-        notes = [review.problems.get("model"), review.problems.get("data"), review.notes.get("data")]
+        notes = [
+            review.problems.get("model"),
+            review.problems.get("data"),
+            review.problems.get("subsets"),
+            review.notes.get("data"),
+        ]
         notes += [str(problem) for problem in review.found.problems] if review.found else []
         said = list(filter(None, notes))
         self._notes.value = "".join(map(notice, said[:8] + ([f"And {len(said) - 8} more."] if said[8:] else [])))
@@ -122,7 +127,9 @@ class Gallery:
     def _uncaptioned(self) -> list[Item]:
         edits = self._shared.state.edits
         edited = {*edits["captions"], *edits["exclude"]}
-        is_edit = self._shared.review.config.reference_data  # its captions are instructions, not descriptions
+        is_edit = any(
+            item.reference for item in self._inspection.items
+        )  # its captions are instructions, not descriptions
         can_caption = self._shared.review.reads_text and not self._inspection.timing and not is_edit
         items = self._inspection.items if can_caption else []
         return [item for item in items if not has_own_caption(item) and item.path not in edited]
@@ -141,7 +148,7 @@ class Gallery:
                     self._title.value = f"Captioning: {done} of {len(items)}"
             finally:
                 state.changed()
-            if not config.trigger:
+            if not all(in_each_subset(config, "trigger")):
                 self._notes.value += notice("The new captions do not name your subject. Set `trigger` to lead them.")
 
     def _ipython_display_(self) -> None:

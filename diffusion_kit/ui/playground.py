@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['try_prompt', 'compare']
 
-# %% ../../nbs/lib/ui/playground.ipynb #0787f2de
+# %% ../../nbs/lib/ui/playground.ipynb #d6a3a4b3
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -15,7 +15,7 @@ from typing import Any
 import ipywidgets as widgets
 from PIL import Image
 
-from diffusion_kit.config import about
+from diffusion_kit.config import about, in_each_subset
 from diffusion_kit.data.images import load_image
 from diffusion_kit.errors import UserError, a_few, plural
 from diffusion_kit.run import Run
@@ -28,7 +28,7 @@ from diffusion_kit.ui.html import card, escape, grid, small, table
 from diffusion_kit.utils.files import short_path
 from diffusion_kit.utils.text import typed_path
 
-# %% ../../nbs/lib/ui/playground.ipynb #8622455e
+# %% ../../nbs/lib/ui/playground.ipynb #e86f8e8b
 LABEL = {"style": {"description_width": "initial"}}
 ONE_AT_A_TIME = threading.Lock()
 
@@ -38,7 +38,7 @@ class Playground:
         config, wide, narrow = run.config, {"flex": "1 1 240px"}, {"width": "130px", "margin": "2px 16px 2px 2px"}
         self.run = run
         self.draw = draw
-        self.is_editing = bool(config.reference_data)
+        self.is_editing = any(in_each_subset(config, "reference_data"))
         self.reads_text = config.preview_guidance is not None
         self.prompt = widgets.Text(next(iter(config.preview_prompts or []), ""), placeholder="a prompt", layout=wide)
         self.negative = widgets.Text(config.preview_negative_prompt or "", placeholder="what to avoid", layout=wide)
@@ -57,13 +57,16 @@ class Playground:
         texts = line(self.prompt, self.go), line(self.negative, self.reference)
         self.parts = [*texts, line(self.seed, self.guidance, *more), self.result]
 
-    def _before(self) -> Image.Image | None:
+    def _before(self) -> list[Image.Image]:
+        "A typed picture takes the place of the previews' first reference."
         if not self.is_editing:
-            return None
-        shown = [preview.reference(0) for preview in previews_of(RunFolder(self.run.path)).values()]
-        if not (path := typed_path(self.reference.value) or next(iter(shown), None)):
+            return []
+        shown = next((preview.references(0) for preview in previews_of(RunFolder(self.run.path)).values()), [])
+        if typed := typed_path(self.reference.value):
+            shown = [Path(typed).expanduser(), *shown[1:]]
+        if not shown:
             raise UserError("Give the path of a picture to change.")
-        return load_image(Path(path).expanduser())
+        return [load_image(path) for path in shown]
 
     def click(self) -> None:
         if self.go.disabled:
@@ -76,7 +79,7 @@ class Playground:
             options: dict[str, Any] = {"reference": before}
             if self.reads_text:
                 options |= {"guidance": self.guidance.value, "negative_prompt": self.negative.value}
-            pictures = ({"before": before} if before else {}) | self.draw(prompt=prompt, seed=seed, **options)
+            pictures = ({"before": before[0]} if before else {}) | self.draw(prompt=prompt, seed=seed, **options)
             side = min(420, max(256, *next(iter(pictures.values())).size))
             cards = grid([card(picture, label) for label, picture in pictures.items()], side)
             self.result.value = small(escape(" · ".join(filter(None, [prompt, f"seed {seed}"])))) + cards

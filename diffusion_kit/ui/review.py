@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/review.ipynb #f5c79a2d
+# %% ../../nbs/lib/ui/review.ipynb #ef84fcb3
 import os
 import re
 from collections.abc import Iterator
@@ -18,6 +18,7 @@ from typing import Any
 from diffusion_kit.config import Config, ConfigError, automatic, used_by, with_automatic
 from diffusion_kit.data.images import Size
 from diffusion_kit.data.items import Report
+from diffusion_kit.data.subsets import as_list
 from diffusion_kit.errors import UserError
 from diffusion_kit.loading.single_file import open_source
 from diffusion_kit.loading.source import ModelSource
@@ -28,7 +29,7 @@ from diffusion_kit.planning.dataset import UNCONDITIONAL_PREVIEWS, steps_for, tr
 from diffusion_kit.planning.duration import TimeEstimate, Workload, describe_duration, duration_notes
 from diffusion_kit.planning.hardware import find_hardware
 from diffusion_kit.planning.memory import MemoryEstimate, Placement
-from diffusion_kit.planning.pictures import find_data, with_edits
+from diffusion_kit.planning.pictures import find_data, search_of, with_edits
 from diffusion_kit.planning.plan import check_method, plan_method, plan_placement
 from diffusion_kit.planning.settings import read_request, unused_settings
 
@@ -74,7 +75,7 @@ def is_huge(data: object) -> bool:
     counts = accumulate(len(folders) + len(files) for _, folders, files in os.walk(Path(data).expanduser()))
     return any(count > MANY_FILES for count in counts)
 
-# %% ../../nbs/lib/ui/review.ipynb #9b768c05
+# %% ../../nbs/lib/ui/review.ipynb #27003f6d
 class Reviewer:
     def __init__(self) -> None:
         self.sources: dict[tuple[str | None, ...], ModelSource | UserError] = {}
@@ -120,10 +121,11 @@ class Reviewer:
         config, method = review.config, review.method
         if "reference_data" in review.unused:
             config = config.replace(reference_data=None)
-        elif config.reference_data and not Path(config.reference_data).expanduser().exists():
-            raise UserError(f"`reference_data`: there is no folder or zip {config.reference_data}. Check the path.")
+        for folder in as_list(config.reference_data):
+            if not Path(folder).expanduser().exists():
+                raise UserError(f"`reference_data`: there is no folder or zip {folder}. Check the path.")
         clips = bool(method.family.timing) if method else None
-        key = config.data, config.class_data, config.reference_data, config.encoding, config.caption_lines, clips
+        key = config.data, config.subsets, config.class_data, config.reference_data, search_of(config, clips)
         if not self.listing or self.listing[0] != key or not self.listing[1].items:
             if config.data != self.huge_data and is_huge(config.data):
                 review.notes["data"] = f"It has over {MANY_FILES:,} files. To look at them, press the gallery's Reload."
@@ -161,8 +163,8 @@ class Reviewer:
         if review.config.model:
             with review.blaming("model"):
                 self._review_model(review)
-        if review.config.data:
-            with review.blaming("data"):
+        if review.config.data or review.config.subsets:
+            with review.blaming("subsets" if review.config.subsets else "data"):
                 self._review_data(review)
         if review.method and review.placement:
             with review.blaming("steps"):

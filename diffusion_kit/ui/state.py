@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/state.ipynb #0f205757
+# %% ../../nbs/lib/ui/state.ipynb #620b4d8e
+import json
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -17,7 +18,7 @@ from diffusion_kit.store.form import Edits, read_form, write_form
 from diffusion_kit.utils.files import short_path
 from diffusion_kit.utils.text import typed_path
 
-# %% ../../nbs/lib/ui/state.ipynb #9f86851c
+# %% ../../nbs/lib/ui/state.ipynb #7a387fdf
 def choices_of(name: str) -> list[Any]:
     return [False, True] if about(name).is_switch else [*about(name).choices]
 
@@ -28,7 +29,15 @@ def as_typed(name: str, value: Any) -> Any:
         return next((each for each in (value, default) if each in choices_of(name)), "")
     if value is None or value == default or (name == "data" and isinstance(value, list)):
         return ""
-    separator = {"preview_prompts": "\n", "resolution": "x", "preview_resolution": "x"}.get(name, ", ")
+    if name == "subsets":
+        return json.dumps(value, ensure_ascii=False)
+    separator = {
+        "reference_data": "\n",
+        "preview_reference": "\n",
+        "preview_prompts": "\n",
+        "resolution": "x",
+        "preview_resolution": "x",
+    }.get(name, ", ")
     return separator.join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 # %% ../../nbs/lib/ui/state.ipynb #c2f57049
@@ -40,7 +49,7 @@ def dataset_key(data: str) -> str:
         return short_path(Path(data).expanduser().resolve())
     return data
 
-# %% ../../nbs/lib/ui/state.ipynb #3df8f070
+# %% ../../nbs/lib/ui/state.ipynb #e19bce39
 EDITS = ("captions", "exclude")  # made in the gallery
 PRESETS: dict[str, dict[str, Any]] = {
     "Subject": {"flip": False},
@@ -92,7 +101,7 @@ class FormState:
 
     @property
     def edits(self) -> Edits:
-        return self._edits_for(self.typed["data"])
+        return self._edits_for("subsets" if self.typed.get("subsets") else self.typed["data"])
 
     @property
     def values(self) -> dict[str, Any]:
@@ -101,6 +110,9 @@ class FormState:
         values |= {"method": self.start.method, "runs_dir": self.start.runs_dir}
         values["data"] = values["data"] or self.pictures
         values["preview_prompts"] = [text for text in values["preview_prompts"].splitlines() if text.strip()] or None
+        for name in ("reference_data", "preview_reference"):  # several paths have a line each
+            if paths := [path for path in values[name].splitlines() if path.strip()]:
+                values[name] = paths if paths[1:] else paths[0]
         if self.kept.is_trial:
             values |= TRIAL | {"runs_dir": Path(self.start.runs_dir or "runs", TRIALS)}
         return {name: value for name, value in values.items() if value not in (None, as_typed(name, None))}
@@ -116,12 +128,12 @@ class FormState:
         before, self.typed[name] = self.typed[name], value
         self.kept.from_preset.pop(name, None)
         self.kept.is_model_chosen |= name == "model"
-        has_turned = name == "data" and bool(before.strip()) != bool(value.strip())
+        has_turned = name in ("data", "subsets") and bool(before.strip()) != bool(value.strip())
         self.changed(self._swap_model() if has_turned else self.said if name == "data" else "")
 
     def _swap_model(self) -> str:
         "One's own pictures want the real model, and none the practice model."
-        is_own = bool(self.typed["data"].strip())
+        is_own = bool(self.typed["data"].strip() or self.typed["subsets"].strip())
         old, new = (self.practice_model, self.real_model) if is_own else (self.real_model, self.practice_model)
         if self.kept.is_model_chosen or not new or self.typed["model"] != old:
             return ""

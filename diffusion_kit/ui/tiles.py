@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/tiles.ipynb #8efa91ee
+# %% ../../nbs/lib/ui/tiles.ipynb #eb6f94b7
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,16 +17,16 @@ from PIL import Image
 from diffusion_kit.data.check import advice, examine
 from diffusion_kit.data.choices import without_marks
 from diffusion_kit.data.clips import Timing, is_clip
-from diffusion_kit.data.items import Item, Problem, Report
+from diffusion_kit.data.items import Item, Problem, Report, own_setting
 from diffusion_kit.data.prepared import shape_of, view
 from diffusion_kit.errors import UserError
-from diffusion_kit.planning.dataset import length_problems
+from diffusion_kit.planning.dataset import length_problems, subset_sizes
 from diffusion_kit.planning.pictures import with_edits
 from diffusion_kit.ui.form import Shared
 from diffusion_kit.ui.html import ALARM, WARM, escape, framed, notice, small
 from diffusion_kit.ui.review import Review
 
-# %% ../../nbs/lib/ui/tiles.ipynb #d888178d
+# %% ../../nbs/lib/ui/tiles.ipynb #26844d04
 SIDE = 156
 
 
@@ -62,11 +62,12 @@ class Inspection:
             pictures, facts = [Image.new("RGB", (1, 1), "#888")], ["unreadable"]
             with suppress(UserError):
                 if item.width:
-                    shape = shape_of(item, self.review.sizes)
+                    own, method = own_setting(item, "resolution"), self.review.method
+                    shape = shape_of(item, subset_sizes(method.family, own) if own and method else self.review.sizes)
                     shrink = max(1, max(shape[:2]) // 512)
                     shown = shape[0] // shrink, shape[1] // shrink, *shape[2:]
                     rate = self.timing.rate if self.timing else None
-                    pictures = [view(each, shown, rate) for each in (item.reference, item) if each]
+                    pictures = [view(each, shown, rate) for each in (*item.references, item)]
                     facts = [f"{shape[0]}×{shape[1]}"]
             counts = {"frames": item.frames, "repeats": item.repeats}
             facts += [f"{count} {what}" for what, count in counts.items() if count > 1]

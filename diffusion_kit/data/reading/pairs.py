@@ -15,7 +15,7 @@ from diffusion_kit.data.items import Problem, Report
 from diffusion_kit.data.reading.names import Names, stem_of
 from diffusion_kit.errors import a_few
 
-# %% ../../../nbs/lib/data/reading/pairs.ipynb #09496909
+# %% ../../../nbs/lib/data/reading/pairs.ipynb #cf879ac1
 class _Match(NamedTuple):
     skipped: tuple[str, ...]  # the folders in front of the name that matched
     found: list[str]
@@ -50,8 +50,8 @@ def _partners(paths: list[str], references: Collection[str]) -> dict[str, list[s
     return {path: [name for name in found if is_certain(skipped, name)] for path, (skipped, found) in matches.items()}
 
 
-def pair_up(report: Report, before: Report) -> None:
-    "Give each item of `report` its `reference`."
+def pair_up(report: Report, before: Report, what: str = "`reference_data`") -> None:
+    "Give each item of `report` one more reference."
     references = {item.path: item for item in before.items}
     partners = _partners([item.path for item in report.items], references)
     report.problems += [replace(problem, path=f"before picture {problem.path}") for problem in before.problems]
@@ -61,13 +61,14 @@ def pair_up(report: Report, before: Report) -> None:
         found = partners[item.path]
         used.update(found)
         if len(found) == 1:
-            item.reference = references[found[0]]
+            item.reference, *more = *item.references, references[found[0]]
+            item.more_references = tuple(more)
             report.items.append(item)
         elif found:
             report.problems.append(Problem(item.path, "error", f"It could be paired with {a_few(found)}. Keep one."))
         else:
-            message = "`reference_data` has no picture of this name. Give it one, in the same subfolder."
+            message = f"{what} has no picture of this name. Give it one, in the same subfolder."
             report.problems.append(Problem(item.path, "error", message))
     for path in sorted(references.keys() - used):
-        message = "It is in `reference_data`, and no picture of `data` has its name. It is not used."
+        message = f"It is in {what}, and no picture of `data` has its name. It is not used."
         report.problems.append(Problem(path, "warning", message))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/lib/data/reading/sources.ipynb #49ac5306
+# %% ../../../nbs/lib/data/reading/sources.ipynb #217a9150
 import os
 import sys
 import zipfile
@@ -20,12 +20,14 @@ from PIL import Image
 
 from diffusion_kit.data.clips import is_clip
 from diffusion_kit.data.images import looks_like_picture
-from diffusion_kit.data.items import Item, Problem, Report
+from diffusion_kit.data.items import Item, Problem, Report, own_setting
 from diffusion_kit.data.reading.auxiliary import MASK_ENDING
 from diffusion_kit.data.reading.folders import give_caption, read_folder, without_companions
-from diffusion_kit.data.reading.names import CAPTION_SUFFIXES, Names, stem_of
+from diffusion_kit.data.reading.names import CAPTION_SUFFIXES, Names, kohya_folder, stem_of
+from diffusion_kit.data.reading.pairs import pair_up
 from diffusion_kit.data.reading.reader import Reader
 from diffusion_kit.data.reading.tree import LITTER, MAX_FILES, TOO_MANY, unpack, walk
+from diffusion_kit.data.subsets import Subset, as_list, read_subset
 from diffusion_kit.errors import UserError
 from diffusion_kit.utils.files import cache_home
 from diffusion_kit.utils.text import CaptionLines, typed_path
@@ -62,20 +64,41 @@ def _read_collection(path: Path, search: Search) -> Report:
         read_folder(root, walk(root, problems), reader, search.clips)
     return reader.finish()
 
-# %% ../../../nbs/lib/data/reading/sources.ipynb #cf973c46
-def _add_collection(typed: Path, caption: str, times: int, search: Search, reader: Reader) -> None:
-    report = reader.report
-    found = _read_collection(typed.expanduser().absolute(), search)
+# %% ../../../nbs/lib/data/reading/sources.ipynb #9c33dbd3
+def _add_found(found: Report, name: str, report: Report) -> None:
+    "Under the name of their folder."
     for item in found.items:
-        item.path = f"{typed.as_posix()}/{item.path}"
+        item.path = f"{name}/{item.path}"
+    report.items += found.items
+    report.controls |= {f"{name}/{path}" for path in found.controls}
+    report.problems += [replace(problem, path=f"{name}/{problem.path}") for problem in found.problems]
+    if not found.items and not found.errors:
+        report.problems.append(Problem(name, "error", "There are no pictures here."))
+
+
+def _add_collection(typed: Path, caption: str, times: int, search: Search, reader: Reader) -> None:
+    found = _read_collection(typed.expanduser().absolute(), search)
+    _add_found(found, typed.as_posix(), reader.report)
+    for item in found.items:
         item.repeats *= times
         if not item.caption:
             reader.set_caption(item, caption)
-    report.items += found.items
-    report.controls |= {f"{typed.as_posix()}/{path}" for path in found.controls}
-    report.problems += [replace(problem, path=f"{typed.as_posix()}/{problem.path}") for problem in found.problems]
-    if not found.items and not found.errors:
-        report.problems.append(Problem(typed.as_posix(), "error", "There are no pictures here."))
+
+
+def _add_subset(subset: Subset, search: Search, reader: Reader) -> None:
+    others = [Path(path).expanduser() for path in (*as_list(subset.class_data), *as_list(subset.reference_data))]
+    found = find_items(subset.data, replace(search, without=[*search.without, *others]))
+    add_references(found, subset.reference_data, search)
+    name = Path(subset.data).expanduser().absolute().name
+    for item in found.items:
+        item.subset = subset
+        is_under_kohya_folder = kohya_folder(item.path)[1] is not None
+        if subset.repeats:
+            item.repeats = subset.repeats * (item.repeats if is_under_kohya_folder else 1)
+        has_folders_caption = not is_under_kohya_folder and item.caption == kohya_folder(f"{name}/")[1]
+        if subset.prompt and (not item.caption or has_folders_caption):
+            reader.set_caption(item, subset.prompt)
+    _add_found(found, subset.data.replace("\\", "/").rstrip("/"), reader.report)
 
 
 def _add_file(typed: Path, caption: str | None, near: Names, reader: Reader) -> None:
@@ -95,9 +118,9 @@ def _add_file(typed: Path, caption: str | None, near: Names, reader: Reader) -> 
 def _drop_companions(reader: Reader) -> None:
     "A list that was made with `glob` has the masks and control pictures in it."
     items = reader.report.items
-    pictures, masks = without_companions([item.path for item in items], reader)
+    pictures, masks = without_companions([item.path for item in items if not item.subset], reader)
     kept = set(pictures)
-    reader.report.items = [item for item in items if item.path in kept]
+    reader.report.items = [item for item in items if item.path in kept or item.subset]
     for item in reader.report.items:
         if not item.mask and item.path in masks:
             item.mask = str(Path(masks[item.path]).expanduser().absolute())
@@ -117,6 +140,9 @@ def _read_list(entries: Sequence[Any], search: Search) -> Report:
         if isinstance(picture, Image.Image):
             reader.report.items.append(Item(f"data[{index}]", picture))
             reader.set_caption(reader.report.items[-1], caption or "")
+            continue
+        if isinstance(entry, Mapping):
+            _add_subset(read_subset(entry, index + 1), search, reader)
             continue
         if not isinstance(picture, str | os.PathLike):
             raise UserError(
@@ -151,3 +177,28 @@ def find_items(data: Source, search: Search = Search()) -> Report:  # noqa: B008
     if looks_like_picture(path) or is_clip(path):
         return _read_list([path], search)
     raise UserError(f"{data} is not a folder, a zip or a picture. Give the folder that holds your pictures.")
+
+# %% ../../../nbs/lib/data/reading/sources.ipynb #ce6d04f7
+def add_references(report: Report, reference_data: Any, search: Search) -> None:
+    folders = as_list(reference_data)
+    paired = [item for item in report.items if own_setting(item, "reference_data") is not None]
+    report.items = [item for item in report.items if own_setting(item, "reference_data") is None]
+    for folder in folders if report.items else ():
+        before = find_items(folder, replace(search, without=(), clips=False))
+        pair_up(report, before, f"`reference_data` {folder}" if len(folders) > 1 else "`reference_data`")
+    report.items += paired
+
+
+def find_paired_items(data: Source, reference_data: Any, search: Search) -> Report:
+    others = [Path(typed_path(folder)).expanduser() for folder in as_list(reference_data)]
+    report = find_items(data, replace(search, without=[*search.without, *others]))
+    add_references(report, reference_data, search)
+    return report
+
+
+def data_or_subsets(data: Source | None, subsets: Sequence[Any] | None) -> Source:
+    if (data is None) == (subsets is None):
+        raise UserError("Give `data` or `subsets`, and not both. One more folder is one more subset.")
+    if data is not None:
+        return data
+    return [read_subset(values, number).model_dump() for number, values in enumerate(as_list(subsets), 1)]
