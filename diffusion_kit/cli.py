@@ -67,7 +67,7 @@ def _add_settings(parser: argparse.ArgumentParser, is_sweep: bool) -> None:
         if "_" in name:
             add(f"--{name}", help=argparse.SUPPRESS, **options)
 
-# %% ../nbs/lib/cli.ipynb #7f7eeedb
+# %% ../nbs/lib/cli.ipynb #90d5288e
 def _path(text: str) -> Path:
     return Path(typed_path(text)).expanduser()
 
@@ -113,6 +113,9 @@ def make_parser() -> argparse.ArgumentParser:
     for name in ("trigger", "caption_lines", "encoding", "reference_data"):
         action = "append" if name in SEVERAL_PATHS else "store"
         check.add_argument(f"--{name.replace('_', '-')}", action=action, help=about(name).help)
+
+    for name in ("image_column", "caption_column"):
+        check.add_argument(f"--{name.replace('_', '-')}", help=about(name).help)
 
     caption = command(caption_command, "Write a .txt caption beside each picture that has none.")
     caption.add_argument("data", metavar="DATA", help="a folder")

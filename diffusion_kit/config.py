@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Config']
 
-# %% ../nbs/lib/config.ipynb #27772480
+# %% ../nbs/lib/config.ipynb #a52ec3c5
 import json
 import os
 import re
@@ -19,6 +19,7 @@ from typing import Annotated, Any, Literal, Self, cast, get_args, get_origin
 import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, ValidationInfo, field_validator
 
+from diffusion_kit.data.reading.parquet import is_datasets_object
 from diffusion_kit.data.subsets import as_list, read_subset
 from diffusion_kit.errors import UserError, did_you_mean, warn
 from diffusion_kit.importers.kohya import read_kohya
@@ -55,7 +56,7 @@ def setting(default: Any, group: str, text: str, **more: Any) -> Any:
     facts: dict[str, Any] = {name: more.pop(name) for name in ("on_resume", "only", "follows") if name in more}
     return Field(default, description=text, json_schema_extra={"group": group, **facts}, **more)
 
-# %% ../nbs/lib/config.ipynb #7c7b8e87
+# %% ../nbs/lib/config.ipynb #d9e6fbeb
 PATHS = (
     "model",
     "data",
@@ -138,6 +139,8 @@ def _tidied(name: str, value: Any, facts: Setting) -> Any:
         raise ValueError("that is an access token, and settings are saved in the open; use `hf auth login`")
     if isinstance(value, bool) and not facts.is_switch:
         raise ValueError("true or false is not a value for it")
+    if name == "data" and is_datasets_object(value):
+        return [value]
     if name == "subsets":
         return _tidied_subsets(value)
     if name == "captions" and isinstance(value, list):
@@ -178,7 +181,7 @@ def _explained(error: ValidationError, known: Collection[str]) -> ConfigError:
     explained.problems = problems
     return explained
 
-# %% ../nbs/lib/config.ipynb #0efe54b6
+# %% ../nbs/lib/config.ipynb #79995a2f
 class Config(BaseModel):
     "The settings of one run. The same config and data give the same weights."
 
@@ -190,7 +193,10 @@ class Config(BaseModel):
         on_resume="content",
     )
     data: str | list[Any] | None = setting(
-        None, "What", "A folder or a zip of your pictures, or clips; or a list of them.", on_resume="content"
+        None,
+        "What",
+        "A folder or a zip of your pictures or clips, or hf://datasets/NAME; or a list of them.",
+        on_resume="content",
     )
     subsets: list[dict[str, Any]] | None = setting(
         None,
@@ -257,6 +263,12 @@ class Config(BaseModel):
         "Data",
         "The encoding of caption files, such as cp932, if it is not UTF-8. Unset: Windows-1252.",
         on_resume="content",
+    )
+    image_column: str | None = setting(
+        None, "Data", "A Hugging Face dataset's column of pictures, if it has several.", on_resume="content"
+    )
+    caption_column: str | None = setting(
+        None, "Data", "Its column of captions, or none. Unset: text, caption or the like.", on_resume="content"
     )
     max_token_length: int | None = setting(
         None, "Data", "SD and SDXL: read this many tokens, such as 150 or 225, in runs of 75.", ge=1, le=1000

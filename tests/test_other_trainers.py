@@ -355,9 +355,7 @@ def test_kohyas_class_pictures_are_not_added_to():
     assert from_kohya('reg_data_dir = "reg"')[0].class_images == 3
 
 
-@pytest.mark.parametrize(
-    "name", ["lora_dropout", "save_precision", "sample_batch_size", "image_column", "max_timestep"]
-)
+@pytest.mark.parametrize("name", ["lora_dropout", "save_precision", "sample_batch_size", "max_timestep"])
 def test_a_name_that_only_looks_like_ours_gets_no_false_suggestion(name):
     with pytest.raises(UserError) as refusal:
         Config(**{name: 4})

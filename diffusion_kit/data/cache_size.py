@@ -16,9 +16,12 @@ from typing import NamedTuple
 
 from diffusion_kit.utils.files import is_living, process_tag, remove_folder
 
-# %% ../../nbs/lib/data/cache_size.ipynb #912fa821
+# %% ../../nbs/lib/data/cache_size.ipynb #293a8039
 HEX = "[0-9a-f]"  # only names that we make count: `cache_dir` may hold the user's own files too
-CACHE_KINDS = {"latents and text embeddings": f"tensors/{HEX * 2}/{HEX * 32}", "unpacked zips": f"zips/{HEX * 32}"}
+CACHE_KINDS = {
+    "latents and text embeddings": f"tensors/{HEX * 2}/{HEX * 32}",
+    "unpacked zips and datasets": f"zips/{HEX * 32}",
+}
 GIGABYTE = 2**30
 
 
@@ -45,7 +48,7 @@ def cache_contents(folder: Path) -> list[Stored]:
                 found.append(Stored(path.stat().st_mtime, sum(file.stat().st_size for file in files), kind, path))
     return sorted(found)
 
-# %% ../../nbs/lib/data/cache_size.ipynb #088bfc02
+# %% ../../nbs/lib/data/cache_size.ipynb #ab19c457
 def mark_in_use(folder: Path) -> Callable[[], None]:
     "Returns the function that takes the mark away."
     pid = os.getpid()
@@ -88,7 +91,7 @@ def trim_cache(folder: Path, limit: float, keep_since: float = math.inf) -> int:
     keep_since = min(keep_since, in_use_since(folder))
     excess = sum(stored.size for stored in contents) - limit
     freed = 0
-    for stored in sorted(contents, key=lambda stored: stored.kind == "unpacked zips"):
+    for stored in sorted(contents, key=lambda stored: stored.kind == "unpacked zips and datasets"):
         if freed < excess and stored.used_at < keep_since:
             with suppress(OSError):
                 remove_folder(stored.path) if stored.path.is_dir() else stored.path.unlink()

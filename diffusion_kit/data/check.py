@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check']
 
-# %% ../../nbs/lib/data/check.ipynb #c48b6bd1
+# %% ../../nbs/lib/data/check.ipynb #08c2f4b5
 import hashlib
 import os
 import posixpath
@@ -26,6 +26,7 @@ from diffusion_kit.data.clips import Timing, is_clip, survey
 from diffusion_kit.data.images import FORMAT_NAMES, Size, as_size, decode
 from diffusion_kit.data.items import Item, Problem, Report, own_setting
 from diffusion_kit.data.prepared import buckets_for, nearest_bucket
+from diffusion_kit.data.reading.parquet import Columns
 from diffusion_kit.data.reading.sources import Search, Source, data_or_subsets, find_paired_items
 from diffusion_kit.errors import UserError, validated
 from diffusion_kit.utils.files import file_digest
@@ -185,7 +186,7 @@ def advice(
 # %% ../../nbs/lib/data/check.ipynb #81652321
 CLIP_TOKENS = 75  # of 77, between the start and end marks
 
-# %% ../../nbs/lib/data/check.ipynb #54e2bd03
+# %% ../../nbs/lib/data/check.ipynb #87ec3ade
 def check(
     data: Source | None = None,  # a folder, a zip, or a list of those, of paths or of PIL images
     *,
@@ -200,6 +201,8 @@ def check(
     encoding: str | None = None,
     reference_data: str | Path | Sequence[str | Path] | None = None,
     subsets: Sequence[Mapping[str, Any]] | None = None,  # in place of `data`
+    image_column: str | None = None,
+    caption_column: str | None = None,
 ) -> Report:
     "What would be trained on, and what is wrong. It needs neither torch nor a model."
     resolution = validated("resolution", resolution, PositiveInt | tuple[PositiveInt, PositiveInt])
@@ -207,7 +210,7 @@ def check(
     fps = validated("fps", fps, float, ge=1)
     prompt = validated("prompt", prompt, str | None)
     trigger = validated("trigger", trigger, str | None)
-    search = Search(None, (), True if frames else None, encoding, caption_lines)
+    search = Search(None, (), True if frames else None, encoding, caption_lines, Columns(image_column, caption_column))
     report = find_paired_items(data_or_subsets(data, subsets), reference_data, search)
     timing = Timing(frames or 49, fps) if frames or any(is_clip(item.picture) for item in report.items) else None
     examine(report, progress, masked_loss, timing)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ImageDataset']
 
-# %% ../../nbs/lib/data/dataset.ipynb #a337cab8
+# %% ../../nbs/lib/data/dataset.ipynb #6a8215f5
 import hashlib
 import itertools
 import json
@@ -39,6 +39,7 @@ from diffusion_kit.data.images import Size, as_size
 from diffusion_kit.data.items import Item, Report, own_setting, problem_notes
 from diffusion_kit.data.pool import Pool, Sample, make_pool
 from diffusion_kit.data.prepared import Shape, buckets_for, prepared_tensors
+from diffusion_kit.data.reading.parquet import Columns
 from diffusion_kit.data.reading.sources import Search, Source, data_or_subsets, find_paired_items
 from diffusion_kit.errors import UserError, validated, warn
 from diffusion_kit.utils.files import cache_home
@@ -147,7 +148,7 @@ def _encoder_key(model: str | nn.Module, encode: Callable[[Any], Any], probes: l
         hasher.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
     return hasher.hexdigest()
 
-# %% ../../nbs/lib/data/dataset.ipynb #7779a665
+# %% ../../nbs/lib/data/dataset.ipynb #79a17586
 class ImageDataset(Dataset[dict[str, Any]]):
     "Each sample has `pixel_values` from -1 to 1, a `caption`, a `seed` for its noise and, with `masks`, a `mask`."
 
@@ -172,6 +173,8 @@ class ImageDataset(Dataset[dict[str, Any]]):
         cache_dir: str | Path | None = None,
         subsets: Sequence[Mapping[str, Any]] | None = None,  # in place of `data`
         reference_data: str | Path | Sequence[str | Path] | None = None,  # the pictures before an edit
+        image_column: str | None = None,
+        caption_column: str | None = None,
     ) -> None:
         resolution = validated("resolution", resolution, PositiveInt | tuple[PositiveInt, PositiveInt])
         multiple_of = validated("multiple_of", multiple_of, int, ge=1)
@@ -191,7 +194,8 @@ class ImageDataset(Dataset[dict[str, Any]]):
         data = data_or_subsets(data, subsets)
         weakref.finalize(self, mark_in_use(cache_home(cache_dir)))
         what = str(data) if isinstance(data, str | Path) else "this list"
-        report = find_paired_items(data, reference_data, Search(cache_dir, (), bool(frames), encoding, caption_lines))
+        search = Search(cache_dir, (), bool(frames), encoding, caption_lines, Columns(image_column, caption_column))
+        report = find_paired_items(data, reference_data, search)
         if any(own_setting(item, "class_prompt") or own_setting(item, "class_data") for item in report.items):
             warn("`class_prompt` and `class_data` are ignored: class pictures need an `ImageDataset` of their own.")
         require_usable(report, what, skip_bad, False, masks, Timing(frames, fps) if frames else None)

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/pictures.ipynb #446f267a
+# %% ../../nbs/lib/planning/pictures.ipynb #aea3794c
+import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,15 +17,18 @@ from diffusion_kit.config import Config, in_each_subset
 from diffusion_kit.data.check import require_usable
 from diffusion_kit.data.clips import Timing
 from diffusion_kit.data.items import Item, Problem, Report, own_setting
+from diffusion_kit.data.reading.hub_datasets import HubDataset, hub_dataset, pinned
+from diffusion_kit.data.reading.parquet import Columns
 from diffusion_kit.data.reading.sources import Search, find_items, find_paired_items
-from diffusion_kit.data.subsets import Subset
+from diffusion_kit.data.subsets import Subset, as_list
 from diffusion_kit.errors import UserError
 from diffusion_kit.practice.presets import PRACTICE_DATA, practice_path
 
-# %% ../../nbs/lib/planning/pictures.ipynb #7a216b96
+# %% ../../nbs/lib/planning/pictures.ipynb #ec2e9fd1
 def search_of(config: Config, clips: bool | None = False, without: Iterable[str | None] = ()) -> Search:
     others = [Path(folder).expanduser() for folder in without if folder]
-    return Search(config.cache_dir, others, clips, config.encoding, config.caption_lines)
+    columns = Columns(config.image_column, config.caption_column)
+    return Search(config.cache_dir, others, clips, config.encoding, config.caption_lines, columns)
 
 
 def find_data(config: Config, clips: bool | None = False) -> Report:
@@ -127,3 +131,31 @@ def read_class_data(config: Config, progress: bool) -> Report:
         report.reread |= found.reread
         report.controls |= found.controls
     return report
+
+# %% ../../nbs/lib/planning/pictures.ipynb #8fdea61e
+def _pinned_by_runs(config: Config) -> Iterator[HubDataset]:
+    "The newest run's first."
+    files = (
+        [Path(config.out, "config.toml")]
+        if config.out
+        else Path(config.runs_dir or "runs").expanduser().glob("*/config.toml")
+    )
+    for file in sorted(filter(Path.exists, (file.expanduser() for file in files)), key=os.path.getmtime, reverse=True):
+        for name in re.findall(r'"(hf://datasets/[\w./-]+@[0-9a-f]{40})', file.read_text("utf-8", "replace")):
+            yield from filter(None, [hub_dataset(name)])
+
+
+def with_pinned_datasets(config: Config) -> Config:
+    def pin(data: Any) -> Any:
+        if isinstance(data, list):
+            return [*map(pin, data)]
+        if not (dataset := hub_dataset(data)):
+            return data
+        if not dataset.revision or config.out:
+            earlier = (known.revision for known in _pinned_by_runs(config) if known.name == dataset.name)
+            dataset = dataset if dataset.is_pinned else dataset._replace(revision=next(earlier, dataset.revision))
+        return str(pinned(dataset))
+
+    if config.subsets:
+        return config.replace(subsets=[subset | {"data": pin(subset["data"])} for subset in config.subsets])
+    return config.replace(data=pin(config.data)) if any(map(hub_dataset, as_list(config.data))) else config

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/plan.ipynb #d353c35b
+# %% ../../nbs/lib/planning/plan.ipynb #b8f91d58
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -44,7 +44,7 @@ from diffusion_kit.planning.identity import (
 from diffusion_kit.planning.loss import LossProbe, probe_loss
 from diffusion_kit.planning.memory import MemoryEstimate, Placement
 from diffusion_kit.planning.parent import Parent, find_parent, parent_notes, require_same_weights, with_inherited
-from diffusion_kit.planning.pictures import find_data, read_class_data, read_data
+from diffusion_kit.planning.pictures import find_data, read_class_data, read_data, with_pinned_datasets
 from diffusion_kit.planning.placement import place, place_safe_fp16
 from diffusion_kit.planning.settings import read_request, resolve_settings, with_absolute_paths
 from diffusion_kit.planning.summary import describe_training
@@ -239,7 +239,7 @@ def plan_placement(
     precision = hardware.nearest(str(request.precision or estimate.settings.precision))
     return place(estimate, hardware, precision, processes, saved)
 
-# %% ../../nbs/lib/planning/plan.ipynb #1e73d83a
+# %% ../../nbs/lib/planning/plan.ipynb #8021a4f5
 def _device_notes(request: Config, settings: Settings, placement: Placement, resumes: bool) -> Iterator[str]:
     best = placement.hardware.precisions[0]
     if request.processes not in (None, placement.processes):
@@ -266,7 +266,7 @@ def make_plan(
     loss: Loss | None = None,
 ) -> Plan:
     notes: list[str] = []
-    request = read_request(config)
+    request = with_pinned_datasets(read_request(config))
     machine = hardware or _hardware_of(request, group)
     found = find_run(request, loss, machine.device, progress)
     saved = found.saved.settings if found.saved else None

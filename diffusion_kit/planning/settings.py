@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/settings.ipynb #cfaea95a
+# %% ../../nbs/lib/planning/settings.ipynb #ab21012b
 import math
 from collections import ChainMap
 from collections.abc import Callable, Mapping
@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from diffusion_kit.config import IN_MEMORY, Config, about, automatic, chosen, given, with_automatic
+from diffusion_kit.data.reading.hub_datasets import hub_dataset
 from diffusion_kit.data.subsets import SUBSET_PATHS
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.registry import FAMILIES, family_class
@@ -183,12 +184,12 @@ def resolve_settings(
     add_defaults(derived | defaults)
     return settings()
 
-# %% ../../nbs/lib/planning/settings.ipynb #6cac1534
+# %% ../../nbs/lib/planning/settings.ipynb #81858e52
 def with_absolute_paths(request: Config, source: ModelSource, out: Path) -> Config:
     def absolute(entry: Any) -> Any:
         if isinstance(entry, list):  # a picture and its caption
             return [absolute(entry[0]), *entry[1:]]
-        if isinstance(entry, str) and entry not in PRACTICE_DATA:
+        if isinstance(entry, str) and entry not in PRACTICE_DATA and not hub_dataset(entry):
             return str(Path(entry).expanduser().absolute())
         return entry
 

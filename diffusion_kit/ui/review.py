@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/review.ipynb #ef84fcb3
+# %% ../../nbs/lib/ui/review.ipynb #c2c03db6
 import os
 import re
 from collections.abc import Iterator
@@ -18,6 +18,7 @@ from typing import Any
 from diffusion_kit.config import Config, ConfigError, automatic, used_by, with_automatic
 from diffusion_kit.data.images import Size
 from diffusion_kit.data.items import Report
+from diffusion_kit.data.reading.hub_datasets import hub_dataset
 from diffusion_kit.data.subsets import as_list
 from diffusion_kit.errors import UserError
 from diffusion_kit.loading.single_file import open_source
@@ -29,7 +30,7 @@ from diffusion_kit.planning.dataset import UNCONDITIONAL_PREVIEWS, steps_for, tr
 from diffusion_kit.planning.duration import TimeEstimate, Workload, describe_duration, duration_notes
 from diffusion_kit.planning.hardware import find_hardware
 from diffusion_kit.planning.memory import MemoryEstimate, Placement
-from diffusion_kit.planning.pictures import find_data, search_of, with_edits
+from diffusion_kit.planning.pictures import find_data, search_of, with_edits, with_pinned_datasets
 from diffusion_kit.planning.plan import check_method, plan_method, plan_placement
 from diffusion_kit.planning.settings import read_request, unused_settings
 
@@ -75,7 +76,7 @@ def is_huge(data: object) -> bool:
     counts = accumulate(len(folders) + len(files) for _, folders, files in os.walk(Path(data).expanduser()))
     return any(count > MANY_FILES for count in counts)
 
-# %% ../../nbs/lib/ui/review.ipynb #27003f6d
+# %% ../../nbs/lib/ui/review.ipynb #0c82b94c
 class Reviewer:
     def __init__(self) -> None:
         self.sources: dict[tuple[str | None, ...], ModelSource | UserError] = {}
@@ -127,10 +128,13 @@ class Reviewer:
         clips = bool(method.family.timing) if method else None
         key = config.data, config.subsets, config.class_data, config.reference_data, search_of(config, clips)
         if not self.listing or self.listing[0] != key or not self.listing[1].items:
+            if config.data != self.huge_data and hub_dataset(config.data):
+                review.notes["data"] = "It is on the hub. To download it and look at it, press the gallery's Reload."
+                return
             if config.data != self.huge_data and is_huge(config.data):
                 review.notes["data"] = f"It has over {MANY_FILES:,} files. To look at them, press the gallery's Reload."
                 return
-            self.listing = key, find_data(config, clips)
+            self.listing = key, find_data(with_pinned_datasets(config), clips)
         review.found = self.listing[1]
         items = with_edits(config, review.found).items
         if not items:

@@ -23,7 +23,7 @@ from diffusion_kit.data.reading.records import json_values, record_row
 from diffusion_kit.data.reading.tables import CAPTION_COLUMNS, column_among
 from diffusion_kit.errors import UserError
 
-# %% ../../../nbs/lib/data/reading/folders.ipynb #dd1f0fd9
+# %% ../../../nbs/lib/data/reading/folders.ipynb #a81f0594
 # Camera raw files start like a TIFF, and would decode to their thumbnail.
 UNSUPPORTED = tuple(f".{end}" for end in "dng cr2 cr3 nef arw orf raf rw2 pef avi psd jxl jp2 svg tga exr pdf".split())  # noqa: SIM905
 CAPTION_ADVICE = (
@@ -63,6 +63,8 @@ def _sort_files(root: Path, files: list[str], reader: Reader, clips: bool | None
             reader.warn(name, f"It is left out. To train on it, export it as {'MP4' if clips else FORMAT_NAMES}.")
         elif is_clip(name) or lower.endswith(PICTURE_SUFFIXES) or looks_like_picture(root / name):
             kinds.pictures.append(name)
+        elif lower.endswith(".parquet"):
+            reader.remark(name, "It is not read, since there are pictures too. Give the folder of the parquet files.")
         elif lower.endswith((".csv", ".jsonl", ".xlsx", ".rtf", ".zip")):
             reader.warn(name, f"It is not read. {'Unpack it.' if lower.endswith('.zip') else CAPTION_ADVICE}")
     return kinds

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/lib/data/reading/sources.ipynb #217a9150
+# %% ../../../nbs/lib/data/reading/sources.ipynb #f82928fc
 import os
 import sys
 import zipfile
@@ -23,8 +23,10 @@ from diffusion_kit.data.images import looks_like_picture
 from diffusion_kit.data.items import Item, Problem, Report, own_setting
 from diffusion_kit.data.reading.auxiliary import MASK_ENDING
 from diffusion_kit.data.reading.folders import give_caption, read_folder, without_companions
-from diffusion_kit.data.reading.names import CAPTION_SUFFIXES, Names, kohya_folder, stem_of
+from diffusion_kit.data.reading.hub_datasets import download_dataset, hub_dataset
+from diffusion_kit.data.reading.names import CAPTION_SUFFIXES, PICTURE_SUFFIXES, Names, kohya_folder, stem_of
 from diffusion_kit.data.reading.pairs import pair_up
+from diffusion_kit.data.reading.parquet import Columns, is_datasets_object, train_files, unpack_dataset, unpack_parquet
 from diffusion_kit.data.reading.reader import Reader
 from diffusion_kit.data.reading.tree import LITTER, MAX_FILES, TOO_MANY, unpack, walk
 from diffusion_kit.data.subsets import Subset, as_list, read_subset
@@ -32,7 +34,7 @@ from diffusion_kit.errors import UserError
 from diffusion_kit.utils.files import cache_home
 from diffusion_kit.utils.text import CaptionLines, typed_path
 
-# %% ../../../nbs/lib/data/reading/sources.ipynb #d9c90509
+# %% ../../../nbs/lib/data/reading/sources.ipynb #33e30106
 Source = str | Path | Sequence[Any]
 
 
@@ -45,26 +47,35 @@ class Search:
     clips: bool | None = False  # whether they count; None: if the data is mostly clips
     encoding: str | None = None
     caption_lines: CaptionLines | None = None
+    columns: Columns = Columns()
 
     def reader(self) -> Reader:
         return Reader(self.encoding, self.caption_lines)
 
 
 def _is_collection(path: Path) -> bool:
-    return path.is_dir() or path.suffix.lower() == ".zip"
+    return path.is_dir() or path.suffix.lower() in (".zip", ".parquet")
 
 
 def _read_collection(path: Path, search: Search) -> Report:
     reader = search.reader()
     problems = reader.report.problems
+    home = cache_home(search.cache_dir)
     if path.is_dir():
-        read_folder(path, walk(path, problems, search.without), reader, search.clips, path.name)
+        files = walk(path, problems, search.without)
+        has_pictures = any(name.lower().endswith(PICTURE_SUFFIXES) or is_clip(name) for name in files)
+        if has_pictures or not (tables := train_files(files, str(path))):
+            read_folder(path, files, reader, search.clips, path.name)
+            return reader.finish()
+        root = unpack_parquet([path / name for name in tables], search.columns, home)
+    elif path.suffix.lower() == ".parquet":
+        root = unpack_parquet([path], search.columns, home)
     else:
-        root = unpack(path, cache_home(search.cache_dir), problems)
-        read_folder(root, walk(root, problems), reader, search.clips)
+        root = unpack(path, home, problems)
+    read_folder(root, walk(root, problems), reader, search.clips)
     return reader.finish()
 
-# %% ../../../nbs/lib/data/reading/sources.ipynb #9c33dbd3
+# %% ../../../nbs/lib/data/reading/sources.ipynb #e4ec54f4
 def _add_found(found: Report, name: str, report: Report) -> None:
     "Under the name of their folder."
     for item in found.items:
@@ -74,6 +85,13 @@ def _add_found(found: Report, name: str, report: Report) -> None:
     report.problems += [replace(problem, path=f"{name}/{problem.path}") for problem in found.problems]
     if not found.items and not found.errors:
         report.problems.append(Problem(name, "error", "There are no pictures here."))
+
+
+def _name_of(data: Any, index: int = 0) -> str:
+    "What the paths of its items begin with. A dataset's commit is left out, so that edits still find them."
+    if dataset := hub_dataset(data):
+        return str(dataset._replace(revision=""))
+    return data.replace("\\", "/").rstrip("/") if isinstance(data, str) else f"data[{index}]"
 
 
 def _add_collection(typed: Path, caption: str, times: int, search: Search, reader: Reader) -> None:
@@ -98,7 +116,7 @@ def _add_subset(subset: Subset, search: Search, reader: Reader) -> None:
         has_folders_caption = not is_under_kohya_folder and item.caption == kohya_folder(f"{name}/")[1]
         if subset.prompt and (not item.caption or has_folders_caption):
             reader.set_caption(item, subset.prompt)
-    _add_found(found, subset.data.replace("\\", "/").rstrip("/"), reader.report)
+    _add_found(found, _name_of(subset.data), reader.report)
 
 
 def _add_file(typed: Path, caption: str | None, near: Names, reader: Reader) -> None:
@@ -141,6 +159,9 @@ def _read_list(entries: Sequence[Any], search: Search) -> Report:
             reader.report.items.append(Item(f"data[{index}]", picture))
             reader.set_caption(reader.report.items[-1], caption or "")
             continue
+        if is_datasets_object(entry) or hub_dataset(entry):
+            _add_found(find_items(entry, search), _name_of(entry, index), reader.report)
+            continue
         if isinstance(entry, Mapping):
             _add_subset(read_subset(entry, index + 1), search, reader)
             continue
@@ -163,8 +184,12 @@ def _read_list(entries: Sequence[Any], search: Search) -> Report:
         _add_collection(typed, caption, times, search, reader)
     return reader.finish()
 
-# %% ../../../nbs/lib/data/reading/sources.ipynb #7f8d9ce8
+# %% ../../../nbs/lib/data/reading/sources.ipynb #110bb2cd
 def find_items(data: Source, search: Search = Search()) -> Report:  # noqa: B008
+    if is_datasets_object(data):
+        data = unpack_dataset(data, search.columns, cache_home(search.cache_dir))
+    elif dataset := hub_dataset(data):
+        data = download_dataset(dataset)
     if not isinstance(data, str | Path):
         if not isinstance(data, Sized) or isinstance(data, Mapping | bytes):
             raise UserError(f"`data` is a {type(data).__name__}. Give a folder, a zip, or a list of pictures.")
