@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/cli.ipynb #abe73e60
+# %% ../nbs/lib/cli.ipynb #df4908f2
 import argparse
 import io
 import re
@@ -31,6 +31,7 @@ from diffusion_kit.commands import (
     export_command,
     notebooks_command,
     plan_command,
+    publish_command,
     runs_command,
     sample_command,
     selftest_command,
@@ -67,7 +68,7 @@ def _add_settings(parser: argparse.ArgumentParser, is_sweep: bool) -> None:
         if "_" in name:
             add(f"--{name}", help=argparse.SUPPRESS, **options)
 
-# %% ../nbs/lib/cli.ipynb #90d5288e
+# %% ../nbs/lib/cli.ipynb #1ea68cc2
 def _path(text: str) -> Path:
     return Path(typed_path(text)).expanduser()
 
@@ -144,6 +145,18 @@ def make_parser() -> argparse.ArgumentParser:
     kind = export.add_mutually_exclusive_group()
     kind.add_argument("--zip", action="store_true", help="as one zip, with a script that loads it")
     kind.add_argument("--merge", action="store_true", help="an SD or SDXL LoRA and its model, as one file")
+
+    kind.add_argument("--out", metavar="FILE", help="as one .safetensors file of this name")
+    export.add_argument("--steps", type=int, nargs="+", help="that file as the mean of these steps")
+    export.add_argument("--rank", type=int, help="that file at a lower rank")
+    export.add_argument("--dtype", choices=["fp32", "fp16", "bf16"], help="of that file (default: fp32)")
+    export.add_argument("--format", choices=["comfyui", "diffusers"], help="of that file (default: comfyui)")
+
+    publish = command(publish_command, "Upload a run's export and its card to the Hugging Face hub.")
+    publish.add_argument("run", metavar="RUN", help="the run's folder")
+    publish.add_argument("name", metavar="NAME", help="such as me/my-dog")
+    publish.add_argument("--public", action="store_true", help="let everyone see it")
+    publish.add_argument("--step", type=int, help="a kept step (default: the run's result)")
 
     runs = command(runs_command, "List runs, with their date, state and best score, and what sets each apart.")
     runs.add_argument("folder", metavar="DIR", nargs="?", type=_path, default=Path("runs"), help="default: runs")

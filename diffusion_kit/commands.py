@@ -181,7 +181,7 @@ def caption_command(arguments: Namespace) -> int:
     )
     return 0
 
-# %% ../nbs/lib/commands.ipynb #4d99e91b
+# %% ../nbs/lib/commands.ipynb #5fe97b13
 def sample_command(arguments: Namespace) -> int:
     from diffusion_kit.data.clips import save_sample
 
@@ -196,10 +196,22 @@ def sample_command(arguments: Namespace) -> int:
 
 def export_command(arguments: Namespace) -> int:
     run = Run(arguments.run)
-    if arguments.merge:
+    options = {
+        name: value for name in ("steps", "rank", "dtype", "format") if (value := getattr(arguments, name)) is not None
+    }
+    if options and (arguments.merge or arguments.zip):
+        raise UserError(f"--{next(iter(options))} is for one file. Give --out in place of --zip or --merge.")
+    if options or arguments.out:
+        print(run.save(arguments.out or Path(), step=arguments.step, **options))
+    elif arguments.merge:
         print(run.merge(arguments.step))
     else:
         print(run.archive(arguments.step) if arguments.zip else run.export(arguments.step))
+    return 0
+
+
+def publish_command(arguments: Namespace) -> int:
+    print(Run(arguments.run).push_to_hub(arguments.name, private=not arguments.public, step=arguments.step))
     return 0
 
 

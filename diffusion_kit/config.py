@@ -56,7 +56,7 @@ def setting(default: Any, group: str, text: str, **more: Any) -> Any:
     facts: dict[str, Any] = {name: more.pop(name) for name in ("on_resume", "only", "follows") if name in more}
     return Field(default, description=text, json_schema_extra={"group": group, **facts}, **more)
 
-# %% ../nbs/lib/config.ipynb #d9e6fbeb
+# %% ../nbs/lib/config.ipynb #5cd16fee
 PATHS = (
     "model",
     "data",
@@ -109,6 +109,8 @@ def _from_text(name: str, text: str, facts: Setting) -> Any:
             raise ValueError("it holds a control character; write a Windows path with / or in 'single quotes'")
         return text or facts.default
     text = one_line(text)
+    if name == "name" and (re.search(r'[\\/:*?"<>|]|^\.|\.$', text) or len(text.encode()) > 120):
+        raise ValueError('it becomes a file name, so keep it short, with no \\ / : * ? " < > | and no dot at an end')
     if name == "encoding":
         require_encoding(text)
     if name == "preview_prompts":
@@ -181,7 +183,7 @@ def _explained(error: ValidationError, known: Collection[str]) -> ConfigError:
     explained.problems = problems
     return explained
 
-# %% ../nbs/lib/config.ipynb #79995a2f
+# %% ../nbs/lib/config.ipynb #5c9e9adf
 class Config(BaseModel):
     "The settings of one run. The same config and data give the same weights."
 
@@ -206,6 +208,9 @@ class Config(BaseModel):
     )
     out: str | None = setting(
         None, "What", "The run's folder. Unset: one under runs/ for these settings.", on_resume="free"
+    )
+    name: str | None = setting(
+        None, "What", "What to call it: the run's folder, its exported file and its card.", on_resume="free"
     )
     runs_dir: str | None = setting(None, "What", "Where runs go when `out` is unset. Unset: runs.", on_resume="free")
     base_model: str | None = setting(

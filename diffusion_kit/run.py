@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = ['Run']
 
-# %% ../nbs/lib/run.ipynb #794b4e76
+# %% ../nbs/lib/run.ipynb #94a64361
 import itertools
 import math
 import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from PIL import Image
 
-from diffusion_kit.config import Config, Side
+from diffusion_kit.config import Config, Precision, Side
 from diffusion_kit.data.images import Picture, as_size, load_image
 from diffusion_kit.errors import UserError, validated, warn
 from diffusion_kit.export.advice import recommend
@@ -30,7 +30,7 @@ from diffusion_kit.utils.files import short_path, with_retries
 from diffusion_kit.utils.randomness import GLOBAL_STATE
 from diffusion_kit.utils.text import typed_path
 
-# %% ../nbs/lib/run.ipynb #f4efd709
+# %% ../nbs/lib/run.ipynb #a67d97cf
 class Run:
     "The run in a folder. In a notebook it shows itself as a dashboard."
 
@@ -144,6 +144,53 @@ class Run:
         path = self.path / f"{self.path.name}-{step_name(exported_step(folder))}.safetensors"
         write_merged(self._folder, folder, path)
         return path
+
+    def save(
+        self,
+        path: str | Path,
+        *,
+        step: int | None = None,  # a kept step; unset: the run's result
+        steps: Sequence[int] | None = None,  # or several, for their mean
+        rank: int | None = None,  # a lower one, by SVD
+        dtype: str = "fp32",
+        format: str = "comfyui",  # or "diffusers"
+    ) -> Path:
+        "Write one .safetensors file. After a mean or a lower rank, it prints how much of the change is kept."
+        from diffusion_kit.export.saving import FileWish, save_file_of
+        from diffusion_kit.export.writer import saved_method
+
+        if step is not None and steps is not None:
+            raise UserError("Give `step` or `steps`, and not both.")
+        wanted = [step] if steps is None else sorted(set(validated("steps", steps, list[int], min_length=1)))
+        wish = FileWish(
+            self._file_to_save(path),
+            validated("dtype", dtype, Precision),
+            validated("format", str(format).lower(), Literal["comfyui", "diffusers"]),
+            validated("rank", rank, int | None, ge=1),
+        )
+        exports = {exported_step(folder): folder for folder in map(self._any_export, wanted)}
+        if remark := save_file_of(saved_method(self._folder), exports, wish):
+            print(remark)
+        return wish.path
+
+    def _file_to_save(self, path: str | Path) -> Path:
+        path = Path(typed_path(validated("path", path, str | Path))).expanduser()
+        if path.is_dir():
+            path /= self.config.name or self.path.name
+        if path.suffix.lower() in (".ckpt", ".pt", ".pth", ".bin"):
+            raise UserError(f"{path} names a pickle, and only safetensors are written. End it in .safetensors.")
+        kept = (self._folder.checkpoints, self._folder.previews, self._folder.export, self._folder.exports)
+        if any(path.resolve().is_relative_to(folder.resolve()) for folder in kept):
+            raise UserError(f"{path} lies among the run's own files. Choose another folder.")
+        return path if path.suffix.lower() == ".safetensors" else path.with_name(f"{path.name}.safetensors")
+
+    def push_to_hub(self, name: str, *, private: bool = True, step: int | None = None) -> str:
+        "Upload the export and its card to the Hugging Face hub, and return its address."
+        from diffusion_kit.export.publishing import publish
+
+        name, private = validated("name", name, str), validated("private", private, bool)
+        folder = self._any_export(step)
+        return publish(folder, name, private, exported_step(folder))
 
     def sample(
         self,

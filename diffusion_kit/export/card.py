@@ -31,14 +31,15 @@ def shared_settings(settings: Settings, step: int, uses_prompt: bool = True) -> 
     shared = {name: value for name, value in learning_settings(settings).items() if name != "prompt" or uses_prompt}
     return {"steps": step if settings.lr_schedule == "constant" else settings.steps} | shared
 
-# %% ../../nbs/lib/export/card.ipynb #68ca7e05
+# %% ../../nbs/lib/export/card.ipynb #de37fe2c
 def run_header(method: Method, identity: Identity, step: int) -> dict[str, object]:
     settings = method.settings
     return {
         "format": "pt",
         "modelspec.sai_model_spec": "1.0.0",
         "modelspec.implementation": "diffusers",
-        "modelspec.title": ", ".join(identity.all_triggers) or settings.method,
+        **({"ss_output_name": settings.name} if settings.name else {}),
+        "modelspec.title": settings.name or ", ".join(identity.all_triggers) or settings.method,
         "modelspec.trigger_phrase": ", ".join(identity.all_triggers),
         "modelspec.resolution": "x".join(map(str, settings.size)),
         "ss_base_model_version": method.family.architecture[1],
@@ -62,7 +63,7 @@ def _text(value: object) -> str:
     marks = r"[\\`*_\[\]|$~!#&<>@:{\x00-\x1f]|^[-+=]|(?<=^www)\.|(?<=\Wwww)\.|(?<=\d)[.)](?=\s|$)"
     return re.sub(marks, lambda mark: f"&#{ord(mark[0])};", " ".join(str(value).split()))
 
-# %% ../../nbs/lib/export/card.ipynb #06f40e66
+# %% ../../nbs/lib/export/card.ipynb #00a718f3
 def _front_matter(method: Method, trigger: str) -> str:
     facts = {"library_name": "diffusers", "pipeline_tag": method.family.task, "tags": [method.tag, "diffusion-kit"]}
     if "/" in (model := shared_name(method.settings.model)):
@@ -102,7 +103,7 @@ def write_card(
         rows.append(f"| subset {number} | {_text(own)} |")
     paragraphs = [
         _front_matter(method, trigger),
-        f"# {_text(trigger or settings.method)}",
+        f"# {_text(settings.name or trigger or settings.method)}",
         f"Trained on {model} ({method.family.title}) for {step} updates. That model's licence applies.",
         f"Put {' or '.join(f'**{_text(word)}**' for word in identity.all_triggers)} in the prompt." if trigger else "",
         *(_copy_previews(previews, folder) if previews else ()),

@@ -38,7 +38,19 @@ from diffusion_kit.store.folder import RunFolder, by_step, step_name
 from diffusion_kit.store.previews import previews_of
 from diffusion_kit.utils.files import remove_unfinished, replacing, with_retries, write_folder
 
-# %% ../../nbs/lib/export/writer.ipynb #3a26297c
+# %% ../../nbs/lib/export/writer.ipynb #a2ca0dba
+def _add_named_files(method: Method, folder: Path) -> list[str]:
+    "Returns what the card should say of them. A whole model is too large to keep twice: `save` names that."
+    if not method.settings.name or method.learns_all:
+        return []
+    notes = []
+    for ending, name in method.shared_files().items():
+        if not (named := folder / f"{method.settings.name}{ending}.safetensors").exists():
+            shutil.copyfile(folder / name, named)
+            notes.append(f"{named.name} is the same file as {name}.")
+    return notes
+
+
 def write_export(
     method: Method, run: RunFolder, source: Checkpoint | Path, step: int, folder: Path, averaged: bool
 ) -> Path:
@@ -61,9 +73,11 @@ def write_export(
                 copy(source / name, new / name)
         else:
             method.write(source.learned(averaged), new)
-        write_card(method, identity, step, previews, method.write_others(new, header), new)
+        notes = method.write_others(new, header)
         for name, own in method.headers().items():
             stamp(new / name, header | own)
+        notes += _add_named_files(method, new)
+        write_card(method, identity, step, previews, notes, new)
         write_manifest(new, step, averaged, method.artifact)
 
     set_aside(folder, run)

@@ -17,7 +17,7 @@ from diffusion_kit.families.registry import register_family
 from diffusion_kit.planning.fallback import MicroBatching
 from diffusion_kit.utils.files import write_file
 
-# %% ../../nbs/lib/launching/job.ipynb #7923c93e
+# %% ../../nbs/lib/launching/job.ipynb #767171f3
 @dataclass(frozen=True)
 class Job:
     folder: Path
@@ -25,6 +25,7 @@ class Job:
     parent: int | None  # the process whose end means save and stop; None if the run is detached
     family: type[Family] | None = None  # which may have been registered from outside
     micro_batching: MicroBatching | None = None  # in place of the plan's, after running out of memory
+    default_name: str = ""  # for the run's identity, which the caller alone can know
 
     @property
     def begun_file(self) -> Path:

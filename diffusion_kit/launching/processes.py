@@ -62,7 +62,7 @@ def _environment(processes: int, device: torch.device, family: type[Family]) -> 
     own = {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
     return usual | dict(os.environ) | own
 
-# %% ../../nbs/lib/launching/processes.ipynb #4159bfa8
+# %% ../../nbs/lib/launching/processes.ipynb #4cd49fe1
 def start(config: Config, detach: bool, progress: bool) -> tuple[Run, subprocess.Popen[bytes] | None]:
     "Returns once the run has begun. There is no process if it had finished already."
     if sys.platform == "win32":
@@ -81,7 +81,13 @@ def start(config: Config, detach: bool, progress: bool) -> tuple[Run, subprocess
     with_retries(lambda: folder.path.mkdir(parents=True, exist_ok=True), f"make the run folder {folder.path}")
     with with_retries(lambda: log.open("ab"), f"write {log}") as output:
         private = Path(tempfile.mkdtemp(prefix=f"{PARTIAL}diffusion_kit-"))
-        job = Job(private, config.replace(out=folder.path), None if detach else os.getpid(), family)
+        job = Job(
+            private,
+            config.replace(out=folder.path),
+            None if detach else os.getpid(),
+            family,
+            default_name=plan.identity.default_name,
+        )
         job.save()
         process = subprocess.Popen(
             job.command("supervisor"),

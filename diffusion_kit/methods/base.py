@@ -23,7 +23,7 @@ from diffusion_kit.families.text_encoders import Clip
 from diffusion_kit.practice.presets import PRACTICE_DATA
 from diffusion_kit.runtime.components import Components
 
-# %% ../../nbs/lib/methods/base.ipynb #41034dab
+# %% ../../nbs/lib/methods/base.ipynb #6cd1a1fc
 class Method(ABC):
     defaults: ClassVar[dict[str, Any]]  # what practitioners use on the real models
     first_settings: ClassVar[tuple[str, ...]] = ("prompt", "class_prompt")  # those that the form shows first
@@ -158,6 +158,10 @@ class Method(ABC):
     def write_others(self, folder: Path, header: Mapping[str, object]) -> list[str]:
         "Add the files for other tools to an export. Returns what its model card should say about them."
         return []
+
+    def shared_files(self) -> dict[str, str]:
+        "Of an export, those that people pass on, by the endings that they get after a name."
+        return {"": self.artifact}
 
     def headers(self) -> dict[str, dict[str, object]]:
         "For each exported file, what its header says beside the run's facts."

@@ -28,7 +28,7 @@ from diffusion_kit.runtime.components import Components
 from diffusion_kit.store.checkpoints import require_checkpoint
 from diffusion_kit.utils.tensor_files import LazyTensors
 
-# %% ../../nbs/lib/methods/dreambooth.ipynb #43bb36f9
+# %% ../../nbs/lib/methods/dreambooth.ipynb #1f6fdb49
 class DreamBooth(Method):
     defaults = {"steps": 800, "batch_size": 1, "lr": 2e-6, "weight_decay": 1e-2}
     artifact = "pipeline"
@@ -69,6 +69,9 @@ class DreamBooth(Method):
                 "An older one loads a random text encoder."
             )
         return notes
+
+    def shared_files(self) -> dict[str, str]:
+        return {"": SINGLE_FILE} if self.family.has_single_file else {}
 
     def export_bytes(self, previews: int) -> float:
         each = 4 + (single_file_dtype(self.settings).itemsize if self.family.has_single_file else 0)

@@ -33,7 +33,7 @@ def _targets_covering(layers: Iterable[str], is_whole: bool = False) -> list[str
         return sorted({re.sub(r"^(\w+)\.\d+\.(?=\D)", r"\1.*.", layer) for layer in layers})
     return sorted({re.sub(r"^.*(blocks|layers|attentions|resnets|samplers)\.\d+\.", "", layer) for layer in layers})
 
-# %% ../../nbs/lib/methods/lora.ipynb #fd3ee996
+# %% ../../nbs/lib/methods/lora.ipynb #737d0d34
 CLIP_TARGETS = ["q_proj", "k_proj", "v_proj", "out_proj"]
 
 
@@ -175,6 +175,9 @@ class Lora(Method):
                 f"With an older one, use the lines above, or {COMFY_FILE}."
             )
         return notes
+
+    def shared_files(self) -> dict[str, str]:
+        return {"": COMFY_FILE if self.family.runs_in_comfyui else LORA_FILE}
 
     def headers(self) -> dict[str, dict[str, object]]:
         header: dict[str, object] = {

@@ -20,7 +20,7 @@ from diffusion_kit.methods.lora import Lora
 from diffusion_kit.methods.textual_inversion import TextualInversion
 from diffusion_kit.runtime.components import Components
 
-# %% ../../nbs/lib/methods/pivotal.ipynb #838b64d0
+# %% ../../nbs/lib/methods/pivotal.ipynb #58e5118b
 class Pivotal(Method):
     artifact = Lora.artifact
     tag = Lora.tag
@@ -92,6 +92,9 @@ class Pivotal(Method):
 
     def write_others(self, folder: Path, header: Mapping[str, object]) -> list[str]:
         return self.lora.write_others(folder, header) + self.inversion.write_others(folder, header)
+
+    def shared_files(self) -> dict[str, str]:
+        return self.lora.shared_files() | {"_embedding": self.inversion.artifact}
 
     def headers(self) -> dict[str, dict[str, object]]:
         return self.lora.headers() | self.inversion.headers()

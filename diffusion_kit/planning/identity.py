@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/identity.ipynb #44074e39
+# %% ../../nbs/lib/planning/identity.ipynb #fc4d3b71
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -24,11 +24,11 @@ from diffusion_kit.planning.dataset import trigger_of, triggers_of
 from diffusion_kit.planning.loss import LossProbe
 from diffusion_kit.planning.settings import base_defaults, idle_settings
 from diffusion_kit.settings.resolved import Settings
-from diffusion_kit.store.folder import RunFolder
+from diffusion_kit.store.folder import LAUNCH_LOG, RunFolder
 from diffusion_kit.store.identity import Identity, Listing, default_name, listing, read_identity
 from diffusion_kit.utils.files import RUN_MARKER, file_digest, read_json
 
-# %% ../../nbs/lib/planning/identity.ipynb #92e1c8db
+# %% ../../nbs/lib/planning/identity.ipynb #4e2266fa
 class SavedRun(NamedTuple):
     settings: Settings
     identity: Identity
@@ -73,6 +73,7 @@ def make_identity(
     if not saved:
         return identity
     kept = (
+        "default_name",
         "revision",
         "class_sampling",
         "drawn",
@@ -131,7 +132,7 @@ def with_new_reading(stored: Identity, now: Identity, reports: Sequence[Report])
     warnings = [*stored.warnings, warning] if changes else stored.warnings
     return replace(stored, data=data, class_data=class_data, first_listings=first, warnings=warnings)
 
-# %% ../../nbs/lib/planning/identity.ipynb #241ac8ed
+# %% ../../nbs/lib/planning/identity.ipynb #53fa5ae6
 def is_parent(start_from: str, child: RunFolder, identity: Identity) -> bool:
     "A child's metrics begin with its parent's, and those stay the same when the parent is moved or trains on."
     if not identity.parent:
@@ -146,6 +147,16 @@ def is_parent(start_from: str, child: RunFolder, identity: Identity) -> bool:
     return len(pairs) == step or path.name == Path(identity.parent["path"]).name  # one that has gone has only its name
 
 
+def _named_folder(path: Path, usual_name: str) -> RunFolder:
+    "The first run of a name has it plain. One with other settings or data has its digest added."
+    plain, second = RunFolder(path), RunFolder(f"{path}-{usual_name.rpartition('-')[2]}")
+    if second.is_run:
+        return second
+    if plain.is_run:
+        return plain if not plain.has_work or plain.identity().default_name == usual_name else second
+    return second if path.is_file() or any(entry.name != LAUNCH_LOG for entry in path.glob("[!.]*")) else plain
+
+
 def default_folder(
     request: Config,
     settings: Settings,
@@ -153,11 +164,14 @@ def default_folder(
     loss: LossProbe,
     reports: Sequence[Report] = (),
     earlier_defaults: Mapping[str, Any] = {},  # the family's
-) -> RunFolder:
+) -> tuple[RunFolder, str]:
+    "And, for a run with a `name`, what it would be called without."
     named = settings.replace(
         precision=request.precision, optimizer=request.optimizer, quantize=request.quantize or None
     )
     runs = Path(request.runs_dir or "runs").expanduser()
+    if request.name:
+        return _named_folder(runs / request.name, default_name(named, identity)), default_name(named, identity)
     outdated = {name: value for name, value in earlier_defaults.items() if name in automatic(settings)}
     # Format 1 let idle settings into the name.
     idle = {name: value for name, value in chosen(request).items() if name in idle_settings(dict(settings))}
@@ -175,8 +189,8 @@ def default_folder(
             folder = RunFolder(marker.parent)
             has_parent = is_parent(request.start_from, folder, stored) if request.start_from else not stored.parent
             if folder.path.name == name and is_same_data and has_parent and loss.matches(stored):
-                return folder
-    return usual
+                return folder, ""
+    return usual, ""
 
 # %% ../../nbs/lib/planning/identity.ipynb #02544637
 def setting_change(name: str, old: Config, new: Config) -> str:

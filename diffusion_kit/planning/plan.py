@@ -125,7 +125,7 @@ def _is_finished(settings: Settings, saved: Settings | None) -> bool:
     is_as_long = saved and (saved.steps == settings.steps or (settings.patience and settings.lr_schedule == "constant"))
     return bool(is_as_long and existing_export(folder.export, finished_step(folder, settings), settings.ema))
 
-# %% ../../nbs/lib/planning/plan.ipynb #b5a70695
+# %% ../../nbs/lib/planning/plan.ipynb #53d61649
 class FoundRun(NamedTuple):
     folder: RunFolder
     saved: SavedRun | None
@@ -134,6 +134,7 @@ class FoundRun(NamedTuple):
     class_pictures: Report
     loss: LossProbe
     steps: int | None  # what `epochs` comes to
+    default_name: str
 
 
 def _open_model(request: Config, saved: SavedRun | None, progress: bool) -> ModelSource:
@@ -158,19 +159,21 @@ def find_run(request: Config, loss: Loss | None, device: torch.device, progress:
     class_pictures = read_class_data(method.settings, progress)
     probe = probe_loss(loss, method.family, device)
     if request.out:
-        folder = RunFolder(request.out)
+        folder, usual_name = RunFolder(request.out), ""
     else:
         identity = make_identity(method, pictures.items, class_pictures.items, None, probe)
         fixed = preset(request.method, source.name)
         earlier = {name: value for name, value in method.family.earlier_defaults.items() if name not in fixed}
-        folder = default_folder(request, method.settings, identity, probe, [pictures, class_pictures], earlier)
+        folder, usual_name = default_folder(
+            request, method.settings, identity, probe, [pictures, class_pictures], earlier
+        )
         saved = saved_run(folder)
         if saved and saved.identity.revision != source.repository.revision:
             source = _open_model(request, saved, progress)
     steps = request.epochs and steps_for(request.epochs, method.settings, pictures.items)
-    return FoundRun(folder, saved, source, pictures, class_pictures, probe, steps)
+    return FoundRun(folder, saved, source, pictures, class_pictures, probe, steps, usual_name)
 
-# %% ../../nbs/lib/planning/plan.ipynb #e00bfd4e
+# %% ../../nbs/lib/planning/plan.ipynb #b377e155
 def _parent_of(request: Config, found: FoundRun, note: Callable[[str], object]) -> Parent | None:
     folder, saved = found.folder, found.saved
     if not saved:
@@ -194,6 +197,7 @@ def _origin_of(saved: SavedRun | None, parent: Parent | None) -> Origin:
 def _plan_identity(method: Method, found: FoundRun, parent: Parent | None, notes: list[str]) -> Identity:
     settings, saved = method.settings, found.saved
     identity = make_identity(method, found.pictures.items, found.class_pictures.items, saved, found.loss)
+    identity = replace(identity, default_name=identity.default_name or found.default_name)
     if saved:
         stored = with_new_reading(saved.identity, identity, [found.pictures, found.class_pictures])
         require_same_run(SavedRun(saved.settings, stored), settings, identity, found.loss)

@@ -31,7 +31,7 @@ def listing(items: Sequence[Item]) -> Listing:
 
     return [[item.digest[:24], taught(item), item.path] for item in items]
 
-# %% ../../nbs/lib/store/identity.ipynb #0c854644
+# %% ../../nbs/lib/store/identity.ipynb #3e857fc7
 @dataclass(frozen=True)
 class Identity:
     model: str
@@ -43,6 +43,7 @@ class Identity:
     drawn: dict[str, str] = field(default_factory=dict)  # the digests of the generated class pictures
     schedule_changes: list[dict[str, int]] = field(default_factory=list)
     trigger: str = ""
+    default_name: str = ""  # what its folder would be called with no `name`
     triggers: list[str] = field(default_factory=list)  # those of its subsets, if there are several
     tags: dict[str, int] = field(default_factory=dict)  # the commonest, for the exports' headers
     loss: str = ""  # the user's own loss function, if there is one

@@ -88,7 +88,7 @@ def combinations(config: Config, axes: Mapping[str, Any]) -> list[dict[str, Any]
         raise UserError("A sweep needs at least two trials. Give values to try, such as lr=[1e-4, 4e-4].")
     return grid
 
-# %% ../../nbs/lib/sweeps/trials.ipynb #ebf7c721
+# %% ../../nbs/lib/sweeps/trials.ipynb #0fa409b4
 def _folder_name(values: Mapping[str, Any]) -> str:
     words = (f"{name}-{value}" for name, value in values.items())
     return "_".join(word if re.fullmatch(r"[\w.+-]{1,32}", word) else digest(word)[:8] for word in words)
@@ -104,9 +104,10 @@ def make_trials(config: Config, axes: Mapping[str, Any]) -> list[Trial]:
     if config.out and RunFolder(config.out).is_run:
         raise UserError(f"{config.out} is a run's folder, and a sweep needs one of its own. Choose another `out`.")
     folders = [config.out and Path(config.out, _folder_name(values)) for values in grid]
-    plans = [make_plan(config.replace(**values, out=out)) for values, out in zip(grid, folders, strict=True)]
+    plans = [make_plan(config.replace(**values, out=out, name=None)) for values, out in zip(grid, folders, strict=True)]
     facts = sorted((plan.folder.path.name, plan.settings.steps) for plan in plans)
-    home = Path(config.out or Path(config.runs_dir or "runs", f"sweep-{digest([facts, measure_of(config).key])[:8]}"))
+    name = f"{config.name + '-' if config.name else ''}sweep-{digest([facts, measure_of(config).key])[:8]}"
+    home = Path(config.out or Path(config.runs_dir or "runs", name))
     trials = []
     for values, plan in zip(grid, plans, strict=True):
         if config.out:

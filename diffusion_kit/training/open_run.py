@@ -149,7 +149,7 @@ def report_finished(plan: Plan, is_shown: bool) -> None:
             advice = "To continue it, raise `patience`."
         warn(" ".join([done, advice, *failures]))
 
-# %% ../../nbs/lib/training/open_run.ipynb #229eea56
+# %% ../../nbs/lib/training/open_run.ipynb #578bb760
 def _claim(plan: Plan, lock: ExitStack, job: Job | None) -> None:
     if not job:  # a job's supervisor holds the lock
         lock.enter_context(plan.folder.claimed())
@@ -207,6 +207,8 @@ def open_run(
     plan: Plan, group: Group, progress: bool, job: Job | None = None, watcher: Watcher | None = None
 ) -> Iterator[OpenRun]:
     progress = progress and group.is_main
+    if job:
+        plan = replace(plan, identity=replace(plan.identity, default_name=job.default_name))
     with group.barrier():
         require_packages(plan)
     with ExitStack() as lock:
