@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/commands.ipynb #a2e53ce6
+# %% ../nbs/lib/commands.ipynb #62f6fb62
 import itertools
 import json
 import math
@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import diffusion_kit
-from diffusion_kit.config import LISTS_IN_TEXT, Config, about, given
+from diffusion_kit.config import LISTS_IN_TEXT, Config, about, given, load_any_config
 from diffusion_kit.data.cache_size import CACHE_KINDS, GIGABYTE, cache_contents, format_bytes, in_use_since, trim_cache
 from diffusion_kit.data.items import Item, Problem, Report
 from diffusion_kit.errors import UserError, plural, validated
@@ -30,8 +30,9 @@ from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.utils.files import RUN_MARKER, cache_home, with_retries
 from diffusion_kit.utils.text import text_table, typed_path
 
-# %% ../nbs/lib/commands.ipynb #47151373
+# %% ../nbs/lib/commands.ipynb #f897d808
 STOPPED = 130
+CONFIG_SUFFIXES = (".toml", ".json", ".yaml", ".yml")
 SEVERAL_PATHS = ("reference_data", "preview_reference")  # whose flags may be given again
 LISTS = ("resolutions", "noise_range", "preview_prompts", "targets", "text_encoder_targets", "captions", "exclude")
 
@@ -40,7 +41,7 @@ def _data_and_config(given: list[list[str]], config: str | None) -> tuple[str | 
     "`given` has the words after each `--data`. The config may be the last of them, as in `--data photos run.toml`."
     for words in given:
         last = Path(typed_path(words[-1])).expanduser()
-        if not config and len(words) > 1 and (last.suffix.lower() == ".toml" or (last / RUN_MARKER).exists()):
+        if not config and len(words) > 1 and (last.suffix.lower() in CONFIG_SUFFIXES or (last / RUN_MARKER).exists()):
             config = words.pop()
     if len(given) > 1:
         warnings.warn("Only the last --data counts. For several folders, write --data FIRST SECOND.", stacklevel=1)
@@ -67,7 +68,7 @@ def config_from(arguments: Namespace) -> Config:
     if not file:
         return Config(**flags)
     is_folder = Path(typed_path(file)).expanduser().is_dir()
-    return (Run(file).config if is_folder else Config.load(file)).replace(**flags)
+    return (Run(file).config if is_folder else load_any_config(file)).replace(**flags)
 
 # %% ../nbs/lib/commands.ipynb #efd59dba
 def plan_command(arguments: Namespace) -> int:
@@ -103,7 +104,7 @@ def train_command(arguments: Namespace) -> int:
             print(f"Saved and stopped at step {run.step}. Run the same command to resume.")
     return 0 if is_finished else STOPPED
 
-# %% ../nbs/lib/commands.ipynb #36c46d37
+# %% ../nbs/lib/commands.ipynb #d32ce2b1
 def _swept_values(name: str, words: list[str]) -> list[str]:
     "Commas part numbers too, as in `--lr 1e-4,4e-4`."
     return words if "str" in str(Config.model_fields[name].annotation) else " ".join(words).replace(",", " ").split()
@@ -118,7 +119,7 @@ def sweep_command(arguments: Namespace) -> int:
             and isinstance(words, list)
             and words
         ):
-            if len(words) > 1 and not arguments.config and words[-1].lower().endswith(".toml"):
+            if len(words) > 1 and not arguments.config and words[-1].lower().endswith(CONFIG_SUFFIXES):
                 arguments.config = words.pop()
             values = _swept_values(name, words)
             setattr(arguments, name, values[:1] if name.endswith("resolution") else values[0])
@@ -131,7 +132,7 @@ def sweep_command(arguments: Namespace) -> int:
     print(result)
     return 0 if result.is_finished else STOPPED
 
-# %% ../nbs/lib/commands.ipynb #8289a3f4
+# %% ../nbs/lib/commands.ipynb #178eb5a2
 def _options(arguments: Namespace, *left_out: str) -> dict[str, Any]:
     return {name: value for name, value in vars(arguments).items() if name not in ("command", "action", *left_out)}
 
@@ -148,9 +149,9 @@ def _item_line(item: Item) -> str:
 def _check_options(arguments: Namespace) -> dict[str, Any]:
     "A config file gives the pictures, and whatever of their settings no flag gives."
     options = _options(arguments, "json")
-    if not str(options["data"]).lower().endswith(".toml"):
+    if not str(options["data"]).lower().endswith(CONFIG_SUFFIXES):
         return options
-    config = Config.load(options.pop("data"))
+    config = load_any_config(options.pop("data"))
     from_file = {name: value for name, value in given(config).items() if name in (*options, "data", "subsets")}
     usual = {"resolution": 512, "fps": 8.0}
     return from_file | {name: value for name, value in options.items() if value and value != usual.get(name)}

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Config']
 
-# %% ../nbs/lib/config.ipynb #a52ec3c5
+# %% ../nbs/lib/config.ipynb #39b41b94
 import json
 import os
 import re
+import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,16 +22,21 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError,
 
 from diffusion_kit.data.reading.parquet import is_datasets_object
 from diffusion_kit.data.subsets import as_list, read_subset
-from diffusion_kit.errors import UserError, did_you_mean, warn
-from diffusion_kit.importers.kohya import read_kohya
+from diffusion_kit.errors import UserError, did_you_mean
+from diffusion_kit.importers.ai_toolkit import translate_ai_toolkit
+from diffusion_kit.importers.kohya import translate_kohya
+from diffusion_kit.importers.kohya_settings import KohyaRun, flattened
 from diffusion_kit.importers.names import translated
+from diffusion_kit.importers.translation import read_their_file
 from diffusion_kit.utils.files import RUN_MARKER, digest, require_format, with_retries, write_file
-from diffusion_kit.utils.text import CaptionLines, one_line, read_toml, require_encoding, typed_path
+from diffusion_kit.utils.text import SECRET, CaptionLines, one_line, read_toml, require_encoding, typed_path
 
-# %% ../nbs/lib/config.ipynb #43e3b23e
+# %% ../nbs/lib/config.ipynb #ffafdbb0
 CONFIG_FORMAT = 3
 IN_MEMORY = "(pictures given from Python)"  # stands for `data` that no file can hold
-ALTERNATIVES = [("steps", "epochs"), ("data", "subsets")]  # in `replace`, either takes the other's place
+IN_EPOCHS = {"steps": "epochs", "preview_every": "preview_epochs", "checkpoint_every": "checkpoint_epochs"}
+# Only one of each pair may be set. In `replace`, either takes the other's place.
+ALTERNATIVES = [*IN_EPOCHS.items(), ("warmup_steps", "warmup_share"), ("data", "subsets")]
 INVERSION = ("textual_inversion",)
 LORA = ("lora",)
 TUNING = ("dreambooth", "lora")
@@ -56,7 +62,7 @@ def setting(default: Any, group: str, text: str, **more: Any) -> Any:
     facts: dict[str, Any] = {name: more.pop(name) for name in ("on_resume", "only", "follows") if name in more}
     return Field(default, description=text, json_schema_extra={"group": group, **facts}, **more)
 
-# %% ../nbs/lib/config.ipynb #5cd16fee
+# %% ../nbs/lib/config.ipynb #782466b0
 PATHS = (
     "model",
     "data",
@@ -73,7 +79,6 @@ PATHS = (
     "init_embedding",
     "start_from",
 )
-SECRET = re.compile(r"hf_[A-Za-z0-9]{30,}")  # a Hugging Face access token
 
 
 LISTS_IN_TEXT = ("targets", "resolutions", "noise_range")  # the ends of their names
@@ -183,7 +188,7 @@ def _explained(error: ValidationError, known: Collection[str]) -> ConfigError:
     explained.problems = problems
     return explained
 
-# %% ../nbs/lib/config.ipynb #5c9e9adf
+# %% ../nbs/lib/config.ipynb #16c50de8
 class Config(BaseModel):
     "The settings of one run. The same config and data give the same weights."
 
@@ -330,6 +335,7 @@ class Config(BaseModel):
         "constant", "Updates", "How the learning rate changes after its warm-up."
     )
     warmup_steps: int = setting(0, "Updates", "Updates over which the learning rate rises from zero.", ge=0)
+    warmup_share: float | None = setting(None, "Updates", "The same as a share of the run, such as 0.1.", gt=0, le=1)
     weight_decay: float | None = setting(None, "Updates", "AdamW's weight decay.", ge=0)
     max_grad_norm: float = setting(1.0, "Updates", "Clip each update's gradient to this norm. 0: never.", ge=0)
     seed: int = setting(0, "Updates", "Decides everything random in the run.", ge=0, lt=2**63)
@@ -340,6 +346,7 @@ class Config(BaseModel):
         "Updates",
         "8 bits need a quarter of the memory, and change the numbers a little. Prodigy finds its own rate.",
     )
+    d_coef: float = setting(1.0, "Updates", "Prodigy: a factor on the step size that it finds.", gt=0)
     quantize: bool | None = setting(
         None, "Updates", "Hold the frozen model in 4 bits. It changes the numbers.", only=LORA
     )
@@ -398,7 +405,11 @@ class Config(BaseModel):
         None, "Tuning", "Adapters are scaled by alpha / rank. Unset: rank.", only=LORA, follows="rank", gt=0
     )
     targets: list[str] | None = setting(
-        None, "Tuning", "The ends of the names of the layers to adapt. * stands for any part.", only=LORA, min_length=1
+        None,
+        "Tuning",
+        "The ends of the names of the layers to adapt, with * for any part; or all-blocks.",
+        only=LORA,
+        min_length=1,
     )
     text_encoder_targets: list[str] | None = setting(
         None, "Tuning", "The layers to adapt in the text encoders. Unset: their attention.", only=LORA, min_length=1
@@ -410,6 +421,7 @@ class Config(BaseModel):
     max_norm: float | None = setting(None, "Tuning", "Keep each adapter's norm under this.", only=LORA, gt=0)
 
     preview_every: int | None = setting(None, "Watching", "Updates between previews. 0: never.", on_resume="free", ge=0)
+    preview_epochs: int | None = setting(None, "Watching", "The same in epochs.", on_resume="free", ge=1)
     preview_prompts: list[str] | None = setting(None, "Watching", "What the previews show.", on_resume="free")
     preview_negative_prompt: str | None = setting(
         None, "Watching", "What the previews steer away from.", on_resume="free"
@@ -440,8 +452,9 @@ class Config(BaseModel):
         on_resume="free",
         ge=0,
     )
+    checkpoint_epochs: int | None = setting(None, "Watching", "The same in epochs.", on_resume="free", ge=1)
     keep_checkpoints: int = setting(
-        2, "Watching", "How many of the newest checkpoints to keep.", on_resume="free", ge=1
+        2, "Watching", "How many of the newest checkpoints to keep. 0: all.", on_resume="free", ge=0
     )
 
     device: str | None = setting(
@@ -516,13 +529,12 @@ class Config(BaseModel):
 
     def replace(self, **changes: Any) -> "Config":
         "A copy with some settings changed."
-        outdated = {name: None for name in self._automatic if about(name).follows in changes}
+        outdated = {name for name in self._automatic if about(name).follows in changes}
         for one, other in (*ALTERNATIVES, *map(reversed, ALTERNATIVES)):
-            if changes.get(one):
-                outdated[other] = None
-        changes = outdated | changes
-        copy = Config(**given(self) | changes)
-        copy._automatic = self._automatic.difference(changes)
+            if changes.get(one) is not None:
+                outdated.add(other)
+        copy = Config(**{name: value for name, value in given(self).items() if name not in outdated} | changes)
+        copy._automatic = self._automatic.difference(outdated, changes)
         return copy
 
     def save(self, path: str | Path) -> None:
@@ -544,17 +556,19 @@ class Config(BaseModel):
 
     @classmethod
     def from_kohya(cls, path: str | Path, dataset: str | Path | None = None) -> Self:
-        "From kohya's training TOML, its dataset TOML, or both. A warning lists what could not be carried over."
+        "From sd-scripts' or musubi-tuner's TOML files, or the GUI's JSON. A warning lists what was left behind."
 
         def takes(name: str, value: Any) -> bool:
             with suppress(UserError):
                 return bool(cls(**{name: value}))
             return False
 
-        settings, lost = read_kohya([path, *filter(None, [dataset])], takes)
-        if lost:
-            warn("\n  ".join([f"Not carried over from {path}:", *lost]))
-        return cls(**settings)
+        return translate_kohya(path, dataset, takes).finish(cls)
+
+    @classmethod
+    def from_ai_toolkit(cls, path: str | Path) -> Self:
+        "From one of ai-toolkit's jobs. A warning lists what was left behind."
+        return translate_ai_toolkit(path).finish(cls)
 
 # %% ../nbs/lib/config.ipynb #f6752949
 @cache
@@ -604,7 +618,7 @@ def with_automatic(config: Config, values: Mapping[str, Any]) -> Config:
     copy._automatic = config._automatic.union(unset)
     return copy
 
-# %% ../nbs/lib/config.ipynb #ce4be9ea
+# %% ../nbs/lib/config.ipynb #d04c65f2
 def _fingerprint(name: str, value: Any) -> str:
     return f"{name}:{digest(value)[:4]}"
 
@@ -636,9 +650,25 @@ def _automatic_in_format_1(values: dict[str, Any]) -> frozenset[str]:
     return frozenset(names & values.keys())
 
 
+def _is_kohyas(values: Mapping[str, Any]) -> bool:
+    "By which names it has more of. A file of ours with one of theirs in it is told what that is called here."
+    keys, ours = flattened(values).keys(), Config.model_fields.keys()
+    theirs = {
+        *KohyaRun.model_fields,
+        *KohyaRun.USUAL,
+        *KohyaRun.IRRELEVANT,
+        *KohyaRun.MINOR,
+        "datasets",
+        "dataset_config",
+    }
+    return "format" not in keys and len(keys & (theirs - ours)) > len(keys & (ours - theirs))
+
+
 def _read_config(path: Path) -> tuple[dict[str, Any], frozenset[str]]:
     "The values, and the names of the automatic ones."
     values = read_toml(path)
+    if _is_kohyas(values):
+        raise UserError("It is a config of kohya's. Read it with `Config.from_kohya`.")
     require_format(version := values.pop("format", CONFIG_FORMAT), CONFIG_FORMAT, path)
     if tables := [name for name, value in values.items() if isinstance(value, dict)]:
         if "subsets" in tables:
@@ -655,3 +685,14 @@ def _read_config(path: Path) -> tuple[dict[str, Any], frozenset[str]]:
     unchosen = (names if version >= 3 else values.keys()) & Config.model_fields.keys()
     defaults = {name for name in unchosen if values[name] == about(name).default}
     return {name: value for name, value in values.items() if name not in defaults}, names - defaults
+
+# %% ../nbs/lib/config.ipynb #cabbebb9
+def load_any_config(path: str | Path) -> Config:
+    file = Path(typed_path(path)).expanduser()
+    suffix = file.suffix.lower()
+    if suffix in (".yaml", ".yml") or (suffix == ".json" and "job" in read_their_file(file)):
+        return Config.from_ai_toolkit(file)
+    is_kohyas = suffix == ".json"
+    with suppress(UserError), warnings.catch_warnings(action="ignore"):  # it is read again, and anything is said then
+        is_kohyas = is_kohyas or _is_kohyas(read_toml(file))
+    return Config.from_kohya(file) if is_kohyas else Config.load(file)

@@ -6,16 +6,32 @@ from diffusion_kit.importers.names import ADVICE, SAME
 
 print(
     """\
-# Coming from kohya or diffusers
+# Coming from another trainer
 
-<!-- Made by `make export` from nbs/lib/translation.ipynb. -->
+<!-- Made by `make export` from nbs/lib/importers/names.ipynb. -->
 
 [Your dataset](data.md) works as it is: `10_name` folders, `.txt` captions, kohya's metadata and masks. So does a
 [LoRA to start from](models.md#starting-from-a-lora-or-an-embedding). To carry settings over:
 
 ```python
-config = Config.from_kohya("config.toml", "dataset.toml")  # either or both; a warning lists what was left behind
+config = Config.from_kohya("config.toml", "dataset.toml")  # sd-scripts' or musubi-tuner's; either or both
+config = Config.from_kohya("preset.json")  # the GUI's
+config = Config.from_ai_toolkit("job.yaml")
 ```
+
+`diffusion-kit train`, `plan`, `sweep` and `check` take those files too, and so does the form's Load.
+
+Every key is carried over with the same meaning, is irrelevant here, or is listed in one warning, with what changes the
+result first. A key that is left at its default is not listed, and no access token is shown. Keys that are absent
+take their own trainer's defaults, such as kohya's rank of 4 and 1,600 steps.
+
+- Folders become [`subsets`](data.md#subsets). A single folder becomes `data`, and its repeats multiply `epochs`.
+- A LoRA adapts every layer of the transformer blocks, as it does there. That is `targets = ["all-blocks"]`.
+- Class pictures count as samples there and not here, so `batch_size` or `steps` is halved.
+- Every checkpoint that kohya would have saved is kept. A DreamBooth checkpoint is large, so check the plan's disk.
+- D-Adaptation becomes Prodigy, and any other optimizer that we lack becomes AdamW, whose rate you should check.
+- A dataset file alone says nothing of the method or the length, so those keep our defaults.
+- musubi-tuner names a model by its separate files, so set `model` yourself.
 
 `batch_size` is all the pictures in one update, over processes and accumulation, and `steps` counts updates.
 

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import tracemalloc
-import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -237,122 +236,6 @@ def test_a_child_reads_the_model_as_its_parent_did_and_says_what_differs(epsilon
     with pytest.raises(UserError, match="start_from: was"):
         go(child.replace(start_from="straight/checkpoints/step-000003"))
     assert distance(saved(go(child)), saved(straight)) == 0
-
-
-TRAINING = """
-[model]
-pretrained_model_name_or_path = "practice-sd"
-v2 = false
-[network]
-network_module = "networks.lora"
-network_dim = 8
-network_args = ["conv_dim=4"]
-[training]
-dataset_config = 'C:\\elsewhere\\data.toml'
-output_dir = "out"
-output_name = "dog"
-train_batch_size = 1
-gradient_accumulation_steps = 3
-max_train_epochs = 2
-max_train_steps = 1600
-learning_rate = 1e-4
-unet_lr = 2e-4
-optimizer_type = "AdamW"
-optimizer_args = ["weight_decay=0.1", "betas=0.9,0.99"]
-lr_scheduler = "cosine_with_restarts"
-mixed_precision = "no"
-clip_skip = 2
-xformers = true
-multires_noise_iterations = 6
-"""
-DATASET = """
-[general]
-shuffle_caption = true
-[[datasets]]
-resolution = 32
-batch_size = 2
-  [[datasets.subsets]]
-  image_dir = "a"
-  class_tokens = "sks dog"
-  num_repeats = 3
-  [[datasets.subsets]]
-  image_dir = "b"
-  [[datasets.subsets]]
-  image_dir = "reg"
-  class_tokens = "dog"
-  is_reg = true
-"""
-
-
-def test_a_kohya_config_is_carried_over_and_says_what_is_not():
-    Path("train.toml").write_text(TRAINING)
-    Path("data.toml").write_text(DATASET)
-    with pytest.warns(UserWarning, match="Not carried over") as said:
-        config = Config.from_kohya("train.toml")
-    lost = [line.split()[0] for line in str(said[0].message).splitlines()[1:]]
-    assert sorted(lost) == ["lr_scheduler", "multires_noise_iterations", "network_args", "optimizer_args"]
-    expected = {
-        "model": "practice-sd",
-        "out": "out/dog",
-        "rank": 8,
-        "alpha": 1,
-        "batch_size": 6,
-        "epochs": 2,
-        "resolution": 32,
-    }
-    expected |= {
-        "lr": 2e-4,
-        "text_encoder_lr": 1e-4,
-        "train_text_encoder": True,
-        "optimizer": "adamw",
-        "weight_decay": 0.1,
-    }
-    expected |= {"precision": "fp32", "clip_skip": 2, "shuffle_tags": True, "class_data": "reg", "class_prompt": "dog"}
-    assert config == Config(data=[["a", "sks dog"]] * 3 + [["b", ""]], **expected)
-    dataset(1, "a", caption=None), dataset(1, "b", [(40, 48)])
-    plan = make_plan(config)
-    assert plan.settings.steps == 2 and not any("duplicate" in note for note in plan.notes)
-
-
-def from_kohya(text):
-    Path("kohya.toml").write_text(text)
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        config = Config.from_kohya("kohya.toml")
-    return config, [line.split()[0] for warning in said for line in str(warning.message).splitlines()[1:]]
-
-
-def subset(folder, more="", resolution=""):
-    return f'[[datasets]]\n{resolution}\n[[datasets.subsets]]\nimage_dir = "{folder}"\n{more}\n'
-
-
-@pytest.mark.parametrize(
-    ("text", "expected", "lost"),
-    [
-        ("clip_skip = 1", {"clip_skip": None}, []),
-        ("learning_rate_te = 1e-6", {"train_text_encoder": True, "text_encoder_lr": 1e-6}, []),
-        ("max_train_epochs = 2\n" + subset("10_a", "num_repeats = 10"), {"epochs": 2}, []),
-        (subset("10_a", "num_repeats = 20") + subset("b"), {"data": [["10_a", ""], ["10_a", ""], ["b", ""]]}, []),
-        (subset("10_a", "num_repeats = 3"), {}, ["num_repeats"]),
-        ("[general]\nresolution = [512, 768]\n" + subset("a"), {"resolution": (512, 768)}, []),
-        (subset("a", "", "resolution = 32") + subset("a", "", "resolution = 64"), {"resolutions": [32, 64]}, []),
-        (subset("a", "", "resolution = 32") + subset("b", "", "resolution = 64"), {}, ["resolution"]),
-        ('caption_extension = ".caption"', {}, []),
-        (
-            'caption_extension = ".tags"\nkeep_tokens_separator = ";"',
-            {},
-            ["caption_extension", "keep_tokens_separator"],
-        ),
-    ],
-)
-def test_what_kohya_meant_is_kept_or_listed(text, expected, lost):
-    config, said = from_kohya(text)
-    assert ({name: getattr(config, name) for name in expected}, said) == (expected, lost)
-
-
-def test_kohyas_class_pictures_are_not_added_to():
-    dataset(3, "reg/1_dog", caption=None)
-    assert from_kohya('reg_data_dir = "reg"')[0].class_images == 3
 
 
 @pytest.mark.parametrize("name", ["lora_dropout", "save_precision", "sample_batch_size", "max_timestep"])

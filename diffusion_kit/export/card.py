@@ -25,11 +25,11 @@ from diffusion_kit.store.identity import Identity
 from diffusion_kit.store.previews import PreviewFolder
 from diffusion_kit.utils.tensor_files import write_tensors
 
-# %% ../../nbs/lib/export/card.ipynb #c062e951
+# %% ../../nbs/lib/export/card.ipynb #e08927b0
 def shared_settings(settings: Settings, step: int, uses_prompt: bool = True) -> dict[str, Any]:
     "Those that make this export again. Under a constant rate, it does not matter how long the run went on."
     shared = {name: value for name, value in learning_settings(settings).items() if name != "prompt" or uses_prompt}
-    return {"steps": step if settings.lr_schedule == "constant" else settings.steps} | shared
+    return {"steps": settings.steps if settings.rate_follows_steps else step} | shared
 
 # %% ../../nbs/lib/export/card.ipynb #de37fe2c
 def run_header(method: Method, identity: Identity, step: int) -> dict[str, object]:

@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/publishing.ipynb #1778c95d
+# %% ../../nbs/lib/export/publishing.ipynb #899142c2
 import glob
 from pathlib import Path
 
-from diffusion_kit.config import SECRET
 from diffusion_kit.errors import UserError
 from diffusion_kit.store.exports import whole_export
 from diffusion_kit.utils.files import explained
 from diffusion_kit.utils.machine import host, read_secret_token
+from diffusion_kit.utils.text import SECRET
 
 # %% ../../nbs/lib/export/publishing.ipynb #287c64e6
 def _advice(error: Exception) -> str:

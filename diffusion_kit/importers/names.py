@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/importers/names.ipynb #8a970d5a
+# %% ../../nbs/lib/importers/names.ipynb #bf6b38cd
+ALL_BLOCKS = "all-blocks"  # as a target: the layers that other trainers adapt, whatever the family
 SAME = {
     "pretrained_model_name_or_path": "model",
     "train_data_dir": "data",
@@ -54,9 +55,16 @@ SAME = {
     "checkpoints_total_limit": "keep_checkpoints",
     "torch_compile": "compile",
     "weights": "init_embedding",
+    "output_name": "name",
+    "save_every_n_epochs": "checkpoint_epochs",
+    "sample_every_n_epochs": "preview_epochs",
+    "validation_epochs": "preview_epochs",
+    "control_directory": "reference_data",
+    "trigger_word": "trigger",
+    "diff_output_preservation_class": "preserve",
 }
 
-# %% ../../nbs/lib/importers/names.ipynb #63e773fb
+# %% ../../nbs/lib/importers/names.ipynb #d2c4cc9a
 NOT_NEEDED = "Not needed: this is always done, or is chosen for the device."
 ADVICE = {
     "train_batch_size": "Use `batch_size`: it is the pictures in one update, over all processes and accumulation.",
@@ -67,11 +75,11 @@ ADVICE = {
     "reg_data_dir": "Use `class_data`, with a `class_prompt` such as: a photo of a dog",
     "is_reg": "Give that folder as `class_data`, with a `class_prompt`.",
     "with_prior_preservation": "Set `class_prompt`, which turns it on.",
-    "num_repeats": "Name the folder like `10_sks dog`, list it several times in `data`, or raise `epochs`.",
+    "num_repeats": "Give the folder `repeats` in `subsets`, or name it like `10_sks dog`.",
     "mixed_precision": "Use `precision`: fp16, bf16 or fp32. Unset, it is the best for the device.",
     "optimizer_type": "Use `optimizer`: adamw, adamw8bit or prodigy.",
     "use_8bit_adam": 'Set `optimizer` to "adamw8bit".',
-    "optimizer_args": "Only `weight_decay` can be set.",
+    "optimizer_args": "Only `weight_decay` and Prodigy's `d_coef` can be set.",
     "lr_scheduler": "Use `lr_schedule`: constant, cosine or linear, each with `warmup_steps`.",
     "unet_lr": "Use `lr`. The text encoders have `text_encoder_lr`.",
     "network_module": 'Set `method` to "lora". There is no LyCORIS.',
@@ -80,27 +88,27 @@ ADVICE = {
     "v_parameterization": 'Set `prediction_type` to "v_prediction". Most models say so themselves.',
     "enable_wildcard": 'Set `caption_lines` to "choose".',
     "caption_dropout_rate": "Use `caption_dropout`. It keeps the trigger, where kohya leaves nothing.",
-    "keep_tokens": "The first tag, those with the `trigger` and those before `|||` always stay in place.",
+    **dict.fromkeys(["min_timestep", "max_timestep"], "Use `noise_range`, as two shares of the schedule."),
     "caption_prefix": "Use `trigger`, which leads any caption that lacks it.",
     "conditioning_data_dir": "Keep masks in a folder named `mask`, inside `data`, and turn `masked_loss` on.",
     "sample_prompts": "Use `preview_prompts`, a list of prompts, and `preview_negative_prompt`.",
-    "save_every_n_epochs": "Use `checkpoint_every`, in updates. A LoRA can be exported at every preview.",
-    "sample_every_n_epochs": "Use `preview_every`, in updates.",
     "resume": "Run the same config again. `start_from` goes on with changed settings.",
     "resume_from_checkpoint": "Run the same config again. `start_from` goes on with changed settings.",
-    "output_name": "Use `out`, the run's folder.",
     "dataset_config": "Give both files to `Config.from_kohya`.",
     "weighting_scheme": "Use `timestep_sampling` for logit_normal and mode, and `loss_weighting` for the others.",
     "fp8_base": "Use `quantize`, which holds the frozen model in 4 bits.",
     "blocks_to_swap": "Use `quantize` and `gradient_checkpointing`. Unset, they are chosen for the device.",
     "loss_type": "Give `train` a `loss` function.",
-    "validation_epochs": "Use `preview_every`, in updates.",
     "num_validation_images": "There is one preview for each of `preview_prompts`.",
-    "repeats": "Use `steps` or `epochs` to say how long to train.",
-    "dataset_name": "Download the dataset, and give its folder as `data`.",
+    "repeats": "Use `steps` or `epochs` to say how long to train. Each of `subsets` can have `repeats`.",
+    "dataset_name": "Set `data` to hf://datasets/NAME.",
     "use_style_template": 'Set `template` to "style".',
-    "save_precision": "Exports are fp32. `precision` is what training computes in.",
+    "save_precision": "Give `run.save` a `dtype`. `precision` is what training computes in.",
     "caption_tag_dropout_rate": "Single tags are never dropped. `caption_dropout` drops all but the trigger.",
+    **dict.fromkeys(
+        ["min_bucket_reso", "max_bucket_reso", "bucket_reso_steps", "bucket_no_upscale"],
+        "Buckets are 64 pixels apart, up to 3:1, and each has about the resolution's area.",
+    ),
     **dict.fromkeys(["lora_dropout", "network_dropout"], "There is no dropout inside the model or its adapters."),
     **dict.fromkeys(["conv_dim", "conv_alpha"], "Name convolutions in `targets`. All adapters have one `rank`."),
     **dict.fromkeys(["learning_rate_te1", "learning_rate_te2"], "Use `text_encoder_lr`, for both."),

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/lora.ipynb #3ddda9f3
+# %% ../../nbs/lib/methods/lora.ipynb #6b653d1c
 import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -19,7 +19,8 @@ from torch import Tensor, nn
 
 from diffusion_kit.errors import UserError, a_few
 from diffusion_kit.families.base import Family
-from diffusion_kit.lora import LORA_FILE, MaxNorm, add_lora, expanded_targets, require_targets
+from diffusion_kit.importers.names import ALL_BLOCKS
+from diffusion_kit.lora import ADAPTABLE, LORA_FILE, MaxNorm, add_lora, expanded_targets, require_targets
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.fast_lora import use_fast_lora
 from diffusion_kit.methods.lora_files import COMFY_FILE, MAGNITUDE, Adapters, comfy_tensors, read_lora
@@ -33,7 +34,7 @@ def _targets_covering(layers: Iterable[str], is_whole: bool = False) -> list[str
         return sorted({re.sub(r"^(\w+)\.\d+\.(?=\D)", r"\1.*.", layer) for layer in layers})
     return sorted({re.sub(r"^.*(blocks|layers|attentions|resnets|samplers)\.\d+\.", "", layer) for layer in layers})
 
-# %% ../../nbs/lib/methods/lora.ipynb #737d0d34
+# %% ../../nbs/lib/methods/lora.ipynb #329215f8
 CLIP_TARGETS = ["q_proj", "k_proj", "v_proj", "out_proj"]
 
 
@@ -56,9 +57,23 @@ class Lora(Method):
     def scale(self) -> float:
         return self.settings.alpha / self.settings.rank
 
+    def _layers_for(self, target: str) -> list[str]:
+        "A UNet's attention stages count as its blocks, with the projections that lead in and out of them."
+        if target != ALL_BLOCKS:
+            return [target]
+        in_blocks, layers = (
+            set(self.family.packable_layers()),
+            self.family.source.meta_model(self.family.denoiser).named_modules(),
+        )
+        return [
+            name
+            for name, layer in layers
+            if name in in_blocks or (".attentions." in name and isinstance(layer, ADAPTABLE))
+        ]
+
     def _named_targets(self, name: str) -> list[str]:
         if name == self.family.denoiser:
-            return self.settings.targets
+            return [layer for target in self.settings.targets for layer in self._layers_for(target)]
         wanted = self.settings.text_encoder_targets or CLIP_TARGETS
         if hasattr(self.family.source.meta_model(name), "text_projection"):  # of SDXL's two, only the second
             return wanted
@@ -72,8 +87,12 @@ class Lora(Method):
             for name in self.tuned
         }
 
+    @cached_property
+    def _endings(self) -> dict[str, tuple[str, ...]]:
+        return {name: tuple(f".{target}" for target in targets) for name, targets in self.targets.items()}
+
     def is_target(self, name: str, layer: str) -> bool:
-        return f".{layer}".endswith(tuple(f".{target}" for target in self.targets.get(name, [])))
+        return f".{layer}".endswith(self._endings.get(name, ()))
 
     def file_defaults(self) -> dict[str, Any]:
         if not self.initial:

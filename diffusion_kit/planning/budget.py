@@ -109,7 +109,7 @@ def require_fit(estimate: MemoryEstimate, placement: Placement, note: Callable[[
             raise UserError(message)
         note(message)
 
-# %% ../../nbs/lib/planning/budget.ipynb #f42e6428
+# %% ../../nbs/lib/planning/budget.ipynb #173cdcbd
 FREE_DRIVE = 15 * 2**30
 
 
@@ -122,7 +122,7 @@ def disk_needs(estimate: MemoryEstimate, placement: Placement) -> dict[str, floa
     best = estimate.learning * each if settings.patience else 0
     return {
         "download": family.source.download_bytes(family.components),
-        "checkpoints": estimate.learning * each * min(saves, settings.keep_checkpoints + 1) + best,
+        "checkpoints": estimate.learning * each * min(saves, (settings.keep_checkpoints or saves) + 1) + best,
         "exports": estimate.method.export_bytes(previews),
     }
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/plan.ipynb #b8f91d58
+# %% ../../nbs/lib/planning/plan.ipynb #d1c8a966
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 
 from diffusion_kit.backends.group import Group, uses_gpus
-from diffusion_kit.config import Config, used_by, with_automatic
+from diffusion_kit.config import IN_EPOCHS, Config, used_by, with_automatic
 from diffusion_kit.data.cache_size import format_bytes
 from diffusion_kit.data.clips import is_clip
 from diffusion_kit.data.items import Report, problem_notes
@@ -56,7 +56,7 @@ from diffusion_kit.store.folder import RunFolder, by_step
 from diffusion_kit.store.identity import Identity
 from diffusion_kit.utils.files import digest
 
-# %% ../../nbs/lib/planning/plan.ipynb #87b509ca
+# %% ../../nbs/lib/planning/plan.ipynb #0e41ce39
 @dataclass(frozen=True)
 class Plan:
     settings: Settings
@@ -122,10 +122,10 @@ class Plan:
 
 def _is_finished(settings: Settings, saved: Settings | None) -> bool:
     folder = RunFolder(settings.out)
-    is_as_long = saved and (saved.steps == settings.steps or (settings.patience and settings.lr_schedule == "constant"))
+    is_as_long = saved and (saved.steps == settings.steps or (settings.patience and not settings.rate_follows_steps))
     return bool(is_as_long and existing_export(folder.export, finished_step(folder, settings), settings.ema))
 
-# %% ../../nbs/lib/planning/plan.ipynb #53d61649
+# %% ../../nbs/lib/planning/plan.ipynb #42c4a19a
 class FoundRun(NamedTuple):
     folder: RunFolder
     saved: SavedRun | None
@@ -133,7 +133,7 @@ class FoundRun(NamedTuple):
     pictures: Report
     class_pictures: Report
     loss: LossProbe
-    steps: int | None  # what `epochs` comes to
+    in_updates: dict[str, int]  # what the settings that count epochs come to
     default_name: str
 
 
@@ -170,8 +170,9 @@ def find_run(request: Config, loss: Loss | None, device: torch.device, progress:
         saved = saved_run(folder)
         if saved and saved.identity.revision != source.repository.revision:
             source = _open_model(request, saved, progress)
-    steps = request.epochs and steps_for(request.epochs, method.settings, pictures.items)
-    return FoundRun(folder, saved, source, pictures, class_pictures, probe, steps, usual_name)
+    epochs = {name: getattr(request, other) for name, other in IN_EPOCHS.items()}
+    in_updates = {name: steps_for(count, method.settings, pictures.items) for name, count in epochs.items() if count}
+    return FoundRun(folder, saved, source, pictures, class_pictures, probe, in_updates, usual_name)
 
 # %% ../../nbs/lib/planning/plan.ipynb #b377e155
 def _parent_of(request: Config, found: FoundRun, note: Callable[[str], object]) -> Parent | None:
@@ -209,7 +210,7 @@ def _plan_identity(method: Method, found: FoundRun, parent: Parent | None, notes
         notes += parent_notes(parent, settings)
     return identity
 
-# %% ../../nbs/lib/planning/plan.ipynb #5d39c766
+# %% ../../nbs/lib/planning/plan.ipynb #8cffdac1
 def plan_method(
     request: Config,
     source: ModelSource,
@@ -224,7 +225,7 @@ def plan_method(
 
 
 def check_method(method: Method, note: Callable[[str], object]) -> None:
-    if method.settings.steps == 1 and method.settings.warmup_steps:
+    if method.settings.steps == 1 and method.settings.warmup:
         raise UserError("The first update of a warm-up has a rate of 0, so nothing would be learned. Raise `steps`.")
     if method.settings.preview_resolution:
         require_size(method.settings.preview_size, method.family, "preview_resolution")
@@ -243,7 +244,7 @@ def plan_placement(
     precision = hardware.nearest(str(request.precision or estimate.settings.precision))
     return place(estimate, hardware, precision, processes, saved)
 
-# %% ../../nbs/lib/planning/plan.ipynb #8021a4f5
+# %% ../../nbs/lib/planning/plan.ipynb #242d061e
 def _device_notes(request: Config, settings: Settings, placement: Placement, resumes: bool) -> Iterator[str]:
     best = placement.hardware.precisions[0]
     if request.processes not in (None, placement.processes):
@@ -276,7 +277,7 @@ def make_plan(
     saved = found.saved.settings if found.saved else None
     parent = _parent_of(request, found, notes.append)
 
-    located = with_automatic(with_absolute_paths(request, found.source, found.folder.path), {"steps": found.steps})
+    located = with_automatic(with_absolute_paths(request, found.source, found.folder.path), found.in_updates)
     inherited = with_inherited(located, parent, found.saved)
     method = plan_method(inherited, found.source, machine, notes.append, saved, _origin_of(found.saved, parent))
     settings = method.settings

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/settings.ipynb #ab21012b
+# %% ../../nbs/lib/planning/settings.ipynb #b5e2d252
 import math
 from collections import ChainMap
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from diffusion_kit.config import IN_MEMORY, Config, about, automatic, chosen, given, with_automatic
+from diffusion_kit.config import ALTERNATIVES, IN_MEMORY, Config, about, automatic, chosen, given, with_automatic
 from diffusion_kit.data.reading.hub_datasets import hub_dataset
 from diffusion_kit.data.subsets import SUBSET_PATHS
 from diffusion_kit.errors import UserError
@@ -23,7 +23,7 @@ from diffusion_kit.methods.registry import METHODS, make_method, method_class, u
 from diffusion_kit.practice.presets import DEFAULT_MODEL, PRACTICE_DATA, PRACTICE_MODELS, preset, subject_settings
 from diffusion_kit.settings.resolved import Origin, Settings
 
-# %% ../../nbs/lib/planning/settings.ipynb #c376b16d
+# %% ../../nbs/lib/planning/settings.ipynb #7bbbffb8
 def require_config(config: object) -> None:
     if not isinstance(config, Config):
         raise UserError(f"Give a Config, not a {type(config).__name__}. For a file, use Config.load(path).")
@@ -34,13 +34,16 @@ def read_request(config: Config) -> Config:
     request = Config(**chosen(config))
     if request.steps and request.epochs:
         raise UserError("`steps` and `epochs` both say how long to train. Set one of the two.")
+    if request.data and request.subsets:
+        raise UserError("`data` and `subsets` both name the pictures. Make `data` one more subset, or unset it.")
+    for one, other in ALTERNATIVES:
+        if getattr(request, one) != about(one).default and getattr(request, other):
+            raise UserError(f"`{one}` and `{other}` say the same thing in two ways. Set one of the two.")
     if request.data == IN_MEMORY:
         raise UserError(
             "This config's pictures were given from Python as PIL images, which a file cannot hold. "
             "Give them again: config.replace(data=pictures)."
         )
-    if request.data and request.subsets:
-        raise UserError("`data` and `subsets` both name the pictures. Make `data` one more subset, or unset it.")
     if request.subsets or request.data not in (None, *PRACTICE_DATA):
         if request.model is None:
             raise UserError(
@@ -54,7 +57,7 @@ def read_request(config: Config) -> Config:
     request = request.replace(model=request.model or DEFAULT_MODEL, data=request.data or subject["data"])
     return with_automatic(request, subject)
 
-# %% ../../nbs/lib/planning/settings.ipynb #2ee75be8
+# %% ../../nbs/lib/planning/settings.ipynb #ceebc908
 TEXT_SETTINGS = (
     *("prompt", "trigger", "captions", "caption_lines", "caption_dropout", "shuffle_tags", "keep_tokens"),
     *("class_prompt", "class_data", "class_images", "preserve", "prior_weight"),
@@ -89,6 +92,8 @@ def idle_settings(values: Mapping[str, Any]) -> dict[str, str]:
         idle |= dict.fromkeys(("logit_mean", "logit_std"), "`timestep_sampling` is not logit_normal")
     if values.get("resolutions"):
         idle["resolution"] = "`resolutions` is set"
+    if values.get("optimizer") != "prodigy":
+        idle["d_coef"] = "`optimizer` is not prodigy"
     if not values.get("shuffle_tags"):
         idle["keep_tokens"] = "`shuffle_tags` is off"
     if not any(subset.get("reference_data") for subset in (values, *(values.get("subsets") or []))):

@@ -15,7 +15,7 @@ from diffusion_kit.settings.resolved import Settings
 from diffusion_kit.store.checks import measure_of
 from diffusion_kit.store.identity import Identity
 
-# %% ../../nbs/lib/planning/summary.ipynb #ec647b85
+# %% ../../nbs/lib/planning/summary.ipynb #c05c196c
 def describe_training(settings: Settings, dataset: TrainingData, identity: Identity) -> dict[str, str]:
     pool = dataset.pool
     pictures = [plural(len(pool.items), "clip" if settings.fps else "picture")]
@@ -37,8 +37,8 @@ def describe_training(settings: Settings, dataset: TrainingData, identity: Ident
     if identity.parent:
         passes.append(f"going on from step {identity.parent['step']:,}")
     rate = [f"{settings.lr:g}", settings.lr_schedule]
-    if settings.warmup_steps:
-        rate.append(f"after {plural(settings.warmup_steps, 'update')} of warm-up")
+    if settings.warmup:
+        rate.append(f"after {plural(settings.warmup, 'update')} of warm-up")
     summary = {
         "Pictures": " · ".join(pictures),
         "Buckets": a_few((f"{size} ({count:,})" for size, count in buckets.most_common()), 8),

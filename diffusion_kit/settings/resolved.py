@@ -15,7 +15,7 @@ from diffusion_kit.config import Config, about, automatic, given, in_each_subset
 from diffusion_kit.data.images import as_size
 from diffusion_kit.data.subsets import as_list
 
-# %% ../../nbs/lib/settings/resolved.ipynb #58934896
+# %% ../../nbs/lib/settings/resolved.ipynb #78bef4d1
 RUN_FORMAT = 3
 PRESERVE_EVERY = 2  # updates. `preserve` more than doubles an update's cost, so it skips some and weighs more.
 
@@ -102,6 +102,16 @@ class Settings(Config):
         own = [subset.get("resolution") for subset in self.subsets or [{}]]
         usual: list[Any] = (self.resolutions or [self.resolution]) if None in own else []
         return sorted({as_size(resolution) for resolution in (*usual, *filter(None, own))}, key=math.prod)
+
+    @property
+    def warmup(self) -> int:
+        "In updates."
+        return self.warmup_steps or int((self.warmup_share or 0) * self.steps)
+
+    @property
+    def rate_follows_steps(self) -> bool:
+        "Whether another `steps` would give the same update another rate."
+        return self.lr_schedule != "constant" or bool(self.warmup_share)
 
     @property
     def has_class_pictures(self) -> bool:

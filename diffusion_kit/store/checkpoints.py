@@ -57,7 +57,7 @@ def _shards(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
     if shard:
         yield shard
 
-# %% ../../nbs/lib/store/checkpoints.ipynb #7efa5545
+# %% ../../nbs/lib/store/checkpoints.ipynb #a173fa0c
 def save_checkpoint(
     folder: Path, step: int, groups: Groups, state: dict[str, Any], metrics: list[Metrics], keep: int, best: int = 0
 ) -> None:
@@ -80,7 +80,7 @@ def save_checkpoint(
         write_folder(folder / step_name(step), fill)
 
     with_retries(write, f"save step {step} (earlier checkpoints are intact)")
-    for earlier, path in list(by_step(folder).items())[:-keep]:
+    for earlier, path in list(by_step(folder).items())[:-keep]:  # so 0 keeps them all
         if earlier != best:
             with_retries(partial(_discard, path), f"remove {path}")
 

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/form.ipynb #75b4ab9b
+# %% ../../nbs/lib/store/form.ipynb #06a19933
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
 
-from diffusion_kit.config import SECRET
 from diffusion_kit.utils.files import json_bytes, read_json, write_file
+from diffusion_kit.utils.text import SECRET
 
 # %% ../../nbs/lib/store/form.ipynb #710a5058
 FORM_FORMAT = 1

@@ -88,7 +88,7 @@ def combinations(config: Config, axes: Mapping[str, Any]) -> list[dict[str, Any]
         raise UserError("A sweep needs at least two trials. Give values to try, such as lr=[1e-4, 4e-4].")
     return grid
 
-# %% ../../nbs/lib/sweeps/trials.ipynb #0fa409b4
+# %% ../../nbs/lib/sweeps/trials.ipynb #1936d36a
 def _folder_name(values: Mapping[str, Any]) -> str:
     words = (f"{name}-{value}" for name, value in values.items())
     return "_".join(word if re.fullmatch(r"[\w.+-]{1,32}", word) else digest(word)[:8] for word in words)
@@ -118,7 +118,7 @@ def make_trials(config: Config, axes: Mapping[str, Any]) -> list[Trial]:
             plan.settings.steps,
             plan.duration.training + plan.duration.previews,
         )
-        if "preview_every" not in chosen(config) and not config.patience:
+        if "preview_every" not in chosen(config) and not (config.patience or config.preview_epochs):
             trial.config = trial.config.replace(preview_every=trial.round_ends[0])
         trials.append(trial)
     return trials

@@ -62,15 +62,15 @@ def _diagnosis(number: int, examples: list[Example], lr: float, placement: Place
         f"It has not reached the weights. Most likely {cause}."
     )
 
-# %% ../../nbs/lib/training/learner.ipynb #ab4f4029
+# %% ../../nbs/lib/training/learner.ipynb #26f47459
 def make_scheduler(settings: Settings, optimizer: torch.optim.Optimizer, done: int) -> Any:
     "The schedule is a function of the step, and needs no saved state."
     name = {"constant": "constant_with_warmup"}.get(settings.lr_schedule, settings.lr_schedule)
     return get_scheduler(
-        name, optimizer, num_warmup_steps=settings.warmup_steps, num_training_steps=settings.steps, last_epoch=done - 1
+        name, optimizer, num_warmup_steps=settings.warmup, num_training_steps=settings.steps, last_epoch=done - 1
     )
 
-# %% ../../nbs/lib/training/learner.ipynb #b810f558
+# %% ../../nbs/lib/training/learner.ipynb #e1660494
 class Learner:
     def __init__(
         self,
@@ -121,6 +121,8 @@ class Learner:
         is_flat = not method.learns_all and not settings.deepspeed
         self.adamw = OPTIMIZERS[placement.optimizer](self.parameters, method.rate_of, settings.weight_decay, is_flat)
         self.optimizer = self.adamw.optimizer
+        if placement.optimizer == "prodigy":
+            self.optimizer.param_groups[0]["d_coef"] = settings.d_coef
         self.optimizer.register_step_pre_hook(lambda *_: setattr(self, "is_consistent", False))
         self.exits = ExitStack()
         self.backend = self.exits.enter_context(self._open_backend())

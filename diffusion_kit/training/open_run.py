@@ -50,7 +50,7 @@ def _rescue_previews(folder: RunFolder, done: int, note: Callable[[str], object]
             kept = preview.path.rename(unused_name(folder.exports / f"preview-{preview.path.name}"))
             note(f"Step {step} will be trained again. Its weights are kept in exports/{kept.name}.")
 
-# %% ../../nbs/lib/training/open_run.ipynb #4dfae7de
+# %% ../../nbs/lib/training/open_run.ipynb #0bef29f1
 def rewind(
     config: Settings, saved: Settings | None, identity: Identity, note: Callable[[str], object]
 ) -> Checkpoint | None:
@@ -68,9 +68,9 @@ def rewind(
         note("This run has no checkpoint left, so it trains again from the start. Its export is kept.")
     if starts_again or any(folder.checkpoints.glob("*.damaged")):
         with_retries(partial(_rescue_previews, folder, done, note), f"write to {folder.path}")
-    if saved and saved.steps != config.steps and config.lr_schedule != "constant":
+    if saved and saved.steps != config.steps and config.rate_follows_steps:
         _set_aside_later_exports(folder, done, saved.steps)
-        if done > config.warmup_steps:
+        if done > config.warmup_steps:  # a warm-up of fixed length is the same either way
             change = {"at_step": done, "old_steps": saved.steps, "new_steps": config.steps}
             identity = replace(identity, schedule_changes=[*identity.schedule_changes, change])
             note(

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Form']
 
-# %% ../../nbs/lib/ui/form.ipynb #bcdf9cd8
+# %% ../../nbs/lib/ui/form.ipynb #f13b28e3
 import shlex
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from weakref import WeakKeyDictionary
 import ipywidgets as widgets
 from IPython.display import display
 
-from diffusion_kit.config import Config, ConfigError, about, chosen
+from diffusion_kit.config import Config, ConfigError, about, chosen, load_any_config
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.registry import FAMILIES
 from diffusion_kit.methods.registry import METHODS
@@ -152,7 +153,7 @@ class Shared:
 BY_FILE: dict[Path, Shared] = {}
 BY_FORM: WeakKeyDictionary[object, Shared] = WeakKeyDictionary()
 
-# %% ../../nbs/lib/ui/form.ipynb #eda59c91
+# %% ../../nbs/lib/ui/form.ipynb #1267c781
 class Form:
     "Widgets for the settings of one method. Read `config` when it is filled in."
 
@@ -247,7 +248,9 @@ class Form:
         self._state.changed(f"Saved. To train from a shell: `diffusion-kit train {shlex.quote(str(path))}`")
 
     def _load(self) -> None:
-        self._state.load(Config.load(self._toml.value), f"Loaded {self._toml.value}.")
+        with warnings.catch_warnings(record=True, action="always") as said:
+            config = load_any_config(self._toml.value)
+        self._state.load(config, "\n".join([f"Loaded {self._toml.value}.", *(str(each.message) for each in said)]))
 
     def _reset(self) -> None:
         self._state.load(self._state.start, "The settings are as the cell's code has them.")

@@ -49,13 +49,13 @@ def dataset_key(data: str) -> str:
         return short_path(Path(data).expanduser().resolve())
     return data
 
-# %% ../../nbs/lib/ui/state.ipynb #e19bce39
+# %% ../../nbs/lib/ui/state.ipynb #8ca76801
 EDITS = ("captions", "exclude")  # made in the gallery
 PRESETS: dict[str, dict[str, Any]] = {
     "Subject": {"flip": False},
     "Style": {"flip": True, "template": "style", "shuffle_tags": True, "caption_dropout": 0.05},
 }
-TRIAL = {"steps": 20, "epochs": None, "preview_every": 10, "preview_steps": 10, "out": None}
+TRIAL = {"steps": 20, "epochs": None, "preview_every": 10, "preview_epochs": None, "preview_steps": 10, "out": None}
 TRIALS = "trials"
 
 

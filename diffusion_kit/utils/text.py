@@ -65,12 +65,15 @@ def decode_text(raw: bytes, encoding: str | None = None, remark: Callable[[str],
         remark(f"It is not Unicode, and was read as Windows-1252: {_quoted(text)}. {NAME_IT}")
     return re.sub(r"\r*\n|\r", "\n", text)
 
-# %% ../../nbs/lib/utils/text.ipynb #95c92205
+# %% ../../nbs/lib/utils/text.ipynb #fa02eed3
 def read_text(path: str | Path, encoding: str | None = None, remark: Callable[[str], object] = warn) -> str:
     try:
         return decode_text(Path(path).read_bytes(), encoding, remark)
     except OSError as error:
         raise UserError(f"It cannot be read: {error.strerror}.") from error
+
+
+SECRET = re.compile(r"hf_[A-Za-z0-9]{30,}")  # a Hugging Face access token
 
 
 def text_table(rows: Sequence[Sequence[str]]) -> str:
@@ -89,7 +92,7 @@ def typed_path(path: str | Path) -> str:
     bare = re.sub(r"""^["'“‘](.*)["'”’]$""", r"\1", text.strip()).strip()
     return text if bare != text and os.path.lexists(os.path.expanduser(text)) else bare  # noqa: PTH111
 
-# %% ../../nbs/lib/utils/text.ipynb #073ca254
+# %% ../../nbs/lib/utils/text.ipynb #c0437074
 def _fix_for(line: str) -> str:
     if re.search("[“”‘’]", line):
         return 'Use straight quotes ("), not curly ones.'
@@ -109,4 +112,7 @@ def read_toml(path: Path) -> dict[str, Any]:
     except tomllib.TOMLDecodeError as error:
         number = re.search(r"line (\d+)", str(error))
         line = text.split("\n")[int(number[1]) - 1] if number else text.rstrip().split("\n")[-1]
-        raise UserError(f"{error}: {line.strip()}\n{_fix_for(line)}") from None
+        is_secret = SECRET.search(line) or re.match(r"\s*\w*(_token|_key)\b", line)
+        raise UserError(
+            f"{error}: {'(a line with a token)' if is_secret else line.strip()}\n{_fix_for(line)}"
+        ) from None
