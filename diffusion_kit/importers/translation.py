@@ -73,7 +73,7 @@ class Table(BaseModel):
         reason = found["msg"].replace("Input", "it")
         raise UserError(SECRET.sub("hf_…", f"In {path}, `{found['loc'][0]}` cannot be {found['input']!r}: {reason}."))
 
-# %% ../../nbs/lib/importers/translation.ipynb #6b3accc8
+# %% ../../nbs/lib/importers/translation.ipynb #a0457e3f
 T = TypeVar("T")
 PRODIGY_RATE = 1.0
 LARGEST_RATE = 0.01  # that could be meant for AdamW
@@ -105,8 +105,8 @@ class Translation:
 
     def report(self, key: str, value: Any, reason: str | None = None, is_minor: bool = False) -> None:
         shown = self.spellings.get(key, key) + ("" if value is None else f" = {value!r}")
-        line = f"{shown}: {reason or translated(key) or ('It is left behind.' if is_minor else 'There is nothing like it here.')}"
-        (self.minor if is_minor else self.changes).append(line)
+        usual = "It is left behind." if is_minor else "There is nothing like it here."
+        (self.minor if is_minor else self.changes).append(f"{shown}: {reason or translated(key) or usual}")
 
     def report_the_rest(self, table: Table) -> None:
         for key, value in (table.model_extra or {}).items():
