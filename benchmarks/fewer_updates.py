@@ -44,6 +44,7 @@ CONTENDERS = {
     "weighted": Contender(is_weighted=True),
     "both": Contender(up_ratio=4, is_weighted=True, first_rate=USUAL_RATE / 2),
     "noise-range": Contender({"noise_range": (0.3, 1)}),
+    "decay": Contender({"lr_schedule": "linear", "targets": ["all-linear", "conv1", "conv2", "conv_shortcut"]}),
 }
 
 

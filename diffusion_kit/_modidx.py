@@ -2914,6 +2914,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                             'diffusion_kit/sweeps/halving.py')},
             'diffusion_kit.sweeps.trials': { 'diffusion_kit.sweeps.trials.Standings': ( 'lib/sweeps/trials.html#standings',
                                                                                         'diffusion_kit/sweeps/trials.py'),
+                                             'diffusion_kit.sweeps.trials.Standings._bring_back': ( 'lib/sweeps/trials.html#standings._bring_back',
+                                                                                                    'diffusion_kit/sweeps/trials.py'),
                                              'diffusion_kit.sweeps.trials.Standings.end_round': ( 'lib/sweeps/trials.html#standings.end_round',
                                                                                                   'diffusion_kit/sweeps/trials.py'),
                                              'diffusion_kit.sweeps.trials.Standings.fate': ( 'lib/sweeps/trials.html#standings.fate',

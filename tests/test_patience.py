@@ -84,3 +84,10 @@ def test_without_it_the_dashboard_says_when_the_score_is_flat():
         return Dashboard(run.path).show().head.value
 
     assert "held-out loss has not improved since step 1" in shown(5) and "not improved" not in shown(4)
+
+
+def test_a_child_has_patience_of_its_own_and_steps_cannot_be_lowered():
+    parent = go(patient(), scripted)
+    assert go(patient(start_from=parent.path), scripted).step == 14
+    with pytest.raises(UserError, match="already done 8"):
+        go(parent.config.replace(steps=6))

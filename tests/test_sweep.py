@@ -10,7 +10,9 @@ from helpers import distance, go, quick, saved, scaled_copy, status
 
 from diffusion_kit import Config, UserError, sweep
 from diffusion_kit.cli import main
+from diffusion_kit.errors import NotFinite
 from diffusion_kit.sweeps import halving
+from diffusion_kit.sweeps.trials import make_trials
 from diffusion_kit.training.learner import Learner
 from diffusion_kit.ui import sweep_table
 from diffusion_kit.ui.playground import compare
@@ -158,3 +160,23 @@ def test_a_notebook_gets_one_table_and_a_verdict_and_compares_them_all(monkeypat
         (compare(first=first, second=second, steps=(1, 2)), 2),
     ]:
         assert view.children[-2].value.count("<img") == count
+
+
+def test_if_the_last_one_standing_diverges_the_runner_up_goes_on(monkeypatch):
+    update = Learner.update
+
+    def failing(self):
+        if (self.settings.lr, len(self.metrics)) == (3e-3, 5):
+            raise NotFinite("It has diverged.")
+        update(self)
+
+    monkeypatch.setattr(Learner, "update", failing)
+    result = sweep(small(), lr=RATES, progress=False)
+    assert (result.best.config.lr, result.best.state, result.runs[1].state) == (1e-3, "finished", "failed")
+
+
+def test_other_runs_change_no_trials_length():
+    parent = go(small(steps=3, out=None, lr=1e-3))
+    assert [trial.steps for trial in make_trials(small(steps=None, out=None), {"lr": [1e-3, 2e-3]})] == [400, 400]
+    result = sweep(small(start_from=parent.path), lr=[1e-6, 3e-3], progress=False)
+    assert [run.step for run in result.runs] == [4, 6]

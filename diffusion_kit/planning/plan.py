@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/plan.ipynb #d1c8a966
+# %% ../../nbs/lib/planning/plan.ipynb #d2a0040f
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,7 +19,7 @@ from diffusion_kit.config import IN_EPOCHS, Config, used_by, with_automatic
 from diffusion_kit.data.cache_size import format_bytes
 from diffusion_kit.data.clips import is_clip
 from diffusion_kit.data.items import Report, problem_notes
-from diffusion_kit.errors import UserError
+from diffusion_kit.errors import UserError, plural
 from diffusion_kit.families.base import training_objective
 from diffusion_kit.families.registry import family_class
 from diffusion_kit.loading.single_file import open_source
@@ -50,13 +50,13 @@ from diffusion_kit.planning.settings import read_request, resolve_settings, with
 from diffusion_kit.planning.summary import describe_training
 from diffusion_kit.practice.presets import preset
 from diffusion_kit.settings.resolved import Origin, Settings, learning_settings
-from diffusion_kit.store.checks import finished_step
+from diffusion_kit.store.checks import finished_step, measure_of
 from diffusion_kit.store.exports import existing_export, exported_step
 from diffusion_kit.store.folder import RunFolder, by_step
 from diffusion_kit.store.identity import Identity
 from diffusion_kit.utils.files import digest
 
-# %% ../../nbs/lib/planning/plan.ipynb #0e41ce39
+# %% ../../nbs/lib/planning/plan.ipynb #8615790b
 @dataclass(frozen=True)
 class Plan:
     settings: Settings
@@ -123,7 +123,11 @@ class Plan:
 def _is_finished(settings: Settings, saved: Settings | None) -> bool:
     folder = RunFolder(settings.out)
     is_as_long = saved and (saved.steps == settings.steps or (settings.patience and not settings.rate_follows_steps))
-    return bool(is_as_long and existing_export(folder.export, finished_step(folder, settings), settings.ema))
+    return bool(
+        is_as_long
+        and len(folder.metrics()) <= settings.steps
+        and existing_export(folder.export, finished_step(folder, settings), settings.ema)
+    )
 
 # %% ../../nbs/lib/planning/plan.ipynb #42c4a19a
 class FoundRun(NamedTuple):
@@ -244,7 +248,7 @@ def plan_placement(
     precision = hardware.nearest(str(request.precision or estimate.settings.precision))
     return place(estimate, hardware, precision, processes, saved)
 
-# %% ../../nbs/lib/planning/plan.ipynb #242d061e
+# %% ../../nbs/lib/planning/plan.ipynb #6a5fe2d9
 def _device_notes(request: Config, settings: Settings, placement: Placement, resumes: bool) -> Iterator[str]:
     best = placement.hardware.precisions[0]
     if request.processes not in (None, placement.processes):
@@ -290,6 +294,9 @@ def make_plan(
     placement = plan_placement(estimate, request, machine, processes, saved)
     safe = place_safe_fp16(estimate, placement) if placement.precision == "fp16" else None
     needs = disk_needs(estimate, placement) | {"cache": cache_bytes(method, dataset)}
+    if saved and settings.patience and saved.steps != settings.steps:
+        every = plural(measure_of(settings).interval(settings), "update")
+        notes.append(f"`patience` still checks every {every}. A run that began with these `steps` might end elsewhere.")
     notes += _device_notes(request, settings, placement, resumes=bool(saved))
     if not _is_finished(settings, saved):
         require_fit(estimate, safe if safe and identity.safe_fp16 else placement, notes.append)

@@ -53,7 +53,7 @@ def measure_of(config: Config) -> Measure:
         return LIKENESS
     return HELD_OUT_LOSS if config.validation_split else FIXED_NOISE_LOSS
 
-# %% ../../nbs/lib/store/checks.ipynb #5df04f05
+# %% ../../nbs/lib/store/checks.ipynb #9dcb79d9
 class Best(NamedTuple):
     step: int
     score: float
@@ -73,8 +73,9 @@ def best_of(checks: Mapping[int, float], measure: Measure) -> Best | None:
 def best_check(folder: RunFolder, config: Config) -> Best | None:
     measure = measure_of(config)
     every = measure.interval(config)
-    scores = measure.read(folder).items()
-    return best_of({at: score for at, score in scores if at and (at % every == 0 or at == config.steps)}, measure)
+    start = folder.identity().parent.get("step", 0)  # a parent's scores are not this run's
+    scores = {step: score for step, score in measure.read(folder).items() if step > start}
+    return best_of({step: scores[step] for step in scores if step % every == 0 or step == config.steps}, measure)
 
 # %% ../../nbs/lib/store/checks.ipynb #258edeb2
 def result_step(folder: RunFolder, config: Config, done: int) -> int | None:
@@ -91,7 +92,7 @@ def finished_step(folder: RunFolder, config: Config) -> int | None:
     result = result_step(folder, config, len(folder.metrics())) if config.patience else config.steps
     return exported if exported == result else None
 
-# %% ../../nbs/lib/store/checks.ipynb #fd9cd5c8
+# %% ../../nbs/lib/store/checks.ipynb #21dabe9c
 FLAT_CHECKS = {LIKENESS: 2, HELD_OUT_LOSS: 4, FIXED_NOISE_LOSS: 4}
 
 
@@ -101,14 +102,9 @@ def progress_remark(folder: RunFolder, config: Config) -> str:
     if not best:
         return ""
     flat = f"The {measure.title} has not improved since step {best.step:,}, where it was {measure.format(best.score)}."
-    if config.patience:
-        return (
-            f"{flat} That step is the one exported."
-            if best.checks_since and finished_step(folder, config) == best.step
-            else ""
-        )
-    return (
-        f"{flat} More updates may not help. `patience` would end a run here."
-        if best.checks_since >= FLAT_CHECKS[measure]
-        else ""
-    )
+    if config.patience and best.checks_since and (exported := finished_step(folder, config)):
+        is_kept = exported == best.step
+        return f"{flat} That step {'is the one exported' if is_kept else 'was not kept, so the last one is exported'}."
+    if not config.patience and best.checks_since >= FLAT_CHECKS[measure]:
+        return f"{flat} More updates may not help. `patience` would end a run here."
+    return ""

@@ -118,16 +118,19 @@ class SweepResult:
     def __repr__(self) -> str:
         return f"{self.table}\n\n{self.verdict}"
 
-# %% ../../nbs/lib/sweeps/halving.ipynb #4f2c7ed6
+# %% ../../nbs/lib/sweeps/halving.ipynb #b601c056
 def _play(standings: Standings, watcher: SweepWatcher) -> None:
     shared = SharedModels()
-    for round_ in range(ROUNDS):
+    while (round_ := standings.rounds_done) < ROUNDS:
         for trial in standings.remaining:
             if not _has_done(trial, round_) and not train_round(trial, round_, shared, watcher.of(trial, round_)):
                 return
         standings.end_round()
         if not standings.remaining:
-            raise UserError("No trial has a score: each has diverged, or could not draw its previews. Try lower rates.")
+            raise UserError(
+                "No trial has a score: each has diverged, failed to draw its previews, or been trained outside the sweep. "
+                "Try lower rates, or another `out`."
+            )
 
 # %% ../../nbs/lib/sweeps/halving.ipynb #767e83c8
 def sweep(config: Config, *, progress: bool = True, **values: Iterable[Any]) -> SweepResult:

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/sweeps/trials.ipynb #2c7eb7c8
+# %% ../../nbs/lib/sweeps/trials.ipynb #6bad6efe
 import itertools
 import math
 import re
+import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +18,7 @@ from typing import Any
 from diffusion_kit.config import Config, about, chosen
 from diffusion_kit.errors import UserError
 from diffusion_kit.planning.duration import format_seconds
+from diffusion_kit.planning.pictures import with_pinned_datasets
 from diffusion_kit.planning.plan import Plan, make_plan
 from diffusion_kit.store.checks import FIXED_NOISE_LOSS, LIKENESS, Measure, finished_step, measure_of
 from diffusion_kit.store.exports import exported_step
@@ -24,7 +26,7 @@ from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.store.status import read_progress
 from diffusion_kit.utils.files import digest, short_path
 
-# %% ../../nbs/lib/sweeps/trials.ipynb #c54ff865
+# %% ../../nbs/lib/sweeps/trials.ipynb #c237a52c
 ROUNDS = 3
 
 
@@ -34,6 +36,7 @@ class Trial:
     config: Config
     steps: int
     seconds: float  # estimated, for all of them
+    start: int = 0  # the step of `start_from`
     lost_in: int | None = None  # the round, from 0
 
     @property
@@ -46,8 +49,8 @@ class Trial:
 
     @property
     def round_ends(self) -> list[int]:
-        third = math.ceil(self.steps / ROUNDS)
-        return [min(third * number, self.steps) for number in range(1, ROUNDS + 1)]
+        third = math.ceil((self.steps - self.start) / ROUNDS)
+        return [min(self.start + third * number, self.steps) for number in range(1, ROUNDS + 1)]
 
     @property
     def has_diverged(self) -> bool:
@@ -64,11 +67,14 @@ class Trial:
             end = exported_step(self.folder.export)
         return scores.get(end)
 
-# %% ../../nbs/lib/sweeps/trials.ipynb #b6c74675
+# %% ../../nbs/lib/sweeps/trials.ipynb #50b10e67
+WHAT_IS_MEASURED = ("model", "base_model", "training_adapter", "prediction_type", "data", "subsets")
+
+
 def _require_comparable(config: Config, name: str) -> None:
     if about(name).on_resume == "free":
         raise UserError(f"`{name}` cannot be swept: trials must differ in what they learn, and have one length.")
-    changes_the_loss = about(name).group in ("Data", "Loss") or name in ("model", "data", "prediction_type")
+    changes_the_loss = about(name).group in ("Data", "Loss") or name in WHAT_IS_MEASURED
     if measure_of(config) != LIKENESS and (changes_the_loss or (name == "seed" and config.validation_split)):
         raise UserError(f"`{name}` changes what the loss measures, so it cannot rank these trials. Turn `score` on.")
 
@@ -88,7 +94,7 @@ def combinations(config: Config, axes: Mapping[str, Any]) -> list[dict[str, Any]
         raise UserError("A sweep needs at least two trials. Give values to try, such as lr=[1e-4, 4e-4].")
     return grid
 
-# %% ../../nbs/lib/sweeps/trials.ipynb #1936d36a
+# %% ../../nbs/lib/sweeps/trials.ipynb #b34beb37
 def _folder_name(values: Mapping[str, Any]) -> str:
     words = (f"{name}-{value}" for name, value in values.items())
     return "_".join(word if re.fullmatch(r"[\w.+-]{1,32}", word) else digest(word)[:8] for word in words)
@@ -104,7 +110,10 @@ def make_trials(config: Config, axes: Mapping[str, Any]) -> list[Trial]:
     if config.out and RunFolder(config.out).is_run:
         raise UserError(f"{config.out} is a run's folder, and a sweep needs one of its own. Choose another `out`.")
     folders = [config.out and Path(config.out, _folder_name(values)) for values in grid]
-    plans = [make_plan(config.replace(**values, out=out, name=None)) for values, out in zip(grid, folders, strict=True)]
+    config = with_pinned_datasets(config)
+    with tempfile.TemporaryDirectory() as empty:  # so that no ordinary run is taken for a trial
+        apart = config.replace(name=None, runs_dir=empty)
+        plans = [make_plan(apart.replace(**values, out=out)) for values, out in zip(grid, folders, strict=True)]
     facts = sorted((plan.folder.path.name, plan.settings.steps) for plan in plans)
     name = f"{config.name + '-' if config.name else ''}sweep-{digest([facts, measure_of(config).key])[:8]}"
     home = Path(config.out or Path(config.runs_dir or "runs", name))
@@ -112,23 +121,22 @@ def make_trials(config: Config, axes: Mapping[str, Any]) -> list[Trial]:
     for values, plan in zip(grid, plans, strict=True):
         if config.out:
             _require_same_sweep(plan)
+        seconds, start = plan.duration.training + plan.duration.previews, plan.identity.parent.get("step", 0)
         trial = Trial(
-            values,
-            config.replace(**values, out=home / _folder_name(values)),
-            plan.settings.steps,
-            plan.duration.training + plan.duration.previews,
+            values, config.replace(**values, out=home / _folder_name(values)), plan.settings.steps, seconds, start
         )
         if "preview_every" not in chosen(config) and not (config.patience or config.preview_epochs):
             trial.config = trial.config.replace(preview_every=trial.round_ends[0])
         trials.append(trial)
     return trials
 
-# %% ../../nbs/lib/sweeps/trials.ipynb #59b4b57e
+# %% ../../nbs/lib/sweeps/trials.ipynb #d5611209
 @dataclass
 class Standings:
     trials: list[Trial]
     rounds_done: int = 0
     notes: list[str] = field(default_factory=list)
+    unranked: list[str] = field(default_factory=list)  # the labels of trials that lost for want of a score
 
     @property
     def measure(self) -> Measure:
@@ -149,7 +157,20 @@ class Standings:
         for trial in self.remaining:
             if trial not in staying:
                 trial.lost_in = self.rounds_done
+            if trial.score(self.rounds_done) is None and not trial.has_diverged:
+                self.unranked.append(trial.label)
         self.rounds_done += 1
+        if not staying:
+            self._bring_back()
+
+    def _bring_back(self) -> None:
+        "The leaders have all diverged, so the best of those that were stopped goes on."
+        for round_ in reversed(range(self.rounds_done)):
+            scored = [(t.score(round_), t) for t in self.trials if t.lost_in == round_ and t.score(round_) is not None]
+            if scored:
+                max(scored, key=lambda pair: self.measure.merit(pair[0] or 0))[1].lost_in = None
+                self.rounds_done = round_ + 1
+                return
 
     @property
     def leader(self) -> Trial:
@@ -194,6 +215,10 @@ class Standings:
         rates = sorted({trial.values["lr"] for trial in self.trials if trial.values.get("lr")})
         if len(rates) > 2 and best.values["lr"] in (rates[0], rates[-1]):
             sentences.append("Its rate is at the end of the list, so one beyond that may be better still.")
+        if self.unranked:
+            sentences.append(
+                f"Not ranked, since previews failed or they were trained outside the sweep: {'; '.join(self.unranked)}."
+            )
         if measure == FIXED_NOISE_LOSS:
             sentences.append("That loss favours overfitting: look at the previews, or turn `score` on.")
         return " ".join(sentences)
