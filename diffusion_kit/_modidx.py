@@ -1503,6 +1503,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                   'diffusion_kit/importers/kohya.py'),
                                                'diffusion_kit.importers.kohya._class_settings': ( 'lib/importers/kohya.html#_class_settings',
                                                                                                   'diffusion_kit/importers/kohya.py'),
+                                               'diffusion_kit.importers.kohya._folders_under': ( 'lib/importers/kohya.html#_folders_under',
+                                                                                                 'diffusion_kit/importers/kohya.py'),
                                                'diffusion_kit.importers.kohya._path_of': ( 'lib/importers/kohya.html#_path_of',
                                                                                            'diffusion_kit/importers/kohya.py'),
                                                'diffusion_kit.importers.kohya._pictures_in': ( 'lib/importers/kohya.html#_pictures_in',

@@ -123,12 +123,26 @@ AT_TWO_SIZES = {"datasets": [{"resolution": side, "subsets": [A]} for side in (6
             {"data": "a", "reference_data": "b", "batch_size": 4},
             [],
         ),
+        (LORA | {"dataset_repeats": 10, "max_train_epochs": 2, "train_data_dir": "img"}, {"epochs": 2}, []),
+        (LORA | {"dataset_repeats": 10, "max_train_epochs": 2} | folders(A), {"epochs": 20}, []),
+        (folders({"image_dir": "1_a", "class_tokens": "b"}), {"subsets": [{"data": "1_a", "prompt": "b"}]}, []),
+        ({"token_string": "zxq"}, {"flip": False}, []),
         (LORA | {"dataset_config": "theirs.toml"}, {"data": None}, []),
     ],
 )
 def test_what_kohya_meant_is_kept_or_listed(values, expected, lost):
     config, said = imported(values)
     assert ({name: getattr(config, name) for name in expected}, reported(said)) == (expected, lost)
+
+
+def test_only_the_folders_that_kohya_takes_and_each_subjects_own_class():
+    for name in ("img/10_a cat", "img/100_OHWX", "img/rejects"):
+        dataset(1, name, caption=None)
+    found = [(each["data"], each.get("repeats")) for each in imported(LORA | {"train_data_dir": "img"})[0].subsets]
+    assert found == [("img/100_OHWX", 100), ("img/10_a cat", None)]
+    subjects = [A | {"class_tokens": "ohwx man"}, B | {"class_tokens": "zwx woman"}]
+    classes = [{"image_dir": word, "class_tokens": word, "is_reg": True} for word in ("man", "woman")]
+    assert [each["class_data"] for each in imported(folders(*subjects, *classes))[0].subsets] == ["man", "woman"]
 
 
 def test_the_guis_preset():
@@ -140,6 +154,10 @@ def test_the_guis_preset():
     expected = {"epochs": 5, "warmup_share": 0.1, "lr": 1e-4, "train_text_encoder": False, "resolution": 768}
     expected |= {"noise_offset": 0, "min_snr_gamma": 5, "preview_prompts": ["a dog", "a cat"], "weight_decay": 0.1}
     assert {name: getattr(config, name) for name in expected} == expected and reported(said) == ["optimizer"]
+    config = imported(
+        preset | {"dataset_config": "gone.toml", "sd3_checkbox": True, "weighting_scheme": "mode"}, "json"
+    )[0]
+    assert (config.steps, config.timestep_sampling) == (1600, "mode")
 
 
 def test_an_ai_toolkit_job_from_the_command_and_the_form(capsys):
@@ -175,7 +193,8 @@ NEEDS = {
     "lr_scheduler_num_cycles": {"lr_scheduler": "cosine_with_restarts"},
     "prior_loss_weight": {"reg_data_dir": "r"},
     "save_last_n_epochs": {"save_every_n_epochs": 1},
-    "dataset_repeats": {"max_train_epochs": 1},
+    "dataset_repeats": {"max_train_epochs": 1} | folders(A),
+    "dim_from_weights": {"network_weights": "start.safetensors"},
     "num_repeats": {"max_train_epochs": 1},
     **dict.fromkeys(
         ["logit_mean", "logit_std"], {"network_module": "networks.lora_sd3", "weighting_scheme": "logit_normal"}

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/importers/ai_toolkit.ipynb #7b87b21d
+# %% ../../nbs/lib/importers/ai_toolkit.ipynb #63641896
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from diffusion_kit.data.subsets import as_list
 from diffusion_kit.errors import UserError
@@ -17,7 +17,7 @@ from diffusion_kit.importers.names import ALL_BLOCKS
 from diffusion_kit.importers.translation import PRODIGY_RATE, Table, Translation, carry_prompts, read_their_file
 from diffusion_kit.utils.text import typed_path
 
-# %% ../../nbs/lib/importers/ai_toolkit.ipynb #110481e6
+# %% ../../nbs/lib/importers/ai_toolkit.ipynb #573d3ab7
 class Network(Table):
     type: str = "lora"
     rank: PositiveInt | None = None  # which wins
@@ -35,7 +35,9 @@ class Folder(Table):
     dataset_path: str | None = None
     default_caption: str | None = None
     trigger_word: str | None = None
-    resolution: PositiveInt | list[PositiveInt] = 512  # a list trains each picture at each
+    resolution: PositiveInt | Annotated[list[PositiveInt], Field(min_length=1)] = (
+        512  # a list trains each picture at each
+    )
     buckets: bool = True
     num_repeats: PositiveInt = 1
     is_reg: bool = False
@@ -155,7 +157,7 @@ class Process(Table):
 
     IRRELEVANT = ("device", "performance_log_every", "sqlite_db_path", "logging", "log_dir")
 
-# %% ../../nbs/lib/importers/ai_toolkit.ipynb #57aff868
+# %% ../../nbs/lib/importers/ai_toolkit.ipynb #d9793996
 def _carry_datasets(process: Process, folders: list[Folder], out: Translation) -> None:
     own, classes = ([folder for folder in folders if folder.is_reg == wanted] for wanted in (False, True))
     if not own:
@@ -184,7 +186,11 @@ def _carry_datasets(process: Process, folders: list[Folder], out: Translation) -
     frames = out.one_for_all("num_frames", [folder.num_frames for folder in own])
     out.carry("num_frames", frames=frames if frames > 1 else None)
     if classes:
-        out.carry("is_reg", class_data=classes[0].folder_path, class_prompt=classes[0].default_caption or "a photo")
+        out.carry(
+            "is_reg",
+            class_data=classes[0].folder_path or classes[0].dataset_path,
+            class_prompt=classes[0].default_caption or "a photo",
+        )
     for folder in classes[1:]:
         out.report("is_reg", folder.folder_path, "There is one `class_data`. Put all class pictures under one folder.")
 

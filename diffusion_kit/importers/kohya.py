@@ -5,29 +5,56 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/importers/kohya.ipynb #003bfc72
+# %% ../../nbs/lib/importers/kohya.ipynb #4134981f
 import posixpath
 import re
 from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from diffusion_kit.data.captions import trigger_pattern
 from diffusion_kit.data.reading.names import CAPTION_SUFFIXES, PICTURE_SUFFIXES, kohya_folder
 from diffusion_kit.data.subsets import as_list
-from diffusion_kit.importers.kohya_settings import GUI_NAMES, KohyaFolder, KohyaRun, file_named_by, read_kohya_files
+from diffusion_kit.importers.kohya_settings import (
+    FLOW_KEYS,
+    GUI_NAMES,
+    KohyaFolder,
+    KohyaRun,
+    file_named_by,
+    read_kohya_files,
+)
 from diffusion_kit.importers.names import ALL_BLOCKS, SAME
 from diffusion_kit.importers.translation import Table, Translation, carry_prompts
 from diffusion_kit.utils.text import read_text, typed_path
 
-# %% ../../nbs/lib/importers/kohya.ipynb #b4e83a93
+# %% ../../nbs/lib/importers/kohya.ipynb #a6007e97
+def _pictures_in(folder: str | Path, pattern: str) -> int:
+    return sum(file.suffix.lower() in PICTURE_SUFFIXES for file in Path(folder).expanduser().glob(pattern))
+
+
+def _folders_under(root: str) -> list[dict[str, Any]]:
+    "kohya takes only the folders with a number in front. None are listed if we would read `root` in the same way."
+    named = {path: re.fullmatch(r"(\d+)_(.*)", path.name) for path in sorted(Path(root).expanduser().glob("*/"))}
+    taken = {path: (int(parts[1]), parts[2]) for path, parts in named.items() if parts and int(parts[1])}
+    has_others = _pictures_in(root, "**/*") != sum(_pictures_in(path, "**/*") for path in taken)
+    if not has_others and all(kohya_folder(f"{path.name}/")[0] == taken[path][0] for path in taken):
+        return []
+    return [
+        {"image_dir": str(path), "num_repeats": times, "class_tokens": words} for path, (times, words) in taken.items()
+    ]
+
+
 def _read_folders(run: KohyaRun, datasets: Any, out: Translation) -> list[KohyaFolder]:
     inherited = run.model_dump(include=set(KohyaFolder.model_fields), exclude_unset=True)
-    tables = []
+    has_metadata = "in_json" in (run.model_extra or {})
+    if datasets or has_metadata:  # otherwise the folders' names say it
+        inherited = {"num_repeats": run.dataset_repeats} | inherited
+    tables = _folders_under(run.train_data_dir) if run.train_data_dir and not (datasets or has_metadata) else []
     for dataset in as_list(datasets):
         own = Table.read(dataset, out.path).model_dump()
         subsets = as_list(own.pop("subsets", None)) or [{}]
         tables += [own | Table.read(subset, out.path).model_dump() for subset in subsets]
-    alone = {"image_dir": run.train_data_dir, "num_repeats": run.dataset_repeats} | inherited
+    alone = {"image_dir": run.train_data_dir} | inherited
     return [KohyaFolder.read(inherited | table, out.path) for table in tables or [alone]]
 
 
@@ -35,15 +62,13 @@ def _path_of(folder: KohyaFolder) -> str | None:
     return folder.image_dir or folder.image_directory or folder.video_directory
 
 
-def _pictures_in(folder: str, pattern: str) -> int:
-    return sum(file.suffix.lower() in PICTURE_SUFFIXES for file in Path(folder).expanduser().glob(pattern))
-
-
 def _class_settings(folder: KohyaFolder, classes: list[KohyaFolder]) -> dict[str, Any]:
     "Of several folders of class pictures, a subject gets the one whose words its own have."
     if not classes:
         return {}
-    own = next((each for each in classes if (each.class_tokens or "\0") in (folder.class_tokens or "")), classes[0])
+    words = folder.class_tokens or ""
+    matching = (each for each in classes if each.class_tokens and trigger_pattern(each.class_tokens).search(words))
+    own = next(matching, classes[0])
     path = str(_path_of(own))
     names = (kohya_folder(f"{inner.name}/")[1] for inner in (Path(path), *sorted(Path(path).glob("*"))))
     # kohya needs no prompt where each class picture has a caption. We need one for any that lack it.
@@ -64,7 +89,8 @@ def _carry_folders(run: KohyaRun, folders: list[KohyaFolder], is_listed: bool, o
     subsets = []
     for folder in own:
         path = _path_of(folder)
-        named = kohya_folder(f"{PureWindowsPath(path or '').name}/")[0] if is_listed else 1
+        is_root = path == run.train_data_dir and not is_listed
+        named = 1 if is_root else kohya_folder(f"{PureWindowsPath(path or '').name}/")[0]
         subset: dict[str, Any] = {
             "data": path,
             "prompt": folder.class_tokens,
@@ -79,7 +105,7 @@ def _carry_folders(run: KohyaRun, folders: list[KohyaFolder], is_listed: bool, o
             | {"resolution": folder.resolution, "flip": folder.flip_aug, "caption_dropout": folder.caption_dropout_rate}
             | _class_settings(folder, classes)
         )
-        if is_listed and path and _pictures_in(path, "*/**/*"):
+        if path and not is_root and _pictures_in(path, "*/**/*"):
             out.report("image_dir", path, "Its subfolders are trained on too. Move them out, or set `exclude`.")
     epochs = 1
     if len(own) == 1 and own[0].num_repeats % named == 0:  # then repeats only lengthen an epoch
@@ -89,9 +115,10 @@ def _carry_folders(run: KohyaRun, folders: list[KohyaFolder], is_listed: bool, o
 
     if classes:
         counts = [_pictures_in(str(_path_of(folder)), "**/*") for folder in classes]
-        out.carry(
-            "prior_loss_weight", class_images=min(counts) or None, prior_weight=run.prior_loss_weight
-        )  # kohya draws none
+        fewest = min(counts) or None  # since kohya draws none
+        out.carry("prior_loss_weight", class_images=fewest, prior_weight=run.prior_loss_weight)
+        if len(set(counts)) > 1:
+            out.report("is_reg", counts, "Each folder gives as many class pictures, `class_images`: the fewest.")
         for folder in classes:
             if _path_of(folder) not in [subset["class_data"] for subset in subsets]:
                 out.report("is_reg", _path_of(folder), "A subset has one `class_data`, and none has this folder.")
@@ -133,15 +160,19 @@ def _carry_captions(folders: list[KohyaFolder], run: KohyaRun, out: Translation)
                 is_minor=True,
             )
 
-# %% ../../nbs/lib/importers/kohya.ipynb #a8edcc3a
+# %% ../../nbs/lib/importers/kohya.ipynb #5ec6e966
 PLAIN_LORA = re.compile(r"networks\.lora(_(?!fa$)\w+)?")
 CLIP_LAYERS = ["q_proj", "k_proj", "v_proj", "out_proj", "fc1", "fc2"]
 
 
 def _carry_lora(run: KohyaRun, out: Translation) -> None:
     module = run.network_module or "networks.lora"
-    out.carry("network_module", method="lora", targets=[ALL_BLOCKS])
-    if PLAIN_LORA.fullmatch(module) or run.network_args.get("algo") in ("lora", "locon") or "LoCon" in module:
+    follows_file = run.dim_from_weights and run.network_weights
+    out.carry("network_module", method="lora", targets=None if follows_file else [ALL_BLOCKS])
+    has_plain_rank = (
+        PLAIN_LORA.fullmatch(module) or run.network_args.get("algo") in ("lora", "locon") or "LoCon" in module
+    )
+    if has_plain_rank and not follows_file:
         out.carry("network_dim", rank=run.network_dim)
         out.carry("network_alpha", alpha=run.network_alpha or None)
     if not PLAIN_LORA.fullmatch(module):
@@ -299,7 +330,7 @@ def _carry_watching(run: KohyaRun, epochs: int, out: Translation) -> None:
     lines = map(str.strip, _prompt_lines(run.sample_prompts or "", out))
     carry_prompts(out, "sample_prompts", [line for line in lines if line and not line.startswith("#")])
 
-# %% ../../nbs/lib/importers/kohya.ipynb #1aa031d5
+# %% ../../nbs/lib/importers/kohya.ipynb #a3e833ef
 def _carry_namesakes(run: KohyaRun, takes: Callable[[str, Any], bool], out: Translation) -> None:
     "Keys that mean just what one of our settings does, under its name or under diffusers'."
     others = run.model_extra or {}
@@ -329,8 +360,8 @@ def translate_kohya(path: str | Path, dataset: str | Path | None, takes: Callabl
         _carry_method(run, out)
         _carry_updates(run, epochs, out)
         _carry_model(run, out)
-        is_flow = re.search(r"lora_(?!fa)", run.network_module or "")
-        if is_flow or (not run.network_module and run.model_fields_set & {"timestep_sampling", "weighting_scheme"}):
+        flow_keys = run.model_fields_set.intersection(FLOW_KEYS)
+        if re.search(r"lora_(?!fa)", run.network_module or "") or (flow_keys and run.network_module != "networks.lora"):
             _carry_flow(run, out)
         _carry_watching(run, epochs, out)
     if any(folder.is_reg for folder in folders) or (run.reg_data_dir and not datasets):

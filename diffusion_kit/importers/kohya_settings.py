@@ -17,7 +17,7 @@ from pydantic import BeforeValidator, NonNegativeFloat, NonNegativeInt, Positive
 
 from diffusion_kit.importers.translation import Resolution, Table, read_their_file
 
-# %% ../../nbs/lib/importers/kohya_settings.ipynb #31754c4d
+# %% ../../nbs/lib/importers/kohya_settings.ipynb #87b1a5eb
 def _words(text: str) -> list[str]:
     return text.split()
 
@@ -56,7 +56,7 @@ class KohyaFolder(Table):
         console_log_level console_log_file console_log_simple huggingface_token huggingface_repo_type
         huggingface_path_in_repo huggingface_repo_visibility async_upload save_state_to_huggingface ddp_timeout
         ddp_gradient_as_bucket_view ddp_static_graph dynamo_backend dynamo_mode blocks_to_swap cpu_offload_checkpointing
-        fused_backward_pass fused_optimizer_groups v2 sdxl sample_at_first output_config config_file dim_from_weights
+        fused_backward_pass fused_optimizer_groups v2 sdxl sample_at_first output_config config_file
         huber_c huber_schedule huber_scale multires_noise_discount lr_scheduler_power token_warmup_min vae_dtype
         t5xxl_dtype t5xxl_device use_object_template img_in_txt_in_offloading frame_stride frame_sample
     """)
@@ -71,7 +71,7 @@ class KohyaFolder(Table):
         metadata_title metadata_author metadata_description metadata_license metadata_tags deepspeed
     """)
 
-# %% ../../nbs/lib/importers/kohya_settings.ipynb #edbac189
+# %% ../../nbs/lib/importers/kohya_settings.ipynb #38e5b891
 def _arguments(value: Any) -> Any:
     "name=value, in a list or, from the GUI, in one line."
     words = shlex.split(value) if isinstance(value, str) else value
@@ -99,6 +99,7 @@ class KohyaRun(KohyaFolder):
     network_alpha: NonNegativeFloat = 1  # 0 means the rank
     network_args: Arguments = {}
     network_weights: str | None = None
+    dim_from_weights: bool = False
     network_train_unet_only: bool = False
     network_train_text_encoder_only: bool = False
     cache_text_encoder_outputs: bool = False
@@ -151,7 +152,7 @@ class KohyaRun(KohyaFolder):
     sample_prompts: str | None = None
     validate_every_n_steps: NonNegativeInt = 0
 
-# %% ../../nbs/lib/importers/kohya_settings.ipynb #f01bf779
+# %% ../../nbs/lib/importers/kohya_settings.ipynb #514d3625
 GUI_NAMES = {"optimizer": "optimizer_type", "max_resolution": "resolution", "lora_network_weights": "network_weights"}
 GUI_NAMES |= {"LoRA_type": "network_module", "image_folder": "train_data_dir", "epoch": "max_train_epochs"}
 GUI_MODULES = {"Standard": "networks.lora", "Kohya LoCon": "networks.lora", "Flux1": "networks.lora_flux"}
@@ -166,6 +167,7 @@ LYCORIS_ONLY = _words("""
     LyCORIS_preset bypass_mode constrain decompose_both dora_wd factor rank_dropout_scale rescaled train_norm
     train_on_input unit use_cp use_scalar use_tucker conv_alpha
 """)
+FLOW_KEYS = ("timestep_sampling", "weighting_scheme", "discrete_flow_shift")
 GUI_USUAL = {"num_processes": 1, "train_blocks": "all"}
 
 
@@ -204,6 +206,9 @@ def from_gui(given: dict[str, Any], path: Path) -> dict[str, Any]:
     }
     caches = [values.pop(f"{family}_cache_text_encoder_outputs", False) for family in ("sdxl", "sd3", "flux1")]
     values.pop("batch_size", None)  # that of caching latents
+    values["in_json"] = given.get("latent_metadata_filename")
+    if not (given.get("sd3_checkbox") or given.get("flux1_checkbox")):  # it writes these for every model
+        values = {key: value for key, value in values.items() if key not in FLOW_KEYS}
     for key in (
         ("noise_offset", "adaptive_noise_scale")
         if preset.noise_offset_type != "Original"
@@ -212,12 +217,15 @@ def from_gui(given: dict[str, Any], path: Path) -> dict[str, Any]:
         values.pop(key, None)
     values |= {
         "max_train_steps": preset.max_train_steps,
-        "max_train_epochs": preset.max_train_epochs or (0 if preset.max_train_steps else preset.epoch),
+        "max_train_epochs": preset.max_train_epochs
+        or (0 if preset.max_train_steps or given.get("dataset_config") else preset.epoch),
         "lr_warmup_steps": preset.lr_warmup_steps or min(preset.lr_warmup / 100, 0.999),
         "lr_scheduler_num_cycles": preset.lr_scheduler_num_cycles or preset.epoch,
     }
     if kind := preset.LoRA_type or ("Standard" if "network_dim" in given else None):
         values |= {"network_module": GUI_MODULES.get(kind, kind), "cache_text_encoder_outputs": any(caches)}
+        if kind == "Standard" and given.get("sd3_checkbox"):
+            values["network_module"] = "networks.lora_sd3"
         values["unet_lr"] = preset.unet_lr or (0 if preset.text_encoder_lr else None)
         values["text_encoder_lr"] = preset.text_encoder_lr or (0 if preset.unet_lr else None)
         if "LoCon" in kind:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/importers/translation.ipynb #2cb011a4
+# %% ../../nbs/lib/importers/translation.ipynb #c4a68438
 import json
 import math
 import re
@@ -16,11 +16,12 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveInt, ValidationError
 
+from diffusion_kit.data.reading.names import kohya_folder
 from diffusion_kit.errors import UserError, warn
 from diffusion_kit.importers.names import translated
 from diffusion_kit.utils.text import SECRET, read_text, read_toml
 
-# %% ../../nbs/lib/importers/translation.ipynb #33dcb31d
+# %% ../../nbs/lib/importers/translation.ipynb #75cd7e06
 def read_their_file(path: Path) -> dict[str, Any]:
     try:
         suffix = path.suffix.lower()
@@ -38,6 +39,8 @@ def read_their_file(path: Path) -> dict[str, Any]:
         raise UserError(
             f"{path} is not valid YAML near line {line}. Check its quotes, and indent with spaces."
         ) from None
+    except ValueError as error:  # YAML takes a name such as 2024-13-45 for a date
+        raise UserError(f"{path} cannot be read: {error}. Put quotes around text that looks like a date.") from None
     if not isinstance(values, dict):
         raise UserError(f"{path} holds no settings. Give a trainer's config file.")
     return values
@@ -73,7 +76,7 @@ class Table(BaseModel):
         reason = found["msg"].replace("Input", "it")
         raise UserError(SECRET.sub("hf_…", f"In {path}, `{found['loc'][0]}` cannot be {found['input']!r}: {reason}."))
 
-# %% ../../nbs/lib/importers/translation.ipynb #a0457e3f
+# %% ../../nbs/lib/importers/translation.ipynb #a9c2baa9
 T = TypeVar("T")
 PRODIGY_RATE = 1.0
 LARGEST_RATE = 0.01  # that could be meant for AdamW
@@ -85,6 +88,8 @@ USUAL_ARGUMENTS |= dict.fromkeys(["use_bias_correction", "safeguard_warmup", "am
 
 def _is_usual(value: Any, usual: Any) -> bool:
     "The GUI quotes some numbers, and writes 0 for unset."
+    if usual is True:
+        return value is True
     return not value or str(value).lower() in ("0", "0.0", "false", "none", str(usual).lower(), f"{usual}.0")
 
 
@@ -140,10 +145,14 @@ class Translation:
             "class_data",
         ):
             if all(subset.get(name) == subsets[0].get(name) for subset in subsets):
-                self.carry(name, **{name: subsets[0].get(name) or None})
+                if name == "prompt" and any(
+                    kohya_folder(f"{subset['data']}/".replace("\\", "/"))[1] for subset in subsets
+                ):
+                    continue  # the run's prompt would lose to the folder's name
+                self.carry(name, **{name: subsets[0].get(name)})
                 subsets = [subset | {name: None} for subset in subsets]
         subsets = [{name: value for name, value in subset.items() if value is not None} for subset in subsets]
-        if len(subsets) == 1 and subsets[0].keys() <= {"data"}:
+        if len(subsets) == 1 and (subsets[0].keys() <= {"data"} or "data" not in subsets[0]):
             self.carry(key, **subsets[0])
         else:
             self.carry(key, subsets=subsets)

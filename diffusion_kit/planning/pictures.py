@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/pictures.ipynb #aea3794c
-import os
+# %% ../../nbs/lib/planning/pictures.ipynb #9aa5c193
 import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
@@ -132,15 +131,17 @@ def read_class_data(config: Config, progress: bool) -> Report:
         report.controls |= found.controls
     return report
 
-# %% ../../nbs/lib/planning/pictures.ipynb #8fdea61e
+# %% ../../nbs/lib/planning/pictures.ipynb #a5d0f23b
 def _pinned_by_runs(config: Config) -> Iterator[HubDataset]:
-    "The newest run's first."
-    files = (
-        [Path(config.out, "config.toml")]
-        if config.out
-        else Path(config.runs_dir or "runs").expanduser().glob("*/config.toml")
-    )
-    for file in sorted(filter(Path.exists, (file.expanduser() for file in files)), key=os.path.getmtime, reverse=True):
+    "That of the run with this name first, and then the newest run's."
+    runs = Path(config.runs_dir or "runs").expanduser()
+    files = [*runs.glob("*/config.toml"), *runs.glob("*/*/config.toml")]  # the second are the trials of sweeps
+    if config.out:
+        files = [
+            *Path(config.out).expanduser().glob("config.toml"),
+            *Path(config.out).expanduser().glob("*/config.toml"),
+        ]
+    for file in sorted(files, key=lambda file: (file.parent.name == config.name, file.stat().st_mtime), reverse=True):
         for name in re.findall(r'"(hf://datasets/[\w./-]+@[0-9a-f]{40})', file.read_text("utf-8", "replace")):
             yield from filter(None, [hub_dataset(name)])
 
@@ -151,9 +152,9 @@ def with_pinned_datasets(config: Config) -> Config:
             return [*map(pin, data)]
         if not (dataset := hub_dataset(data)):
             return data
-        if not dataset.revision or config.out:
+        if not dataset.revision:
             earlier = (known.revision for known in _pinned_by_runs(config) if known.name == dataset.name)
-            dataset = dataset if dataset.is_pinned else dataset._replace(revision=next(earlier, dataset.revision))
+            dataset = dataset._replace(revision=next(earlier, ""))
         return str(pinned(dataset))
 
     if config.subsets:

@@ -5,17 +5,20 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/summary.ipynb #c15cdcf1
+# %% ../../nbs/lib/planning/summary.ipynb #350c7923
 from collections import Counter
 
+from diffusion_kit.config import in_each_subset
 from diffusion_kit.data.captions import NO_TRIGGER
+from diffusion_kit.data.reading.hub_datasets import hub_dataset
+from diffusion_kit.data.subsets import as_list
 from diffusion_kit.errors import a_few, plural
 from diffusion_kit.planning.dataset import TrainingData
 from diffusion_kit.settings.resolved import Settings
 from diffusion_kit.store.checks import measure_of
 from diffusion_kit.store.identity import Identity
 
-# %% ../../nbs/lib/planning/summary.ipynb #c05c196c
+# %% ../../nbs/lib/planning/summary.ipynb #c905fe2a
 def describe_training(settings: Settings, dataset: TrainingData, identity: Identity) -> dict[str, str]:
     pool = dataset.pool
     pictures = [plural(len(pool.items), "clip" if settings.fps else "picture")]
@@ -45,6 +48,8 @@ def describe_training(settings: Settings, dataset: TrainingData, identity: Ident
         "Passes": " · ".join(passes),
         "Learning rate": " · ".join(rate),
     }
+    if names := [str(data) for each in in_each_subset(settings, "data") for data in as_list(each) if hub_dataset(data)]:
+        summary["Dataset"] = f"{a_few(names)}. Earlier runs here decide the commit; @main takes the newest."
     if settings.patience:
         measure = measure_of(settings)
         checks = f"{plural(settings.patience, 'check')}, {plural(measure.interval(settings), 'update')} apart"

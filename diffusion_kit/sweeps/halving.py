@@ -118,7 +118,7 @@ class SweepResult:
     def __repr__(self) -> str:
         return f"{self.table}\n\n{self.verdict}"
 
-# %% ../../nbs/lib/sweeps/halving.ipynb #b601c056
+# %% ../../nbs/lib/sweeps/halving.ipynb #4874489c
 def _play(standings: Standings, watcher: SweepWatcher) -> None:
     shared = SharedModels()
     while (round_ := standings.rounds_done) < ROUNDS:
@@ -128,7 +128,7 @@ def _play(standings: Standings, watcher: SweepWatcher) -> None:
         standings.end_round()
         if not standings.remaining:
             raise UserError(
-                "No trial has a score: each has diverged, failed to draw its previews, or been trained outside the sweep. "
+                "No trial has a score: each diverged, failed to draw its previews, or was trained outside the sweep. "
                 "Try lower rates, or another `out`."
             )
 

@@ -24,7 +24,7 @@ from diffusion_kit.ui.review import Review
 from diffusion_kit.ui.tiles import Inspection, Tile
 from diffusion_kit.ui.uploads import Uploader
 
-# %% ../../nbs/lib/ui/gallery.ipynb #f9f75a45
+# %% ../../nbs/lib/ui/gallery.ipynb #3767ca48
 class Gallery:
     "The pictures that `form` names. Edit a caption, leave a picture out, or upload more."
 
@@ -56,7 +56,8 @@ class Gallery:
 
     def _reload(self) -> None:
         self._uploader.renew()
-        self._shared.reviewer.forget(self._shared.review.config.data)
+        config = self._shared.review.config
+        self._shared.reviewer.forget(config.subsets or config.data)
         self._shared.state.changed()
 
     def _follow(self) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/review.ipynb #c2c03db6
+# %% ../../nbs/lib/ui/review.ipynb #8022744f
 import os
 import re
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from diffusion_kit.config import Config, ConfigError, automatic, used_by, with_automatic
+from diffusion_kit.config import Config, ConfigError, automatic, in_each_subset, used_by, with_automatic
 from diffusion_kit.data.images import Size
 from diffusion_kit.data.items import Report
 from diffusion_kit.data.reading.hub_datasets import hub_dataset
@@ -76,7 +76,7 @@ def is_huge(data: object) -> bool:
     counts = accumulate(len(folders) + len(files) for _, folders, files in os.walk(Path(data).expanduser()))
     return any(count > MANY_FILES for count in counts)
 
-# %% ../../nbs/lib/ui/review.ipynb #0c82b94c
+# %% ../../nbs/lib/ui/review.ipynb #ce1739ec
 class Reviewer:
     def __init__(self) -> None:
         self.sources: dict[tuple[str | None, ...], ModelSource | UserError] = {}
@@ -128,10 +128,12 @@ class Reviewer:
         clips = bool(method.family.timing) if method else None
         key = config.data, config.subsets, config.class_data, config.reference_data, search_of(config, clips)
         if not self.listing or self.listing[0] != key or not self.listing[1].items:
-            if config.data != self.huge_data and hub_dataset(config.data):
+            folders = in_each_subset(config, "data")
+            is_asked_for = (config.subsets or config.data) == self.huge_data
+            if not is_asked_for and any(map(hub_dataset, folders)):
                 review.notes["data"] = "It is on the hub. To download it and look at it, press the gallery's Reload."
                 return
-            if config.data != self.huge_data and is_huge(config.data):
+            if not is_asked_for and any(map(is_huge, folders)):
                 review.notes["data"] = f"It has over {MANY_FILES:,} files. To look at them, press the gallery's Reload."
                 return
             self.listing = key, find_data(with_pinned_datasets(config), clips)

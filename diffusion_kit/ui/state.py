@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/state.ipynb #620b4d8e
+# %% ../../nbs/lib/ui/state.ipynb #60311370
 import json
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -49,7 +50,7 @@ def dataset_key(data: str) -> str:
         return short_path(Path(data).expanduser().resolve())
     return data
 
-# %% ../../nbs/lib/ui/state.ipynb #8ca76801
+# %% ../../nbs/lib/ui/state.ipynb #d51990c3
 EDITS = ("captions", "exclude")  # made in the gallery
 PRESETS: dict[str, dict[str, Any]] = {
     "Subject": {"flip": False},
@@ -101,7 +102,8 @@ class FormState:
 
     @property
     def edits(self) -> Edits:
-        return self._edits_for("subsets" if self.typed.get("subsets") else self.typed["data"])
+        folders = re.findall(r'"data"\s*:\s*"([^"]*)"', self.typed.get("subsets", ""))  # it may be half typed
+        return self._edits_for(folders[0] + " and its fellow subsets" if folders else self.typed["data"])
 
     @property
     def values(self) -> dict[str, Any]:
