@@ -188,7 +188,7 @@ def _explained(error: ValidationError, known: Collection[str]) -> ConfigError:
     explained.problems = problems
     return explained
 
-# %% ../nbs/lib/config.ipynb #16c50de8
+# %% ../nbs/lib/config.ipynb #6ee90567
 class Config(BaseModel):
     "The settings of one run. The same config and data give the same weights."
 
@@ -550,7 +550,8 @@ class Config(BaseModel):
             values, automatic_names = _read_config(path)
             config = cls(**values)
         except UserError as error:
-            raise UserError(f"Cannot use the config {path}. {error}") from None
+            hint = "\nIt looks like a config of kohya's, which `Config.from_kohya` reads." * _is_kohyas(path)
+            raise UserError(f"Cannot use the config {path}. {error}{hint}") from None
         config._automatic = automatic_names
         return config
 
@@ -618,8 +619,8 @@ def with_automatic(config: Config, values: Mapping[str, Any]) -> Config:
     copy._automatic = config._automatic.union(unset)
     return copy
 
-# %% ../nbs/lib/config.ipynb #d04c65f2
-def _fingerprint(name: str, value: Any) -> str:
+# %% ../nbs/lib/config.ipynb #ab45ccc3
+def _mark_of(name: str, value: Any) -> str:
     return f"{name}:{digest(value)[:4]}"
 
 
@@ -636,7 +637,7 @@ def _as_toml(config: Config) -> str:
     filled_in = {name: values.pop(name) for name in list(values) if name not in choices}
     text = tomli_w.dumps({"format": CONFIG_FORMAT} | values)
     if filled_in:
-        fingerprints = " ".join(_fingerprint(name, value) for name, value in filled_in.items())
+        fingerprints = " ".join(_mark_of(name, value) for name, value in filled_in.items())
         text += "\n# Filled in automatically. A new run works these out again, unless you edit them.\n"
         text += tomli_w.dumps(filled_in | {"automatic": fingerprints})
     return f"{text}\n{tomli_w.dumps(tables)}" if tables else text
@@ -650,9 +651,11 @@ def _automatic_in_format_1(values: dict[str, Any]) -> frozenset[str]:
     return frozenset(names & values.keys())
 
 
-def _is_kohyas(values: Mapping[str, Any]) -> bool:
+def _is_kohyas(path: Path) -> bool:
     "By which names it has more of. A file of ours with one of theirs in it is told what that is called here."
-    keys, ours = flattened(values).keys(), Config.model_fields.keys()
+    keys, ours = set[str](), Config.model_fields.keys()
+    with suppress(UserError), warnings.catch_warnings(action="ignore"):  # whoever reads it in earnest says those
+        keys = set(flattened(read_toml(path)))
     theirs = {
         *KohyaRun.model_fields,
         *KohyaRun.USUAL,
@@ -667,15 +670,13 @@ def _is_kohyas(values: Mapping[str, Any]) -> bool:
 def _read_config(path: Path) -> tuple[dict[str, Any], frozenset[str]]:
     "The values, and the names of the automatic ones."
     values = read_toml(path)
-    if _is_kohyas(values):
-        raise UserError("It is a config of kohya's. Read it with `Config.from_kohya`.")
     require_format(version := values.pop("format", CONFIG_FORMAT), CONFIG_FORMAT, path)
     if tables := [name for name, value in values.items() if isinstance(value, dict)]:
         if "subsets" in tables:
             raise UserError("Begin each subset with [[subsets]], in double brackets.")
         raise UserError(f"The file is flat: remove the line [{tables[0]}], and keep the settings under it.")
     fingerprints = str(values.pop("automatic", "")).split()
-    names = frozenset(name for name in values if fingerprints and _fingerprint(name, values[name]) in fingerprints)
+    names = frozenset(name for name in values if fingerprints and _mark_of(name, values[name]) in fingerprints)
     if path.name == "config.toml" and path.with_name(RUN_MARKER).exists():
         values["out"] = path.parent.absolute()
         if version == 1:
@@ -686,13 +687,10 @@ def _read_config(path: Path) -> tuple[dict[str, Any], frozenset[str]]:
     defaults = {name for name in unchosen if values[name] == about(name).default}
     return {name: value for name, value in values.items() if name not in defaults}, names - defaults
 
-# %% ../nbs/lib/config.ipynb #cabbebb9
+# %% ../nbs/lib/config.ipynb #8a285574
 def load_any_config(path: str | Path) -> Config:
     file = Path(typed_path(path)).expanduser()
     suffix = file.suffix.lower()
     if suffix in (".yaml", ".yml") or (suffix == ".json" and "job" in read_their_file(file)):
         return Config.from_ai_toolkit(file)
-    is_kohyas = suffix == ".json"
-    with suppress(UserError), warnings.catch_warnings(action="ignore"):  # it is read again, and anything is said then
-        is_kohyas = is_kohyas or _is_kohyas(read_toml(file))
-    return Config.from_kohya(file) if is_kohyas else Config.load(file)
+    return Config.from_kohya(file) if suffix == ".json" or _is_kohyas(file) else Config.load(file)

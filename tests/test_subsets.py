@@ -53,7 +53,7 @@ def test_two_outfits_give_the_weights_of_typed_captions_and_folder_names():
     assert safe_open(run.export(), "pt").metadata()["modelspec.trigger_phrase"] == "mika_blue, mika_red"
     prompts = make_plan(
         quick(subsets=[RED, BLUE], preview_prompts=["[trigger] at sea", "a sea"])
-    ).config.preview_prompts
+    ).dataset.preview_prompts
     assert prompts == ["mika_blue at sea", "mika_red at sea", "a sea"]
 
 

@@ -76,7 +76,7 @@ def _references_in(inputs: dict[str, Any]) -> list[Tensor]:
 def positions(first: int = 0, rows: int = 1, columns: int = 1, words: int = 1) -> Tensor:
     return torch.cartesian_prod(torch.tensor([first]), torch.arange(rows), torch.arange(columns), torch.arange(words))
 
-# %% ../../nbs/lib/families/flux2.ipynb #606a5d57
+# %% ../../nbs/lib/families/flux2.ipynb #e6e3f450
 TEXT_LAYERS = (9, 18, 27)
 DOUBLE_LAYERS = [*(f"attn.{name}" for name in JOINT_ATTENTION), "linear_in", "linear_out"]
 SINGLE_LAYERS = ["attn.to_qkv_mlp_proj", "single_transformer_blocks.*.attn.to_out"]
@@ -178,7 +178,8 @@ class Flux2Klein(Family):
 
     def extra_inputs(self, items: Sequence[Item], shape: Shape) -> dict[str, Any]:
         columns, rows = (side // self.size_step for side in shape)
-        places = [number * REFERENCE_PLACE for number in range(1 + len(items[0].references))]
+        references = len(items[0].references) if items else self.settings.reference_count
+        places = [number * REFERENCE_PLACE for number in range(1 + references)]
         return {
             "img_ids": torch.cat([positions(first, rows, columns) for first in places]),
             "txt_ids": positions(words=self.settings.max_sequence_length),

@@ -157,7 +157,7 @@ class Process(Table):
 
     IRRELEVANT = ("device", "performance_log_every", "sqlite_db_path", "logging", "log_dir")
 
-# %% ../../nbs/lib/importers/ai_toolkit.ipynb #d9793996
+# %% ../../nbs/lib/importers/ai_toolkit.ipynb #9f629775
 def _carry_datasets(process: Process, folders: list[Folder], out: Translation) -> None:
     own, classes = ([folder for folder in folders if folder.is_reg == wanted] for wanted in (False, True))
     if not own:
@@ -253,6 +253,9 @@ def _carry_loss(train: Train, out: Translation) -> None:
         out.carry("reg_weight", prior_weight=train.reg_weight)
 
 
+NETWORK_TYPES: dict[str, dict[str, bool]] = {"lora": {}, "dora": {"dora": True}}
+
+
 def _carry_network(network: Network, model: Model, out: Translation) -> None:
     out.carry("linear", method="lora", targets=[ALL_BLOCKS], rank=network.rank or network.linear)
     out.carry("pretrained_lora_path", init_lora=network.pretrained_lora_path)
@@ -263,8 +266,9 @@ def _carry_network(network: Network, model: Model, out: Translation) -> None:
     out.carry(
         "linear_alpha", alpha=None if is_transformer else network.linear_alpha or network.alpha
     )  # there too, it is the rank
-    out.carry("type", dora=network.type.lower() == "dora" or None)
-    if network.type.lower() not in ("lora", "dora"):
+    if (settings := NETWORK_TYPES.get(network.type.lower())) is not None:
+        out.carry("type", **settings)
+    else:
         out.report("type", network.type, "A plain LoRA takes its place. Check `rank` and `lr`.")
 
 

@@ -160,8 +160,9 @@ def _carry_captions(folders: list[KohyaFolder], run: KohyaRun, out: Translation)
                 is_minor=True,
             )
 
-# %% ../../nbs/lib/importers/kohya.ipynb #5ec6e966
+# %% ../../nbs/lib/importers/kohya.ipynb #a6046eb2
 PLAIN_LORA = re.compile(r"networks\.lora(_(?!fa$)\w+)?")
+PLAIN_ALGORITHMS = ("lora", "locon")  # of LyCORIS
 CLIP_LAYERS = ["q_proj", "k_proj", "v_proj", "out_proj", "fc1", "fc2"]
 
 
@@ -170,7 +171,7 @@ def _carry_lora(run: KohyaRun, out: Translation) -> None:
     follows_file = run.dim_from_weights and run.network_weights
     out.carry("network_module", method="lora", targets=None if follows_file else [ALL_BLOCKS])
     has_plain_rank = (
-        PLAIN_LORA.fullmatch(module) or run.network_args.get("algo") in ("lora", "locon") or "LoCon" in module
+        PLAIN_LORA.fullmatch(module) or run.network_args.get("algo") in PLAIN_ALGORITHMS or "LoCon" in module
     )
     if has_plain_rank and not follows_file:
         out.carry("network_dim", rank=run.network_dim)

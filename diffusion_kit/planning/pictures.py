@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/pictures.ipynb #9aa5c193
+# %% ../../nbs/lib/planning/pictures.ipynb #e48dd04e
 import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
@@ -22,6 +22,7 @@ from diffusion_kit.data.reading.sources import Search, find_items, find_paired_i
 from diffusion_kit.data.subsets import Subset, as_list
 from diffusion_kit.errors import UserError
 from diffusion_kit.practice.presets import PRACTICE_DATA, practice_path
+from diffusion_kit.utils.files import short_path
 
 # %% ../../nbs/lib/planning/pictures.ipynb #ec2e9fd1
 def search_of(config: Config, clips: bool | None = False, without: Iterable[str | None] = ()) -> Search:
@@ -68,7 +69,7 @@ def read_data(config: Config, progress: bool, timing: Timing | None = None) -> R
     require_usable(report, what, config.skip_bad, progress, config.masked_loss, timing)
     return report
 
-# %% ../../nbs/lib/planning/pictures.ipynb #0a53a500
+# %% ../../nbs/lib/planning/pictures.ipynb #ec629a86
 def is_generated(path: str) -> bool:
     return bool(re.fullmatch(r"class-[0-9a-f]{8}-\d{4,}\.png", path.rpartition("/")[2]))
 
@@ -103,13 +104,13 @@ def class_sets(config: Config) -> list[ClassSet]:
 
 
 def _read_class_folder(folder: str, config: Config, progress: bool) -> Report:
-    path = Path(folder).expanduser()
+    path = Path(folder := short_path(Path(folder)))
     if not path.exists() and path.suffix.lower() != ".zip":
         return Report()  # a folder is made for the generated ones
     own = [Path(data).expanduser().resolve() for data in in_each_subset(config, "data") if isinstance(data, str)]
     if path.resolve() in own:
         raise UserError("`class_data` is the same folder as `data`. Give the class pictures a folder of their own.")
-    report = find_items(path, search_of(config))
+    report = find_items(folder, search_of(config))
     report.items = [item for item in report.items if not is_generated(item.path)]
     if not report.items and not report.errors:
         return Report()

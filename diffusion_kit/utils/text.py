@@ -65,7 +65,7 @@ def decode_text(raw: bytes, encoding: str | None = None, remark: Callable[[str],
         remark(f"It is not Unicode, and was read as Windows-1252: {_quoted(text)}. {NAME_IT}")
     return re.sub(r"\r*\n|\r", "\n", text)
 
-# %% ../../nbs/lib/utils/text.ipynb #fa02eed3
+# %% ../../nbs/lib/utils/text.ipynb #7f584984
 def read_text(path: str | Path, encoding: str | None = None, remark: Callable[[str], object] = warn) -> str:
     try:
         return decode_text(Path(path).read_bytes(), encoding, remark)
@@ -77,8 +77,9 @@ SECRET = re.compile(r"hf_[A-Za-z0-9]{30,}")  # a Hugging Face access token
 
 
 def text_table(rows: Sequence[Sequence[str]]) -> str:
+    "An empty column takes no room."
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join("  ".join(filter(None, map(str.ljust, row, widths))).rstrip() for row in rows)
 
 
 def one_line(text: str) -> str:

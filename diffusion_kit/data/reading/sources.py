@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/lib/data/reading/sources.ipynb #f82928fc
+# %% ../../../nbs/lib/data/reading/sources.ipynb #121a44f1
 import os
 import sys
 import zipfile
@@ -14,7 +14,7 @@ from collections.abc import Collection, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from PIL import Image
 
@@ -203,7 +203,7 @@ def find_items(data: Source, search: Search = Search()) -> Report:  # noqa: B008
         return _read_list([path], search)
     raise UserError(f"{data} is not a folder, a zip or a picture. Give the folder that holds your pictures.")
 
-# %% ../../../nbs/lib/data/reading/sources.ipynb #ce6d04f7
+# %% ../../../nbs/lib/data/reading/sources.ipynb #0d18bb29
 def add_references(report: Report, reference_data: Any, search: Search) -> None:
     folders = as_list(reference_data)
     paired = [item for item in report.items if own_setting(item, "reference_data") is not None]
@@ -222,8 +222,8 @@ def find_paired_items(data: Source, reference_data: Any, search: Search) -> Repo
 
 
 def data_or_subsets(data: Source | None, subsets: Sequence[Any] | None) -> Source:
-    if (data is None) == (subsets is None):
+    if data is not None and subsets is not None:
         raise UserError("Give `data` or `subsets`, and not both. One more folder is one more subset.")
-    if data is not None:
-        return data
+    if subsets is None:
+        return cast(Source, data)  # `find_items` refuses None
     return [read_subset(values, number).model_dump() for number, values in enumerate(as_list(subsets), 1)]
