@@ -17,6 +17,7 @@ from torch.utils import flop_counter
 from diffusion_kit import Config, UserError, practice_path
 from diffusion_kit.cli import main
 from diffusion_kit.data.clips import load_sample, unrolled
+from diffusion_kit.planning import hardware
 from diffusion_kit.planning.duration import TimeEstimate
 from diffusion_kit.planning.plan import make_plan
 from diffusion_kit.store.status import Status
@@ -77,6 +78,23 @@ def test_an_update_is_within_a_factor_of_two_of_the_recorded_h100(model, method,
         ratio = 1000 * plan.duration.training / plan.settings.steps / milliseconds
         print(f"{model} {method} replay={replay}: {ratio:.2f}")
         assert 0.5 < ratio < 2
+
+
+@pytest.mark.parametrize(
+    ("model", "method", "settings", "seconds"),
+    [
+        ("sd15", "textual_inversion", {}, 3.34),
+        ("sd15", "lora", {"targets": TARGETS["sd15"]}, 3.22),
+        ("sd15", "dreambooth", {}, 5.19),
+        ("sd3-cut", "lora", {"max_sequence_length": 77}, 2.32),
+    ],
+)
+def test_an_update_is_within_a_factor_of_two_of_the_recorded_cpu(model, method, settings, seconds, monkeypatch):
+    monkeypatch.setattr(hardware, "CORE_RATE", 2 * hardware.CORE_RATE)  # it had two cores, and a test has one
+    plan = planned("CPU", model, method, resolution=256, batch_size=1, **settings)
+    ratio = plan.duration.training / plan.settings.steps / seconds
+    print(f"{model} {method}: {ratio:.2f}")
+    assert 0.5 < ratio < 2
 
 
 def test_a_long_run_on_a_free_card_is_warned_of_and_video_previews_are_short():

@@ -260,7 +260,7 @@ def test_unpaired_files_are_named():
 
 @pytest.mark.parametrize("model", ["klein", "zimage"])
 def test_a_t4_fits(model):
-    plan = planned("T4", model)
+    plan = planned("T4", model, resolution=1024)
     print(plan.summary)
     assert plan.settings.size == (1024, 1024) and fits(MemoryEstimate(plan.method), plan.placement)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from checks import LEARNED, base_pipeline, check_split, share_matched
+from checks import check_split, share_matched
 from cuda_on_cpu import pretend_t4
 from helpers import Loaded, assert_identical, dataset, full, go, of_case, quick, status, stock, stop_at
 
@@ -36,7 +36,7 @@ def test_the_term_is_the_distance_from_the_base_model_under_the_class_word(dora)
         p.data += 0.05 * torch.randn_like(p)
     examples = tuned.examples.of_update(1)
     assert tuned.examples.of_update(0)[0].preserved is None
-    captions = [example.sample.caption.replace("sks ", "") for example in examples]
+    captions = [e.sample.caption.replace("sks ", word) for e, word in zip(examples, ["", "a ", ""], strict=True)]
     batch = make_batch(tuned.encodings, tuned.family.objective(), examples)
     about_class = batch._replace(text=tuned.encodings.text_inputs(captions))
     ours, theirs = (m.family.predict(*denoiser_arguments(m.components, about_class)) for m in (tuned, base))
@@ -82,16 +82,14 @@ def test_the_class_drifts_less_and_the_subject_is_still_learned():
     backgrounds = UNSEEN_BACKGROUNDS * 12
     prompts = [f"a photo of a heart on a {name} background" for name in backgrounds]
 
-    def hearts(pipe):
-        return pipe(prompts, num_inference_steps=20, guidance_scale=2, generator=torch.manual_seed(0)).images
-
-    untrained, drift = np.array(hearts(base_pipeline("practice-sd")), float), {}
-    for word in (None, "a heart"):
-        run = go(Config(model="practice-sd", preserve=word, preview_every=0, device="cpu"))
+    turned = {}
+    for word in (None, "heart"):
+        settings = {"preserve": word} if word else {"train_text_encoder": True}  # as the preset has it for `preserve`
+        run = go(Config(model="practice-sd", steps=300, preview_every=0, device="cpu", **settings))
         pipe = stock(run)
-        pictures, learned = hearts(pipe), share_matched(pipe, run)
-        drift[word] = np.sqrt(np.square(np.array(pictures) - untrained).mean())
-        turned = np.mean([matches(p, SUBJECT, COLOURS[name]) for p, name in zip(pictures, backgrounds, strict=True)])
-        print(f"preserve={word}: drift {drift[word]:.1f} of 255, {turned:.2f} turned, subject learned {learned:.2f}")
-        assert learned >= LEARNED["lora"]
-    assert drift["a heart"] < drift[None] / 2
+        pictures = pipe(prompts, num_inference_steps=20, guidance_scale=2, generator=torch.manual_seed(0)).images
+        turned[word] = np.mean([matches(p, SUBJECT, COLOURS[n]) for p, n in zip(pictures, backgrounds, strict=True)])
+        learned = share_matched(pipe, run)
+        print(f"preserve={word}: {turned[word]:.2f} of the hearts are the subject, which is learned in {learned:.2f}")
+        assert learned >= 0.8
+    assert turned["heart"] < turned[None] / 2

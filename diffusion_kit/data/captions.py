@@ -30,7 +30,7 @@ def trigger_pattern(trigger: str) -> re.Pattern[str]:
     after = f"(?!{LETTER})" if re.match(LETTER, trigger[-1:]) else ""
     return re.compile(before + re.escape(trigger) + after, re.IGNORECASE)
 
-# %% ../../nbs/lib/data/captions.ipynb #3a29bb9b
+# %% ../../nbs/lib/data/captions.ipynb #d46d74c3
 def fill_placeholder(text: str, trigger: str | None) -> str:
     return PLACEHOLDER.sub(lambda _: trigger.strip(", "), text) if trigger else text
 
@@ -54,6 +54,14 @@ def with_class_word(caption: str, triggers: Iterable[str], word: str) -> str:
     pattern = rf"({'|'.join(patterns)})(\s+{trigger_pattern(word).pattern})?"
     replaced, count = re.subn(pattern, lambda _: word, caption, flags=re.IGNORECASE)
     return replaced if count else ", ".join(filter(None, [word, caption]))
+
+
+def with_article(caption: str, word: str) -> str:
+    "As people write a prompt: a photo of *a* dog."
+    if re.match(r"(?i)(an?|the) ", word):
+        return caption
+    article = "an" if word[0].lower() in "aeiou" else "a"
+    return re.sub(rf"(?i)\b(of) (?={trigger_pattern(word).pattern})", rf"\1 {article} ", caption)
 
 
 def written_captions(item: Item, prompt: str | None) -> list[str]:

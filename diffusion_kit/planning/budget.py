@@ -109,7 +109,7 @@ def require_fit(estimate: MemoryEstimate, placement: Placement, note: Callable[[
             raise UserError(message)
         note(message)
 
-# %% ../../nbs/lib/planning/budget.ipynb #173cdcbd
+# %% ../../nbs/lib/planning/budget.ipynb #00a0b005
 FREE_DRIVE = 15 * 2**30
 
 
@@ -134,7 +134,7 @@ def cache_bytes(method: Method, dataset: TrainingData) -> float:
     class_pictures = min(settings.class_images, samples) if settings.has_class_pictures else 0
     texts = min(dataset.pool.most_texts, samples) + len(dataset.validation.items) + len(dataset.preview_prompts)
     if settings.preserve:
-        texts *= 2
+        texts *= 3
     views = min(len(dataset.pool.views()), samples) + len(dataset.validation.items) + class_pictures
     each_text = sum(
         encoder.cached_numbers() for name, encoder in family.text_encoders.items() if name not in method.tuned

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/dataset.ipynb #66a11afb
+# %% ../../nbs/lib/planning/dataset.ipynb #dfe25c2c
 import math
 import posixpath
 from collections.abc import Iterator
@@ -22,6 +22,7 @@ from diffusion_kit.data.captions import (
     overlong,
     trigger_in_use,
     uses_prompt,
+    with_article,
     with_class_word,
 )
 from diffusion_kit.data.check import advice, cannot_train
@@ -122,7 +123,7 @@ def steps_for(epochs: int, settings: Settings, items: list[Item]) -> int:
     samples = sum(item.repeats * (1 if own_setting(item, "resolution") else resolutions) for item in trained)
     return math.ceil(epochs * samples / settings.batch_size)
 
-# %% ../../nbs/lib/planning/dataset.ipynb #1dca2d3d
+# %% ../../nbs/lib/planning/dataset.ipynb #47daed62
 VALIDATION_LEVELS = 4  # noise levels for each held-out picture
 FIXED_PICTURES = 4  # training pictures, for the loss at fixed noise
 MOST_SUBJECTS = 8  # that the default previews show
@@ -243,7 +244,9 @@ def make_dataset(method: Method, report: Report, class_report: Report, trigger: 
         raise UserError("`preserve` puts its word in the trigger's place. Set `trigger` to the subject's word.")
     if settings.preserve and settings.preserve.lower() in map(str.lower, triggers):
         raise UserError("`preserve` is the trigger itself. Give the subject's class, such as dog.")
-    preserved = with_class_word(prompts[0], triggers, settings.preserve) if settings.preserve and prompts else None
+    preserved = None
+    if settings.preserve and prompts:
+        preserved = with_article(with_class_word(prompts[0], triggers, settings.preserve), settings.preserve)
     return TrainingData(
         pool,
         validation,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/settings.ipynb #b5e2d252
+# %% ../../nbs/lib/planning/settings.ipynb #bd4a8b70
 import math
 from collections import ChainMap
 from collections.abc import Callable, Mapping
@@ -20,7 +20,14 @@ from diffusion_kit.families.registry import FAMILIES, family_class
 from diffusion_kit.loading.single_file import SingleFile
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.methods.registry import METHODS, make_method, method_class, unused_by_method
-from diffusion_kit.practice.presets import DEFAULT_MODEL, PRACTICE_DATA, PRACTICE_MODELS, preset, subject_settings
+from diffusion_kit.practice.presets import (
+    DEFAULT_MODEL,
+    PRACTICE_DATA,
+    PRACTICE_MODELS,
+    preserving_preset,
+    preset,
+    subject_settings,
+)
 from diffusion_kit.settings.resolved import Origin, Settings
 
 # %% ../../nbs/lib/planning/settings.ipynb #7bbbffb8
@@ -109,7 +116,7 @@ def _drop(choices: dict[str, Any], reasons: dict[str, str], note: Callable[[str]
         if value is not False and value != about(name).default:
             note(f"`{name}` is ignored: {reasons[name]}.")
 
-# %% ../../nbs/lib/planning/settings.ipynb #92923acd
+# %% ../../nbs/lib/planning/settings.ipynb #2277e088
 GENERAL_DEFAULTS = {
     "flip": False,
     "train_text_encoder": False,
@@ -169,6 +176,8 @@ def resolve_settings(
 
     usual = base_defaults(request.method, source)
     add_defaults(usual | {"precision": precisions[0], "preview_steps": min(usual["preview_steps"], MOST_PREVIEW_STEPS)})
+    if values.get("preserve"):
+        add_defaults(preserving_preset(source.name))
     if request.resolutions:
         add_defaults({"resolution": max(request.resolutions)})  # for previews, and for the memory estimate
     if request.optimizer == "prodigy":

@@ -34,7 +34,7 @@ def practice_path(name: str) -> Path:
         raise UserError(f"There is no {name}. Choose from {', '.join(PRACTICE_MODELS + PRACTICE_DATA)}.")
     return ASSETS / name
 
-# %% ../../nbs/lib/practice/presets.ipynb #f36ae745
+# %% ../../nbs/lib/practice/presets.ipynb #c63fa00d
 SHARED: dict[str, Any] = {
     "batch_size": 5,
     "buckets": False,
@@ -58,6 +58,11 @@ def preset(method: str, model: str) -> dict[str, Any]:
     if model in UNTRAINED:
         return {"batch_size": 2, "steps": 20, "lr": 1e-3, "preview_steps": 4, "class_images": 2} | UNTRAINED[model]
     return SHARED | BY_METHOD[method]
+
+
+def preserving_preset(model: str) -> dict[str, Any]:
+    "To the toys' frozen text encoders, `sks heart` is almost `heart`, so `preserve` could not part the two."
+    return {"train_text_encoder": True} if preset("dreambooth", model).get("train_text_encoder") else {}
 
 
 def subject_settings(method: str, model: str | None = None) -> dict[str, Any]:

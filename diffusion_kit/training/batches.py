@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/batches.ipynb #0550dd89
+# %% ../../nbs/lib/training/batches.ipynb #56014fb5
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from diffusion_kit.data.cache import Tensors
-from diffusion_kit.data.captions import Variants, with_class_word, written_captions
+from diffusion_kit.data.captions import Variants, with_article, with_class_word, written_captions
 from diffusion_kit.data.items import Item, own_setting
 from diffusion_kit.data.pool import Order, Pool, Sample
 from diffusion_kit.data.prepared import Shape
@@ -31,7 +31,7 @@ from diffusion_kit.runtime.encodings import Encodings, TextInputs, conditioning
 from diffusion_kit.settings.resolved import PRESERVE_EVERY, Settings
 from diffusion_kit.utils.randomness import generator, python_rng
 
-# %% ../../nbs/lib/training/batches.ipynb #a2051216
+# %% ../../nbs/lib/training/batches.ipynb #c70bb2dd
 PLENTY = 20  # with so many samples for each variant, all are taken to be used
 
 
@@ -87,12 +87,17 @@ class Examples:
         sample = pool.draw(order[update * self.settings.batch_size + slot], *address)
         quantile = python_rng(*address, "level", redraw).random()
         weight = self.settings.prior_weight if kind == "class" else own_setting(sample.item, "weight", 1.0)
-        preserved = self._preserved(sample.caption) if update % PRESERVE_EVERY == PRESERVE_EVERY - 1 else None
+        turn, place = divmod(update, PRESERVE_EVERY)
+        texts = self._preserved(sample.caption) if place == PRESERVE_EVERY - 1 else []
+        preserved = texts[(turn + slot) % len(texts)] if texts else None
         return Example(sample, quantile, (*address, redraw), weight, preserved)
 
-    def _preserved(self, caption: str) -> str | None:
-        word = self.settings.preserve
-        return with_class_word(caption, self.triggers, word) if word and self.settings.prior_weight else None
+    def _preserved(self, caption: str) -> list[str]:
+        "With an article and without, or the model would learn that any word before the class word means the subject."
+        if not ((word := self.settings.preserve) and self.settings.prior_weight):
+            return []
+        bare = with_class_word(caption, self.triggers, word)
+        return [bare, with_article(bare, word)]
 
     def of_update(self, update: int, redraw: int = 0) -> list[Example]:
         "Slot by slot. `update` counts from 0. Another `redraw` gives the same pictures and captions with other noise."
@@ -126,7 +131,7 @@ class Examples:
                 needs.add(Sample(*view, any_text) for view in pool.views())
         else:
             needs.add(example.sample for update in updates for example in self.of_update(update))
-        needs.texts.update([*filter(None, map(self._preserved, needs.texts))])
+        needs.texts.update([text for caption in needs.texts for text in self._preserved(caption)])
         return needs
 
 # %% ../../nbs/lib/training/batches.ipynb #7e65c050
