@@ -25,9 +25,10 @@ resolution = [768, 1024]
 ```
 """
 TAIL = """
-Also: `resolution` is the model's own, and `buckets` is on unless it names both sides. `precision` is bf16 from CUDA
+Also: `resolution` is the model's own, or 512 for klein and Z-Image,
+and `buckets` is on unless it names both sides. `precision` is bf16 from CUDA
 capability 8, fp16 on older GPUs such as the T4, and fp32 elsewhere. `flip` and `train_text_encoder` are off
-where the table is blank. `token` is `<concept>`, `class_images` 100, `preview_every` a fifth
+where the table is blank. `token` is `<concept>`, `class_images` 100, `preview_every` a quarter
 of the steps, and `validate_every` a twentieth. `targets`, some ranks and the previews [follow the family](models.md),
 and the ways to save memory [follow the device](performance.md#the-plan).
 

@@ -3,9 +3,10 @@
 import shutil
 
 import pytest
+from checks import check_same_run, reference
 from helpers import assert_identical, checksum, go, quick, status, stop_at
 
-from diffusion_kit import UserError
+from diffusion_kit import UserError, train
 from diffusion_kit.store.exports import exported_step
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.ui.dashboard import Dashboard
@@ -91,3 +92,13 @@ def test_a_child_has_patience_of_its_own_and_steps_cannot_be_lowered():
     assert go(patient(start_from=parent.path), scripted).step == 14
     with pytest.raises(UserError, match="already done 8"):
         go(parent.config.replace(steps=6))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("deepspeed", [None, pytest.param("zero3", marks=pytest.mark.long)])
+def test_two_processes_end_at_the_same_step_also_with_preserve(deepspeed):
+    config = patient(validation_split=0, lr=0.03, patience=1, preserve="heart", noise_range=(0.2, 1), batch_size=3)
+    alone, start = reference(config)
+    run = train(config.replace(processes=2, deepspeed=deepspeed), progress=False)
+    assert run.step == alone.step < 20 and exported_step(run.export().parent) == exported_step(alone.export().parent)
+    check_same_run(run, alone, start)
