@@ -15,9 +15,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt,
 from diffusion_kit.errors import UserError, did_you_mean
 from diffusion_kit.utils.text import one_line, typed_path
 
-# %% ../../nbs/lib/data/subsets.ipynb #3ab66ab9
+# %% ../../nbs/lib/data/subsets.ipynb #aff41fe6
 PathText = Annotated[str, BeforeValidator(lambda v: typed_path(v) if isinstance(v, str | os.PathLike) else v)]
-Words = Annotated[str, BeforeValidator(lambda v: one_line(v) if isinstance(v, str) else v)]
+Words = Annotated[str | None, BeforeValidator(lambda v: one_line(v) or None if isinstance(v, str) else v)]
 SUBSET_PATHS = ("data", "class_data", "reference_data")
 
 
@@ -25,14 +25,14 @@ class Subset(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     data: Annotated[PathText, Field(min_length=1)]
-    trigger: Words | None = None
-    prompt: Words | None = None
+    trigger: Words = None
+    prompt: Words = None
     repeats: PositiveInt | None = None  # in place of any in the folder's own name
     flip: bool | None = None
     resolution: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
     caption_dropout: Annotated[float, Field(ge=0, le=1)] | None = None
     weight: Annotated[float, Field(ge=0)] | None = None  # of its pictures' loss
-    class_prompt: Words | None = None
+    class_prompt: Words = None
     class_data: PathText | None = None
     reference_data: PathText | tuple[PathText, ...] | None = None
 

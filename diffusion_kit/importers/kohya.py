@@ -294,7 +294,7 @@ def _carry_flow(run: KohyaRun, out: Translation) -> None:
             key, getattr(run, key), "Noise levels are shifted by the model's own amount. `logit_mean` moves them."
         )
 
-# %% ../../nbs/lib/importers/kohya.ipynb #5811408f
+# %% ../../nbs/lib/importers/kohya.ipynb #2d3df014
 def _prompt_lines(text: str, out: Translation) -> list[str]:
     "The GUI holds the prompts themselves, and a TOML file names a file of them."
     if not text.lower().endswith((".txt", ".toml", ".json")):
@@ -306,7 +306,7 @@ def _prompt_lines(text: str, out: Translation) -> list[str]:
 
 
 def _carry_watching(run: KohyaRun, epochs: int, out: Translation) -> None:
-    out.carry("output_name", name=run.output_name)
+    out.carry("output_name", name=run.output_name and PureWindowsPath(run.output_name).name)
     out.carry("output_dir", out=run.output_dir and posixpath.join(run.output_dir, run.output_name or "").rstrip("/"))
     if run.save_every_n_steps:
         out.carry("save_every_n_steps", checkpoint_every=run.save_every_n_steps, keep_checkpoints=0)
