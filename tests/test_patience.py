@@ -97,7 +97,7 @@ def test_a_child_has_patience_of_its_own_and_steps_cannot_be_lowered():
 @pytest.mark.slow
 @pytest.mark.parametrize("deepspeed", [None, pytest.param("zero3", marks=pytest.mark.long)])
 def test_two_processes_end_at_the_same_step_also_with_preserve(deepspeed):
-    config = patient(validation_split=0, lr=0.03, patience=1, preserve="heart", noise_range=(0.2, 1), batch_size=3)
+    config = patient(validation_split=0, lr=1e-5, patience=1, preserve="heart", noise_range=(0.2, 1), batch_size=3)
     alone, start = reference(config)
     run = train(config.replace(processes=2, deepspeed=deepspeed), progress=False)
     assert run.step == alone.step < 20 and exported_step(run.export().parent) == exported_step(alone.export().parent)

@@ -10,6 +10,7 @@ from helpers import Loaded, assert_identical, dataset, full, go, of_case, quick,
 from diffusion_kit import Config, UserError
 from diffusion_kit.data.captions import with_class_word
 from diffusion_kit.planning.plan import make_plan
+from diffusion_kit.practice.presets import preserving_preset
 from diffusion_kit.practice.shapes import COLOURS, SUBJECT, UNSEEN_BACKGROUNDS, matches
 from diffusion_kit.training.batches import denoiser_arguments, losses, make_batch
 
@@ -84,7 +85,7 @@ def test_the_class_drifts_less_and_the_subject_is_still_learned():
 
     turned = {}
     for word in (None, "heart"):
-        settings = {"preserve": word} if word else {"train_text_encoder": True}  # as the preset has it for `preserve`
+        settings = {"preserve": word} if word else preserving_preset("practice-sd")
         run = go(Config(model="practice-sd", steps=300, preview_every=0, device="cpu", **settings))
         pipe = stock(run)
         pictures = pipe(prompts, num_inference_steps=20, guidance_scale=2, generator=torch.manual_seed(0)).images

@@ -34,7 +34,7 @@ def practice_path(name: str) -> Path:
         raise UserError(f"There is no {name}. Choose from {', '.join(PRACTICE_MODELS + PRACTICE_DATA)}.")
     return ASSETS / name
 
-# %% ../../nbs/lib/practice/presets.ipynb #c63fa00d
+# %% ../../nbs/lib/practice/presets.ipynb #5ca7f25e
 SHARED: dict[str, Any] = {
     "batch_size": 5,
     "buckets": False,
@@ -60,9 +60,16 @@ def preset(method: str, model: str) -> dict[str, Any]:
     return SHARED | BY_METHOD[method]
 
 
+PRESERVING: dict[str, dict[str, Any]] = {
+    "practice-sd": {"train_text_encoder": True},
+    # Some of its keys' gradients are mere rounding noise, which AdamW would magnify.
+    "practice-sd3": {"train_text_encoder": True, "text_encoder_targets": ["v_proj", "out_proj", "fc1", "fc2"]},
+}
+
+
 def preserving_preset(model: str) -> dict[str, Any]:
     "To the toys' frozen text encoders, `sks heart` is almost `heart`, so `preserve` could not part the two."
-    return {"train_text_encoder": True} if preset("dreambooth", model).get("train_text_encoder") else {}
+    return PRESERVING.get(model.removeprefix(f"{ASSETS}{os.sep}"), {})
 
 
 def subject_settings(method: str, model: str | None = None) -> dict[str, Any]:
