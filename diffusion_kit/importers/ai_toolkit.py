@@ -157,7 +157,7 @@ class Process(Table):
 
     IRRELEVANT = ("device", "performance_log_every", "sqlite_db_path", "logging", "log_dir")
 
-# %% ../../nbs/lib/importers/ai_toolkit.ipynb #9f629775
+# %% ../../nbs/lib/importers/ai_toolkit.ipynb #00720b32
 def _carry_datasets(process: Process, folders: list[Folder], out: Translation) -> None:
     own, classes = ([folder for folder in folders if folder.is_reg == wanted] for wanted in (False, True))
     if not own:
@@ -167,9 +167,8 @@ def _carry_datasets(process: Process, folders: list[Folder], out: Translation) -
         subset: dict[str, Any] = {"data": folder.folder_path or folder.dataset_path, "prompt": folder.default_caption}
         subset |= {"trigger": folder.trigger_word or process.trigger_word, "reference_data": folder.control_path}
         subset |= {"flip": folder.flip_x, "caption_dropout": folder.caption_dropout_rate}
-        subset |= {
-            "repeats": None if len(own) == 1 else folder.num_repeats * (1 + folder.flip_x)
-        }  # a mirrored copy is added
+        copies = 2 if folder.flip_x else 1  # there, a mirrored copy is added
+        subset |= {"repeats": None if len(own) == 1 else folder.num_repeats * copies}
         subset |= {"weight": None if folder.loss_multiplier == 1 else folder.loss_multiplier}
         subsets += [subset | {"resolution": side} for side in as_list(folder.resolution)]
         if folder.caption_dropout_rate:
@@ -263,9 +262,8 @@ def _carry_network(network: Network, model: Model, out: Translation) -> None:
     is_transformer = extra.get("arch", "sd1") not in ("sd1", "sd15", "sd2", "sdxl") or any(
         map(extra.get, ("is_flux", "is_v3", "is_lumina2"))
     )
-    out.carry(
-        "linear_alpha", alpha=None if is_transformer else network.linear_alpha or network.alpha
-    )  # there too, it is the rank
+    if not is_transformer:  # a transformer's alpha is its rank, there as here
+        out.carry("linear_alpha", alpha=network.linear_alpha or network.alpha)
     if (settings := NETWORK_TYPES.get(network.type.lower())) is not None:
         out.carry("type", **settings)
     else:

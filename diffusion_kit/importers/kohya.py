@@ -27,7 +27,7 @@ from diffusion_kit.importers.names import ALL_BLOCKS, SAME
 from diffusion_kit.importers.translation import Table, Translation, carry_prompts
 from diffusion_kit.utils.text import read_text, typed_path
 
-# %% ../../nbs/lib/importers/kohya.ipynb #a6007e97
+# %% ../../nbs/lib/importers/kohya.ipynb #ad0a098e
 def _pictures_in(folder: str | Path, pattern: str) -> int:
     return sum(file.suffix.lower() in PICTURE_SUFFIXES for file in Path(folder).expanduser().glob(pattern))
 
@@ -95,16 +95,13 @@ def _carry_folders(run: KohyaRun, folders: list[KohyaFolder], is_listed: bool, o
             "data": path,
             "prompt": folder.class_tokens,
             "trigger": (folder.caption_prefix or "").strip(", ") or None,
-        }
-        subset |= {
             "repeats": None if folder.num_repeats == named else folder.num_repeats,
             "reference_data": folder.control_directory,
+            "resolution": folder.resolution,
+            "flip": folder.flip_aug,
+            "caption_dropout": folder.caption_dropout_rate,
         }
-        subsets.append(
-            subset
-            | {"resolution": folder.resolution, "flip": folder.flip_aug, "caption_dropout": folder.caption_dropout_rate}
-            | _class_settings(folder, classes)
-        )
+        subsets.append(subset | _class_settings(folder, classes))
         if path and not is_root and _pictures_in(path, "*/**/*"):
             out.report("image_dir", path, "Its subfolders are trained on too. Move them out, or set `exclude`.")
     epochs = 1

@@ -76,12 +76,16 @@ class Table(BaseModel):
         reason = found["msg"].replace("Input", "it")
         raise UserError(SECRET.sub("hf_…", f"In {path}, `{found['loc'][0]}` cannot be {found['input']!r}: {reason}."))
 
-# %% ../../nbs/lib/importers/translation.ipynb #a9c2baa9
+# %% ../../nbs/lib/importers/translation.ipynb #c6f1926a
 T = TypeVar("T")
 PRODIGY_RATE = 1.0
 LARGEST_RATE = 0.01  # that could be meant for AdamW
 OPTIMIZER_NAMES = {"adamw": "adamw", "adamw8bit": "adamw8bit", "prodigy": "prodigy"}
 OPTIMIZER_NAMES |= {"pagedadamw": "adamw", "pagedadamw32bit": "adamw", "pagedadamw8bit": "adamw8bit"}
+WITHOUT_WEIGHT_DECAY = ("adafactor", "lion", "lion8bit", "adam", "adam8bit")  # unless it is asked for
+FOLDER_SETTINGS = ["resolution", "flip", "caption_dropout", "trigger", "prompt"]
+FOLDER_SETTINGS += ["reference_data", "class_prompt", "class_data"]
+STEP_SETTINGS = {"steps", "warmup_steps", "checkpoint_every", "preview_every", "validate_every"}
 USUAL_ARGUMENTS = {"betas": "0.9,0.999", "eps": "1e-08", "decouple": "true", "d0": "1e-06"}
 USUAL_ARGUMENTS |= dict.fromkeys(["use_bias_correction", "safeguard_warmup", "amsgrad"], "false")
 
@@ -134,21 +138,11 @@ class Translation:
         if sides[1:] and all(isinstance(side, int) for side in sides) and all(each == at_side[0] for each in at_side):
             self.carry("resolution", resolutions=sorted(sides, key=int))
             subsets = at_side[0]
-        for name in (
-            "resolution",
-            "flip",
-            "caption_dropout",
-            "trigger",
-            "prompt",
-            "reference_data",
-            "class_prompt",
-            "class_data",
-        ):
+        has_named_folder = any(kohya_folder(f"{subset['data']}/".replace("\\", "/"))[1] for subset in subsets)
+        for name in FOLDER_SETTINGS:
+            if name == "prompt" and has_named_folder:
+                continue  # the run's prompt would lose to the folder's name
             if all(subset.get(name) == subsets[0].get(name) for subset in subsets):
-                if name == "prompt" and any(
-                    kohya_folder(f"{subset['data']}/".replace("\\", "/"))[1] for subset in subsets
-                ):
-                    continue  # the run's prompt would lose to the folder's name
                 self.carry(name, **{name: subsets[0].get(name)})
                 subsets = [subset | {name: None} for subset in subsets]
         subsets = [{name: value for name, value in subset.items() if value is not None} for subset in subsets]
@@ -161,21 +155,12 @@ class Translation:
         "The rates must be carried first: those of an optimizer that finds its own would ruin AdamW."
         kind = name.lower().rpartition(".")[2]
         ours = OPTIMIZER_NAMES.get(kind) or ("prodigy" if re.match("dadapt|prodigy", kind) else None)
-        if kind not in OPTIMIZER_NAMES:
-            self.report(
-                key,
-                name,
-                "Prodigy takes its place, and finds its own rate too."
-                if ours
-                else "AdamW takes its place, so check `lr`.",
-            )
-        self.carry(
-            key,
-            optimizer=ours,
-            weight_decay=0.0
-            if ours == "prodigy" or kind in ("adafactor", "lion", "lion8bit", "adam", "adam8bit")
-            else 0.01,
-        )
+        if ours is None:
+            self.report(key, name, "AdamW takes its place, so check `lr`.")
+        elif kind not in OPTIMIZER_NAMES:
+            self.report(key, name, "Prodigy takes its place, and finds its own rate too.")
+        has_decay = ours != "prodigy" and kind not in WITHOUT_WEIGHT_DECAY
+        self.carry(key, optimizer=ours, weight_decay=0.01 if has_decay else 0.0)
         for argument, value in arguments.items():
             if argument == "weight_decay" or (argument, ours) == ("d_coef", "prodigy"):
                 self.carry(arguments_key, **{argument: value})
@@ -205,13 +190,7 @@ class Translation:
         )
 
     def divide_steps(self, divisor: int) -> None:
-        for name in self.settings.keys() & {
-            "steps",
-            "warmup_steps",
-            "checkpoint_every",
-            "preview_every",
-            "validate_every",
-        }:
+        for name in self.settings.keys() & STEP_SETTINGS:
             self.settings[name] = math.ceil(self.settings[name] / divisor)
 
     def finish(self, make: Callable[..., T]) -> T:

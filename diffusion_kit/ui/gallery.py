@@ -24,7 +24,7 @@ from diffusion_kit.ui.review import Review
 from diffusion_kit.ui.tiles import Inspection, Tile
 from diffusion_kit.ui.uploads import Uploader
 
-# %% ../../nbs/lib/ui/gallery.ipynb #3767ca48
+# %% ../../nbs/lib/ui/gallery.ipynb #74938958
 class Gallery:
     "The pictures that `form` names. Edit a caption, leave a picture out, or upload more."
 
@@ -128,9 +128,8 @@ class Gallery:
     def _uncaptioned(self) -> list[Item]:
         edits = self._shared.state.edits
         edited = {*edits["captions"], *edits["exclude"]}
-        is_edit = any(
-            item.reference for item in self._inspection.items
-        )  # its captions are instructions, not descriptions
+        # An edit's captions are instructions, not descriptions.
+        is_edit = any(item.reference for item in self._inspection.items)
         can_caption = self._shared.review.reads_text and not self._inspection.timing and not is_edit
         items = self._inspection.items if can_caption else []
         return [item for item in items if not has_own_caption(item) and item.path not in edited]
