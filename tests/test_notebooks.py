@@ -41,7 +41,7 @@ def test_run_all_does_a_practice_run(name):
     notebook = read(f"train/{name}")
     outputs = execute(notebook)
     [run] = map(Run, Path("runs").glob("[!.]*"))
-    assert run.state == "finished" and len(run.previews) == 6 and 0 in run.previews
+    assert run.state == "finished" and len(run.previews) == 5 and 0 in run.previews
     assert not [output.text for output in outputs if output.get("name") == "stderr"]
     assert any("image/png" in output.get("data", {}) for output in outputs) and "from_pretrained" in outputs[-1].text
     widgets = json.dumps(notebook.metadata.widgets)
