@@ -37,6 +37,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                          'diffusion_kit/backends/group.py'),
                                               'diffusion_kit.backends.group._join': ( 'lib/backends/group.html#_join',
                                                                                       'diffusion_kit/backends/group.py'),
+                                              'diffusion_kit.backends.group._leave': ( 'lib/backends/group.html#_leave',
+                                                                                       'diffusion_kit/backends/group.py'),
                                               'diffusion_kit.backends.group._local_size': ( 'lib/backends/group.html#_local_size',
                                                                                             'diffusion_kit/backends/group.py'),
                                               'diffusion_kit.backends.group._picklable': ( 'lib/backends/group.html#_picklable',

@@ -187,3 +187,7 @@ def test_two_nodes_train_together():
     assert ["load_lora_weights" in text for text in said] == [True, False]
     assert (status(Run("shared"))["engine"], status(Run("shared"))["processes"]) == ("zero2", 2)
     check_same_run(Run("shared"), *reference(config))
+
+
+def test_a_script_that_ends_straight_after_training_does_not_abort():
+    subprocess.run([sys.executable, Path(__file__).with_name("late_threads.py")], env=group_environment(), check=True)

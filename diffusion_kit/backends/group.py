@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/backends/group.ipynb #652a4aee
+# %% ../../nbs/lib/backends/group.ipynb #7c77038b
 import atexit
 import os
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -96,7 +96,7 @@ class Group:
             self.shared_error = id(failure)
             raise failure
 
-# %% ../../nbs/lib/backends/group.ipynb #98476b87
+# %% ../../nbs/lib/backends/group.ipynb #91684a1a
 def is_launched() -> bool:
     return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"))
 
@@ -117,6 +117,14 @@ def require_devices(device: str | None, processes: int, gpus: int | None = None)
         raise UserError(f"{processes} processes need a GPU each, and this machine has {gpus}. Lower `processes`.")
 
 
+def _leave(group: Group) -> None:
+    "Ends gloo's threads while Python still runs. One that is late in freeing a tensor would abort the process."
+    if dist.is_initialized():
+        with suppress(ValueError):  # the script has destroyed it already
+            dist.destroy_process_group(group.control)
+    group.control = None
+
+
 @cache
 def _join(on_gpus: bool) -> Group:
     local_rank = int(os.environ["LOCAL_RANK"])
@@ -126,7 +134,9 @@ def _join(on_gpus: bool) -> Group:
         dist.init_process_group("nccl" if on_gpus else "gloo")
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     control = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
-    return Group(dist.get_rank(), dist.get_world_size(), local_rank, _local_size(), control)
+    group = Group(dist.get_rank(), dist.get_world_size(), local_rank, _local_size(), control)
+    atexit.register(_leave, group)
+    return group
 
 
 def _local_size() -> int:
