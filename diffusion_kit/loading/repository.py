@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/loading/repository.ipynb #57ffba54
+# %% ../../nbs/lib/loading/repository.ipynb #4b23cf28
 import hashlib
 import re
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, suppress
 from functools import cached_property
 from itertools import product
 from pathlib import Path
@@ -64,10 +64,19 @@ def sampled_digest(path: Path) -> str:
             hasher.update(file.read(4096))
     return f"{size}:{hasher.hexdigest()}"
 
-# %% ../../nbs/lib/loading/repository.ipynb #7037293a
+# %% ../../nbs/lib/loading/repository.ipynb #fad9de30
 class _NoBar(tqdm):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options | {"disable": True})
+
+
+def _bar_that_tells(report: Callable[[int], None]) -> type[tqdm]:
+    class Bar(_NoBar):
+        def update(self, n: Any = 1) -> None:
+            self.n += n or 0
+            report(int(self.n))
+
+    return Bar
 
 
 class Repository:
@@ -78,6 +87,8 @@ class Repository:
         self.revision = None if self.is_local else revision
         self.token: str | None = None  # unset: the one that the hub's client finds
         self.fp16_variants: set[str] = set()  # the components for which fp16 files will do
+        # Takes the size of a download of weights, and gives the function to tell of its progress.
+        self.watch_download: Callable[[int], AbstractContextManager[Callable[[int], None]]] | None = None
         self._fingerprints: dict[str, str] = {}
         if self.is_local:
             self.root = path.resolve()
@@ -90,8 +101,7 @@ class Repository:
                 "owner/name on the hub, or practice-sd."
             )
 
-    def _download(self, names: list[str]) -> Path:
-        bar = None if any(name.endswith(".safetensors") for name in names) else _NoBar
+    def _download(self, names: list[str], bar: type[tqdm] | None = _NoBar) -> Path:
         try:
             return Path(
                 snapshot_download(
@@ -101,7 +111,7 @@ class Repository:
         except Exception as error:  # the network raises all kinds
             if (secret := read_secret_token()) not in (None, self.token):  # it may have been added since
                 self.token = secret
-                return self._download(names)
+                return self._download(names, bar)
             raise _hub_error(self.name, error) from error
 
     @cached_property
@@ -127,8 +137,13 @@ class Repository:
         return [name for name in names if not self.is_local and not (self.root / name).exists()]
 
     def fetch(self, names: list[str]) -> list[Path]:
-        if missing := self.missing(names):
-            self._download(missing)
+        missing = self.missing(names)
+        has_weights = any(name.endswith(".safetensors") for name in missing)
+        if has_weights and self.watch_download:
+            with self.watch_download(sum(self.sizes.get(name, 0) for name in missing)) as report:
+                self._download(missing, _bar_that_tells(report))
+        elif missing:
+            self._download(missing, None if has_weights else _NoBar)
         return [self.root / name for name in names]
 
     def read(self, name: str) -> dict[str, Any]:

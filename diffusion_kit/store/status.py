@@ -5,11 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/status.ipynb #4d377dd8
+# %% ../../nbs/lib/store/status.ipynb #4f4b8191
 import os
+import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, TypedDict, TypeVar, Unpack, cast
 
 from diffusion_kit.errors import warn
@@ -17,10 +19,11 @@ from diffusion_kit.store.checks import finished_step
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.utils.files import explained, json_bytes, read_json, write_file
 
-# %% ../../nbs/lib/store/status.ipynb #b5a3fa7a
+# %% ../../nbs/lib/store/status.ipynb #a6612a55
 STATUS_FORMAT = 1
 INTERVAL = 0.5  # seconds between writes, within one phase
 ENDINGS = ("finished", "stopped", "failed")
+DOWNLOADING = "downloading the model"  # which is counted in megabytes
 T = TypeVar("T")
 
 
@@ -30,7 +33,8 @@ class Progress(TypedDict, total=False):
     done: int  # of this phase's work
     total: int
     seconds_left: float | None
-    elapsed: float  # seconds since this start, and those of the updates before it
+    elapsed: float  # seconds, over all of the run's starts
+    preview_seconds: float  # that the last set of previews took
     step: int
     loss: float | None
     previewing: bool
@@ -76,7 +80,10 @@ def run_state(folder: RunFolder) -> str:
         return "finished"
     return "failed" if read_progress(folder).get("phase") == "failed" else "stopped"
 
-# %% ../../nbs/lib/store/status.ipynb #3692653b
+# %% ../../nbs/lib/store/status.ipynb #30f6c503
+RECENT_STRETCHES = 50
+
+
 class Status:
     def __init__(self, folder: RunFolder, silent: bool = False) -> None:
         "In a group, all but the main process are `silent`."
@@ -88,20 +95,55 @@ class Status:
         self.memory: Callable[[], dict[str, list[int]]] = dict
         self.signals: list[int] = []  # that have asked the run to stop
         self._is_stopping = False
-        self._began = time.monotonic() - sum(line.get("seconds", 0) for line in folder.metrics())
+        earlier = read_progress(folder)
+        self.progress["preview_seconds"] = earlier.get("preview_seconds", 0)
+        in_updates = sum(line.get("seconds", 0) for line in folder.metrics())
+        self._began = time.monotonic() - max(in_updates, earlier.get("elapsed", 0))
         self._written_at = 0.0
-        self._phase_start = 0.0, 0  # the time, and how much was done by then
+        self._advanced_at = 0.0
+        self._stretches: deque[tuple[float, int]] = deque(maxlen=RECENT_STRETCHES)  # seconds, and work done in them
 
-    def report(self, phase: str, done: int = 0, total: int = 0, **more: Any) -> None:
+    def _seconds_left(self, work: int, previews: int) -> float | None:
+        if not self._stretches:
+            return None
+        seconds, amounts = zip(*sorted(self._stretches)[:-1] or self._stretches, strict=True)
+        return work * sum(seconds) / sum(amounts) + previews * self.progress["preview_seconds"]
+
+    def report(self, phase: str, done: int = 0, total: int = 0, previews_left: int = 0, **more: Any) -> None:
         now = time.monotonic()
         is_new = phase != self.progress["phase"]
         if is_new:
-            self._phase_start = now, done
-        began, done_then = self._phase_start
-        left = (now - began) / (done - done_then) * (total - done) if done > done_then else None
+            self._stretches.clear()
+            self._advanced_at = now
+        elif done > self.progress["done"]:
+            self._stretches.append((now - self._advanced_at, done - self.progress["done"]))
+            self._advanced_at = now
+        left = self._seconds_left(total - done, previews_left)
         self.progress.update(cast(Progress, more), phase=phase, done=done, total=total, seconds_left=left)  # type: ignore[call-arg]
         if is_new or done == total or now - self._written_at > INTERVAL:
             self.publish()
+
+    @contextmanager
+    def previewing(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        seconds = time.monotonic() - began
+        self._advanced_at += seconds
+        self.publish(previewing=False, preview_seconds=seconds)
+
+    @contextmanager
+    def downloading(self, size: int) -> Iterator[Callable[[int], None]]:
+        "Gives a function to call, from any thread, with the bytes that have arrived."
+        before = self.progress.copy()
+        lock = threading.Lock()
+
+        def report(arrived: int) -> None:
+            with lock:
+                self.report(DOWNLOADING, max(self.progress["done"], min(arrived, size) // 2**20), size // 2**20)
+
+        self.report(DOWNLOADING, 0, size // 2**20)
+        yield report
+        self.report(before["phase"], before.get("done", 0), before.get("total", 0))
 
     def report_preview(self, done: int, total: int) -> None:
         self.progress |= {"previewing": True, "preview_steps": [min(done, total), total]}  # some samplers add a step

@@ -70,18 +70,18 @@ class Logging(Callback):
             for callback in self.users:
                 callback.on_end(trainer)
 
-# %% ../../nbs/lib/training/builtin_callbacks.ipynb #fbd880f9
+# %% ../../nbs/lib/training/builtin_callbacks.ipynb #89d16de9
 @dataclass
 class Saving(Callback):
     learner: Learner
     status: Status
 
     def on_start(self, trainer: Trainer) -> None:
-        steps = self.learner.settings.steps
+        step, steps, every = trainer.step, self.learner.settings.steps, trainer.config.preview_every
+        previews_left = math.ceil(steps / every) - max(0, step - 1) // every if every else 0
         replays = self.learner.replay.replays if self.learner.replay else 0
-        self.status.report(
-            "training", trainer.step, steps, step=trainer.step, loss=trainer.record.get("loss"), replays=replays
-        )
+        loss = trainer.record.get("loss")
+        self.status.report("training", step, steps, previews_left, step=step, loss=loss, replays=replays)
 
     def on_update(self, trainer: Trainer) -> None:
         self.on_start(trainer)

@@ -75,7 +75,7 @@ def save_prepared(dataset: TrainingData, fps: float | None, status: Status) -> N
 
     with_retries(lambda: write_folder(status.folder.path / "prepared", fill), "save the prepared data")
 
-# %% ../../nbs/lib/training/preparing.ipynb #703543b2
+# %% ../../nbs/lib/training/preparing.ipynb #1a3ee8c0
 RECENT = 3600  # seconds: cache entries used since may be a gallery's zip, or those of a run on another machine
 
 
@@ -142,6 +142,7 @@ def _show_the_start(run: OpenRun, previews: Previews) -> None:
 def prepare_run(run: OpenRun, shared: SharedModels | None = None) -> Iterator[tuple[Learner, Previews]]:
     "The models are let go at the end."
     plan, placement = run.plan, run.plan.placement
+    plan.method.family.source.repository.watch_download = run.status.downloading
     components = Components(
         plan.method.family, placement.hardware.device, placement.precision, placement.quantize, shared
     )

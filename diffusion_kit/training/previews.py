@@ -65,7 +65,7 @@ def score_earlier_previews(run: RunFolder, load: Callable[[], Scorer | None]) ->
             with suppress(OSError, UserError):  # a damaged preview stays unscored
                 write_scores(scorer, preview, run)
 
-# %% ../../nbs/lib/training/previews.ipynb #c81b1dd7
+# %% ../../nbs/lib/training/previews.ipynb #26127f60
 class Previews:
     def __init__(self, method: Method, encodings: Encodings, dataset: TrainingData, status: Status) -> None:
         self.method = method
@@ -91,16 +91,17 @@ class Previews:
         if not self.dataset.preview_prompts:
             return
         previews = self.status.folder.previews
-        try:
-            previews.mkdir(exist_ok=True)
-            run(partial(write_folder, previews / step_name(step), lambda new: self._fill(PreviewFolder(new), step)))
-        except _Abandoned:
-            pass
-        except Exception as error:
-            log = self.status.folder.log_traceback(f"The preview at step {step} failed.")
-            cause = f"{explained(error).rstrip('.')}. Its traceback is in the run's {log}."
-            self.status.note(f"The preview at step {step} failed, and training goes on: {cause}")
-        self.status.publish(previewing=False)
+        fill = partial(write_folder, previews / step_name(step), lambda new: self._fill(PreviewFolder(new), step))
+        with self.status.previewing():
+            try:
+                previews.mkdir(exist_ok=True)
+                run(fill)
+            except _Abandoned:
+                pass
+            except Exception as error:
+                log = self.status.folder.log_traceback(f"The preview at step {step} failed.")
+                cause = f"{explained(error).rstrip('.')}. Its traceback is in the run's {log}."
+                self.status.note(f"The preview at step {step} failed, and training goes on: {cause}")
 
     def draw_from_export(self, live: LiveRequest) -> list[Image.Image]:
         "For a watcher, who then needs no model of its own. What has been learned waits in RAM meanwhile."

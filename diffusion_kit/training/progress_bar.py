@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/progress_bar.ipynb #00afe460
+# %% ../../nbs/lib/training/progress_bar.ipynb #7d4ae363
 import sys
 
 from tqdm.auto import tqdm
 
-from diffusion_kit.store.status import ENDINGS, Progress, preview_progress
+from diffusion_kit.store.status import DOWNLOADING, ENDINGS, Progress, preview_progress
 
-# %% ../../nbs/lib/training/progress_bar.ipynb #f2a3ffcf
+# %% ../../nbs/lib/training/progress_bar.ipynb #aeed6ead
 class ProgressBar:
     def __init__(self) -> None:
         self.bar: tqdm | None = None
@@ -39,4 +39,5 @@ class ProgressBar:
         if self.phase not in ENDINGS:
             total = progress["total"]
             layout = {"total": total, "initial": progress["done"]} if total else {"bar_format": "{desc}{postfix}"}
-            self.bar = tqdm(desc=self.phase.capitalize(), leave=self.phase == "training", **layout)
+            unit = "MB" if self.phase == DOWNLOADING else "it"
+            self.bar = tqdm(desc=self.phase.capitalize(), leave=self.phase == "training", unit=unit, **layout)
