@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Config']
 
-# %% ../nbs/lib/config.ipynb #39b41b94
+# %% ../nbs/lib/config.ipynb #e6a7832b
 import json
 import os
 import re
@@ -22,7 +22,7 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError,
 
 from diffusion_kit.data.reading.parquet import is_datasets_object
 from diffusion_kit.data.subsets import as_list, read_subset
-from diffusion_kit.errors import UserError, did_you_mean
+from diffusion_kit.errors import UserError, did_you_mean, reason_in_words
 from diffusion_kit.importers.ai_toolkit import translate_ai_toolkit
 from diffusion_kit.importers.kohya import translate_kohya
 from diffusion_kit.importers.kohya_settings import KohyaRun, flattened
@@ -62,7 +62,7 @@ def setting(default: Any, group: str, text: str, **more: Any) -> Any:
     facts: dict[str, Any] = {name: more.pop(name) for name in ("on_resume", "only", "follows") if name in more}
     return Field(default, description=text, json_schema_extra={"group": group, **facts}, **more)
 
-# %% ../nbs/lib/config.ipynb #782466b0
+# %% ../nbs/lib/config.ipynb #4a6301a5
 PATHS = (
     "model",
     "data",
@@ -136,7 +136,10 @@ def _from_text(name: str, text: str, facts: Setting) -> Any:
 def _tidied_subsets(value: Any) -> list[dict[str, Any]] | None:
     "A form and a flag give them as JSON."
     if isinstance(value, str):
-        value = json.loads(value) if value.strip() else None
+        try:
+            value = json.loads(value) if value.strip() else None
+        except json.JSONDecodeError as error:
+            raise ValueError(f"a bracket, a quote or a comma is amiss near character {error.pos + 1}") from None
     subsets = (read_subset(values, number) for number, values in enumerate(as_list(value), 1))
     return [subset.model_dump(mode="json", exclude_none=True) for subset in subsets] or None
 
@@ -158,7 +161,7 @@ def _tidied(name: str, value: Any, facts: Setting) -> Any:
         return _plain_paths(value) if isinstance(value, list | tuple) else _plain_path(value)
     return value
 
-# %% ../nbs/lib/config.ipynb #e07fb7e8
+# %% ../nbs/lib/config.ipynb #cc2cf779
 class ConfigError(UserError):
     "`problems` maps each wrong setting to its sentence."
 
@@ -177,7 +180,7 @@ def _explained(error: ValidationError, known: Collection[str]) -> ConfigError:
         name = str(found["loc"][0])
         if found["type"] == "missing":
             found["msg"] = "it needs two numbers"
-        reason = found["msg"].removeprefix("Value error, ").replace("Input", "it")
+        reason = reason_in_words(found)
         if isinstance(own := found.get("ctx", {}).get("error"), UserError) and name == "subsets":
             problems[name] = f"`subsets`: {own}"
         elif name in known:
@@ -188,7 +191,7 @@ def _explained(error: ValidationError, known: Collection[str]) -> ConfigError:
     explained.problems = problems
     return explained
 
-# %% ../nbs/lib/config.ipynb #6ee90567
+# %% ../nbs/lib/config.ipynb #3b33e0da
 class Config(BaseModel):
     "The settings of one run. The same config and data give the same weights."
 
@@ -260,7 +263,7 @@ class Config(BaseModel):
     trigger: str | None = setting(
         None,
         "Data",
-        "The subject's word. It replaces [trigger], and leads captions that lack it; a new token replaces it.",
+        "A rare word for the subject, such as sks dog. It replaces [trigger], and leads captions that lack it.",
     )
     caption_lines: CaptionLines | None = setting(
         None,

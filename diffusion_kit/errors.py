@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['UserError']
 
-# %% ../nbs/lib/errors.ipynb #6454c3e3
+# %% ../nbs/lib/errors.ipynb #cea634a7
 import reprlib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from functools import cache
 from typing import Annotated, Any
@@ -30,7 +30,21 @@ class NotFinite(UserError):
 def warn(message: str) -> None:
     warnings.warn_explicit(message, UserWarning, filename="diffusion_kit", lineno=0, module="diffusion_kit")
 
-# %% ../nbs/lib/errors.ipynb #9b50f820
+# %% ../nbs/lib/errors.ipynb #1d8c7bb2
+REASONS = {  # by how the type of pydantic's error begins
+    "int_": "it should be a whole number",
+    "float_": "it should be a number",
+    "bool_": "it should be true or false",
+    "string_type": "it should be text",
+}
+
+
+def reason_in_words(found: Mapping[str, Any]) -> str:
+    "Of one of pydantic's errors."
+    own = found["msg"].removeprefix("Value error, ").replace("Input", "it")
+    return next((reason for start, reason in REASONS.items() if found["type"].startswith(start)), own)
+
+
 @cache
 def _checker(kind: Any, **limits: float) -> TypeAdapter[Any]:
     return TypeAdapter(Annotated[kind, Field(**limits)], config={"allow_inf_nan": False})  # type: ignore[arg-type]
@@ -41,7 +55,7 @@ def validated(name: str, value: object, kind: Any, **limits: float) -> Any:
     try:
         return _checker(kind, **limits).validate_python(value)
     except ValidationError as error:
-        reason = error.errors()[0]["msg"].replace("Input", "it")
+        reason = reason_in_words(error.errors()[0])
         raise UserError(f"`{name}` cannot be {reprlib.repr(value)}: {reason}.") from None
 
 

@@ -224,7 +224,7 @@ class Variants:
         each = (SHUFFLES if self.shuffle else 1) + bool(self.dropout)
         return each * (choice_count(caption) if self.chooses else 1)
 
-# %% ../../nbs/lib/data/captions.ipynb #6f968f6e
+# %% ../../nbs/lib/data/captions.ipynb #2634df5d
 def overlong(
     caption: str, encoder: str, tokenizer: Any, room: int, trigger: str, fix: str = "Shorten it."
 ) -> str | None:
@@ -234,7 +234,8 @@ def overlong(
         return None
     cut = tokens.offset_mapping[room][0]
     message = f"Its caption is too long: {encoder} reads {room} of its {len(tokens.input_ids)} tokens"
-    message += f", and stops before {caption[cut : cut + 30]!r}."
+    rest = caption[cut : cut + 30].partition("<|")[0].strip()  # a chat template's own marks are left out
+    message += f", and stops before {rest!r}." if rest else "."
     if _trigger_in(caption, trigger) != _trigger_in(caption[:cut], trigger):
         message += f" That cuts off the trigger, {trigger!r}: move it to the front."
     return f"{message} {fix}"

@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/subsets.ipynb #8f9aba0a
+# %% ../../nbs/lib/data/subsets.ipynb #1bac73e8
 import os
 from collections.abc import Mapping
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
 
-from diffusion_kit.errors import UserError, did_you_mean
+from diffusion_kit.errors import UserError, did_you_mean, reason_in_words
 from diffusion_kit.utils.text import one_line, typed_path
 
-# %% ../../nbs/lib/data/subsets.ipynb #aff41fe6
+# %% ../../nbs/lib/data/subsets.ipynb #ec3ce35c
 PathText = Annotated[str, BeforeValidator(lambda v: typed_path(v) if isinstance(v, str | os.PathLike) else v)]
 Words = Annotated[str | None, BeforeValidator(lambda v: one_line(v) or None if isinstance(v, str) else v)]
 SUBSET_PATHS = ("data", "class_data", "reference_data")
@@ -50,7 +50,7 @@ def read_subset(values: Any, number: int) -> Subset:
     except ValidationError as error:
         found = error.errors()[0]
     name = str(found["loc"][0])
-    if found["type"] == "missing" and name == "data":
+    if found["type"] in ("missing", "string_too_short") and name == "data":
         raise UserError(f"Subset {number} has no `data`. Give its folder.")
     if found["type"] == "extra_forbidden":
         choices = (
@@ -59,7 +59,7 @@ def read_subset(values: Any, number: int) -> Subset:
         raise UserError(
             f"Subset {number} has no setting `{name}`.{did_you_mean(name, Subset.model_fields, 0.7) or choices}"
         )
-    raise UserError(f"In subset {number}, `{name}` cannot be {values[name]!r}: {found['msg'].replace('Input', 'it')}.")
+    raise UserError(f"In subset {number}, `{name}` cannot be {values[name]!r}: {reason_in_words(found)}.")
 
 
 def as_list(paths: Any) -> list[Any]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/importers/translation.ipynb #c4a68438
+# %% ../../nbs/lib/importers/translation.ipynb #7c3ef360
 import json
 import math
 import re
@@ -17,11 +17,11 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveInt, ValidationError
 
 from diffusion_kit.data.reading.names import kohya_folder
-from diffusion_kit.errors import UserError, warn
+from diffusion_kit.errors import UserError, reason_in_words, warn
 from diffusion_kit.importers.names import translated
 from diffusion_kit.utils.text import SECRET, read_text, read_toml
 
-# %% ../../nbs/lib/importers/translation.ipynb #75cd7e06
+# %% ../../nbs/lib/importers/translation.ipynb #c2a8d14a
 def read_their_file(path: Path) -> dict[str, Any]:
     try:
         suffix = path.suffix.lower()
@@ -73,7 +73,7 @@ class Table(BaseModel):
             return cls.model_validate({str(key): value for key, value in values.items() if value not in ("", None)})
         except ValidationError as error:
             found = error.errors()[0]
-        reason = found["msg"].replace("Input", "it")
+        reason = reason_in_words(found)
         raise UserError(SECRET.sub("hf_…", f"In {path}, `{found['loc'][0]}` cannot be {found['input']!r}: {reason}."))
 
 # %% ../../nbs/lib/importers/translation.ipynb #c6f1926a
