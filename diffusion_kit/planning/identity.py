@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/identity.ipynb #fc4d3b71
+# %% ../../nbs/lib/planning/identity.ipynb #45ddc5ed
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -14,8 +15,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from diffusion_kit.config import Config, about, automatic, chosen, used_by
-from diffusion_kit.data.captions import uses_prompt
+from diffusion_kit.config import Config, about, automatic, chosen, in_each_subset, used_by
+from diffusion_kit.data.captions import shared_rare_phrase, uses_prompt
 from diffusion_kit.data.choices import without_marks
 from diffusion_kit.data.items import Item, Report
 from diffusion_kit.errors import UserError, a_few
@@ -132,7 +133,7 @@ def with_new_reading(stored: Identity, now: Identity, reports: Sequence[Report])
     warnings = [*stored.warnings, warning] if changes else stored.warnings
     return replace(stored, data=data, class_data=class_data, first_listings=first, warnings=warnings)
 
-# %% ../../nbs/lib/planning/identity.ipynb #53fa5ae6
+# %% ../../nbs/lib/planning/identity.ipynb #83e11d24
 def is_parent(start_from: str, child: RunFolder, identity: Identity) -> bool:
     "A child's metrics begin with its parent's, and those stay the same when the parent is moved or trains on."
     if not identity.parent:
@@ -157,6 +158,36 @@ def _named_folder(path: Path, usual_name: str) -> RunFolder:
     return second if path.is_file() or any(entry.name != LAUNCH_LOG for entry in path.glob("[!.]*")) else plain
 
 
+def subject_words(config: Config) -> str:
+    "The trigger, the new token or the prompt's rare word, as part of a file name."
+    triggers = " ".join(dict.fromkeys(filter(None, in_each_subset(config, "trigger"))))
+    return _as_name(triggers or config.token or shared_rare_phrase([config.prompt or ""]))
+
+
+def _as_name(words: str) -> str:
+    return re.sub(r"\W+", "-", words)[:30].strip("-")
+
+
+def subject_name(config: Config) -> str | None:
+    "What a notebook calls a run that has no `name`."
+    folder = _as_name(Path(config.data).stem) if isinstance(config.data, str) else ""
+    return subject_words(config) or folder or None
+
+
+def _folder_of_subject(request: Config, usual: RunFolder) -> tuple[RunFolder, str]:
+    "A run that is named after its subject, and the same run with no name, are one run."
+    runs, usual_name = usual.path.parent, usual.path.name
+    if usual.is_run and (usual.has_work or not request.name):
+        return usual, ""
+    # A subject that is known by its folder may have had another name.
+    pattern = "[!.]*" if request.name else f"{subject_name(request)}*"
+    for marker in sorted(runs.glob(f"{pattern}/{RUN_MARKER}")):
+        with suppress(UserError):
+            if read_identity(marker).default_name == usual_name:
+                return RunFolder(marker.parent), usual_name
+    return (_named_folder(runs / request.name, usual_name), usual_name) if request.name else (usual, "")
+
+
 def default_folder(
     request: Config,
     settings: Settings,
@@ -170,7 +201,7 @@ def default_folder(
         precision=request.precision, optimizer=request.optimizer, quantize=request.quantize or None
     )
     runs = Path(request.runs_dir or "runs").expanduser()
-    if request.name:
+    if request.name and request.name != subject_name(request):
         return _named_folder(runs / request.name, default_name(named, identity)), default_name(named, identity)
     outdated = {name: value for name, value in earlier_defaults.items() if name in automatic(settings)}
     # Format 1 let idle settings into the name.
@@ -190,7 +221,7 @@ def default_folder(
             has_parent = is_parent(request.start_from, folder, stored) if request.start_from else not stored.parent
             if folder.path.name == name and is_same_data and has_parent and loss.matches(stored):
                 return folder, ""
-    return usual, ""
+    return _folder_of_subject(request, usual)
 
 # %% ../../nbs/lib/planning/identity.ipynb #02544637
 def setting_change(name: str, old: Config, new: Config) -> str:

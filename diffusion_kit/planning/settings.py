@@ -116,12 +116,13 @@ def _drop(choices: dict[str, Any], reasons: dict[str, str], note: Callable[[str]
         if value is not False and value != about(name).default:
             note(f"`{name}` is ignored: {reasons[name]}.")
 
-# %% ../../nbs/lib/planning/settings.ipynb #2277e088
+# %% ../../nbs/lib/planning/settings.ipynb #c3fb765d
 GENERAL_DEFAULTS = {
     "flip": False,
     "train_text_encoder": False,
     "class_images": 100,
     # These are decided later. They are listed so that a resume inherits them.
+    "name": None,
     "checkpoint_every": None,
     "preview_prompts": None,
     "optimizer": None,
