@@ -30,7 +30,9 @@ command = [sys.executable, "-m", "jupyterlab", "--ip=127.0.0.1", f"--port={port}
 command += ["--LabApp.default_url=/lab/tree/nbs/index.ipynb"]
 # The upload button sends all of its files as one message, and the server drops any over 10 MB.
 os.environ["DIFFUSION_KIT_UPLOAD_MB"] = str(UPLOAD_MB)
-command += [f"--ServerApp.tornado_settings={{'websocket_max_message_size': {UPLOAD_MB * 2**20}}}"]
+# The browser's answer to a ping waits behind that message, and after 90 seconds the server would hang up.
+websockets = {"websocket_max_message_size": UPLOAD_MB * 2**20, "ws_ping_timeout": 24 * 3600 * 1000}
+command.append(f"--ServerApp.tornado_settings={websockets}")
 if os.geteuid() == 0:
     command.append("--allow-root")
 has_screen = sys.platform == "darwin" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
