@@ -9,6 +9,7 @@ import torch
 from conftest import edit_json
 from helpers import Loaded, assert_identical, cli, dataset, go, quick, stock
 from safetensors.torch import load_file
+from test_widgets import field
 
 from diffusion_kit import Config, UserError, practice_path
 from diffusion_kit.planning.plan import make_plan
@@ -68,7 +69,8 @@ def test_text_is_not_needed_and_never_ignored_in_silence():
 
 def test_the_form_hides_text_settings():
     form = Form(Config(model=MODEL))
-    hidden = {name for name, field in form._fields.items() if field.widget.layout.display == "none"}
+    names = ("prompt", "trigger", "class_prompt", "preview_prompts", "data", "rank")
+    hidden = {name for name in names if field(form, name).widget.layout.display == "none"}
     assert {"prompt", "trigger", "class_prompt", "preview_prompts"} <= hidden and not {"data", "rank"} & hidden
 
 

@@ -10,7 +10,6 @@ from test_widgets import START, click, html
 
 from diffusion_kit import UserError
 from diffusion_kit.ui.form import Form
-from diffusion_kit.ui.gallery import Gallery
 from diffusion_kit.utils.files import remove_folder, write_folder
 
 
@@ -48,14 +47,14 @@ def test_no_number_of_clicks_on_delete_set_confirms_it(is_link):
     mine = dataset(1)
     dataset(1, "runs/uploads/lora-2")
     Path("runs/uploads/lora").symlink_to(mine.absolute()) if is_link else dataset(1, "runs/uploads/lora")
-    gallery = Gallery(Form(START.replace(data="runs/uploads/lora")))
+    form = Form(START.replace(data="runs/uploads/lora"))
     for _ in range(6):
-        click(gallery, "Delete set")
-    click(gallery, "Keep it")
-    click(gallery, "Really delete 2 files?")
+        click(form, "Delete set")
+    click(form, "Keep it")
+    click(form, "Really delete 2 files?")
     assert Path("runs/uploads/lora/0.png").exists()
 
     for _ in range(3):
-        click(gallery, "Delete set")
-        click(gallery, "Really delete 2 files?")
-    assert os.listdir("runs/uploads") == ["lora-2"] and (mine / "0.png").exists() and "is deleted" in html(gallery)
+        click(form, "Delete set")
+        click(form, "Really delete 2 files?")
+    assert os.listdir("runs/uploads") == ["lora-2"] and (mine / "0.png").exists() and "is deleted" in html(form)

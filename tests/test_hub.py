@@ -14,6 +14,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 COMMIT = "a" * 40
+WEIGHTS_MAY_GO = threading.Event()  # a test clears it to hold a download up
+WEIGHTS_MAY_GO.set()
 SCRIPT = """
 from diffusion_kit import Config, UserError, train
 
@@ -61,6 +63,8 @@ def hub(sd3_with_t5):
                 )
             if (name := address.split("/", 5)[5]) not in files:
                 return 404, {"X-Error-Code": "EntryNotFound"}, b""
+            if name.endswith(".safetensors"):
+                WEIGHTS_MAY_GO.wait()
             content = (root / name).read_bytes()
             fetched.append(name)
             return 200, {"ETag": f'"{hashlib.sha1(content).hexdigest()}"'}, content

@@ -19,7 +19,7 @@ from helpers import CLI, assert_identical, checksum, dataset, full, go, of_case,
 
 from diffusion_kit import Config, Run, UserError, check, launch
 from diffusion_kit.data import images
-from diffusion_kit.ui import host
+from diffusion_kit.ui import controls, host
 from diffusion_kit.ui.choose import choose_step
 from diffusion_kit.ui.dashboard import Dashboard
 from diffusion_kit.ui.form import Form, as_python
@@ -37,6 +37,10 @@ def parts(view):
     return [widget, *(part for child in getattr(widget, "children", ()) for part in parts(child))]
 
 
+def first_of(view, kind):
+    return next(part for part in parts(view) if isinstance(part, kind))
+
+
 def html(view):
     return "".join(part.value for part in parts(view) if isinstance(part, widgets.HTML))
 
@@ -52,13 +56,21 @@ def filled_in(start=START, **values):
     return form
 
 
+def field(form, name):
+    "Its tab is opened, if it has one."
+    for index, names in enumerate(form._groups.values()):
+        if name in names:
+            form._more.selected_index, form._tabs.selected_index = 0, index
+    return form._fields[name]
+
+
 def type_in(form, name, value):
-    form._fields[name].input.value = as_typed(name, value)
+    field(form, name).input.value = as_typed(name, value)
 
 
-def upload(gallery, files):
+def upload(form, files):
     facts = {"type": "", "size": 1, "last_modified": datetime.now()}
-    button = next(part for part in parts(gallery) if isinstance(part, widgets.FileUpload))
+    button = next(part for part in parts(form) if isinstance(part, widgets.FileUpload))
     button.value = [facts | {"name": name, "content": memoryview(content)} for name, content in files.items()]
 
 
@@ -145,19 +157,17 @@ def test_a_wrong_value_is_explained_beside_its_field(typed, beside, said):
     form = Form(START)
     for name, value in typed.items():
         type_in(form, name, value)
-    message = form._fields[beside].message.value
+    message = field(form, beside).message.value
     assert said in message and "dk-notice" in message and "`" not in message
 
 
 def test_automatic_values_are_shown_and_useless_fields_hidden():
     form = Form(START)
-    fields = form._fields
-    assert (
-        fields["steps"].input.placeholder == "automatic: 400" and fields["precision"].input.label == "automatic: fp32"
-    )
-    assert [fields[name].widget.layout.display for name in ("frames", "clip_skip", "t5")] == ["none", "none", None]
+    assert field(form, "steps").input.placeholder == "automatic: 400"
+    assert field(form, "precision").input.label == "automatic: fp32"
+    assert [field(form, name).widget.layout.display for name in ("frames", "clip_skip", "t5")] == ["none", "none", None]
     type_in(form, "model", "untrained-cogvideox")
-    assert fields["frames"].widget.layout.display is None and form.config.precision is None
+    assert field(form, "frames").widget.layout.display is None and form.config.precision is None
 
 
 def test_the_gallery_follows_the_form_and_edits_follow_the_pictures():
@@ -179,18 +189,24 @@ def test_the_gallery_follows_the_form_and_edits_follow_the_pictures():
 def test_uploads_keep_their_captions_and_their_subjects_apart():
     form = Form(START)
     gallery, first, second = Gallery(form), *(images.png_bytes(picture(seed)) for seed in (0, 1))
-    upload(gallery, {"00.png": first, "00.txt": b"first"})
-    upload(gallery, {"00.png": second})
-    upload(gallery, {"00.txt": b"second"})
+    upload(form, {"00.png": first, "00.txt": b"first"})
+    upload(form, {"00.png": second})
+    upload(form, {"00.txt": b"second"})
     read = {item.path: item.caption for item in check(form.config.data, progress=False).items}
     assert read == {"00.png": "first", "upload 2/00.png": "second"}
-    gallery._uploader.sets.value = ""
-    upload(gallery, {"cat.png": first})
-    assert form.config.data == "runs/uploads/lora-2" and "1 picture<" in html(gallery)
-    click(gallery, "Delete set")
-    assert Path("runs/uploads/lora-2").exists()
-    click(gallery, "Really delete 1 file?")
-    assert os.listdir("runs/uploads") == ["lora"] and form.config.data is None
+    gallery._tiles[0].use.value = False
+    type_in(form, "trigger", "mika")
+    assert (form.config.data, form.config.exclude) == ("runs/uploads/mika", ["00.png"])
+    form._uploader.sets.value = ""
+    type_in(form, "steps", 5)
+    upload(form := Form(START), {"cat.png": first})  # its cell is run again
+    assert form.config.data == "runs/uploads/pictures" and "1 picture<" in html(gallery)
+    go(form.config.replace(steps=1, preview_every=0))
+    type_in(form, "trigger", "rex")
+    click(form, "Delete set")
+    assert Path("runs/uploads/pictures").exists(), "a set that a run names must keep its name"
+    click(form, "Really delete 1 file?")
+    assert os.listdir("runs/uploads") == ["mika"] and form.config.data is None
 
 
 def test_an_access_token_is_never_shown_or_stored(monkeypatch, capsys):
@@ -229,12 +245,21 @@ def test_captions_are_offered_for_a_subject_and_not_for_an_edit():
     assert gallery._captioning.layout.display == "none"
 
 
-def test_a_form_is_closed_when_its_cell_is_run_again(monkeypatch):
-    forms = [Form(START) for _ in range(3)]
-    for form, cell in zip(forms, "aba", strict=True):
-        monkeypatch.setattr("diffusion_kit.ui.form.running_cell", lambda cell=cell: cell)
-        form._ipython_display_()
-    assert [form._fields["steps"].input.comm is None for form in forms] == [True, False, False]
+def open_widgets():
+    return len(widgets.widgets.widget._instances)
+
+
+def test_running_cells_again_leaves_no_widget_behind(monkeypatch):
+    run, counts = go(quick(steps=1)), []
+    for execution in "abc":
+        monkeypatch.setattr(controls, "running_cell", lambda execution=execution: ("cell", execution))
+        form = Form(START)
+        views = [form, Gallery(form), Dashboard(run.path).show(), choose_step(run)]
+        for name in ("seed", "flip", "device"):
+            field(form, name)
+        assert all(part.comm is not None for view in views for part in parts(view))
+        counts.append(open_widgets())
+    assert counts[1] == counts[2]
 
 
 def test_gallery_edits_train_as_edited_files_would_and_touch_nothing():
@@ -268,9 +293,9 @@ def test_a_gallery_of_5000_decodes_one_page(monkeypatch):
     opened, real = set(), images.opened
     monkeypatch.setattr(images, "opened", lambda path: opened.add(path) or real(path))
     gallery = Gallery(Form(quick(data="photos", prompt="a heart")))
-    assert "5,000 pictures</b> · page 1 of 500" in html(gallery) and len(opened) == 10
+    assert "5,000 pictures</b> · page 1 of 417" in html(gallery) and len(opened) == 12
     click(gallery, "Next")
-    assert "page 2 of 500" in html(gallery) and len(opened) == 20
+    assert "page 2 of 417" in html(gallery) and len(opened) == 24
 
 
 def test_the_gallery_finds_problems_on_other_pages_and_works_without_the_model():
@@ -281,7 +306,7 @@ def test_the_gallery_finds_problems_on_other_pages_and_works_without_the_model()
     click(gallery, "Find problems")
     assert "1 picture with problems" in html(gallery) and "duplicate of 0.png" in html(gallery)
     offline = html(Gallery(Form(quick(data="photos", model="owner/name"))))
-    assert "cannot be reached" in offline and offline.count("<img") == 10
+    assert "cannot be reached" in offline and offline.count("<img") == 12
     assert "no folder or zip" in html(Gallery(Form(quick(data="nowhere"))))
 
 
@@ -290,9 +315,9 @@ def test_an_uploaded_zip_becomes_the_data():
     gallery = Gallery(form)
     with zipfile.ZipFile(buffer, "w") as archive:
         archive.writestr("3_sks toy/a.png", images.png_bytes(picture(0)))
-    upload(gallery, {"my.zip": buffer.getvalue()})
-    assert (form.config.data, form.config.model) == ("runs/uploads/lora", "owner/real")
-    assert "my/3_sks toy/a.png" in html(gallery) and "about 10 MB" in html(gallery)
+    upload(form, {"my.zip": buffer.getvalue()})
+    assert (form.config.data, form.config.model) == ("runs/uploads/pictures", "owner/real")
+    assert "my/3_sks toy/a.png" in html(gallery) and "about 10 MB" in html(form)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -303,9 +328,9 @@ def test_users_text_stays_text():
     Path(f"photos/{nasty}.txt").write_text(nasty * 9)
     config = quick(data="photos", out=nasty, prompt=nasty, steps=1, preview_every=1)
     run, form = go(config), Form(config)
-    python_rng = choose_step(run)
-    click(python_rng, "Export")
-    for view in (form, Gallery(form), Dashboard(run.path).show(), try_prompt(run), compare(run, run), python_rng):
+    chooser = choose_step(run)
+    click(chooser, "Export")
+    for view in (form, Gallery(form), Dashboard(run.path).show(), try_prompt(run), compare(run, run), chooser):
         assert "&lt;img src=x" in html(view) and "<img src=x" not in html(view) and "<span>$</span>a" in html(view)
 
 
@@ -395,22 +420,24 @@ def test_afterwards(tiny_scorer):
     assert "owner/unreachable could not be loaded" in html(choose_step(run))
     with pytest.warns(UserWarning, match="already finished"):
         go(config.replace(score=True, score_model=tiny_scorer))
-    python_rng = choose_step(run)
-    assert list(run.scores) == [0, 2, 4] and python_rng.children[1].children[0].value == run.recommend()[0]
+    chooser = choose_step(run)
+    assert list(run.scores) == [0, 2, 4] and first_of(chooser, widgets.Dropdown).value == run.recommend()[0]
 
     other = go(config.replace(out="other", captions={"0.png": "sks, edited"}, exclude=["1.png"]))
     shown = html(compare(run, other, steps=(2, 4)))
     assert all(text in shown for text in ("sks, edited", "left out", f"{run.path.name}, step 2", "other, step 4"))
+    lists = [part.description for part in parts(compare(run, other)) if isinstance(part, widgets.Dropdown)]
+    assert lists == [run.path.name, "other"]
 
     playground = try_prompt(run)
-    prompt = playground.children[0].children[0]
+    prompt = first_of(playground, widgets.Text)
     prompt.value = "a star"
     prompt._handle_custom_msg({"event": "submit"}, [])
     assert "a star · seed 0" in html(playground)
     run.path.rename("moved")
-    click(python_rng, "Export")
+    click(chooser, "Export")
     click(playground, "Draw")
-    assert "moved or deleted" in html(python_rng) and "moved or deleted" in html(playground)
+    assert "moved or deleted" in html(chooser) and "moved or deleted" in html(playground)
 
 
 def test_scores_advise_and_change_nothing(tiny_scorer):

@@ -20,7 +20,7 @@ from diffusion_kit.utils.text import one_line
 MAX_CAPTION_BYTES = 64 * 1024
 TOO_LONG = "The caption is longer than 64 KB. Text encoders read a few hundred words at most: shorten it."
 
-# %% ../../nbs/lib/data/items.ipynb #19818f64
+# %% ../../nbs/lib/data/items.ipynb #f48f571f
 @dataclass(slots=True)
 class Item:
     "One training picture. Its caption and mask always travel with it."
@@ -65,6 +65,7 @@ class Report:
     problems: list[Problem] = field(default_factory=list)
     reread: set[str] = field(default_factory=set, init=False, compare=False)  # see `Reader`
     controls: set[str] = field(default_factory=set, init=False, compare=False)  # that formats 1 and 2 trained on
+    unpaired: list[Item] = field(default_factory=list, init=False, compare=False)  # each also has an error
 
     @property
     def errors(self) -> list[Problem]:

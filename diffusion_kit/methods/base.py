@@ -23,10 +23,10 @@ from diffusion_kit.families.text_encoders import Clip
 from diffusion_kit.practice.presets import PRACTICE_DATA
 from diffusion_kit.runtime.components import Components
 
-# %% ../../nbs/lib/methods/base.ipynb #6cd1a1fc
+# %% ../../nbs/lib/methods/base.ipynb #6a9523fc
 class Method(ABC):
     defaults: ClassVar[dict[str, Any]]  # what practitioners use on the real models
-    first_settings: ClassVar[tuple[str, ...]] = ("prompt", "class_prompt")  # those that the form shows first
+    first_settings: ClassVar[tuple[str, ...]] = ("trigger", "prompt", "class_prompt")  # those that the form shows first
     artifact: str  # the file or folder that it exports
     tag: str  # the hub's word for it
     learns_all = False  # otherwise, what learns is small enough to keep with each preview

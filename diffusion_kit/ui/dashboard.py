@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/dashboard.ipynb #1a1818ba
+# %% ../../nbs/lib/ui/dashboard.ipynb #dd23063a
 import os
 import threading
 import time
@@ -22,23 +22,26 @@ from tqdm.auto import tqdm
 from diffusion_kit.data.clips import load_sample
 from diffusion_kit.errors import UserError, plural
 from diffusion_kit.export.advice import recommend
-from diffusion_kit.export.sheet import preview_sheet
+from diffusion_kit.export.sheet import preview_sheet, step_label
 from diffusion_kit.store.checks import progress_remark
 from diffusion_kit.store.exports import kept_steps
 from diffusion_kit.store.folder import Metrics, RunFolder, by_step
 from diffusion_kit.store.previews import PreviewFolder, pictures_of, previews_of, scores_of
-from diffusion_kit.store.status import ENDINGS, Progress, preview_progress, read_progress, run_state
-from diffusion_kit.ui.charts import score_charts, training_charts
-from diffusion_kit.ui.controls import button, explaining, line, panel, pause_until_cell_ends, show_if
+from diffusion_kit.store.status import DOWNLOADING, ENDINGS, Progress, preview_progress, read_progress, run_state
+from diffusion_kit.ui.charts import WINDOW, score_charts, training_charts
+from diffusion_kit.ui.controls import button, column, explaining, line, markup, panel, pause_until_cell_ends, show_if
+from diffusion_kit.ui.current import end_starting
 from diffusion_kit.ui.host import clicks_reach_a_running_cell, unbind_from_cell
 from diffusion_kit.ui.html import (
     ACCENT,
     ALARM,
     GOOD,
     WARM,
+    abreast,
     card,
     data_address,
     escape,
+    folded,
     grid,
     notice,
     prose,
@@ -50,30 +53,30 @@ from diffusion_kit.ui.html import (
 from diffusion_kit.utils.files import short_path
 from diffusion_kit.utils.machine import host
 
-# %% ../../nbs/lib/ui/dashboard.ipynb #8aa869f1
+# %% ../../nbs/lib/ui/dashboard.ipynb #946b927f
 MANY_PICTURES, SMALL_SIDE = 150, 384
+PREVIEW_SIDE = 280
 
 
 def step_row(step: int, preview: PreviewFolder, most: int) -> str:
     copies = scores["copies"] if (scores := preview.scores) else []
     cards = []
     for index, (path, prompt) in enumerate(zip(preview.pictures, preview.prompts, strict=False)):
-        cards += [card(load_sample(before, most), "before", most=most) for before in preview.references(index)]
+        before = [card(load_sample(reference, most), "before", most=most) for reference in preview.references(index)]
         warnings = [f"A near copy of {name}" for name in copies[index : index + 1] if name]
-        cards.append(card(load_sample(path, most), prompt, *warnings, most=most))
+        cards.append(abreast([*before, card(load_sample(path, most), prompt, *warnings, most=most)]))
     if preview.class_picture.exists():
         cards.append(card(load_sample(preview.class_picture, most), "the class word, which should stay", most=most))
-    title = f"step {step}" if step else "untrained"
-    return f"<b>{title}</b>{grid(cards)}"
+    return f"<b>{step_label(step)}</b>{grid(cards, PREVIEW_SIDE * (1 + len(preview.references(0))))}"
 
-# %% ../../nbs/lib/ui/dashboard.ipynb #3aa33954
+# %% ../../nbs/lib/ui/dashboard.ipynb #19a846fd
 class PreviewRows:
     def __init__(self, run: RunFolder) -> None:
         self.run = run
         self.settings = run.settings()
         self.rows: dict[int, widgets.HTML] = {}
-        self.box = widgets.VBox(layout={"flex": "0 0 auto"})
-        self.widget = widgets.VBox([self.box], layout={"flex_flow": "column-reverse"}).add_class("dk-scroll")
+        self.switch = markup(folded("Show every preview", ""))
+        self.widget = column(self.switch).add_class("dk-previews")
 
     def refresh(self) -> bool:
         "Whether anything has changed."
@@ -83,23 +86,22 @@ class PreviewRows:
         planned = max(len(previews), settings.steps // (settings.preview_every or settings.steps))
         most = SMALL_SIDE if planned * len(settings.preview_prompts or []) > MANY_PICTURES else 2048
         self.rows = {step: self.rows.get(step) or self._row(step, each, most) for step, each in previews.items()}
-        self.box.children = list(self.rows.values())
+        self.widget.children = [self.switch, *self.rows.values()]
         return True
 
     def _row(self, step: int, preview: PreviewFolder, most: int) -> widgets.HTML:
-        made = widgets.HTML(layout={"flex": "0 0 auto"})
+        made = markup()
         with explaining(made):
             made.value = step_row(step, preview, most)
         return made
 
-# %% ../../nbs/lib/ui/dashboard.ipynb #fd57bc84
+# %% ../../nbs/lib/ui/dashboard.ipynb #8c227d8b
 PHASE_COLOURS = {"finished": GOOD, "failed": ALARM, "stopped": WARM}
-RECENT_UPDATES = 20
 
 
 def _numbers(status: Progress, metrics: list[Metrics]) -> str:
     numbers = dict.fromkeys(("Loss", "Speed", "Elapsed", "Time left"), "–")
-    if recent := metrics[-RECENT_UPDATES:]:
+    if recent := metrics[-WINDOW:]:
         seconds = max(1e-4, median(line.get("seconds", 0) for line in recent))
         numbers["Loss"] = f"{fmean(line['loss'] for line in recent):.4f}"
         numbers["Speed"] = f"{seconds:.1f} s/step" if seconds > 1 else f"{1 / seconds:.1f} steps/s"
@@ -115,7 +117,7 @@ def _numbers(status: Progress, metrics: list[Metrics]) -> str:
 
 def headline(status: Progress, metrics: list[Metrics], remarks: list[str]) -> str:
     phase, done, total = status["phase"], status.get("done", 0), status.get("total", 0)
-    facts = [f"{done:,} of {total:,}"] if total else []
+    facts = [f"{done:,} of {total:,}{' MB' * (phase == DOWNLOADING)}"] if total else []
     facts += filter(None, [preview_progress(status)])
     filling = f"width:{100 * done / (total or 1):.1f}%;height:8px;background:{PHASE_COLOURS.get(phase, ACCENT)}"
     return (
@@ -131,13 +133,20 @@ def with_expiry(markup: str, seconds: float) -> str:
     cover = f'<div class="dk-stale" style="animation-delay:{seconds:.0f}s" data-at="{time.time()}">{text}</div>'
     return f'<div style="position:relative">{markup}{cover}</div>'
 
-# %% ../../nbs/lib/ui/dashboard.ipynb #fc229587
+# %% ../../nbs/lib/ui/dashboard.ipynb #b8293559
+def plain_line(run: RunFolder) -> dict[str, str]:
+    text = (
+        f"This is the run {short_path(run.path)}. If its dashboard does not show, run this cell again: nothing is lost."
+    )
+    return {"text/html": standalone(small(escape(text))), "text/plain": text}
+
+
 def saved_copy(run: RunFolder, charts: str) -> dict[str, str]:
     sheet = data_address(preview_sheet(pictures_of(run)), "png")
-    copy = f'<details><summary>A copy that stays in the saved notebook</summary><img src="{sheet}">{charts}</details>'
-    return {"text/html": standalone(copy), "image/png": sheet.partition(",")[2]}
+    copy = folded("A copy that stays in the saved notebook", f'<img src="{sheet}">{charts}')
+    return {"text/html": plain_line(run)["text/html"] + standalone(copy), "image/png": sheet.partition(",")[2]}
 
-# %% ../../nbs/lib/ui/dashboard.ipynb #0a54f53c
+# %% ../../nbs/lib/ui/dashboard.ipynb #b83f08ac
 REQUESTS = {"Stop": "stop", "Save now": "save", "Preview now": "preview"}
 TIME_SHARE = 0.005
 
@@ -150,10 +159,11 @@ class Dashboard:
         self.copy: Any = None  # the output that takes the saved copy
         self.state: tuple[object, ...] = ()
         self.next_redraw = 0.0
-        self.head, self.error, self.charts, self.scores, self.notes, self.plan = (widgets.HTML() for _ in range(6))
+        self.head, self.error, self.charts, self.scores, self.notes, self.plan = (markup() for _ in range(6))
         self.previews = PreviewRows(self.folder)
         wanted = [name for name in REQUESTS if name != "Preview now" or self.settings.preview_every]
         self.buttons = line(*(button(name, partial(self.folder.request, REQUESTS[name])) for name in wanted))
+        self.buttons.children[0].button_style = "danger"
         show_if(self.buttons, False)
         for each in self.buttons.children:
             unbind_from_cell(each)
@@ -169,7 +179,7 @@ class Dashboard:
         if status["phase"] not in ENDINGS:
             memory = status.get("memory", {}).items()
             remarks += [f"{name} {used / 2**30:.1f} of {there / 2**30:.0f} GB" for name, (used, there) in memory]
-        advice = {"stopped": "train it again to resume", "finished": "raise `steps` to train further"}
+        advice = {"stopped": "run the training cell again to resume", "finished": "raise `steps` to train further"}
         if self.settings.patience and status.get("done") != status.get("total"):
             advice["finished"] = "raise `patience` to train further"
         if self.in_cell:
@@ -198,15 +208,16 @@ class Dashboard:
         if remark := progress_remark(self.folder, self.settings):
             self.head.value += notice(remark, ACCENT)
         if plan := status.get("plan"):
-            self.plan.value = f"<details><summary>The plan</summary>{table(plan.items())}</details>"
+            self.plan.value = folded("The plan", table(plan.items()))
 
     def show(self, live: bool = False) -> "Dashboard":
         "If `live`, a trainer in this cell is about to call it."
         status: Progress = {} if live else self._status()
         running = not live and status["phase"] not in ENDINGS
         self.in_cell = live or (running and host() == "Colab" and status.get("pid") != os.getpid())
+        end_starting()
         display(self.widget)
-        self.copy = display({"text/plain": ""}, raw=True, display_id=True)
+        self.copy = display(plain_line(self.folder), raw=True, display_id=True)
         if self.in_cell:
             pause_until_cell_ends()
         if running and self.in_cell:
@@ -226,7 +237,8 @@ class Dashboard:
         if state != "running":
             return status | {"phase": state, "done": len(self.folder.metrics()), "total": self.settings.steps}
         if status.get("phase") in (None, *ENDINGS):  # the last start's, or the processes are just ending
-            return {"phase": "saving" if self.state and self.state[0] != "starting" else "starting"}
+            phase = "saving" if self.state and self.state[0] != "starting" else "starting"
+            return {"phase": phase, "elapsed": status.get("elapsed", 0)}
         return status
 
     def _follow(self) -> None:

@@ -5,12 +5,10 @@
 # %% auto #0
 __all__ = ['Form']
 
-# %% ../../nbs/lib/ui/form.ipynb #f13b28e3
-import shlex
+# %% ../../nbs/lib/ui/form.ipynb #98a56b4b
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,135 +23,53 @@ from diffusion_kit.families.registry import FAMILIES
 from diffusion_kit.methods.registry import METHODS
 from diffusion_kit.planning.settings import families_own_settings
 from diffusion_kit.practice.presets import PRACTICE_DATA, PRACTICE_MODELS, UNTRAINED
-from diffusion_kit.ui.controls import Alike, button, close_all, explaining, line, panel, running_cell, show_if
+from diffusion_kit.ui.controls import (
+    WIDE,
+    button,
+    close_all,
+    column,
+    explaining,
+    folds,
+    line,
+    make,
+    markup,
+    panel,
+    show_if,
+)
+from diffusion_kit.ui.fields.models import ModelList
+from diffusion_kit.ui.fields.setting import SettingField, label_of
+from diffusion_kit.ui.fields.subsets import SubsetRows
+from diffusion_kit.ui.fields.uploads import Uploader
 from diffusion_kit.ui.html import ACCENT, ALARM, code, escape, notice, prose, small
-from diffusion_kit.ui.review import Review, Reviewer
-from diffusion_kit.ui.state import PRESETS, FormState, as_typed, choices_of
+from diffusion_kit.ui.state import PRESETS, FormState, Shared, as_typed
 from diffusion_kit.utils.files import RUN_MARKER
 from diffusion_kit.utils.text import typed_path
-
-# %% ../../nbs/lib/ui/form.ipynb #7159d3d5
-LABELS = {
-    "data": "Your pictures",
-    "out": "Run folder",
-    "reference_data": "Before pictures",
-    "captions": "Edited captions",
-    "exclude": "Left out",
-    "flip": "Mirror",
-    "buckets": "Keep shapes",
-    "trigger": "Trigger word",
-    "max_token_length": "Caption length",
-    "clip_skip": "CLIP layer",
-    "skip_bad": "Skip bad files",
-    "fps": "Frame rate",
-    "t5": "Use T5",
-    "max_sequence_length": "Text length",
-    "cache_dir": "Cache folder",
-    "lr": "Learning rate",
-    "lr_schedule": "Schedule",
-    "max_grad_norm": "Gradient clipping",
-    "ema": "Moving average",
-    "quantize": "Four-bit model",
-    "min_snr_gamma": "Min-SNR weighting",
-    "token": "New word",
-    "token_lr": "New word's rate",
-    "init_word": "Starting word",
-    "init_embedding": "Starting embedding",
-    "init_lora": "Starting LoRA",
-    "preserve": "Class word to preserve",
-    "class_data": "Class pictures",
-    "class_images": "Class picture count",
-    "text_encoder_lr": "Text encoder's rate",
-    "dora": "DoRA",
-    "score": "Score previews",
-    "offload_ema": "Average in RAM",
-    "deepspeed": "DeepSpeed",
-    "tensorboard": "TensorBoard",
-}
-
-
-SEVERAL_LINES = ("preview_prompts", "subsets", "reference_data", "preview_reference")
-
-
-def label_of(name: str) -> str:
-    return LABELS.get(name) or name.replace("_", " ").capitalize()
-
-# %% ../../nbs/lib/ui/form.ipynb #99f522d2
-def _in_words(name: str, value: Any) -> str:
-    return {True: "on", False: "off"}[value] if isinstance(value, bool) else str(as_typed(name, value) or value)
-
-
-class SettingField:
-    def __init__(self, name: str, make: Alike, suggestions: Sequence[str] = ()) -> None:
-        self.name = name
-        layout = {"width": "auto", "margin": "0"}
-        is_text = "str" in str(Config.model_fields[name].annotation) and name != "data"
-        if choices_of(name):
-            self.input = make(widgets.Dropdown, layout, options=self._options(None))
-        elif suggestions:
-            self.input = make(widgets.Combobox, layout, options=list(suggestions), continuous_update=False)
-        else:
-            kind = widgets.Textarea if name in SEVERAL_LINES else widgets.Text
-            self.input = make(kind, layout, continuous_update=not is_text)
-        self.message = make(widgets.HTML, {"margin": "0"})
-        words = f"<b>{label_of(name)}</b>{small(f'<code>{name}</code>')}"
-        label = make(widgets.HTML, {"flex": "0 0 180px"}, value=words)
-        right = make(widgets.VBox, {"flex": "1 1 260px"}, children=[self.input, self.message])
-        self.widget = line(label, right)
-        self.widget.layout.align_items = "flex-start"
-        self.widget.layout.margin = "0 0 8px 0"
-
-    def _unset(self, automatic: Any) -> str:
-        if (default := about(self.name).default) is not None:
-            return str(default)
-        return "not set" if automatic is None else f"automatic: {_in_words(self.name, automatic)}"
-
-    def _options(self, automatic: Any) -> tuple[tuple[str, Any], ...]:
-        unset = [(self._unset(automatic), "")] if about(self.name).default is None else []
-        return (*unset, *((_in_words(self.name, choice), choice) for choice in choices_of(self.name)))
-
-    def show(self, typed: Any, automatic: Any = None, problem: str | None = None, note: str | None = None) -> None:
-        if not choices_of(self.name):
-            self.input.placeholder = self._unset(automatic)
-        elif self.input.options != (options := self._options(automatic)):
-            self.input.options = options
-        self.input.value = typed
-        said = notice(problem, ALARM) if problem else notice(note) if note else ""
-        self.message.value = said or small(prose(about(self.name).help))
 
 # %% ../../nbs/lib/ui/form.ipynb #9791b0db
 def as_python(config: Config) -> str:
     arguments = "".join(f"    {name}={value!r},\n" for name, value in chosen(config).items())
     return f"from diffusion_kit import Config, train\n\nconfig = Config(\n{arguments})\nrun = train(config)"
 
-# %% ../../nbs/lib/ui/form.ipynb #9b76b4ca
+# %% ../../nbs/lib/ui/form.ipynb #7cd273de
 def banner(config: Config, reads_text: bool = True) -> str:
     if config.model not in PRACTICE_MODELS and not reads_text:
         return "A real model that reads no prompt. At 32 pixels it trains on a CPU; larger ones need a GPU."
     if config.model not in PRACTICE_MODELS:
         return "A real model: it may download several GB, and needs a GPU."
     if config.model in UNTRAINED:
-        return "A tiny untrained model: it shows how a run goes, and draws noise. For a real one, fill in `data`."
+        return (
+            "A tiny untrained model: it shows how a run goes, and draws noise. To learn, add pictures and a real model."
+        )
     if config.data not in (None, *PRACTICE_DATA):
         return "A practice model is a 32-pixel toy. It can try your folder out, but will not learn a photo."
-    return "A practice run: a toy model learns a drawn heart. To train on your own pictures, fill in `data`."
+    return "A practice run: a toy model learns a drawn heart. To train a real model, add your pictures."
 
-# %% ../../nbs/lib/ui/form.ipynb #096eb9fc
-@dataclass
-class Shared:
-    "What a form shares with its galleries."
-
-    state: FormState
-    reviewer: Reviewer = field(default_factory=Reviewer)
-    review: Review = field(default_factory=lambda: Review(Config()))
-    followers: list[Callable[[], object]] = field(default_factory=list)
-    on_show: dict[str, widgets.Widget] = field(default_factory=dict)  # each cell's form
-
-
+# %% ../../nbs/lib/ui/form.ipynb #3a9366e5
 BY_FILE: dict[Path, Shared] = {}
 BY_FORM: WeakKeyDictionary[object, Shared] = WeakKeyDictionary()
+TRIAL_NOTE = "Quick trial is on: 20 steps and two previews, in a folder of its own. Press it to end it."
 
-# %% ../../nbs/lib/ui/form.ipynb #1267c781
+# %% ../../nbs/lib/ui/form.ipynb #72c8ae16
 class Form:
     "Widgets for the settings of one method. Read `config` when it is filled in."
 
@@ -163,18 +79,16 @@ class Form:
         real_model: str | None = None,  # offered once the user gives pictures of their own
     ) -> None:
         self._state = state = FormState(start, real_model)
-        self._shared = BY_FORM[self] = BY_FILE.setdefault(state.file, Shared(state))
-        self._shared.reviewer.forget()
+        self._shared = shared = BY_FORM[self] = BY_FILE.setdefault(state.file, Shared(state))
+        shared.reviewer.forget()
         self._is_showing = False
-        models = [name for name in (state.practice_model, real_model) if name]
-        make = Alike()
-        self._fields = {name: SettingField(name, make, models if name == "model" else ()) for name in state.names}
-        self._banner, self._said, self._python = widgets.HTML(), widgets.HTML(), widgets.HTML()
-        self._toml = widgets.Text(f"{start.method}.toml", layout={"flex": "1 1 160px"})
+        self._fields: dict[str, SettingField] = {}
+        self._uploader, self._subsets, self._models = Uploader(shared), SubsetRows(state), ModelList(shared)
+        self._banner, self._said, self._python = markup(), markup(), markup()
+        self._toml = make(widgets.Text, f"{start.method}.toml", layout=WIDE)
         self._trial = button("Quick trial", state.toggle_trial)
+        self._discard = button("Discard the gallery's edits", state.discard_edits, button_style="danger")
         self._widget = self._lay_out()
-        for name, each in self._fields.items():
-            each.input.observe(partial(self._on_typed, name), "value")
         state.listeners.append(self._refresh)
         self._refresh()
 
@@ -183,55 +97,95 @@ class Form:
         "The settings as they stand. Raises a `UserError` if a field is wrong."
         return Config(**self._state.values)
 
+    def _field(self, name: str, **around: Sequence[widgets.Widget]) -> widgets.Widget:
+        self._fields[name] = made = SettingField(name, **around)
+        made.input.observe(partial(self._on_typed, name), "value")
+        return made.widget
+
     def _lay_out(self) -> widgets.Widget:
-        state, fields = self._state, self._fields
+        state, uploader = self._state, self._uploader
         of_families = [name for family in FAMILIES.values() for name in family.first_settings]
-        first = ["data", "model", *METHODS[state.start.method].first_settings, *of_families, "steps", "score"]
-        groups: dict[str, list[widgets.Widget]] = {}
-        for name in fields:
-            if name not in first:
-                groups.setdefault(about(name).group, []).append(fields[name].widget)
-        tabs = widgets.Tab([widgets.VBox(rows) for rows in groups.values()])
-        for index, group in enumerate(groups):
-            tabs.set_title(index, {"What": "Run"}.get(group, group))
+        of_method = METHODS[state.start.method].first_settings
+        subject = [name for name in of_method if about(name).group in ("Data", "Token")]
+        uploading = [self._subsets.widget, line(*uploader.controls, self._subsets.add), *uploader.messages]
+        first = [self._field("data", below=uploading), *map(self._field, subject)]
+        first.append(self._field("model", above=[self._models.widget]))
+        later = dict.fromkeys([*of_families, *of_method, "steps", "score"])
+        first += [self._field(name) for name in later if name not in subject]
+        self._groups: dict[str, list[str]] = {}
+        for name in state.names:
+            if name not in self._fields:
+                self._groups.setdefault(about(name).group.replace("What", "Run"), []).append(name)
+        waiting = small("These settings show as soon as no cell is running.")
+        self._tabs = make(widgets.Tab, [column(markup(waiting)) for _ in self._groups])
         actions = {"Save": self._save, "Load": self._load, "Reset all": self._reset}
         files = line(self._toml, *(button(name, partial(self._attempt, action)) for name, action in actions.items()))
-        more = widgets.Accordion([tabs, widgets.VBox([files, self._python])], selected_index=None)
-        more.set_title(0, "More settings")
-        more.set_title(1, "Save, load, or show as Python")
-        presets = [button(name, partial(state.apply, name)) for name in PRESETS]
-        top = line(widgets.HTML("<b>Presets</b>", layout={"flex": "0 0 178px"}), *presets, self._trial)
-        return panel(self._banner, top, *(fields[name].widget for name in dict.fromkeys(first)), self._said, more)
+        self._more = folds({"More settings": self._tabs, "Save, load, or show as Python": column(files, self._python)})
+        for container in (self._tabs, self._more):
+            container.observe(self._open_tab, "selected_index")
+        presets = line(*(button(name, partial(state.apply, name)) for name in PRESETS), self._trial)
+        first.append(make(widgets.HBox, [markup("<b>Presets</b>"), presets]).add_class("dk-field"))
+        return panel(*first, self._banner, self._said, self._discard, self._more)
+
+    def _open_tab(self, _: object) -> None:
+        for index, (names, tab) in enumerate(zip(self._groups.values(), self._tabs.children, strict=True)):
+            is_open = self._more.selected_index == 0 and self._tabs.selected_index == index
+            if is_open and names[0] not in self._fields:
+                tab.children = [*map(self._field, names), tab.children[-1]]
+            elif not is_open and names[0] in self._fields:
+                tab.children = tab.children[-1:]
+                for name in names:
+                    close_all(self._fields.pop(name).widget)
+            show_if(tab.children[-1], not is_open)
+        self._show_fields()
 
     def _on_typed(self, name: str, change: Any) -> None:
         if not self._is_showing and change.new is not None and change.new != self._state.typed[name]:
             self._state.set(name, change.new)
+            if name in ("trigger", "token", "prompt"):
+                self._uploader.name_after_subject()
+
+    def _show_fields(self) -> None:
+        state, review = self._state, self._shared.review
+        notes = review.notes | ({"steps": TRIAL_NOTE} if state.kept.is_trial else {})
+        problems = dict(review.problems)
+        if state.subsets and "subsets" in problems:  # their rows stand in for `data`
+            problems["data"] = problems["subsets"]
+        self._is_showing = True
+        try:
+            for name, each in self._fields.items():
+                each.show(state.typed[name], review.automatic.get(name), problems.get(name), notes.get(name))
+                is_for_others = name in review.unused or (not review.automatic and name in families_own_settings())
+                show_if(each.widget, not is_for_others or state.typed[name] != as_typed(name, None))
+        finally:
+            self._is_showing = False
+        show_if(self._fields["data"].input, state.typed["data"] or not state.subsets)
+
+    def _mark_errors(self) -> None:
+        wrong = [group for group, names in self._groups.items() if self._shared.review.problems.keys() & names]
+        for index, group in enumerate(self._groups):
+            self._tabs.set_title(index, f"⚠ {group}" if group in wrong else group)
+        self._more.set_title(0, f"More settings (⚠ {', '.join(wrong)})" if wrong else "More settings")
 
     def _refresh(self) -> None:
         state, shared = self._state, self._shared
         shared.state = state
         shared.review = review = shared.reviewer(state.values)
-        notes = dict(review.notes)
-        if state.kept.is_trial:
-            notes["steps"] = "Quick trial is on: 20 steps and two previews, in a folder of its own. Press it to end it."
-        self._is_showing = True
-        try:
-            for name, each in self._fields.items():
-                each.show(state.typed[name], review.automatic.get(name), review.problems.get(name), notes.get(name))
-                is_for_others = name in review.unused or (not review.automatic and name in families_own_settings())
-                show_if(each.widget, not is_for_others or state.typed[name] != as_typed(name, None))
-        finally:
-            self._is_showing = False
+        self._show_fields()
+        self._mark_errors()
+        for part in (self._uploader, self._subsets, self._models):
+            part.refresh()
         self._trial.button_style = "warning" if state.kept.is_trial else ""
         self._said.value = notice(state.said, ACCENT) if state.said else ""
+        show_if(self._discard, state.loaded_edits)
         self._python.value = ""
         with suppress(ConfigError):
-            self._python.value = code(as_python(self.config))
-        wrong = ", ".join(f"`{name}`" for name in review.problems)
-        mend = notice(f"Please fix: {wrong}.", ALARM) if wrong else ""
+            self._python.value = code(as_python(Config(**state.own_values)))
+        wrong = ", ".join(f"{label_of(name)} (`{name}`)" for name in review.problems)
         about_run = prose(banner(review.config, review.reads_text)) + small(escape(review.time))
-        self._banner.value = f'<div style="margin:4px 0">{about_run}</div>{mend}'
-        for follower in shared.followers:
+        self._banner.value = f'<div class="dk-box">{about_run}</div>'
+        self._banner.value += notice(f"Please fix: {wrong}.", ALARM) if wrong else ""
+        for follower in list(shared.followers):
             follower()
 
     def _attempt(self, action: Callable[[], None]) -> None:
@@ -244,8 +198,9 @@ class Form:
             Config.load(path)  # refuses to replace anything that is not a config
             if path.with_name(RUN_MARKER).exists():
                 raise UserError(f"{path} is a run's own record. Save under another name.")
-        self.config.save(path)
-        self._state.changed(f"Saved. To train from a shell: `diffusion-kit train {shlex.quote(str(path))}`")
+        Config(**self._state.own_values).save(path)
+        trial = ", without the quick trial's settings" if self._state.kept.is_trial else ""
+        self._state.changed(f"Saved as {path}{trial}. Load brings it back.")
 
     def _load(self) -> None:
         with warnings.catch_warnings(record=True, action="always") as said:
@@ -256,8 +211,4 @@ class Form:
         self._state.load(self._state.start, "The settings are as the cell's code has them.")
 
     def _ipython_display_(self) -> None:
-        if cell := running_cell():
-            if (earlier := self._shared.on_show.get(cell)) not in (None, self._widget):
-                close_all(earlier)
-            self._shared.on_show[cell] = self._widget
         display(self._widget)

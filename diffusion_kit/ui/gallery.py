@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Gallery']
 
-# %% ../../nbs/lib/ui/gallery.ipynb #3539dbda
+# %% ../../nbs/lib/ui/gallery.ipynb #6eb79abb
 import math
 from functools import partial
 
@@ -13,22 +13,25 @@ import ipywidgets as widgets
 from IPython.display import display
 
 from diffusion_kit.captioner import CAPTION_MODEL, SMALL_CAPTION_MODEL, describe
-from diffusion_kit.config import Config, in_each_subset
+from diffusion_kit.config import Config
+from diffusion_kit.data.captions import find_trigger
 from diffusion_kit.data.items import Item
 from diffusion_kit.data.reading.names import has_own_caption
 from diffusion_kit.errors import plural
-from diffusion_kit.ui.controls import button, explaining, line, panel, pausable, show_if
+from diffusion_kit.ui.controls import WIDE, button, close_all, explaining, line, make, markup, panel, pausable, show_if
 from diffusion_kit.ui.form import BY_FORM, Form
-from diffusion_kit.ui.html import notice
+from diffusion_kit.ui.html import ALARM, notice
 from diffusion_kit.ui.review import Review
 from diffusion_kit.ui.tiles import Inspection, Tile
-from diffusion_kit.ui.uploads import Uploader
 
-# %% ../../nbs/lib/ui/gallery.ipynb #74938958
+# %% ../../nbs/lib/ui/gallery.ipynb #b6490bdd
+MOST_WARNINGS = 8
+
+# %% ../../nbs/lib/ui/gallery.ipynb #df454e82
 class Gallery:
-    "The pictures that `form` names. Edit a caption, leave a picture out, or upload more."
+    "The pictures that `form` names. Edit a caption, or leave a picture out."
 
-    _PAGE = 10
+    _PAGE = 12
 
     def __init__(self, form: Form) -> None:
         self._shared = shared = BY_FORM[form]
@@ -36,39 +39,51 @@ class Gallery:
         self._page = 0
         self._only_problems = False
         self._tiles: list[Tile] = []
-        self._title, self._notes = widgets.HTML(layout={"flex": "1 1 auto"}), widgets.HTML()
-        self._grid = line()
-        self._grid.layout.align_items = "flex-start"
+        self._title, self._notes = make(widgets.HTML, layout={"flex": "1 1 auto"}), markup()
+        self._grid = make(widgets.Box).add_class("dk-tiles")
         self._previous = button("Previous", partial(self._turn, -1))
         self._next = button("Next", partial(self._turn, 1))
         self._check = button("Find problems", self._toggle_problems)
         self._write = pausable(button("Write missing captions", self._write_captions))
-        self._captioner = widgets.Combobox(
-            value=CAPTION_MODEL, options=[CAPTION_MODEL, SMALL_CAPTION_MODEL], layout={"flex": "0 1 300px"}
-        )
-        self._captioning = line(self._write, self._captioner)
-        self._uploader = Uploader(shared)
+        models = [CAPTION_MODEL, SMALL_CAPTION_MODEL]
+        self._captioner = make(widgets.Combobox, value=CAPTION_MODEL, options=models, description="by", layout=WIDE)
+        hint = "a trigger word, such as sks dog"
+        self._trigger = make(widgets.Text, description="led by", placeholder=hint, layout=WIDE)
+        self._offered = ""  # the trigger that was last put into that field
+        self._captioning = line(self._write, self._trigger, self._captioner)
         top = line(self._title, self._previous, self._next, self._check, button("Reload", self._reload))
-        self._widget = panel(top, self._notes, self._grid, self._captioning, self._uploader.widget)
+        self._widget = panel(top, self._captioning, self._notes, self._grid)
         shared.followers.append(self._follow)
         shared.reviewer.forget()
         shared.state.changed(shared.state.said)
 
     def _reload(self) -> None:
-        self._uploader.renew()
         config = self._shared.review.config
         self._shared.reviewer.forget(config.subsets or config.data)
         self._shared.state.changed()
 
     def _follow(self) -> None:
         review = self._shared.review
+        if self._widget.comm is None:  # its cell has been run again
+            self._shared.followers.remove(self._follow)
+            return
         if not self._inspection.suits(review):
             self._inspection = Inspection(review)
             self._page = 0
             self._only_problems = False
         self._inspection.review = review
-        self._uploader.refresh()
+        self._offer_trigger()
         self._turn(0)
+
+    def _offer_trigger(self) -> None:
+        "The prompt's words for the subject, which written captions would lack."
+        config, method = self._shared.review.config, self._shared.review.method
+        known = config.trigger or find_trigger([Item("", "")], config.prompt)
+        if known != self._offered:
+            self._trigger.value = self._offered = known
+        has_token = method and method.trigger and not config.trigger
+        has_own_triggers = config.subsets and all(subset.get("trigger") for subset in config.subsets)
+        show_if(self._trigger, not (has_token or has_own_triggers))
 
     def _listed(self) -> list[Item]:
         inspection = self._inspection
@@ -86,7 +101,7 @@ class Gallery:
             old, self._tiles = self._tiles, [Tile(item, inspection, self._shared) for item in shown]
             self._grid.children = [tile.widget for tile in self._tiles]
             for tile in old:
-                tile.close()
+                close_all(tile.widget)
         for tile in self._tiles:
             tile.refresh()
         self._describe(items, pages)
@@ -100,15 +115,12 @@ class Gallery:
         if pages > 1:
             facts.append(f"page {self._page + 1} of {pages}")
         self._title.value = " · ".join(facts)
-        notes = [
-            review.problems.get("model"),
-            review.problems.get("data"),
-            review.problems.get("subsets"),
-            review.notes.get("data"),
-        ]
-        notes += [str(problem) for problem in review.found.problems] if review.found else []
-        said = list(filter(None, notes))
-        self._notes.value = "".join(map(notice, said[:8] + ([f"And {len(said) - 8} more."] if said[8:] else [])))
+        errors = list(filter(None, map(review.problems.get, ("model", "data", "subsets"))))
+        warnings = [str(each) for each in review.found.problems if each.level == "warning"] if review.found else []
+        warnings = [*filter(None, [review.notes.get("data")]), *warnings]
+        if len(warnings) > MOST_WARNINGS:
+            warnings[MOST_WARNINGS:] = [f"And {len(warnings) - MOST_WARNINGS} more."]
+        self._notes.value = "".join([*(notice(error, ALARM) for error in errors), *map(notice, warnings)])
         self._previous.disabled = self._page == 0
         self._next.disabled = self._page == pages - 1
         show_if(self._previous, pages > 1)
@@ -127,7 +139,7 @@ class Gallery:
 
     def _uncaptioned(self) -> list[Item]:
         edits = self._shared.state.edits
-        edited = {*edits["captions"], *edits["exclude"]}
+        edited = {*edits["captions"], *edits["exclude"], *self._inspection.refused}
         # An edit's captions are instructions, not descriptions.
         is_edit = any(item.reference for item in self._inspection.items)
         can_caption = self._shared.review.reads_text and not self._inspection.timing and not is_edit
@@ -137,6 +149,10 @@ class Gallery:
     def _write_captions(self) -> None:
         "They are edits like any other."
         state, items = self._shared.state, self._uncaptioned()
+        trigger = self._trigger.value.strip()
+        is_asked = self._trigger.layout.display != "none"
+        if is_asked and trigger != (self._shared.review.config.trigger or ""):
+            state.set("trigger", trigger)
         edits, config = state.edits, self._shared.review.config
         with explaining(self._notes):
             self._inspection.check(items)
@@ -148,8 +164,8 @@ class Gallery:
                     self._title.value = f"Captioning: {done} of {len(items)}"
             finally:
                 state.changed()
-            if not all(in_each_subset(config, "trigger")):
-                self._notes.value += notice("The new captions do not name your subject. Set `trigger` to lead them.")
+            if is_asked and not trigger:
+                self._notes.value += notice("The new captions do not name your subject. Give the form a trigger word.")
 
     def _ipython_display_(self) -> None:
         display(self._widget)

@@ -5,18 +5,21 @@
 # %% auto #0
 __all__ = ['set_up']
 
-# %% ../../nbs/lib/ui/host.ipynb #21cb8ce2
+# %% ../../nbs/lib/ui/host.ipynb #6eac5122
 import shutil
 import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import ipywidgets as widgets
 from IPython import get_ipython
 from IPython.display import HTML, display
 
 from diffusion_kit.errors import UserError
-from diffusion_kit.ui.html import notice, prose, standalone, table
+from diffusion_kit.run import in_notebook
+from diffusion_kit.ui.controls import WIDE, button, line, make, markup, panel
+from diffusion_kit.ui.html import ALARM, GOOD, notice, prose, standalone, table
 from diffusion_kit.utils.files import short_path
 from diffusion_kit.utils.machine import free_ram, host, read_secret_token, total_ram
 
@@ -33,7 +36,7 @@ def clicks_reach_a_running_cell() -> bool:
 def unbind_from_cell(widget: Any) -> None:
     getattr(widget.comm, "__dict__", {}).pop("_reply_subshell_id", None)
 
-# %% ../../nbs/lib/ui/host.ipynb #642301c9
+# %% ../../nbs/lib/ui/host.ipynb #f2cdc1b0
 def _is_logged_in() -> bool:
     from huggingface_hub import get_token
 
@@ -53,7 +56,7 @@ def _facts(runs: Path) -> dict[str, str]:
         "Colab": " Choose one under Runtime > Change runtime type.",
         "Kaggle": " Choose one under Settings > Accelerator.",
     }
-    log_in = "Run `hf auth login` in a terminal." if host() == "Jupyter" else "Add a secret named HF_TOKEN."
+    log_in = "Paste a token below." if host() == "Jupyter" else "Add a secret named HF_TOKEN."
     existing = next(folder for folder in (runs, *runs.parents) if folder.exists())
     return {
         "GPU": "; ".join(names) or f"None: enough for a practice run.{get_one.get(host(), '')}",
@@ -65,7 +68,25 @@ def _facts(runs: Path) -> dict[str, str]:
         "Runs go to": short_path(runs),
     }
 
-# %% ../../nbs/lib/ui/host.ipynb #61d641b6
+# %% ../../nbs/lib/ui/host.ipynb #570605e1
+def log_in_panel() -> widgets.Widget:
+    from huggingface_hub import login
+
+    token = make(widgets.Password, placeholder="a token from huggingface.co/settings/tokens", layout=WIDE)
+    result = markup()
+
+    def log_in() -> None:
+        typed, token.value = token.value.strip(), ""
+        try:
+            login(typed or "none")  # with no token, it would ask for one
+        except Exception:  # the network raises all kinds
+            result.value = notice("The hub did not accept that token, or cannot be reached. Paste it again.", ALARM)
+        else:
+            result.value = notice("You are logged in. Run the form's cell again.", GOOD)
+
+    return panel(line(token, button("Log in", log_in)), result)
+
+# %% ../../nbs/lib/ui/host.ipynb #e87ddd55
 def set_up(drive: bool = False) -> str:
     "Report on this machine, and return the folder for runs. With `drive`, in Colab, that is on Google Drive."
     runs, warning = Path("runs").absolute(), ""
@@ -82,4 +103,6 @@ def set_up(drive: bool = False) -> str:
             "Colab's disk goes when the runtime does. To keep runs on Google Drive, set USE_DRIVE = True above."
         )
     display(HTML(standalone(f"<b>{host()}</b>{table(_facts(runs).items(), prose)}{warning}")))
+    if host() == "Jupyter" and in_notebook() and not _is_logged_in():
+        display(log_in_panel())
     return short_path(runs)

@@ -17,7 +17,7 @@ from PIL import Image
 from diffusion_kit.data.clips import unrolled
 from diffusion_kit.export.sheet import scaled
 
-# %% ../../nbs/lib/ui/html.ipynb #74b54966
+# %% ../../nbs/lib/ui/html.ipynb #fd9f6708
 ACCENT, GOOD, WARM, ALARM = "#3b82f6", "#22c55e", "#f59e0b", "#ef4444"
 PALETTE = (ACCENT, WARM, GOOD, "#a855f7", ALARM, "#06b6d4", "#ec4899", "#84cc16")
 STYLE = """<style>
@@ -41,8 +41,27 @@ STYLE = """<style>
 .dk .dk-frame img:popover-open {position: fixed; margin: auto; height: auto; cursor: zoom-out;
   width: min(var(--full), 96vw, 96vh * var(--shape)); aspect-ratio: var(--shape)}
 .dk-frame img::backdrop {background: #000c}
-.dk-scroll {flex-direction: column-reverse; max-height: 600px; overflow: hidden auto; border: solid #8884;
-  border-width: 1px 0}
+.dk .dk-field {display: grid; grid-template-columns: 180px minmax(0, 1fr); align-items: start; margin: 0 0 10px}
+.dk-field > :not(:first-child) {grid-column: 2}
+.dk-field > :first-child {grid-row: 1 / 3}
+@media (max-width: 640px) {.dk .dk-field {display: flex; flex-direction: column; align-items: stretch}}
+.dk .dk-tiles {display: grid; grid-template-columns: repeat(auto-fill, minmax(min(240px, 100%), 1fr)); gap: 12px;
+  align-items: start}
+.dk .dk-tiles > * {background: #8881; border-radius: 8px; padding: 8px; margin: 0}
+.dk .widget-textarea textarea {font: inherit; line-height: 1.4; resize: vertical}
+.dk .widget-button, .dk .widget-upload {border-radius: 4px}
+.dk-previews:not(:has(details[open])) > :nth-child(n+3):nth-last-child(n+3):not(:has(:popover-open)) {display: none}
+.dk-previews:not(:has(> :nth-child(5))) > :first-child {display: none}
+.dk-plot {position: relative; height: 110px; margin: 12px 6px 18px 44px; font-size: 11px; line-height: 14px}
+.dk-plot > svg, .dk-strips {position: absolute; inset: 0; width: 100%; height: 100%; overflow: visible; display: flex}
+.dk-y {position: absolute; left: 0; right: 0; border-top: 1px solid #8883}
+.dk-y span, .dk-x {position: absolute; opacity: .7; white-space: nowrap}
+.dk-y span {right: calc(100% + 5px); top: -8px}
+.dk-x {top: calc(100% + 3px); transform: translateX(-50%)}
+.dk-strips > :hover {background: #8883}
+.dk-strips p {display: none; position: absolute; top: -8px; right: 0; z-index: 2; margin: 0; padding: 3px 6px;
+  border-radius: 4px; background: #222e; color: #fff; pointer-events: none}
+.dk-strips > :hover > p {display: block}
 .dk-stale {visibility: hidden; position: absolute; inset: 0; animation: dk-appear 0s forwards; padding: 12px;
   border: 1px solid #f59e0b; border-radius: 8px; background: var(--jp-layout-color1, Canvas)}
 @keyframes dk-appear {to {visibility: visible}}
@@ -58,13 +77,36 @@ def escape(text: object) -> str:
 def prose(text: object) -> str:
     return re.sub(r"`([^`\n]+)`", r"<code>\1</code>", escape(text))
 
-# %% ../../nbs/lib/ui/html.ipynb #7dc2ae61
+# %% ../../nbs/lib/ui/html.ipynb #7ae76156
+NOTEBOOK_WORDS = {
+    r"let `diffusion-kit caption` write them": "press Write missing captions in the gallery",
+    r", set `cache_precision` to bf16, or run `diffusion-kit cache --trim 0`": ", or set `cache_precision` to bf16",
+    r" `diffusion-kit train --help` lists them\.": "",
+    r"[Rr]un: (pip install(?: -U)?(?: [\w'>=-]+(?:\.\d+'?)*)+)": r"Run `%\1` in a cell",
+    r"`pip install": "`%pip install",
+    r"with `hf auth login`": "in the set-up cell",
+    r"\b(use|run) `hf auth login`": "log in in the set-up cell",
+    r"Run `hf auth login`": "Log in in the set-up cell,",
+}
+
+
+def for_a_notebook(message: str) -> str:
+    for pattern, words in NOTEBOOK_WORDS.items():
+        message = re.sub(pattern, words, message)
+    return message
+
+# %% ../../nbs/lib/ui/html.ipynb #e3b4cb54
 def small(markup: str) -> str:
     return f'<div class="dk-small">{markup}</div>'
 
 
 def notice(text: str, colour: str = WARM) -> str:
-    return f'<div class="dk-notice" style="border-color:{colour};background:{colour}1a">{prose(text)}</div>'
+    words = prose(for_a_notebook(text))
+    return f'<div class="dk-notice" style="border-color:{colour};background:{colour}1a">{words}</div>'
+
+
+def folded(summary: str, markup: str) -> str:
+    return f"<details><summary>{summary}</summary>{markup}</details>"
 
 
 def code(text: str) -> str:
@@ -86,7 +128,7 @@ def standalone(markup: str) -> str:
     "For an output that is no widget."
     return f'{STYLE}<div class="dk dk-text">{markup}</div>'
 
-# %% ../../nbs/lib/ui/html.ipynb #c741274f
+# %% ../../nbs/lib/ui/html.ipynb #51574c94
 TALLEST_WEBP = 16383
 FULL_SIZE = 'popover tabindex="0" onclick="this.togglePopover()"'
 IN_STEP = 'onanimationstart="this.getAnimations()[0].startTime = 0"'
@@ -123,7 +165,14 @@ def card(picture: Image.Image, *lines: str, most: int = 2048) -> str:
     return f'<div style="min-width:0">{framed(picture, most)}{labels}</div>'
 
 
+def abreast(parts: Sequence[str]) -> str:
+    "Side by side at any width, as an edit's before and after must be."
+    columns = f"grid-template-columns:repeat({len(parts)},minmax(0,1fr))"
+    return f'<div style="display:grid;gap:6px;{columns}">{"".join(parts)}</div>'
+
+
 def grid(cards: Sequence[str], side: int = 280) -> str:
     "The cards share the width equally, up to `side` each."
-    columns = f"grid-template-columns:repeat(auto-fit,minmax(min(140px,100%),1fr));max-width:{len(cards) * side}px"
+    least = f"min({side // 2}px,100%)"
+    columns = f"grid-template-columns:repeat(auto-fit,minmax({least},1fr));max-width:{len(cards) * side}px"
     return f'<div class="dk-row" style="display:grid;{columns}">{"".join(cards)}</div>'

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['try_prompt', 'compare']
 
-# %% ../../nbs/lib/ui/playground.ipynb #d6a3a4b3
+# %% ../../nbs/lib/ui/playground.ipynb #4a1c6900
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -16,44 +16,45 @@ import ipywidgets as widgets
 from PIL import Image
 
 from diffusion_kit.config import about, in_each_subset
-from diffusion_kit.data.images import load_image
+from diffusion_kit.data.images import fit, load_image
 from diffusion_kit.errors import UserError, a_few, plural
 from diffusion_kit.run import Run
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.store.previews import previews_of
 from diffusion_kit.ui.charts import training_charts
 from diffusion_kit.ui.choose import StepChoice
-from diffusion_kit.ui.controls import button, explaining, line, on_enter, panel, pausable, show_if
+from diffusion_kit.ui.controls import WIDE, button, explaining, line, make, markup, on_enter, panel, pausable, show_if
+from diffusion_kit.ui.current import RunPanel
 from diffusion_kit.ui.html import card, escape, grid, small, table
 from diffusion_kit.utils.files import short_path
 from diffusion_kit.utils.text import typed_path
 
-# %% ../../nbs/lib/ui/playground.ipynb #e86f8e8b
-LABEL = {"style": {"description_width": "initial"}}
+# %% ../../nbs/lib/ui/playground.ipynb #e4e3a83a
 ONE_AT_A_TIME = threading.Lock()
 
 
 class Playground:
     def __init__(self, run: Run, draw: Callable[..., dict[str, Image.Image]], *more: widgets.Widget) -> None:
-        config, wide, narrow = run.config, {"flex": "1 1 240px"}, {"width": "130px", "margin": "2px 16px 2px 2px"}
+        config, narrow = run.config, {"width": "130px", "margin": "2px 16px 2px 2px"}
         self.run = run
         self.draw = draw
         self.is_editing = any(in_each_subset(config, "reference_data"))
         self.reads_text = config.preview_guidance is not None
-        self.prompt = widgets.Text(next(iter(config.preview_prompts or []), ""), placeholder="a prompt", layout=wide)
-        self.negative = widgets.Text(config.preview_negative_prompt or "", placeholder="what to avoid", layout=wide)
-        self.reference = widgets.Text(placeholder="the path of a picture to change; blank: the previews'", layout=wide)
+        text = partial(make, widgets.Text, layout=WIDE)
+        self.prompt = text(next(iter(config.preview_prompts or []), ""), placeholder="a prompt")
+        self.negative = text(config.preview_negative_prompt or "", placeholder="what to avoid")
+        self.reference = text(placeholder="the path of a picture to change; blank: the previews'")
         show_if(self.reference, self.is_editing)
-        self.seed = widgets.IntText(0, description="Seed", layout=narrow, **LABEL)
-        self.guidance = widgets.BoundedFloatText(
-            config.preview_guidance or 0, min=0, max=30, step=0.5, description="Guidance", layout=narrow, **LABEL
-        )
+        self.seed = make(widgets.IntText, 0, description="Seed", layout=narrow)
+        limits = {"min": 0, "max": 30, "step": 0.5}
+        guidance = config.preview_guidance or 0
+        self.guidance = make(widgets.BoundedFloatText, guidance, description="Guidance", layout=narrow, **limits)
         for widget in (self.prompt, self.negative, self.guidance):
             show_if(widget, self.reads_text)
-        self.result = widgets.HTML()
+        self.result = markup()
         self.go = pausable(button("Draw", self.click, button_style="primary"))
-        for text in (self.prompt, self.negative, self.reference):
-            on_enter(text, self.click)
+        for field in (self.prompt, self.negative, self.reference):
+            on_enter(field, self.click)
         texts = line(self.prompt, self.go), line(self.negative, self.reference)
         self.parts = [*texts, line(self.seed, self.guidance, *more), self.result]
 
@@ -79,35 +80,50 @@ class Playground:
             options: dict[str, Any] = {"reference": before}
             if self.reads_text:
                 options |= {"guidance": self.guidance.value, "negative_prompt": self.negative.value}
-            pictures = ({"before": before[0]} if before else {}) | self.draw(prompt=prompt, seed=seed, **options)
-            side = min(420, max(256, *next(iter(pictures.values())).size))
+            pictures = self.draw(prompt=prompt, seed=seed, **options)
+            size = next(iter(pictures.values())).size
+            if before:  # cropped as the model saw it, so that the two line up
+                pictures = {"before": fit(before[0], size)} | pictures
+            side = min(420, max(256, *size))
             cards = grid([card(picture, label) for label, picture in pictures.items()], side)
             self.result.value = small(escape(" · ".join(filter(None, [prompt, f"seed {seed}"])))) + cards
         self.go.disabled, self.go.description = False, "Draw"
 
-# %% ../../nbs/lib/ui/playground.ipynb #a7947047
-def try_prompt(run: Run) -> widgets.Widget:
-    "Draw a prompt without and with what `run` has learned, at any strength and any kept step."
-    choice = StepChoice(run)
-    strength = widgets.FloatSlider(1, min=0, max=1.5, step=0.05, description="Strength", **LABEL)
-    strength.layout.width = "260px"
-    waiting = small("The run is training. Draw pauses it for a moment, and works for any step that is kept by then.")
+# %% ../../nbs/lib/ui/playground.ipynb #15023ff4
+WAITING = small("The run is training. Draw pauses it for a moment, and works for any step that is kept by then.")
 
-    def draw(**options: Any) -> dict[str, Image.Image]:
-        step = choice.step
-        sides = {"without": 0.0, f"with: step {step}, strength {strength.value:g}": strength.value}
+
+class PromptPanel(RunPanel):
+    def build(self) -> list[widgets.Widget]:
+        self.choice = StepChoice(self.run)
+        limits = {"min": 0, "max": 1.5, "step": 0.05}
+        self.strength = make(widgets.FloatSlider, 1, description="Strength", layout={"width": "260px"}, **limits)
+        self.playground = Playground(self.run, self._draw, self.strength, self.choice.widget)
+        return self.playground.parts
+
+    def _draw(self, **options: Any) -> dict[str, Image.Image]:
+        run, step, strength = self.run, self.choice.step, self.strength.value
+        sides = {"without": 0.0, f"with: step {step}, strength {strength:g}": strength}
         return {name: run.sample(**options, strength=amount, step=step)[0] for name, amount in sides.items()}
 
-    def draw_first(is_live: bool) -> None:
-        if playground.result.value in ("", waiting):
-            playground.result.value = waiting if is_live else ""
-            if not is_live and (is_first or run.state == "finished"):  # a stopped run may be about to resume
-                playground.click()
+    def refresh(self, is_live: bool) -> None:
+        self.choice.refresh()
+        result = self.playground.result
+        if is_live:
+            result.value = result.value or WAITING
+        elif result.value == WAITING:
+            result.value = ""
+            if self.run.state == "finished":  # a stopped run may be about to resume
+                self.playground.click()
 
-    playground = Playground(run, draw, strength, choice.widget)
-    is_first = run.state != "running"
-    choice.follow(draw_first)
-    return panel(*playground.parts)
+# %% ../../nbs/lib/ui/playground.ipynb #1ba64072
+def try_prompt(run: Run) -> widgets.Widget:
+    "Draw a prompt without and with what `run` has learned, at any strength and any kept step."
+    view = PromptPanel(run)
+    if run.state != "running":
+        view.playground.click()
+    view.wake()
+    return view.widget
 
 # %% ../../nbs/lib/ui/playground.ipynb #37660112
 def differences(runs: Sequence[Run]) -> list[tuple[object, ...]]:
@@ -130,7 +146,7 @@ def differences(runs: Sequence[Run]) -> list[tuple[object, ...]]:
                 rows.append((path, *map(partial(role, path), configs, taught)))
     return rows
 
-# %% ../../nbs/lib/ui/playground.ipynb #f0bbf071
+# %% ../../nbs/lib/ui/playground.ipynb #8283a430
 def compare(
     first: Run | str | Path | Sequence[Run | str | Path],  # or a list of them all
     second: Run | str | Path | None = None,
@@ -150,7 +166,7 @@ def compare(
     names = [run.path.name for run in runs]
     if len(set(names)) < len(names):
         names = [f"{short_path(run.path)} ({number})" for number, run in enumerate(runs, 1)]
-    choices = dict(zip(names, map(StepChoice, runs), strict=True))
+    choices = {name: StepChoice(run, name) for name, run in zip(names, runs, strict=True)}
     for (name, choice), step in zip(choices.items(), steps, strict=True):
         if step is not None and step not in choice.run.kept_steps:
             raise UserError(f"{name} has not kept step {step}. It has: {a_few(map(str, choice.run.kept_steps), 20)}.")
@@ -163,4 +179,4 @@ def compare(
     facts = table([("", *names), *differences(runs)]) + training_charts(metrics, max(1, *(run.step for run in runs)))
     playground = Playground(runs[0], draw, *(choice.widget for choice in choices.values()))
     playground.click()
-    return panel(widgets.HTML(facts), *playground.parts)
+    return panel(markup(facts), *playground.parts)

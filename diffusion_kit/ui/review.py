@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/review.ipynb #8022744f
+# %% ../../nbs/lib/ui/review.ipynb #1d1490d9
 import os
 import re
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ from diffusion_kit.data.images import Size
 from diffusion_kit.data.items import Report
 from diffusion_kit.data.reading.hub_datasets import hub_dataset
 from diffusion_kit.data.subsets import as_list
-from diffusion_kit.errors import UserError
+from diffusion_kit.errors import UserError, a_few
 from diffusion_kit.loading.single_file import open_source
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.methods.base import Method
@@ -28,13 +28,13 @@ from diffusion_kit.methods.registry import unused_by_method
 from diffusion_kit.planning.budget import require_fit
 from diffusion_kit.planning.dataset import UNCONDITIONAL_PREVIEWS, steps_for, training_sizes
 from diffusion_kit.planning.duration import TimeEstimate, Workload, describe_duration, duration_notes
-from diffusion_kit.planning.hardware import find_hardware
+from diffusion_kit.planning.hardware import Hardware, find_hardware
 from diffusion_kit.planning.memory import MemoryEstimate, Placement
 from diffusion_kit.planning.pictures import find_data, search_of, with_edits, with_pinned_datasets
 from diffusion_kit.planning.plan import check_method, plan_method, plan_placement
 from diffusion_kit.planning.settings import read_request, unused_settings
 
-# %% ../../nbs/lib/ui/review.ipynb #b168843e
+# %% ../../nbs/lib/ui/review.ipynb #f69bba87
 @dataclass
 class Review:
     config: Config  # with the wrong values left out
@@ -42,6 +42,7 @@ class Review:
     notes: dict[str, str] = field(default_factory=dict)
     automatic: dict[str, Any] = field(default_factory=dict)
     unused: set[str] = field(default_factory=set)
+    hardware: Hardware | None = None
     method: Method | None = None
     placement: Placement | None = None
     time: str = ""  # the estimate, in words
@@ -76,7 +77,7 @@ def is_huge(data: object) -> bool:
     counts = accumulate(len(folders) + len(files) for _, folders, files in os.walk(Path(data).expanduser()))
     return any(count > MANY_FILES for count in counts)
 
-# %% ../../nbs/lib/ui/review.ipynb #ce1739ec
+# %% ../../nbs/lib/ui/review.ipynb #8cd0f6da
 class Reviewer:
     def __init__(self) -> None:
         self.sources: dict[tuple[str | None, ...], ModelSource | UserError] = {}
@@ -100,9 +101,7 @@ class Reviewer:
     def _review_model(self, review: Review) -> None:
         request, source = review.config, self._source(review.config)
         review.unused = set(unused_settings(request, source))
-        hardware = find_hardware("cpu")
-        with review.blaming("device"):
-            hardware = find_hardware(request.device)
+        hardware = review.hardware or find_hardware("cpu")
         method = plan_method(request, source, hardware, review.note)
         settings = method.settings
         review.automatic = automatic(settings) | {"device": str(hardware.device), "processes": 1}
@@ -138,8 +137,14 @@ class Reviewer:
                 return
             self.listing = key, find_data(with_pinned_datasets(config), clips)
         review.found = self.listing[1]
-        items = with_edits(config, review.found).items
-        if not items:
+        edited = with_edits(config, review.found)
+        items = edited.items
+        if edited.errors and not (config.skip_bad and items):
+            names = a_few((problem.path for problem in edited.errors), 3)
+            review.problems["data"] = (
+                f"Some files cannot be trained on: {names}. Fix them, or untick them in the gallery."
+            )
+        elif not items:
             raise UserError("There is nothing to train on here. Give the folder that holds your pictures.")
         with review.blaming("prompt"):
             for item in [item for item in items if not item.caption][:1]:
@@ -164,6 +169,8 @@ class Reviewer:
         except ConfigError as error:
             review = Review(Config(**{k: v for k, v in values.items() if k not in error.problems}), error.problems)
         review.unused = set(unused_by_method(review.config))
+        with review.blaming("device"):
+            review.hardware = find_hardware(review.config.device)
         with review.blaming("data"):
             review.config = read_request(review.config)
         if review.config.model:

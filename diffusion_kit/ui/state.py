@@ -5,17 +5,19 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/state.ipynb #60311370
+# %% ../../nbs/lib/ui/state.ipynb #bc94b881
 import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from diffusion_kit.config import Config, about, chosen, used_by, without
 from diffusion_kit.practice.presets import PRACTICE_DATA, PRACTICE_MODELS
 from diffusion_kit.store.form import Edits, read_form, write_form
+from diffusion_kit.ui.review import Review, Reviewer
 from diffusion_kit.utils.files import short_path
 from diffusion_kit.utils.text import typed_path
 
@@ -50,14 +52,25 @@ def dataset_key(data: str) -> str:
         return short_path(Path(data).expanduser().resolve())
     return data
 
-# %% ../../nbs/lib/ui/state.ipynb #d51990c3
+# %% ../../nbs/lib/ui/state.ipynb #7d3eea84
+def edits_of(config: Config) -> Edits:
+    return {"captions": dict(config.captions or {}), "exclude": sorted(config.exclude or [])}
+
+
+def merged(older: Edits, newer: Edits) -> Edits:
+    return {
+        "captions": older["captions"] | newer["captions"],
+        "exclude": sorted({*older["exclude"], *newer["exclude"]}),
+    }
+
+# %% ../../nbs/lib/ui/state.ipynb #9738f1d9
 EDITS = ("captions", "exclude")  # made in the gallery
 PRESETS: dict[str, dict[str, Any]] = {
     "Subject": {"flip": False},
     "Style": {"flip": True, "template": "style", "shuffle_tags": True, "caption_dropout": 0.05},
 }
 TRIAL = {"steps": 20, "epochs": None, "preview_every": 10, "preview_epochs": None, "preview_steps": 10, "out": None}
-TRIALS = "trials"
+TRIALS, UPLOADS = "trials", "uploads"  # in the runs folder
 
 
 class FormState:
@@ -71,20 +84,24 @@ class FormState:
         self.listeners: list[Callable[[], object]] = []
         self.kept = kept = read_form(self.file)
         self.said = ""  # of the last change that the user did not type
+        self.loaded_edits: Edits | None = None  # those of the last file, if the gallery's differ
         self._merge_spellings()
         before, opened_with = kept.values, kept.opened_with
         self._take(start)
         kept.opened_with = dict(kept.values)
+        if start.captions or start.exclude:
+            kept.opened_with["edits"] = edits_of(start)
+            if opened_with.get("edits") != edits_of(start):
+                self.edits.update(merged(self.edits, edits_of(start)))
         for name, value in before.items():
             if name in kept.values and opened_with.get(name, as_typed(name, None)) == kept.opened_with[name]:
                 kept.values[name] = value
+        write_form(kept, self.file)
 
     def _merge_spellings(self) -> None:
         spelled, self.kept.edits = self.kept.edits, {}
         for data, edits in spelled.items():
-            merged = self._edits_for(data)
-            merged["captions"] |= edits["captions"]
-            merged["exclude"] = sorted({*merged["exclude"], *edits["exclude"]})
+            self._edits_for(data).update(merged(self._edits_for(data), edits))
 
     def _edits_for(self, data: str) -> Edits:
         return self.kept.edits.setdefault(dataset_key(data), {"captions": {}, "exclude": []})
@@ -93,8 +110,6 @@ class FormState:
         given = Config(**chosen(config))
         self.pictures = given.data if isinstance(given.data, list) else None  # which cannot be typed
         self.kept.values = {name: as_typed(name, getattr(given, name)) for name in self.names}
-        if given.captions or given.exclude:
-            self.edits.update({"captions": dict(given.captions or {}), "exclude": list(given.exclude or [])})
 
     @property
     def typed(self) -> dict[str, Any]:
@@ -106,8 +121,23 @@ class FormState:
         return self._edits_for(folders[0] + " and its fellow subsets" if folders else self.typed["data"])
 
     @property
+    def subsets(self) -> list[dict[str, Any]]:
+        "As typed. Empty if they cannot be read."
+        with suppress(ValueError, TypeError):
+            return [dict(subset) for subset in json.loads(self.typed["subsets"])]
+        return []
+
+    @property
     def values(self) -> dict[str, Any]:
         "The arguments for `Config`."
+        if not self.kept.is_trial:
+            return self.own_values
+        values = self.own_values | TRIAL | {"runs_dir": Path(self.start.runs_dir or "runs", TRIALS)}
+        return {name: value for name, value in values.items() if value is not None}
+
+    @property
+    def own_values(self) -> dict[str, Any]:
+        "Without the quick trial's."
         values: dict[str, Any] = self.typed | {name: value or None for name, value in self.edits.items()}
         values |= {"method": self.start.method, "runs_dir": self.start.runs_dir}
         values["data"] = values["data"] or self.pictures
@@ -115,12 +145,11 @@ class FormState:
         for name in ("reference_data", "preview_reference"):  # several paths have a line each
             if paths := [path for path in values[name].splitlines() if path.strip()]:
                 values[name] = paths if paths[1:] else paths[0]
-        if self.kept.is_trial:
-            values |= TRIAL | {"runs_dir": Path(self.start.runs_dir or "runs", TRIALS)}
         return {name: value for name, value in values.items() if value not in (None, as_typed(name, None))}
 
-    def changed(self, said: str = "") -> None:
+    def changed(self, said: str = "", loaded_edits: Edits | None = None) -> None:
         self.said = said
+        self.loaded_edits = loaded_edits
         write_form(self.kept, self.file)
         for listener in list(self.listeners):
             listener()
@@ -132,6 +161,9 @@ class FormState:
         self.kept.is_model_chosen |= name == "model"
         has_turned = name in ("data", "subsets") and bool(before.strip()) != bool(value.strip())
         self.changed(self._swap_model() if has_turned else self.said if name == "data" else "")
+
+    def set_subsets(self, subsets: list[dict[str, Any]]) -> None:
+        self.set("subsets", as_typed("subsets", subsets or None))
 
     def _swap_model(self) -> str:
         "One's own pictures want the real model, and none the practice model."
@@ -167,8 +199,28 @@ class FormState:
         if dropped:
             said += f" Dropped: {', '.join(f'`{name}`' for name in dropped)}."
         self._take(without(config, dropped))
-        self.edits.update({"captions": dict(config.captions or {}), "exclude": list(config.exclude or [])})
+        loaded = edits_of(config)
+        self.edits.update(merged(loaded, self.edits))
+        if differs := self.edits != loaded:
+            said += " Your captions and left-out pictures from the gallery are kept."
         self.kept.from_preset = {}
         self.kept.is_trial = False
         self.kept.is_model_chosen = config.model != self.start.model
-        self.changed(said)
+        self.changed(said, loaded if differs else None)
+
+    def discard_edits(self) -> None:
+        "Those that the last file did not have."
+        if self.loaded_edits:
+            self.edits.update(self.loaded_edits)
+            self.changed("The gallery's edits are discarded.")
+
+# %% ../../nbs/lib/ui/state.ipynb #835468fd
+@dataclass
+class Shared:
+    "What a form shares with its galleries."
+
+    state: FormState
+    reviewer: Reviewer = field(default_factory=Reviewer)
+    review: Review = field(default_factory=lambda: Review(Config()))
+    followers: list[Callable[[], object]] = field(default_factory=list)
+    new_set_beside: str | None = None  # the `data` that was there when a new set of uploads was asked for

@@ -5,23 +5,26 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/sweep_table.ipynb #a8ac35b6
+# %% ../../nbs/lib/ui/sweep_table.ipynb #1bc5d584
 import time
 
-import ipywidgets as widgets
 from IPython.display import display
 
 from diffusion_kit.data.clips import load_sample
+from diffusion_kit.run import Run
 from diffusion_kit.store.previews import pictures_of
 from diffusion_kit.store.status import ENDINGS, Progress, preview_progress
 from diffusion_kit.sweeps.trials import ROUNDS, Standings, Trial
 from diffusion_kit.ui.charts import Curve, chart, smoothed
-from diffusion_kit.ui.controls import panel, pause_until_cell_ends
+from diffusion_kit.ui.controls import markup, panel, pause_until_cell_ends
+from diffusion_kit.ui.current import make_current
 from diffusion_kit.ui.html import ACCENT, ALARM, GOOD, WARM, escape, framed, notice, small, standalone
 
-# %% ../../nbs/lib/ui/sweep_table.ipynb #adb3dbd6
+# %% ../../nbs/lib/ui/sweep_table.ipynb #5d881014
 PREVIEWS_IN_A_ROW, PREVIEW_SIDE = 3, 256
-COLUMNS = "display:grid;grid-template-columns:minmax(150px,3fr) 4fr 5fr;gap:12px;align-items:center;padding:6px 0"
+COLUMNS = (
+    "display:grid;grid-template-columns:repeat(auto-fit,minmax(200px,1fr));gap:12px;align-items:center;padding:6px 0"
+)
 
 
 def trial_row(standings: Standings, trial: Trial, doing: str = "") -> str:
@@ -35,7 +38,7 @@ def trial_row(standings: Standings, trial: Trial, doing: str = "") -> str:
 
     losses = [line["loss"] for line in folder.metrics()]
     steps = range(1, len(losses) + 1)
-    curve = chart("Loss", [Curve(steps, smoothed(losses, max(5, trial.steps // 15)), colour)], trial.steps)
+    curve = chart("Loss", [Curve(steps, smoothed(losses), colour)], trial.steps)
     newest = next(reversed(pictures_of(folder).values()), [])[:PREVIEWS_IN_A_ROW]
     pictures = "".join(framed(load_sample(path, PREVIEW_SIDE), PREVIEW_SIDE) for path in newest)
     previews = f'<div style="display:grid;grid-template-columns:repeat(3,1fr);gap:6px">{pictures}</div>'
@@ -44,18 +47,18 @@ def trial_row(standings: Standings, trial: Trial, doing: str = "") -> str:
         f'<div style="{COLUMNS};border-top:1px solid #8884{faded}"><div>{facts}</div><div>{curve}</div>{previews}</div>'
     )
 
-# %% ../../nbs/lib/ui/sweep_table.ipynb #4360bac1
+# %% ../../nbs/lib/ui/sweep_table.ipynb #b5b2b873
 REDRAW_SECONDS = 2
 
 
 class SweepTable:
     def __init__(self, standings: Standings) -> None:
         self.standings = standings
-        self.head = widgets.HTML(
+        self.head = markup(
             f"<b>Sweep</b> {escape(standings.outlook())}{small('Interrupt the kernel to save and stop.')}"
         )
-        self.rows = [widgets.HTML() for _ in standings.trials]
-        self.notes = widgets.HTML()
+        self.rows = [markup() for _ in standings.trials]
+        self.notes = markup()
         self.widget = panel(self.head, *self.rows, self.notes)
         self.drawn: tuple[object, ...] = ()
         self.drawn_at = 0.0
@@ -83,6 +86,8 @@ class SweepTable:
     def end(self) -> None:
         self._redraw()
         self.head.value = f"<b>Sweep</b> of {len(self.rows)} trials, ranked by {self.standings.measure.title}"
+        if self.standings.remaining and self.standings.leader.folder.is_run:
+            make_current(Run(self.standings.leader.folder.path))
         if self.standings.remaining:
             verdict = self.standings.verdict()
             colour = GOOD if self.standings.rounds_done == ROUNDS else WARM

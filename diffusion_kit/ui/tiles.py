@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/tiles.ipynb #eb6f94b7
+# %% ../../nbs/lib/ui/tiles.ipynb #ad9b88f3
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -22,12 +22,20 @@ from diffusion_kit.data.prepared import shape_of, view
 from diffusion_kit.errors import UserError
 from diffusion_kit.planning.dataset import length_problems, subset_sizes
 from diffusion_kit.planning.pictures import with_edits
-from diffusion_kit.ui.form import Shared
-from diffusion_kit.ui.html import ALARM, WARM, escape, framed, notice, small
+from diffusion_kit.ui.controls import column, make, markup, show_if
+from diffusion_kit.ui.html import ALARM, WARM, abreast, escape, framed, notice, small
 from diffusion_kit.ui.review import Review
+from diffusion_kit.ui.state import Shared
 
-# %% ../../nbs/lib/ui/tiles.ipynb #26844d04
-SIDE = 156
+# %% ../../nbs/lib/ui/tiles.ipynb #f7c79db2
+SIDE = 220
+
+
+def _refused(found: Report) -> dict[str, Item]:
+    "The files that a reader has refused. They stop a run, so each gets a tile to untick."
+    known, unpaired = {item.path for item in found.items}, {item.path: item for item in found.unpaired}
+    paths = [problem.path for problem in found.errors if problem.path not in known]
+    return {path: replace(unpaired[path]) if path in unpaired else Item(path, "") for path in paths}
 
 
 class Inspection:
@@ -39,6 +47,8 @@ class Inspection:
             self.timing = Timing()
         self.problems: dict[str, list[Problem]] = {}
         self.thumbnails: dict[str, str] = {}
+        self.refused = _refused(review.found) if review.found else {}
+        self.items = [*self.refused.values(), *self.items]
 
     def suits(self, review: Review) -> bool:
         def facts(of: Review) -> tuple[object, ...]:
@@ -49,10 +59,11 @@ class Inspection:
     def check(self, items: list[Item]) -> None:
         if all(item.path in self.problems for item in items):
             return
-        report, review = Report(list(items)), self.review
+        report, review = Report([item for item in items if item.picture]), self.review
         examine(report, False, review.config.masked_loss, self.timing)
         size = review.method.settings.size if review.method else review.sizes[0]
         report.problems += advice([replace(item, caption="any") for item in report.items], size, review.sizes, False)
+        report.problems += review.found.errors if review.found else []
         for item in items:
             names = item.path, item.mask and Path(item.mask).name
             self.problems[item.path] = [p for p in report.problems if p.path in names or Path(p.path).name == names[1]]
@@ -73,9 +84,9 @@ class Inspection:
             facts += [f"{count} {what}" for what, count in counts.items() if count > 1]
             if item.reference:
                 facts.append("before, and after")
-            width = SIDE * min(1, pictures[0].width / pictures[0].height)
-            frames = "".join(f'<div style="width:{width:.0f}px">{framed(picture)}</div>' for picture in pictures)
-            room = f"min-height:{SIDE}px;display:grid;place-content:center"
+            width = SIDE * len(pictures) * pictures[0].width / pictures[0].height
+            frames = f'<div style="width:{width:.0f}px">{abreast([framed(picture) for picture in pictures])}</div>'
+            room = f"height:{SIDE + 4}px;display:flex;align-items:center;justify-content:center"
             labels = small(escape(item.path)) + small(" · ".join(facts))
             self.thumbnails[item.path] = f'<div style="{room}">{frames}</div>{labels}'
         return self.thumbnails[item.path]
@@ -83,6 +94,8 @@ class Inspection:
     def caption(self, item: Item) -> tuple[str, list[str]]:
         "What the model will read, and what is wrong with that."
         config, method = self.review.config, self.review.method
+        if item.path in self.refused:
+            return "", []
         item = with_edits(config.replace(exclude=None), Report([item])).items[0]
         if method is None:
             return item.caption or config.prompt or "", []
@@ -92,21 +105,19 @@ class Inspection:
         except UserError:
             return "", ["It has no caption, and there is no `prompt`. Type either one."]
 
-# %% ../../nbs/lib/ui/tiles.ipynb #3d9b8ae1
+# %% ../../nbs/lib/ui/tiles.ipynb #6cd9e408
 class Tile:
     def __init__(self, item: Item, inspection: Inspection, shared: Shared) -> None:
         self.item = item
         self.inspection = inspection
         self.shared = shared
         self.is_showing = False
-        layout = {"width": f"{SIDE}px", "margin": "0"}
-        self.picture, self.said = widgets.HTML(layout=layout), widgets.HTML(layout=layout)
-        self.text = widgets.Textarea(rows=4, continuous_update=False, layout=layout)
-        self.use = widgets.Checkbox(description="Train on it", indent=False, layout=layout)
+        self.picture, self.said = markup(), markup()
+        self.text = make(widgets.Textarea, rows=4, continuous_update=False, layout={"width": "auto"})
+        self.use = make(widgets.Checkbox, description="Train on it", indent=False, layout={"width": "auto"})
         self.text.observe(self._edit, "value")
         self.use.observe(self._edit, "value")
-        self.parts = [self.picture, self.text, self.use, self.said]
-        self.widget = widgets.VBox(self.parts, layout={"margin": "0 10px 10px 0", "flex": "0 0 auto"})
+        self.widget = column(self.picture, self.text, self.use, self.said)
 
     @property
     def own_caption(self) -> str:
@@ -120,8 +131,8 @@ class Tile:
         self.is_showing = False
         read, warnings = self.inspection.caption(item)
         self.text.placeholder = read
-        reads_text = self.inspection.review.reads_text
-        self.widget.children = [part for part in self.parts if reads_text or part is not self.text]
+        reads_text = self.inspection.review.reads_text and item.path not in self.inspection.refused
+        show_if(self.text, reads_text)
         said = [notice(p.message, ALARM if p.level == "error" else WARM) for p in self.inspection.problems[item.path]]
         said += map(notice, warnings)
         if reads_text and self.text.value not in ("", read):
@@ -140,8 +151,3 @@ class Tile:
         others = set(state.edits["exclude"]) - {path}
         state.edits["exclude"] = sorted(others if self.use.value else {path, *others})
         state.changed()
-
-    def close(self) -> None:
-        "Or the kernel would keep every page that was ever shown."
-        for widget in (*self.parts, self.widget):
-            widget.close()

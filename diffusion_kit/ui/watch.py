@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['train_and_watch']
 
-# %% ../../nbs/lib/ui/watch.ipynb #deef578c
+# %% ../../nbs/lib/ui/watch.ipynb #716d7e11
 import sys
 from pathlib import Path
 
@@ -15,12 +15,15 @@ from IPython.display import HTML, display
 from diffusion_kit.config import Config
 from diffusion_kit.errors import UserError
 from diffusion_kit.launching.processes import start
+from diffusion_kit.planning.identity import subject_name
+from diffusion_kit.planning.settings import read_request
 from diffusion_kit.practice.presets import DEFAULT_MODEL
 from diffusion_kit.run import Run, in_notebook, show_dashboard
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.training.trainer import train
+from diffusion_kit.ui.current import make_current, starting
 from diffusion_kit.ui.html import ACCENT, notice, standalone
-from diffusion_kit.ui.state import TRIALS
+from diffusion_kit.ui.state import TRIALS, UPLOADS
 from diffusion_kit.utils.files import short_path
 from diffusion_kit.utils.machine import host
 
@@ -38,21 +41,36 @@ def live_run(config: Config) -> Run | None:
     runs = [Run(folder.path) for folder in map(RunFolder, folders) if folder.is_run and folder.is_live]
     return next((run for run in runs if run.config.device == config.device), None)
 
-# %% ../../nbs/lib/ui/watch.ipynb #58d43fac
-def train_and_watch(config: Config) -> Run:
-    "Train or resume, with the dashboard. In JupyterLab this returns once the run has begun; `run.wait()` waits for it."
+# %% ../../nbs/lib/ui/watch.ipynb #83b533ef
+def named(config: Config) -> Config:
+    if config.name or config.out or (name := subject_name(read_request(config))) in (UPLOADS, TRIALS):
+        return config
+    return config.replace(name=name)
+
+# %% ../../nbs/lib/ui/watch.ipynb #4aa82215
+def _train_or_follow(config: Config) -> Run:
     if run := live_run(config):
         where, theirs = short_path(run.path), run.config
         is_same_model = Path(str(theirs.model)).name == Path(config.model or DEFAULT_MODEL).name
         if theirs.method != config.method or not is_same_model:
+            if can_leave_running():
+                show_dashboard(run)
             raise UserError(
-                f"Another run is training, in {where}. Stop it with Run({where!r}).stop(), or set another `device`."
+                f"Another run is training, in {where}. Press Stop on its dashboard first, or set another `device`."
             )
-        text = f"{where} is still training, so nothing new was started. To train with other settings, stop it first."
+        text = f"{where} is still training, so nothing new was started. To train with other settings, press Stop first."
         display(HTML(standalone(notice(text, ACCENT))))
     elif can_leave_running():
-        run, _ = start(config, detach=True, progress=True)
+        run, _ = start(named(config), detach=True, progress=True)
     else:
-        return train(config)
+        return train(named(config))
     show_dashboard(run)
+    return run
+
+# %% ../../nbs/lib/ui/watch.ipynb #fb07988a
+def train_and_watch(config: Config) -> Run:
+    "Train or resume, with the dashboard. In JupyterLab this returns once the run has begun; `run.wait()` waits for it."
+    with starting("Checking the pictures and the model…"):
+        run = _train_or_follow(config)
+    make_current(run)
     return run

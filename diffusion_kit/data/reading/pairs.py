@@ -15,7 +15,7 @@ from diffusion_kit.data.items import Problem, Report
 from diffusion_kit.data.reading.names import Names, stem_of
 from diffusion_kit.errors import a_few
 
-# %% ../../../nbs/lib/data/reading/pairs.ipynb #cf879ac1
+# %% ../../../nbs/lib/data/reading/pairs.ipynb #b192ed8a
 class _Match(NamedTuple):
     skipped: tuple[str, ...]  # the folders in front of the name that matched
     found: list[str]
@@ -64,7 +64,9 @@ def pair_up(report: Report, before: Report, what: str = "`reference_data`") -> N
             item.reference, *more = *item.references, references[found[0]]
             item.more_references = tuple(more)
             report.items.append(item)
-        elif found:
+            continue
+        report.unpaired.append(item)
+        if found:
             report.problems.append(Problem(item.path, "error", f"It could be paired with {a_few(found)}. Keep one."))
         else:
             message = f"{what} has no picture of this name. Give it one, in the same subfolder."

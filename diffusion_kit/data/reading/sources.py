@@ -75,12 +75,13 @@ def _read_collection(path: Path, search: Search) -> Report:
     read_folder(root, walk(root, problems), reader, search.clips)
     return reader.finish()
 
-# %% ../../../nbs/lib/data/reading/sources.ipynb #e4ec54f4
+# %% ../../../nbs/lib/data/reading/sources.ipynb #0436b005
 def _add_found(found: Report, name: str, report: Report) -> None:
     "Under the name of their folder."
-    for item in found.items:
+    for item in found.items + found.unpaired:
         item.path = f"{name}/{item.path}"
     report.items += found.items
+    report.unpaired += found.unpaired
     report.controls |= {f"{name}/{path}" for path in found.controls}
     report.problems += [replace(problem, path=f"{name}/{problem.path}") for problem in found.problems]
     if not found.items and not found.errors:

@@ -1,0 +1,149 @@
+"""What a notebook says about a run is true: its name, its clock, and the model list's promises."""
+
+import shutil
+from pathlib import Path
+
+import ipywidgets as widgets
+import pytest
+from full_size_plans import DEVICES, GB, planned
+from helpers import dataset, go, quick, stop_at
+from mock_hub import serving
+from release import RELEASED, STOPPED, job, lay_out_inputs
+from test_released import PINS
+from test_widgets import START, click, first_of, html
+
+from diffusion_kit.planning.memory import MemoryEstimate
+from diffusion_kit.planning.placement import placements
+from diffusion_kit.store import status as status_module
+from diffusion_kit.store.folder import RunFolder
+from diffusion_kit.store.status import Status, read_progress
+from diffusion_kit.ui.choose import choose_step
+from diffusion_kit.ui.controls import explaining, markup
+from diffusion_kit.ui.fields.models import KNOWN_MODELS, model_options
+from diffusion_kit.ui.form import BY_FORM, Form
+from diffusion_kit.ui.html import for_a_notebook
+from diffusion_kit.ui.watch import train_and_watch
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_run_is_named_after_its_subject_and_is_still_found():
+    config = quick(out=None, data=dataset(2), trigger="mika cat", steps=1)
+    assert train_and_watch(config).path.name == "mika-cat"
+    resumed = go(config.replace(steps=2))
+    assert (resumed.path.name, resumed.config.name) == ("mika-cat", "mika-cat")
+    unnamed = go(config.replace(seed=1))
+    assert train_and_watch(config.replace(seed=1, steps=2)).path == unnamed.path
+
+    config = quick(out=None, data=dataset(2, "Rex", caption="a dog"), steps=1)
+    assert train_and_watch(config).path.name == "Rex"
+    assert train_and_watch(config.replace(data=Path("Rex").rename("moved"), steps=2)).path.name == "Rex"
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_training_cell_resumes_the_run_of_a_release():
+    lay_out_inputs()
+    shutil.copytree(RELEASED / "runs", "runs")
+    name = next(iter(STOPPED))
+    assert train_and_watch(job(STOPPED[name])).path.name == PINS["names"][name]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_only_the_current_runs_panels_follow():
+    other = go(quick(out="other", steps=1))
+    current, fixed = choose_step(train_and_watch(quick(out="first", steps=1))), choose_step(other)
+    train_and_watch(quick(out="second", steps=2, seed=1))
+    assert "second</b> · finished at step 2" in html(current) and "other</b>" in html(fixed)
+    assert first_of(current, widgets.Dropdown).value == 2
+
+
+def test_previews_and_the_first_update_do_not_throw_off_the_time_left(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(status_module.time, "monotonic", lambda: clock[0])
+    status = Status(RunFolder(Path.cwd()))
+    status.report("training", 0, 100)
+    for done, seconds in enumerate([30, 2, 2, 2], 1):
+        clock[0] += seconds
+        status.report("training", done, 100, previews_left=3)
+        if done == 2:
+            with status.previewing():
+                clock[0] += 60
+    assert status.progress["seconds_left"] == 96 * 2 + 3 * 60
+
+
+def test_elapsed_goes_on_from_the_last_start():
+    config = quick(preview_every=1)
+    folder = RunFolder(go(config, stop_at(3)).path)
+    before, seen = read_progress(folder)["elapsed"], []
+    go(config, lambda trainer: seen.append(read_progress(folder)["elapsed"]))
+    assert seen[0] >= before > sum(line["seconds"] for line in folder.metrics()[:3])
+
+
+FULL_SIZE = {
+    "Stable Diffusion 1.5": "sd15",
+    "SDXL": "sdxl",
+    "SD 3.5 medium": "sd35",
+    "FLUX.2 klein 4B": "klein",
+    "Z-Image": "zimage",
+    "Z-Image Turbo": "zimage",
+    "CogVideoX 2B, video": "cogvideox",
+}
+
+
+@pytest.mark.parametrize("known", KNOWN_MODELS, ids=lambda known: known.title)
+def test_the_model_list_agrees_with_the_plans(known):
+    for method, (memory, minutes) in known.needs.items():
+        fits = "fits this GPU" in model_options(method, None, DEVICES["T4"])[known.name]
+        plan = planned("T4" if fits else "A100", FULL_SIZE[known.title], method)
+        hardware, precision = plan.placement.hardware, plan.placement.precision
+        least = min(map(MemoryEstimate(plan.method).peak, placements(plan.method, hardware, precision, 1)))
+        assert memory == pytest.approx(least / GB, rel=0.05) and fits == (least < 0.9 * DEVICES["T4"].memory)
+        assert minutes == pytest.approx(sum(plan.duration) / 60 * hardware.rate(precision) / 22, rel=0.1, abs=1)
+
+
+def test_a_cells_own_edits_do_not_replace_the_gallerys():
+    start = START.replace(data=dataset(2), captions={"0.png": "from the cell"})
+    state = BY_FORM[Form(start)].state
+    state.edits["captions"] |= {"0.png": "newer", "1.png": "mine"}
+    state.changed()
+    form = Form(start)
+    assert form.config.captions == {"0.png": "newer", "1.png": "mine"}
+    click(form, "Reset all")
+    assert form.config.captions["1.png"] == "mine"
+    click(form, "Discard the gallery's edits")
+    assert form.config == start
+
+
+def test_messages_name_no_shell_command_and_no_librarys_words():
+    for message, words in {
+        "PyAV is not installed. Run: pip install av": "Run `%pip install av` in a cell",
+        "Run: pip install deepspeed. Or do not.": "`%pip install deepspeed` in a cell. Or do not.",
+        "Run: pip install -U 'deepspeed>=0.20.2'": "`%pip install -U 'deepspeed>=0.20.2'` in a cell",
+        "or let `diffusion-kit caption` write them.": "press Write missing captions",
+        "then log in with `hf auth login`, or": "then log in in the set-up cell, or",
+    }.items():
+        assert words in for_a_notebook(message)
+    with explaining(result := markup()):
+        raise KeyError("weight")
+    assert (
+        "KeyError" in result.value.partition("<details>")[2]
+        and "KeyError" not in result.value.partition("<details>")[0]
+    )
+
+
+PUBLISH = """
+from diffusion_kit import Run
+from diffusion_kit.ui.choose import ExportPanel
+
+view = ExportPanel(Run("run"))
+view.hub_name.value = "me/mika"
+view.body.children[4].children[0].click()
+print(view.result.value)
+"""
+
+
+@pytest.mark.slow
+def test_the_export_panel_publishes_privately():
+    go(quick(out="run", steps=1))
+    with serving() as hub:
+        assert "Step 1 is at <a" in hub.run(PUBLISH, HF_TOKEN="hf_write")
+    assert hub.models["me/mika"]["private"] and "README.md" in hub.models["me/mika"]["files"]
