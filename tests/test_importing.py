@@ -273,7 +273,7 @@ def test_every_key_of_ai_toolkits_changes_the_config_or_is_reported(section):
         (
             "toml",
             {"network_dim": "many"},
-            "In theirs.toml, `network_dim` cannot be 'many': it should be a valid integer",
+            "In theirs.toml, `network_dim` cannot be 'many': it should be a whole number",
         ),
         ("toml", LORA | {"mixed_precision": "fp8"}, "theirs.toml, `mixed_precision` becomes `precision`.*'fp16'"),
         ("toml", {"datasets": ["a"]}, "In theirs.toml, a table of settings is a str"),

@@ -5,22 +5,20 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/current.ipynb #e79c71cc
+# %% ../../nbs/lib/ui/current.ipynb #0f4698c4
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import ipywidgets as widgets
 from IPython import get_ipython
-from IPython.display import HTML, DisplayHandle, display
 
 from diffusion_kit.errors import UserError
-from diffusion_kit.run import Run, in_notebook
+from diffusion_kit.run import Run
 from diffusion_kit.ui.controls import close_all, column, markup, panel
-from diffusion_kit.ui.html import escape, standalone
+from diffusion_kit.ui.html import escape
 from diffusion_kit.utils.files import short_path
 
 # %% ../../nbs/lib/ui/current.ipynb #233e58a5
@@ -88,21 +86,3 @@ def make_current(run: Run) -> None:
             each.show(run)
     CURRENT[:] = [run.path]
     wake_panels()
-
-# %% ../../nbs/lib/ui/current.ipynb #4ad9201f
-STARTING: list[DisplayHandle] = []
-
-
-def end_starting() -> None:
-    while STARTING:
-        STARTING.pop().update({"text/plain": ""}, raw=True)
-
-
-@contextmanager
-def starting(what: str) -> Iterator[None]:
-    if in_notebook():
-        STARTING.append(display(HTML(standalone(f'<b style="font-size:18px">Starting</b> {what}')), display_id=True))
-    try:
-        yield
-    finally:
-        end_starting()

@@ -5,18 +5,20 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/dashboard.ipynb #dd23063a
+# %% ../../nbs/lib/ui/dashboard.ipynb #a3e71758
 import os
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
 import ipywidgets as widgets
-from IPython.display import display
+from IPython import get_ipython
+from IPython.display import HTML, DisplayHandle, display
 from tqdm.auto import tqdm
 
 from diffusion_kit.data.clips import load_sample
@@ -30,7 +32,6 @@ from diffusion_kit.store.previews import PreviewFolder, pictures_of, previews_of
 from diffusion_kit.store.status import DOWNLOADING, ENDINGS, Progress, preview_progress, read_progress, run_state
 from diffusion_kit.ui.charts import WINDOW, score_charts, training_charts
 from diffusion_kit.ui.controls import button, column, explaining, line, markup, panel, pause_until_cell_ends, show_if
-from diffusion_kit.ui.current import end_starting
 from diffusion_kit.ui.host import clicks_reach_a_running_cell, unbind_from_cell
 from diffusion_kit.ui.html import (
     ACCENT,
@@ -145,6 +146,24 @@ def saved_copy(run: RunFolder, charts: str) -> dict[str, str]:
     sheet = data_address(preview_sheet(pictures_of(run)), "png")
     copy = folded("A copy that stays in the saved notebook", f'<img src="{sheet}">{charts}')
     return {"text/html": plain_line(run)["text/html"] + standalone(copy), "image/png": sheet.partition(",")[2]}
+
+# %% ../../nbs/lib/ui/dashboard.ipynb #7d30b0a7
+STARTING: list[DisplayHandle] = []
+
+
+def end_starting() -> None:
+    while STARTING:
+        STARTING.pop().update({"text/plain": ""}, raw=True)
+
+
+@contextmanager
+def starting(what: str) -> Iterator[None]:
+    if hasattr(get_ipython(), "kernel"):
+        STARTING.append(display(HTML(standalone(f'<b style="font-size:18px">Starting</b> {what}')), display_id=True))
+    try:
+        yield
+    finally:
+        end_starting()
 
 # %% ../../nbs/lib/ui/dashboard.ipynb #b83f08ac
 REQUESTS = {"Stop": "stop", "Save now": "save", "Preview now": "preview"}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['train_and_watch']
 
-# %% ../../nbs/lib/ui/watch.ipynb #716d7e11
+# %% ../../nbs/lib/ui/watch.ipynb #c0a3875a
 import sys
 from pathlib import Path
 
@@ -21,7 +21,8 @@ from diffusion_kit.practice.presets import DEFAULT_MODEL
 from diffusion_kit.run import Run, in_notebook, show_dashboard
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.training.trainer import train
-from diffusion_kit.ui.current import make_current, starting
+from diffusion_kit.ui.current import make_current
+from diffusion_kit.ui.dashboard import starting
 from diffusion_kit.ui.html import ACCENT, notice, standalone
 from diffusion_kit.ui.state import TRIALS, UPLOADS
 from diffusion_kit.utils.files import short_path
