@@ -62,7 +62,7 @@ def setting(default: Any, group: str, text: str, **more: Any) -> Any:
     facts: dict[str, Any] = {name: more.pop(name) for name in ("on_resume", "only", "follows") if name in more}
     return Field(default, description=text, json_schema_extra={"group": group, **facts}, **more)
 
-# %% ../nbs/lib/config.ipynb #4a6301a5
+# %% ../nbs/lib/config.ipynb #59ae3c84
 PATHS = (
     "model",
     "data",
@@ -149,6 +149,10 @@ def _tidied(name: str, value: Any, facts: Setting) -> Any:
         raise ValueError("that is an access token, and settings are saved in the open; use `hf auth login`")
     if isinstance(value, bool) and not facts.is_switch:
         raise ValueError("true or false is not a value for it")
+    if name == "quantize" and (bits := str(value).strip()).isdigit() and bits not in ("0", "1"):
+        if bits not in ("4", "8"):
+            raise ValueError("it should be 8, 4 or false")
+        return int(bits)
     if name == "data" and is_datasets_object(value):
         return [value]
     if name == "subsets":
@@ -191,7 +195,7 @@ def _explained(error: ValidationError, known: Collection[str]) -> ConfigError:
     explained.problems = problems
     return explained
 
-# %% ../nbs/lib/config.ipynb #3b33e0da
+# %% ../nbs/lib/config.ipynb #de87ce5c
 class Config(BaseModel):
     "The settings of one run. The same config and data give the same weights."
 
@@ -224,7 +228,7 @@ class Config(BaseModel):
     base_model: str | None = setting(
         None,
         "What",
-        "For a single file: the pipeline with its configs and tokenizers. Unset: recognised.",
+        "For a single file: the pipeline that has all that the file lacks. Unset: recognised, if it can be.",
         on_resume="content",
     )
     start_from: str | None = setting(
@@ -236,8 +240,11 @@ class Config(BaseModel):
     training_adapter: str | None = setting(
         None,
         "What",
-        "Z-Image: a frozen LoRA that is on only while training, or none. Unset: Turbo's, for Turbo.",
+        "Z-Image and Krea 2: a frozen LoRA that is on only while training, or none. Unset: Turbo's, for Turbo.",
         on_resume="content",
+    )
+    expert: Literal["high", "low"] | None = setting(
+        None, "What", "Wan 2.2 A14B: which of its two denoisers to train, the one for high noise or for low."
     )
     prediction_type: Literal["epsilon", "v_prediction"] | None = setting(
         None, "What", "SD and SDXL: what the model predicts, if its file does not say."
@@ -303,6 +310,9 @@ class Config(BaseModel):
     )
     frames: int | None = setting(None, "Data", "Video: frames from the start of each clip, such as 17 or 49.", ge=1)
     fps: float | None = setting(None, "Data", "Video: the rate that clips are resampled to.", ge=1, le=120)
+    first_frame: bool | None = setting(
+        None, "Data", "Wan: learn image to video, from each clip's first frame. Only the 5B has a choice."
+    )
     t5: bool | None = setting(None, "Data", "SD3: use the T5 encoder. Without it, much less to download and hold.")
     max_sequence_length: int | None = setting(None, "Data", "How many tokens T5 or Qwen reads.", ge=1, le=512)
     cache_precision: Precision = setting(
@@ -350,8 +360,8 @@ class Config(BaseModel):
         "8 bits need a quarter of the memory, and change the numbers a little. Prodigy finds its own rate.",
     )
     d_coef: float = setting(1.0, "Updates", "Prodigy: a factor on the step size that it finds.", gt=0)
-    quantize: bool | None = setting(
-        None, "Updates", "Hold the frozen model in 4 bits. It changes the numbers.", only=LORA
+    quantize: bool | Literal[4, 8] | None = setting(
+        None, "Updates", "Hold the frozen model in 8 or 4 bits; true means 4. It changes the numbers.", only=LORA
     )
 
     min_snr_gamma: float | None = setting(
@@ -430,7 +440,7 @@ class Config(BaseModel):
         None, "Watching", "What the previews steer away from.", on_resume="free"
     )
     preview_reference: str | list[str] | None = setting(
-        None, "Watching", "For an edit: what the previews change, one picture for each reference.", on_resume="free"
+        None, "Watching", "What the previews of an edit change, or those of a video start from.", on_resume="free"
     )
     preview_resolution: Side | tuple[Side, Side] | None = setting(
         None, "Watching", "The previews' side in pixels, or width and height. Unset: as in training.", on_resume="free"
@@ -574,12 +584,13 @@ class Config(BaseModel):
         "From one of ai-toolkit's jobs. A warning lists what was left behind."
         return translate_ai_toolkit(path).finish(cls)
 
-# %% ../nbs/lib/config.ipynb #f6752949
+# %% ../nbs/lib/config.ipynb #a5c49fdb
 @cache
 def about(name: str) -> Setting:
     field = Config.model_fields[name]
     kinds = (field.annotation, *get_args(field.annotation))
-    choices = tuple(word for kind in kinds if get_origin(kind) is Literal for word in get_args(kind))
+    literals = (word for kind in kinds if get_origin(kind) is Literal for word in get_args(kind))
+    choices = tuple(word for word in literals if isinstance(word, str))
     declared = cast(dict[str, Any], field.json_schema_extra)
     return Setting(field.default, help=field.description or "", choices=choices, is_switch=bool in kinds, **declared)
 

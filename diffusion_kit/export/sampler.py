@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/sampler.ipynb #337ebabd
+# %% ../../nbs/lib/export/sampler.ipynb #4087975d
 from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
@@ -18,9 +18,10 @@ from diffusion_kit.planning.hardware import find_hardware
 from diffusion_kit.runtime.components import Components
 from diffusion_kit.runtime.encodings import Encodings
 from diffusion_kit.runtime.sampling import preview_request, sample
+from diffusion_kit.settings.resolved import bits_of
 from diffusion_kit.store.sample_requests import LiveRequest
 
-# %% ../../nbs/lib/export/sampler.ipynb #23be101d
+# %% ../../nbs/lib/export/sampler.ipynb #c427adb0
 def sample_exports(
     method: Method, wanted: Sequence[LiveRequest], trigger: str, device: str | None, safe_fp16: bool = True
 ) -> list[Image.Image]:
@@ -29,7 +30,9 @@ def sample_exports(
     groups = [live.requests(partial(preview_request, settings, trigger)) for live in wanted]
     hardware = find_hardware(device)
     precision = "fp32" if hardware.device.type == "cpu" else hardware.nearest(str(settings.precision))
-    quantize = bool(settings.quantize) and hardware.has_bitsandbytes
+    quantize = bits_of(settings.quantize)
+    if quantize == 4 and not hardware.has_bitsandbytes:
+        quantize = 0
     with closing(Components(method.family, hardware.device, precision, quantize)) as components:
         encodings = Encodings(components)
         method.prepare()

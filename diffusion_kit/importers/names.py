@@ -64,7 +64,7 @@ SAME = {
     "diff_output_preservation_class": "preserve",
 }
 
-# %% ../../nbs/lib/importers/names.ipynb #d2c4cc9a
+# %% ../../nbs/lib/importers/names.ipynb #7c1f41cf
 NOT_NEEDED = "Not needed: this is always done, or is chosen for the device."
 ADVICE = {
     "train_batch_size": "Use `batch_size`: it is the pictures in one update, over all processes and accumulation.",
@@ -96,7 +96,7 @@ ADVICE = {
     "resume_from_checkpoint": "Run the same config again. `start_from` goes on with changed settings.",
     "dataset_config": "Give both files to `Config.from_kohya`.",
     "weighting_scheme": "Use `timestep_sampling` for logit_normal and mode, and `loss_weighting` for the others.",
-    "fp8_base": "Use `quantize`, which holds the frozen model in 4 bits.",
+    "fp8_base": "Use `quantize` = 8, which holds the frozen model in 8 bits.",
     "blocks_to_swap": "Use `quantize` and `gradient_checkpointing`. Unset, they are chosen for the device.",
     "loss_type": "Give `train` a `loss` function.",
     "num_validation_images": "There is one preview for each of `preview_prompts`.",

@@ -64,14 +64,14 @@ def sampled_digest(path: Path) -> str:
             hasher.update(file.read(4096))
     return f"{size}:{hasher.hexdigest()}"
 
-# %% ../../nbs/lib/loading/repository.ipynb #fad9de30
-class _NoBar(tqdm):
+# %% ../../nbs/lib/loading/repository.ipynb #504464ac
+class NoBar(tqdm):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options | {"disable": True})
 
 
 def _bar_that_tells(report: Callable[[int], None]) -> type[tqdm]:
-    class Bar(_NoBar):
+    class Bar(NoBar):
         def update(self, n: Any = 1) -> None:
             self.n += n or 0
             report(int(self.n))
@@ -89,7 +89,8 @@ class Repository:
         self.fp16_variants: set[str] = set()  # the components for which fp16 files will do
         # Takes the size of a download of weights, and gives the function to tell of its progress.
         self.watch_download: Callable[[int], AbstractContextManager[Callable[[int], None]]] | None = None
-        self._fingerprints: dict[str, str] = {}
+        self.folders: dict[str, str] = {}  # of the components that are not in a folder of their own name
+        self._fingerprints: dict[str, str] = {}  # by folder and component
         if self.is_local:
             self.root = path.resolve()
         elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not name.endswith(".safetensors"):
@@ -101,7 +102,7 @@ class Repository:
                 "owner/name on the hub, or practice-sd."
             )
 
-    def _download(self, names: list[str], bar: type[tqdm] | None = _NoBar) -> Path:
+    def _download(self, names: list[str], bar: type[tqdm] | None = NoBar) -> Path:
         try:
             return Path(
                 snapshot_download(
@@ -125,6 +126,8 @@ class Repository:
 
     def folder_of(self, component: str) -> str:
         "What its files' names start with. The first pipelines had one model, and kept all their files at the top."
+        if component in self.folders:
+            return self.folders[component]
         is_flat = "scheduler_config.json" in self.sizes and not any(n.startswith(f"{component}/") for n in self.sizes)
         return "" if is_flat else f"{component}/"
 
@@ -143,7 +146,7 @@ class Repository:
             with self.watch_download(sum(self.sizes.get(name, 0) for name in missing)) as report:
                 self._download(missing, _bar_that_tells(report))
         elif missing:
-            self._download(missing, None if has_weights else _NoBar)
+            self._download(missing, None if has_weights else NoBar)
         return [self.root / name for name in names]
 
     def read(self, name: str) -> dict[str, Any]:
@@ -171,7 +174,7 @@ class Repository:
     def fingerprint(self, component: str) -> str:
         if not self.is_local:
             return f"{self.name}@{self.revision}/{component}{'.fp16' if self.takes_fp16(component) else ''}"
-        if component not in self._fingerprints:
+        if (key := self.folder_of(component) + component) not in self._fingerprints:
             files = self.fetch(self.files_of(component))
-            self._fingerprints[component] = digest([(file.name, sampled_digest(file)) for file in files])
-        return self._fingerprints[component]
+            self._fingerprints[key] = digest([(file.name, sampled_digest(file)) for file in files])
+        return self._fingerprints[key]

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/loading/source.ipynb #93716b79
+# %% ../../nbs/lib/loading/source.ipynb #9c266faf
+import copy
 import importlib
 import json
 import sys
@@ -13,7 +14,7 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import nullcontext
 from functools import lru_cache
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, Self
 
 import diffusers
 import torch
@@ -29,7 +30,7 @@ from diffusion_kit.loading.weights import Shards, load_weights
 from diffusion_kit.utils.files import DISK_FULL, digest, is_disk_full
 from diffusion_kit.utils.randomness import GLOBAL_STATE, seeded
 
-# %% ../../nbs/lib/loading/source.ipynb #af837eee
+# %% ../../nbs/lib/loading/source.ipynb #1fda5052
 # Older diffusers would ignore the newer keyword, and newer ones warn about the older.
 DTYPE_KEYWORD = "dtype" if tuple(map(int, diffusers.__version__.split(".")[:2])) >= (0, 43) else "torch_dtype"
 
@@ -68,6 +69,14 @@ class ModelSource:
         self.location = self.name  # what a saved config names
         self.index = self.repository.read(INDEX)
         self._meta_models: dict[str, Any] = {}
+
+    def with_folder(self, component: str, folder: str) -> Self:
+        "A copy in which `component` is read from that folder of the pipeline."
+        other = copy.copy(self)
+        other.repository = copy.copy(self.repository)
+        other.repository.folders = {component: f"{folder}/"}
+        other._meta_models = {}
+        return other
 
     def has(self, component: str) -> bool:
         return bool(self.index.get(component, [None])[0])
@@ -166,7 +175,7 @@ class ModelSource:
         return getattr(self.weights(component), "prefix", CLIP_PREFIX if is_clip else "")
 
     def load_model(
-        self, component: str, dtype: torch.dtype, device: str | torch.device = "cpu", quantized: Collection[str] = ()
+        self, component: str, dtype: torch.dtype, device: str | torch.device = "cpu", quantized: Mapping[str, int] = {}
     ) -> nn.Module:
         "Frozen, and loaded straight into its dtype and device."
         if weights := self.weights(component):

@@ -5,18 +5,19 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/loading/weights.ipynb #9c5fc7f4
-from collections.abc import Collection, Iterator, Mapping, Sequence
+# %% ../../nbs/lib/loading/weights.ipynb #898c5c1d
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from diffusion_kit.errors import UserError
+from diffusion_kit.loading.quantized import quantized_layer
 
-# %% ../../nbs/lib/loading/weights.ipynb #50ff350c
+# %% ../../nbs/lib/loading/weights.ipynb #90cc4adf
 class Shards(Mapping[str, Tensor]):
     "Reads a tensor when it is asked for. A mapped file would stay in the process's memory as it is read."
 
@@ -31,6 +32,9 @@ class Shards(Mapping[str, Tensor]):
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._files[name].get_slice(self.prefix + name).get_shape())
+
+    def is_floating_point(self, name: str) -> bool:
+        return self._files[name].get_slice(self.prefix + name).get_dtype().startswith(("F", "BF"))
 
     def __getitem__(self, name: str) -> Tensor:
         return self._files[name].get_tensor(self.prefix + name)
@@ -57,42 +61,20 @@ def open_safetensors(path: Path) -> Shards:
             "(.ckpt, .pt, .bin) can run code, and is never opened: get the .safetensors version."
         ) from None
 
-# %% ../../nbs/lib/loading/weights.ipynb #09ae7f28
-def _quantized(layer: nn.Linear, weight: Tensor, dtype: torch.dtype, device: torch.device) -> nn.Module:
-    from bitsandbytes.nn import Linear4bit, Params4bit
-
-    options: dict[str, Any] = {"quant_type": "nf4", "compress_statistics": False}
-    new = Linear4bit(layer.in_features, layer.out_features, layer.bias is not None, dtype, device="meta", **options)
-    new.support_avx512bf16_for_cpu = False  # or a preview would repack the weights for good, for inference only
-    new.weight = Params4bit(weight.to(dtype), requires_grad=False, module=new, **options).to(device)
-    return new
-
-
-def is_quantized(layer: nn.Linear) -> bool:
-    return hasattr(layer.weight, "quant_state")
-
-
-def dense_weight(layer: nn.Linear) -> Tensor:
-    "Its weight in the dtype that it computes in, whether or not it is quantized."
-    if not is_quantized(layer):
-        return layer.weight
-    from bitsandbytes.functional import dequantize_4bit
-
-    return dequantize_4bit(layer.weight.data, cast(Any, layer.weight).quant_state)
-
-
+# %% ../../nbs/lib/loading/weights.ipynb #88471b97
 def load_weights(
     model: nn.Module,
     weights: Mapping[str, Tensor],
     dtype: torch.dtype,
     device: torch.device,
     prefix: str = "",  # of the model's names in `weights`
-    quantized: Collection[str] = (),  # the linear layers to hold in four bits
+    quantized: Mapping[str, int] = {},  # bits, by linear layer
 ) -> nn.Module:
     names = list(model.state_dict())
-    for name in quantized:
+    in_fp32 = set(getattr(model, "_keep_in_fp32_modules", None) or ())
+    for name, bits in quantized.items():
         layer = cast(nn.Linear, model.get_submodule(name))
-        model.set_submodule(name, _quantized(layer, weights[f"{prefix}{name}.weight"], dtype, device))
+        model.set_submodule(name, quantized_layer(layer, weights[f"{prefix}{name}.weight"], bits, dtype, device))
     for name in names:
         owner, _, leaf = name.rpartition(".")
         if owner in quantized and leaf == "weight":
@@ -100,12 +82,16 @@ def load_weights(
         module = model.get_submodule(owner)
         value = weights[prefix + name]
         # Always a copy, which torch aligns: a CPU's matrix products may round differently at another alignment.
-        value = value.to(device, dtype if value.is_floating_point() else value.dtype, copy=True)
+        wanted = dtype if in_fp32.isdisjoint(name.split(".")) else torch.float32
+        value = value.to(device, wanted if value.is_floating_point() else value.dtype, copy=True)
         is_parameter = isinstance(getattr(module, leaf), nn.Parameter)
         setattr(module, leaf, nn.Parameter(value, requires_grad=False) if is_parameter else value)
-    if quantized:
+    if 4 in quantized.values():
         model.is_loaded_in_4bit = True  # type: ignore[assignment]  # what peft looks for
-    return nn.Module.to(model, device)  # the buffers that no file holds
+    for table in model.buffers():  # those that no file holds; a GPU is very slow in fp64
+        if table.dtype == torch.float64:
+            table.data = table.data.float()
+    return nn.Module.to(model, device)
 
 
 def numbers_in(model: nn.Module) -> int:

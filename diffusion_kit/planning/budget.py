@@ -58,7 +58,7 @@ def _ways_out(estimate: MemoryEstimate, placement: Placement) -> Iterator[str]:
     ways = placements(estimate.method, hardware, placement.precision, placement.processes)
     yield f"a device with about {format_bytes(min(map(estimate.peak, ways)) / USABLE)}"
 
-# %% ../../nbs/lib/planning/budget.ipynb #706059d3
+# %% ../../nbs/lib/planning/budget.ipynb #dd5daf9c
 OFFLOAD_BYTES = 20  # of RAM under zero2-offload, for each weight that learns
 
 
@@ -78,10 +78,12 @@ def require_fit(estimate: MemoryEstimate, placement: Placement, note: Callable[[
         _require_prodigy(settings, note)
     if placement.optimizer == "adamw8bit":
         require_bitsandbytes("8-bit AdamW", hardware, settings.deepspeed)
-    if placement.quantize:
-        require_bitsandbytes("`quantize`", hardware, settings.deepspeed)
-        if not estimate.quantizable:
-            raise UserError(f"`quantize` finds no layer of {estimate.family.title} to hold in four bits. Turn it off.")
+    if placement.quantize == 4:
+        require_bitsandbytes("`quantize` to 4 bits", hardware, settings.deepspeed)
+    if placement.quantize and settings.deepspeed:
+        raise UserError("`quantize` does not work with `deepspeed`. Start a run without one of the two.")
+    if placement.quantize and not estimate.quantizable:
+        raise UserError(f"`quantize` finds no layer of {estimate.family.title} to hold in fewer bits. Turn it off.")
     offloaded = OFFLOAD_BYTES * estimate.learning
     ram = total_ram()
     if settings.deepspeed == "zero2-offload" and offloaded > USABLE * ram:
@@ -167,7 +169,7 @@ def check_disk(needs: dict[str, float], settings: Settings, note: Callable[[str]
     elif written > FREE_DRIVE and "MyDrive" in out.parts:
         note(f"This run writes an estimated {format_bytes(written)}, and a free Google Drive holds 15 GB. {fix}")
 
-# %% ../../nbs/lib/planning/budget.ipynb #dbd3e304
+# %% ../../nbs/lib/planning/budget.ipynb #6266609e
 COMPILE_PAYS = 2000  # pictures for each shape: 11 s of compiling saved SDXL 8 ms a picture on an H100
 
 
@@ -190,7 +192,7 @@ def describe_placement(
         OPTIMIZERS[placement.optimizer].title,
         "passes replayed" if placement.replay else "",
         "blocks compiled" if estimate.settings.compile else "",
-        "4-bit base model" if placement.quantize else "",
+        f"{placement.quantize}-bit base model" if placement.quantize else "",
         "encoders offloaded, average in RAM" if placement.offload_ema else "encoders offloaded",
     ]
     summary = {

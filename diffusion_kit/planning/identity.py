@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/identity.ipynb #45ddc5ed
+# %% ../../nbs/lib/planning/identity.ipynb #0dec7319
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +15,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from diffusion_kit.config import Config, about, automatic, chosen, in_each_subset, used_by
+from diffusion_kit.config import Config, automatic, chosen, in_each_subset, used_by
 from diffusion_kit.data.captions import shared_rare_phrase, uses_prompt
 from diffusion_kit.data.choices import without_marks
 from diffusion_kit.data.items import Item, Report
@@ -24,7 +24,7 @@ from diffusion_kit.methods.base import Method
 from diffusion_kit.planning.dataset import trigger_of, triggers_of
 from diffusion_kit.planning.loss import LossProbe
 from diffusion_kit.planning.settings import base_defaults, idle_settings
-from diffusion_kit.settings.resolved import Settings
+from diffusion_kit.settings.resolved import Settings, learning_settings
 from diffusion_kit.store.folder import LAUNCH_LOG, RunFolder
 from diffusion_kit.store.identity import Identity, Listing, default_name, listing, read_identity
 from diffusion_kit.utils.files import RUN_MARKER, file_digest, read_json
@@ -133,7 +133,7 @@ def with_new_reading(stored: Identity, now: Identity, reports: Sequence[Report])
     warnings = [*stored.warnings, warning] if changes else stored.warnings
     return replace(stored, data=data, class_data=class_data, first_listings=first, warnings=warnings)
 
-# %% ../../nbs/lib/planning/identity.ipynb #83e11d24
+# %% ../../nbs/lib/planning/identity.ipynb #20537a91
 def is_parent(start_from: str, child: RunFolder, identity: Identity) -> bool:
     "A child's metrics begin with its parent's, and those stay the same when the parent is moved or trains on."
     if not identity.parent:
@@ -171,7 +171,8 @@ def _as_name(words: str) -> str:
 def subject_name(config: Config) -> str | None:
     "What a notebook calls a run that has no `name`."
     folder = _as_name(Path(config.data).stem) if isinstance(config.data, str) else ""
-    return subject_words(config) or folder or None
+    subject = subject_words(config) or folder
+    return "-".join(filter(None, [subject, config.expert])) or None
 
 
 def _folder_of_subject(request: Config, usual: RunFolder) -> tuple[RunFolder, str]:
@@ -223,7 +224,7 @@ def default_folder(
                 return folder, ""
     return _folder_of_subject(request, usual)
 
-# %% ../../nbs/lib/planning/identity.ipynb #02544637
+# %% ../../nbs/lib/planning/identity.ipynb #9e1d2482
 def setting_change(name: str, old: Config, new: Config) -> str:
     before, now = ("unset" if value is None else repr(value) for value in (getattr(old, name), getattr(new, name)))
     return f"{name}: was {before}, now {now}"
@@ -231,12 +232,8 @@ def setting_change(name: str, old: Config, new: Config) -> str:
 
 def setting_changes(old: Settings, new: Settings) -> list[str]:
     "Of the settings that shape learning."
-    idle = idle_settings(dict(new))
-    return [
-        setting_change(name, old, new)
-        for name, value in new
-        if about(name).on_resume == "fixed" and name not in idle and value != getattr(old, name)
-    ]
+    idle, before, now = idle_settings(dict(new)), learning_settings(old), learning_settings(new)
+    return [setting_change(name, old, new) for name, _ in new if name not in idle and before.get(name) != now.get(name)]
 
 
 def require_same_run(saved: SavedRun, settings: Settings, identity: Identity, loss: LossProbe) -> None:

@@ -19,7 +19,7 @@ from diffusion_kit.methods.base import Method
 from diffusion_kit.planning.fallback import MicroBatching
 from diffusion_kit.planning.hardware import Hardware
 
-# %% ../../nbs/lib/planning/memory.ipynb #c1136e28
+# %% ../../nbs/lib/planning/memory.ipynb #7bd2270a
 @dataclass(frozen=True)
 class Placement:
     hardware: Hardware
@@ -28,7 +28,7 @@ class Placement:
     micro_batching: MicroBatching
     offload_ema: bool = False
     optimizer: str = "adamw"
-    quantize: bool = False
+    quantize: int = 0  # the bits of the frozen denoiser's linear layers; 0: as `precision`
     replay: bool = False
     safe_fp16: bool = False  # whether activations are in fp32, because they overflow fp16
 
@@ -41,13 +41,13 @@ class Placement:
             "recompute_share": share or None,
             "offload_ema": self.offload_ema,
             "optimizer": self.optimizer,
-            "quantize": self.quantize,
+            "quantize": self.quantize or False,
         }
 
-# %% ../../nbs/lib/planning/memory.ipynb #4b302033
+# %% ../../nbs/lib/planning/memory.ipynb #ec384d0b
 RUNTIME_BYTES = 0.68 * 2**30  # the libraries in a process, or the CUDA context and kernels on a GPU
 FP32_BYTES = 4
-NF4_BYTES = 0.5 + 4 / 64  # four bits, and a scale for each 64 weights
+QUANTIZED_BYTES = {8: 1, 4: 0.5 + 4 / 64}  # NF4 has a scale for each 64 weights
 AUTOCAST_BYTES = 2.8  # for each kept number: most have 16 bits, and norms keep 32
 SAFE_FP16_BYTES = 3.3  # most have 32 bits, and attention keeps 16
 HALF_BYTES = 2
@@ -68,10 +68,9 @@ class MemoryEstimate:
         self.frozen = (
             0 if method.learns_all else sum(numbers_in(meta_model(name)) for name in {family.denoiser, *method.tuned})
         )
-        self.quantizable = sum(
-            meta_model(family.denoiser).get_submodule(name).weight.numel() for name in family.packable_layers()
-        )
         denoiser = meta_model(family.denoiser)
+        sizes = [denoiser.get_submodule(name).weight.numel() for name in family.packable_layers()]
+        self.quantizable, self.largest_layer = sum(sizes), max(sizes, default=0)
         linear = sum(numbers_in(layer) for layer in denoiser.modules() if isinstance(layer, nn.Linear))
         self.not_linear = 0 if method.learns_all else numbers_in(denoiser) - linear  # fp32 in safe fp16
         self.codec = numbers_in(meta_model(family.codec.component)) if family.codec.component else 0
@@ -90,7 +89,8 @@ class MemoryEstimate:
         width = DTYPES[placement.precision].itemsize
         weights: float = self.frozen * width + self.learning * FP32_BYTES
         if placement.quantize:
-            weights -= self.quantizable * (width - NF4_BYTES)
+            weights -= self.quantizable * (width - QUANTIZED_BYTES[placement.quantize])
+            weights += self.largest_layer * width  # the one that is being used
         if placement.safe_fp16:
             weights += self.not_linear * (FP32_BYTES - width)
         state = OPTIMIZERS[placement.optimizer].state_bytes

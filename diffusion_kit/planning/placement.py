@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/placement.ipynb #0d39adab
+# %% ../../nbs/lib/planning/placement.ipynb #d6198ec8
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -16,9 +16,9 @@ from diffusion_kit.methods.base import Method
 from diffusion_kit.planning.fallback import MicroBatching, fallbacks
 from diffusion_kit.planning.hardware import Hardware
 from diffusion_kit.planning.memory import MemoryEstimate, Placement
-from diffusion_kit.settings.resolved import Settings
+from diffusion_kit.settings.resolved import Settings, bits_of
 
-# %% ../../nbs/lib/planning/placement.ipynb #920133a3
+# %% ../../nbs/lib/planning/placement.ipynb #d6e26cc7
 USABLE = 0.9  # of the device: the rest is for fragmentation, and for what the estimate misses
 PLACED = ("micro_batch", "gradient_checkpointing", "recompute_share", "offload_ema", "optimizer", "quantize")
 
@@ -41,9 +41,12 @@ def placements(method: Method, hardware: Hardware, precision: str, processes: in
     if settings.micro_batch:
         batchings = [MicroBatching(settings.micro_batch, share) for share in shares]
     can_quantize = hardware.has_bitsandbytes and not settings.deepspeed
+    bits = [bits_of(settings.quantize)]
+    if settings.quantize is None and used_by("quantize", settings.method) and not settings.deepspeed:
+        bits += [8, 4] if can_quantize else [8]
     ways = product(
         options("optimizer", "adamw", "adamw8bit", can_quantize and method.learns_all),
-        options("quantize", False, True, can_quantize and used_by("quantize", settings.method)),
+        bits,
         options("offload_ema", False, True, settings.ema and hardware.device.type == "cuda"),
         batchings,
     )
@@ -52,7 +55,7 @@ def placements(method: Method, hardware: Hardware, precision: str, processes: in
         for optimizer, quantize, offload, micro_batching in ways
     ]
 
-# %% ../../nbs/lib/planning/placement.ipynb #8c2d0a7f
+# %% ../../nbs/lib/planning/placement.ipynb #71bfa769
 def fits(estimate: MemoryEstimate, placement: Placement) -> bool:
     return estimate.peak(placement) <= USABLE * placement.hardware.memory
 
@@ -75,6 +78,9 @@ def place(
     estimate: MemoryEstimate, hardware: Hardware, precision: str, processes: int, saved: Settings | None = None
 ) -> Placement:
     ways = placements(estimate.method, hardware, precision, processes)
+    if precision == "fp16":  # the bits cannot change if it overflows, so they must leave room for safe fp16
+        roomy = {way.quantize for way in ways if fits(estimate, replace(way, safe_fp16=True))}
+        ways = [way for way in ways if way.quantize in roomy] or ways
     if saved:
         ways.insert(0, _as_before(ways[0], estimate.settings, saved))
     return _quickest(estimate, ways)

@@ -47,14 +47,14 @@ def _recomputing(share: float) -> Callable[..., Any]:
 
     return run
 
-# %% ../../nbs/lib/runtime/components.ipynb #5d3771d1
+# %% ../../nbs/lib/runtime/components.ipynb #135a3c57
 class Components:
     def __init__(
         self,
         family: Family,
         device: torch.device,
         precision: str,
-        quantize: bool = False,
+        quantize: int = 0,  # bits
         shared: SharedModels | None = None,
     ) -> None:
         self.family = family
@@ -63,9 +63,8 @@ class Components:
         self.quantize = quantize
         self.shared = shared if type(family).adapt is Family.adapt else None  # `adapt` may change the weights
         if shared:
-            shared.keep_only(
-                (family.source.location, family.source.name, family.settings.method, device, precision, quantize)
-            )
+            model = family.source.location, family.source.name, family.source.repository.folder_of(family.denoiser)
+            shared.keep_only((*model, family.settings.method, device, precision, quantize))
         self.needs_autocast = False  # until a model is loaded whose own weights learn
         self.is_compiled = False
         self.is_sampling = False
@@ -82,7 +81,8 @@ class Components:
         "Make a component live, unless it is. If all of it `learns`, it is fp32."
         if name not in self.models:
             dtype = torch.float32 if learns else self.dtype
-            quantized = self.family.packable_layers() if self.quantize and name == self.family.denoiser else []
+            layers = self.family.packable_layers() if self.quantize and name == self.family.denoiser else []
+            quantized = dict.fromkeys(layers, self.quantize)
             load = partial(self.family.source.load_model, name, dtype, self.device, quantized)
             model = self.shared.get(name, load) if self.shared and not learns else load()
             _turn_dropout_off(model)

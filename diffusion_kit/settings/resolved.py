@@ -126,8 +126,15 @@ class Settings(Config):
     def preview_size(self) -> tuple[int, int]:
         return as_size(self.preview_resolution or self.resolution)
 
-# %% ../../nbs/lib/settings/resolved.ipynb #baa74903
+# %% ../../nbs/lib/settings/resolved.ipynb #1bb086e8
+def bits_of(quantize: int | None) -> int:
+    "0 if it is off."
+    return 4 if quantize is True else int(quantize or 0)
+
+
 def learning_settings(config: Config) -> dict[str, Any]:
     "Those at their default are left out, so that a new setting renames no old run."
     fixed = {name: value for name, value in config if about(name).on_resume == "fixed"}
+    if config.quantize == 4:
+        fixed["quantize"] = True  # the spelling that named the earlier runs
     return {name: value for name, value in fixed.items() if value != about(name).default}

@@ -24,7 +24,7 @@ from diffusion_kit.store.identity import Identity
 from diffusion_kit.store.status import Status
 from diffusion_kit.utils.files import digest, file_digest, with_retries
 
-# %% ../../nbs/lib/training/class_images.ipynb #caa3995a
+# %% ../../nbs/lib/training/class_images.ipynb #797d6845
 def _is_whole(path: Path) -> bool:
     with suppress(UserError):
         return bool(decode(path))
@@ -43,7 +43,9 @@ def _draw(
     is_writable = not given.exists() or (given.is_dir() and os.access(given, os.W_OK) and not has_users_files)
     lengths = {name: encoder.length for name, encoder in family.text_encoders.items()}
     is_quantized = encodings.components.quantize and settings.origin.draws_class_images_as_trained
-    reading = filter(None, [settings.clip_skip, settings.prediction_type, is_quantized and "4 bits"])
+    reading = filter(
+        None, [settings.clip_skip, settings.prediction_type, is_quantized and f"{encodings.components.quantize} bits"]
+    )
     key = digest([identity.model, prompt, size, identity.class_sampling, lengths, settings.precision, *reading])[:8]
     items = []
     for index in status.each("drawing class images", indices):

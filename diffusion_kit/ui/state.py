@@ -21,13 +21,17 @@ from diffusion_kit.ui.review import Review, Reviewer
 from diffusion_kit.utils.files import short_path
 from diffusion_kit.utils.text import typed_path
 
-# %% ../../nbs/lib/ui/state.ipynb #7a387fdf
+# %% ../../nbs/lib/ui/state.ipynb #05ad55ef
 def choices_of(name: str) -> list[Any]:
+    if name == "quantize":
+        return [False, 8, 4]
     return [False, True] if about(name).is_switch else [*about(name).choices]
 
 
 def as_typed(name: str, value: Any) -> Any:
     default = about(name).default
+    if name == "quantize" and value is True:
+        return 4
     if choices_of(name):
         return next((each for each in (value, default) if each in choices_of(name)), "")
     if value is None or value == default or (name == "data" and isinstance(value, list)):
@@ -63,7 +67,7 @@ def merged(older: Edits, newer: Edits) -> Edits:
         "exclude": sorted({*older["exclude"], *newer["exclude"]}),
     }
 
-# %% ../../nbs/lib/ui/state.ipynb #9738f1d9
+# %% ../../nbs/lib/ui/state.ipynb #d4b1105b
 EDITS = ("captions", "exclude")  # made in the gallery
 PRESETS: dict[str, dict[str, Any]] = {
     "Subject": {"flip": False},
@@ -95,7 +99,7 @@ class FormState:
                 self.edits.update(merged(self.edits, edits_of(start)))
         for name, value in before.items():
             if name in kept.values and opened_with.get(name, as_typed(name, None)) == kept.opened_with[name]:
-                kept.values[name] = value
+                kept.values[name] = as_typed(name, value) if choices_of(name) else value
         write_form(kept, self.file)
 
     def _merge_spellings(self) -> None:

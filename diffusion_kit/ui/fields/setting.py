@@ -16,7 +16,7 @@ from diffusion_kit.ui.controls import make, markup
 from diffusion_kit.ui.html import ALARM, notice, prose, small
 from diffusion_kit.ui.state import as_typed, choices_of
 
-# %% ../../../nbs/lib/ui/fields/setting.ipynb #c777df23
+# %% ../../../nbs/lib/ui/fields/setting.ipynb #d06d99f7
 LABELS = {
     "data": "Your pictures",
     "out": "Run folder",
@@ -37,7 +37,7 @@ LABELS = {
     "lr_schedule": "Schedule",
     "max_grad_norm": "Gradient clipping",
     "ema": "Moving average",
-    "quantize": "Four-bit model",
+    "quantize": "Frozen model's bits",
     "min_snr_gamma": "Min-SNR weighting",
     "token": "New word",
     "token_lr": "New word's rate",
