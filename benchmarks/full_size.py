@@ -105,6 +105,32 @@ def zimage() -> dict[str, Any]:
     return parts | {"vae": sd3(whole=False)["vae"]}
 
 
+def flux() -> dict[str, Any]:
+    "dev."
+    others = sd3(whole=True)
+    parts = {"transformer": diffusers.FluxTransformer2DModel(guidance_embeds=True), "vae": others["vae"]}
+    return parts | {"text_encoder": sd15()["text_encoder"], "text_encoder_2": others["text_encoder_3"]}
+
+
+def krea2() -> dict[str, Any]:
+    language = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+    language |= {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36}
+    vision = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "out_hidden_size": 2560}
+    encoder = transformers.Qwen3VLModel(transformers.Qwen3VLConfig(text_config=language, vision_config=vision))
+    parts = {"transformer": diffusers.Krea2Transformer2DModel(), "vae": diffusers.AutoencoderKLQwenImage()}
+    return parts | {"text_encoder": encoder}
+
+
+def wan() -> dict[str, Any]:
+    "1.3B."
+    umt5 = transformers.UMT5Config(vocab_size=256384, d_model=4096, d_ff=10240, num_heads=64, num_layers=24)
+    return {
+        "transformer": diffusers.WanTransformer3DModel(num_attention_heads=12, ffn_dim=8960, num_layers=30),
+        "vae": diffusers.AutoencoderKLWan(),
+        "text_encoder": transformers.UMT5EncoderModel(umt5),
+    }
+
+
 def ddpm() -> dict[str, Any]:
     "The 256-pixel kind, such as google/ddpm-celebahq-256."
     unet = diffusers.UNet2DModel(
@@ -126,6 +152,17 @@ MODELS = {
     "sd35": ("StableDiffusion3Pipeline", lambda: sd3(whole=True), FLOW),
     "klein": ("Flux2KleinPipeline", klein, diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)),
     "zimage": ("ZImagePipeline", zimage, FLOW),
+    "flux": ("FluxPipeline", flux, diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)),
+    "krea2": (
+        "Krea2Pipeline",
+        krea2,
+        diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, max_image_seq_len=6400),
+    ),
+    "wan": (
+        "WanPipeline",
+        wan,
+        diffusers.UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0),
+    ),
     "ddpm": ("DDPMPipeline", ddpm, diffusers.DDPMScheduler()),
     "cogvideox": ("CogVideoXPipeline", cogvideox, diffusers.CogVideoXDDIMScheduler(prediction_type="v_prediction")),
 }
@@ -158,10 +195,10 @@ def write_weights(model: Any, folder: Path) -> None:
 
 
 def write_tokenizer(folder: Path, model_type: str) -> str:
-    if model_type == "qwen3":
-        shutil.copytree(practice_path("untrained-flux2") / "tokenizer", folder)
+    if toy_model := {"qwen3": "untrained-flux2", "qwen3_vl": "untrained-krea2"}.get(model_type):
+        shutil.copytree(practice_path(toy_model) / "tokenizer", folder)
         return "Qwen2TokenizerFast"
-    if model_type == "t5":
+    if model_type.endswith("t5"):
         pieces = ["<pad>", "</s>", "<unk>", "▁", *"abcdefghijklmnopqrstuvwxyz"]
         transformers.T5Tokenizer(vocab=[(piece, 0.0) for piece in pieces], extra_ids=0).save_pretrained(folder)
         return "T5TokenizerFast"

@@ -1,6 +1,6 @@
 """Peak memory of a full-size LoRA with its whole text encoder, in fp16 at 256 px on the CPU, from loading to export.
 
-    python benchmarks/peak_memory.py WORK_FOLDER sd35|klein
+    python benchmarks/peak_memory.py WORK_FOLDER sd35|klein|wan [PRECISION]
 
 Most CPUs have no fp16 arithmetic, and torch is then a hundred times slower. So each fp16 matrix product is done
 through fp32 here. All that is stored stays fp16, and the passing copies count against the peak.
@@ -30,12 +30,14 @@ class ThroughFp32(TorchDispatchMode):
         return answer.half() if torch.is_tensor(answer) else tuple(x.half() for x in answer)
 
 
-work, model = Path(sys.argv[1]).resolve(), sys.argv[2]
+work, model, precision = Path(sys.argv[1]).resolve(), sys.argv[2], [*sys.argv[3:], "fp16"][0]
 prepare(work, model)
 with tempfile.TemporaryDirectory(dir=work) as folder, ThroughFp32():
-    config = Config(model=work / model, data=work / "data", resolution=256, precision="fp16", device="cpu", steps=2)
+    config = Config(model=work / model, data=work / "data", resolution=256, precision=precision, device="cpu", steps=2)
     config = config.replace(preview_every=2, preview_steps=1, preview_prompts=[PROMPT])
-    config = config.replace(gradient_checkpointing=model == "klein")  # a machine with room would not choose it
+    config = config.replace(gradient_checkpointing=model != "sd35")  # a machine with room would not choose it
+    if model == "wan":
+        config = config.replace(data="practice-clips", frames=9, buckets=False)
     run = train(config.replace(out=f"{folder}/run", cache_dir=f"{folder}/cache"))
     assert run.config.t5 is not False and run.state == "finished" and list(run.previews) == [0, 2]
 print(f"Peak: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.2f} GB (of 10⁹ bytes)")

@@ -68,7 +68,7 @@ def _add_settings(parser: argparse.ArgumentParser, is_sweep: bool) -> None:
         if "_" in name:
             add(f"--{name}", help=argparse.SUPPRESS, **options)
 
-# %% ../nbs/lib/cli.ipynb #1ea68cc2
+# %% ../nbs/lib/cli.ipynb #da666d80
 def _path(text: str) -> Path:
     return Path(typed_path(text)).expanduser()
 
@@ -135,7 +135,7 @@ def make_parser() -> argparse.ArgumentParser:
     sample.add_argument("--out", type=_path, help="a folder (default: RUN/samples)")
     sample.add_argument("--step", type=int, help="a kept step of training (default: the newest)")
     sample.add_argument("--negative-prompt", help="default: as the previews")
-    sample.add_argument("--reference", metavar="PICTURE", action="append", help="for editing: a picture to change")
+    sample.add_argument("--reference", metavar="PICTURE", action="append", help="a picture to change, or a first frame")
     sample.add_argument("--strength", type=float, default=1.0, help="0 is the untrained model (default: 1)")
     sample.add_argument("--size", type=_size, help="such as 768 or 768x512 (default: as in training)")
 

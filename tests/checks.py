@@ -106,6 +106,22 @@ def outputs(models):
                 answers[name] = model(torch.stack([latents, -latents], 1), text[..., :16], torch.tensor([500])).sample
             elif name == "transformer" and "cap_feat_dim" in model.config:
                 answers[name] = model([latents.transpose(0, 1)], torch.tensor([0.5]), [text[0, :, :16]]).sample[0]
+            elif name == "transformer" and "ffn_dim" in model.config:
+                clip = latents.repeat(1, model.config.in_channels // 4, 1, 1).unsqueeze(2)
+                context = torch.ones(1, 512, 16) if model.config.image_dim else text[..., :16]
+                features = text[..., : model.config.image_dim] if model.config.image_dim else None
+                answers[name] = model(clip, torch.tensor([500]), context, features).sample
+            elif name == "transformer" and "num_text_layers" in model.config:
+                states, ids = text[..., :48].unflatten(2, (3, 16)), torch.arange(123).view(41, 3)
+                answers[name] = model(latents.view(1, 16, 16), states, torch.tensor([0.5]), ids).sample
+            elif name == "transformer" and "axes_dims_rope" in model.config and "pooled_projection_dim" in model.config:
+                ids = {
+                    "img_ids": torch.arange(48).view(16, 3),
+                    "txt_ids": torch.zeros(25, 3),
+                    "guidance": torch.ones(1),
+                }
+                inputs = latents.view(1, 16, 16), text[..., :16], text[:, 0, :16], torch.tensor([0.5])
+                answers[name] = model(*inputs, **ids).sample
             elif name == "transformer" and "num_single_layers" in model.config:
                 ids = {"img_ids": torch.arange(64).view(16, 4), "txt_ids": torch.arange(100).view(25, 4)}
                 answers[name] = model(latents.view(1, 16, 16), text[..., :48], torch.tensor([0.5]), **ids).sample

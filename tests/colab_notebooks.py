@@ -15,6 +15,7 @@ for name in (
     "cogvideox_lora",
     "flux2_lora",
     "zimage_lora",
+    "wan_lora",
     "ddpm",
 ):
     notebook = nbformat.read(Path(__file__).parent.parent / f"nbs/train/{name}.ipynb", 4)
@@ -29,7 +30,7 @@ importlib.invalidate_caches()  # the first notebook has only just installed the 
 checks, helpers, kit = map(importlib.import_module, ("checks", "helpers", "diffusion_kit"))
 assert "site-packages" in kit.__file__
 runs = [kit.Run(path) for path in Path("runs").glob("[!.]*")]
-assert len(runs) == 8
+assert len(runs) == 9
 for run in runs:
     assert run.step == 2 and helpers.stock(run)
 for model in (
@@ -39,6 +40,9 @@ for model in (
     "untrained-cogvideox",
     "untrained-flux2",
     "untrained-zimage",
+    "untrained-flux",
+    "untrained-krea2",
+    "untrained-wan",
     "untrained-ddpm",
 ):
     config = helpers.quick(

@@ -13,6 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from diffusion_kit import Config
+from diffusion_kit.families.flux import PooledClip
+from diffusion_kit.families.krea2 import KreaQwen
 from diffusion_kit.families.zimage import USUAL_TOKENS, UnpaddedQwen
 from diffusion_kit.planning.hardware import describe_device
 from diffusion_kit.planning.plan import make_plan
@@ -37,7 +39,7 @@ ROOT = tempfile.TemporaryDirectory()
 def _inputs(model):
     root = Path(ROOT.name)
     build(root / model, weights=False)
-    if model == "cogvideox":
+    if model in ("cogvideox", "wan"):
         clip(root / "clips/a.mp4", range(200)).with_suffix(".txt").write_text("sks")
         return root / model, root / "clips"
     return root / model, dataset(1, root / "photos", [(1024, 1024)])
@@ -57,11 +59,13 @@ def fake_components(method, precision, mode):
     components.needs_autocast |= method.learns_all
     method.attach(components)
     with mode:
-        for layer in network.modules():
+        in_fp32 = set(network._keep_in_fp32_modules or ())
+        for name, layer in network.named_modules():
             for held in (layer._parameters, layer._buffers):
                 for key, old in held.items():
                     if old is not None:
                         dtype = components.dtype if old.is_floating_point() and not old.requires_grad else old.dtype
+                        dtype = dtype if in_fp32.isdisjoint([*name.split("."), key]) else torch.float32
                         held[key] = torch.empty(old.shape, dtype=dtype, requires_grad=old.requires_grad)
     return components
 
@@ -93,12 +97,19 @@ def fake_batch(plan):
     family, pool = plan.method.family, plan.dataset.pool
     cached = {}
     for name, encoder in family.text_encoders.items():
-        config = family.source.meta_model(name).config
-        length = USUAL_TOKENS if isinstance(encoder, UnpaddedQwen) else encoder.length
-        states = torch.ones(1, length, config.hidden_size * len(getattr(encoder, "layers", [0])))
-        cached[name] = encoder.collate([{"states": states, "prompt_embeds": states, "pooled": states[:, 0]}])
-    noisy = torch.ones(family.noise_shape(plan.settings.size))
-    noisy = noisy.transpose(1, 2) if noisy.ndim == 5 else noisy
+        width, layers = (
+            family.source.meta_model(name).config.get_text_config().hidden_size,
+            getattr(encoder, "layers", [0]),
+        )
+        length = USUAL_TOKENS if isinstance(encoder, UnpaddedQwen | KreaQwen) else encoder.length
+        states = torch.ones(1, length, width * len(layers))
+        entry = {"states": states, "prompt_embeds": states, "pooled": states[:, 0]}
+        if isinstance(encoder, KreaQwen):
+            entry = {"prompt_embeds": states.unflatten(2, (len(layers), width))}
+        elif isinstance(encoder, PooledClip):
+            entry = {"pooled_prompt_embeds": states[:, 0]}
+        cached[name] = encoder.collate([entry])
+    noisy = torch.ones(1, *family.latent_shape(plan.settings.size))
     one = torch.ones(1)
     text = TextInputs({}, cached, one.bool())
     return Batch(

@@ -44,6 +44,9 @@ CASES = {  # the later families and methods, for the tests that every one must p
     "flux2-dreambooth": ("dreambooth", {"model": "untrained-flux2", "train_text_encoder": False, "lr": 1e-4}),
     "zimage-lora": ("lora", {"model": "untrained-zimage", "train_text_encoder": False}),
     "zimage-dreambooth": ("dreambooth", {"model": "untrained-zimage", "train_text_encoder": False, "lr": 1e-4}),
+    "flux": ("lora", {"model": "untrained-flux"}),
+    "krea2": ("lora", {"model": "untrained-krea2", "train_text_encoder": False}),
+    "wan": ("lora", {"model": "untrained-wan", "train_text_encoder": False}),
     "ddpm-lora": ("lora", {"model": "untrained-ddpm", "train_text_encoder": False}),
     "ddpm-dreambooth": ("dreambooth", {"model": "untrained-ddpm", "train_text_encoder": False, "lr": 1e-4}),
 }

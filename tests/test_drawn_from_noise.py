@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 import torch
 from checks import base_pipeline
+from conftest import edit_json
 from helpers import go, quick, stock
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from wan_variants import wan
 
 from diffusion_kit import practice_path
 from diffusion_kit.data.clips import save_clip
@@ -33,6 +35,9 @@ WAYS = {
     "untrained-cogvideox": LORA | {"steps": 1500, "lr": 6e-3, "frames": 9, "resolution": (32, 32)},
     "untrained-flux2": FLOW | {"lr": 6e-3},
     "untrained-zimage": FLOW | {"lr": 6e-3},
+    "untrained-flux": FLOW | {"lr": 6e-3, "max_sequence_length": 8},
+    "untrained-krea2": FLOW | {"lr": 6e-3},
+    "untrained-wan": FLOW | {"steps": 1500, "lr": 6e-3, "frames": 9, "resolution": (32, 32), "max_sequence_length": 8},
 }
 PROMPT = "a photo"
 
@@ -50,7 +55,7 @@ def config_for(model, **changes):
     picture, way = SUBJECT.draw(COLOURS["blue"]), WAYS[model]
     Path("one").mkdir(exist_ok=True)
     if "frames" in way:
-        model = with_a_narrow_posterior(model)
+        model = with_a_narrow_posterior(model) if "cogvideox" in model else model
         save_clip([picture.rotate(5 * turn) for turn in range(9)], 16, Path("one/a.mp4"))
     else:
         picture.save("one/a.png")
@@ -65,9 +70,13 @@ def errors(config, pipes, steps):
     family, (item, shape) = plan.method.family, plan.dataset.pool.entries[0]
     vae = pipes[0].vae
     pixels, _ = prepared_tensors(item, shape, plan.settings.fps, flip=False)
-    wanted = vae.decode(vae.encode(pixels[None]).latent_dist.mode()).sample.clamp(-1, 1) / 2 + 0.5
+    is_clip_of_one = "krea2" in config.model
+    wanted = vae.decode(vae.encode(pixels[None, :, None] if is_clip_of_one else pixels[None]).latent_dist.mode()).sample
+    wanted = (wanted[:, :, 0] if is_clip_of_one else wanted).clamp(-1, 1) / 2 + 0.5
     options = {"prompt": PROMPT, "width": 32, "height": 32, "num_inference_steps": steps, "output_type": "pt"}
-    options |= family.pipeline_arguments() | {"guidance_scale": 0 if "zimage" in config.model else 1}
+    options |= family.pipeline_arguments() | {
+        "guidance_scale": int(not family.is_guided(1) and "zimage" not in config.model)
+    }
     for pipe in pipes:
         drawn = torch.cat([pipe(generator=torch.manual_seed(seed), **options)[0] for seed in range(3)])
         yield ((drawn.transpose(1, 2) if drawn.ndim == 5 else drawn) - wanted).square().mean().sqrt().item()
@@ -134,3 +143,25 @@ def test_an_edit_is_learned_and_carries_over_to_other_pictures():
         right += [named(picture) == named(two_colours(seed, swapped=True)) for picture in (drawn, ours)]
     print(share := torch.stack(right).float().mean().item())
     assert share >= 0.9
+
+
+@pytest.mark.parametrize("variant", ["5B from a picture", "low from a picture"])
+def test_image_to_video_carries_on_from_a_held_out_first_frame(variant):
+    "Each clip keeps its own colour, which only its first frame can tell."
+    colours = [tuple(map(int, colour)) for colour in np.random.default_rng(0).integers(0, 256, (28, 3))]
+    held, pictures = 4, [Image.new("RGB", (32, 32), colour) for colour in colours]
+    Path("clips").mkdir()
+    for number, picture in enumerate(pictures[held:]):
+        save_clip([picture] * 5, 16, Path(f"clips/{number}.mp4"))
+    settings = wan(variant) | FLOW | {"data": "clips", "resolution": (32, 32), "frames": 5, "max_sequence_length": 8}
+    edit_json(Path("wan/model_index.json"), boundary_ratio=2 if "expert" in settings else None)  # one does it all
+    pipe = stock(go(quick(**settings | {"lr": 6e-3}, prompt=PROMPT, batch_size=4, lr_schedule="cosine")))
+    options = {"prompt": PROMPT, "width": 32, "height": 32, "num_frames": 5, "max_sequence_length": 8}
+    options |= {"num_inference_steps": 10, "guidance_scale": 1, "output_type": "pt"}
+    with torch.no_grad():
+        clips = torch.stack([to_tensor(picture) for picture in pictures[:held]]).unsqueeze(2).expand(-1, -1, 5, -1, -1)
+        wanted = pipe.vae.decode(pipe.vae.encode(clips).latent_dist.mode()).sample[:, :, -1] / 2 + 0.5
+    drawn = [pipe(picture, generator=torch.manual_seed(0), **options).frames[0, -1] for picture in pictures[:held]]
+    distances = torch.cdist(torch.stack(drawn).flatten(1), wanted.flatten(1))
+    print(share := distances.diag().mean() / (distances.sum() - distances.trace()) * held * (held - 1))
+    assert distances.argmin(1).tolist() == list(range(held)) and share < 0.3

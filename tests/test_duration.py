@@ -25,7 +25,7 @@ from diffusion_kit.training.batches import losses
 from diffusion_kit.ui.dashboard import headline
 from diffusion_kit.ui.review import Reviewer
 
-IMAGE_MODELS = ["sd15", "sdxl", "sd35", "klein", "zimage"]
+IMAGE_MODELS = ["sd15", "sdxl", "sd35", "klein", "zimage", "flux", "krea2"]
 
 
 def attention_flops(query, key, value, *args, **options):
@@ -33,7 +33,7 @@ def attention_flops(query, key, value, *args, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", [*IMAGE_MODELS, "cogvideox", "ddpm"])
+@pytest.mark.parametrize("model", [*IMAGE_MODELS, "cogvideox", "wan", "ddpm"])
 def test_the_counted_arithmetic_is_torchs_own(model):
     plan, mode = planned("large CPU", model, batch_size=1, rank=1), FakeTensorMode(allow_non_fake_inputs=True)
     batch, components = fake_batch(plan), fake_components(plan.method, "fp32", mode)

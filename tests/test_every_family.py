@@ -22,7 +22,7 @@ def with_data(name, **changes):
         "trigger": "sks heart",
         "caption_dropout": 0.3,
     }
-    return of_case(name, **(clips() if name == "cogvideox" else pictures) | changes)
+    return of_case(name, **(clips() if name in ("cogvideox", "wan") else pictures) | changes)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -43,7 +43,10 @@ def test_stock_diffusers_loads_the_trained_model(name):
     check_export_is_the_trained_model(of_case(name, ema=False, max_norm=None, max_grad_norm=1, lr=3e-3))
 
 
-@pytest.mark.parametrize("name", ["sdxl-lora", "sdxl-dreambooth", "cogvideox", "flux2-dreambooth", "zimage-dreambooth"])
+@pytest.mark.parametrize(
+    "name",
+    ["sdxl-lora", "sdxl-dreambooth", "cogvideox", "flux2-dreambooth", "zimage-dreambooth", "flux", "krea2", "wan"],
+)
 def test_all_that_learns_gets_a_gradient(name):
     loaded = Loaded(of_case(name, batch_size=1))
     batches.losses(loaded.components, loaded.batch()).sum().backward()

@@ -113,4 +113,6 @@ def test_on_colabs_versions():
         env=os.environ | {"PATH": path, "COLAB_RELEASE_TAG": "imitation"},
     )
     assert before < installed()
-    run(python, "-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "tests/test_pretend_t4.py")
+    files = [ROOT / f"tests/test_{name}.py" for name in ("pretend_t4", "wan", "flux_and_krea", "denoiser_files")]
+    wanted = "pretend_t4 or pipeline_gives or pipelines_picture or same_weights_as_its_folder"
+    run(python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files, "-k", wanted)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from checks import base_pipeline
-from diffusers import WanTransformer3DModel
+from diffusers import LTXVideoTransformer3DModel
 from diffusers.loaders.single_file_utils import convert_flux2_transformer_checkpoint_to_diffusers
 from helpers import Loaded, distance, go, quick
 from safetensors.torch import load_file
@@ -22,17 +22,16 @@ def test_a_wildcard_takes_a_whole_block_and_passes_over_its_norms():
 
 
 def test_save_lora_writes_the_diffusers_file_for_any_model():
-    def wan():
-        shape = {"num_attention_heads": 2, "attention_head_dim": 12, "text_dim": 16, "ffn_dim": 32, "num_layers": 1}
-        return WanTransformer3DModel(**shape)
+    def other():
+        return LTXVideoTransformer3DModel(num_attention_heads=2, attention_head_dim=12, num_layers=1)
 
-    trained, fresh = wan(), wan()
+    trained, fresh = other(), other()
     add_lora(trained, ["to_q"], rank=2, alpha=4)
-    ours = trained.blocks[0].attn1.to_q
+    ours = trained.transformer_blocks[0].attn1.to_q
     torch.nn.init.normal_(ours.lora_B["default"].weight)
     with pytest.warns(UserWarning, match="lora_comfy.safetensors is not written"):
         fresh.load_lora_adapter(load_file(save_lora("mine", transformer=trained)))
-    theirs = fresh.blocks[0].attn1.to_q
+    theirs = fresh.transformer_blocks[0].attn1.to_q
     torch.testing.assert_close(theirs.get_delta_weight(*theirs.lora_A), ours.get_delta_weight("default"))
 
 

@@ -124,6 +124,7 @@ def test_the_disk_estimate_is_what_a_run_writes():
         ("klein", "lora", "safe fp16"),
         ("cogvideox", "lora", "safe fp16"),
         ("ddpm", "lora", "fp32"),
+        *((model, "lora", precision) for model in ("flux", "krea2", "wan") for precision in ("fp16", "safe fp16")),
     ],
 )
 def test_the_estimated_activations_are_what_autograd_keeps_at_full_size(model, method, precision, monkeypatch):
@@ -260,6 +261,7 @@ def test_the_estimate_is_within_a_fifth_of_the_peak(flags):
 
 OPTIONS = {
     "8-bit": ("dreambooth", {"optimizer": "adamw8bit"}),
+    "8-bit base": ("lora", {"quantize": 8}),
     "4-bit": ("lora", {"quantize": True}),
     "4-bit UNet": ("lora", {"quantize": True, "model": "practice-sd"}),
     "partly recomputed": ("lora", {"recompute_share": 0.5, "offload_ema": True}),

@@ -164,7 +164,7 @@ def test_files_that_would_fail_late_are_refused_in_the_plan():
     with pytest.raises(UserError, match="gone.safetensors"):
         make_plan(quick(model=ZIMAGE, training_adapter="gone.safetensors"))
     save_file({"model.diffusion_model.cap_embedder.0.weight": torch.zeros(1)}, "z.safetensors")
-    with pytest.raises(UserError, match="Z-Image, give the hub's name"):
+    with pytest.raises(UserError, match="holds no denoiser that is known"):
         make_plan(quick(model="z.safetensors", base_model=ZIMAGE, data=dataset(1)))
 
 

@@ -31,6 +31,7 @@ TRAINING = [
     "cogvideox_lora",
     "flux2_lora",
     "zimage_lora",
+    "wan_lora",
     "ddpm",
 ]
 
@@ -47,7 +48,7 @@ def test_run_all_does_a_practice_run(name):
     widgets = json.dumps(notebook.metadata.widgets)
     assert all(text in widgets for text in ("untrained", f"step {run.step}", "Finished", "seed 0"))
     assert ("tiny untrained model" in widgets) == run.config.model.startswith("untrained")
-    assert ("data:image/webp" in widgets) == (name == "cogvideox_lora") and "#ef4444" not in widgets
+    assert ("data:image/webp" in widgets) == (name in ("cogvideox_lora", "wan_lora")) and "#ef4444" not in widgets
     if run.config.model.startswith("practice"):
         assert share_matched(base_pipeline(run.config.model), run) <= 0.1
         check_learned(run)

@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 
 from diffusion_kit import UserError, practice_path
 from diffusion_kit.backends.setup import require_deepspeed
-from diffusion_kit.loading.single_file import open_source
+from diffusion_kit.families.registry import open_source
 from diffusion_kit.planning.hardware import require_kernels
 from diffusion_kit.planning.plan import make_plan
 

@@ -7,7 +7,8 @@ import sys
 import pytest
 import torch
 from cuda_on_cpu import pretend_t4
-from helpers import CASES, METHODS, full, go, of_case, quick, scaled_copy, status
+from helpers import CASES, METHODS, full, go, of_case, picture, quick, scaled_copy, status
+from wan_variants import wan
 
 from diffusion_kit import UserError
 from diffusion_kit.families.sd3 import StableDiffusion3
@@ -15,10 +16,10 @@ from diffusion_kit.families.sd3 import StableDiffusion3
 ON_T4 = {"device": None, "steps": 3, "batch_size": 1, "preview_every": 3, "preview_steps": 1}
 
 
-def check_on_t4(config):
+def check_on_t4(config, **sampling):
     with pretend_t4() as gpu:
         run = go(config)
-        assert run.sample(run.config.preview_prompts[0])
+        assert run.sample(run.config.preview_prompts[0], **sampling)
     assert not gpu.faults, gpu.faults[0]
     assert (run.state, run.config.precision, list(run.previews)) == ("finished", "fp16", [0, 3])
     assert status(run)["replays"] > 0, status(run)["notes"]
@@ -32,6 +33,13 @@ def check_on_t4(config):
 def test_every_family_and_method(name):
     settings = ON_T4 | ({} if name.startswith("ddpm") else {"preview_prompts": ["a heart"]})
     check_on_t4(of_case(name, **settings) if name in CASES else full(name, **settings))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:With `expert`")
+@pytest.mark.parametrize("variant", ["5B from a picture", "2.1 from a picture", "low from a picture"])
+def test_wan_from_a_picture(variant):
+    check_on_t4(quick(**ON_T4 | wan(variant)), reference=picture(0, (48, 32)))
 
 
 @pytest.mark.parametrize("family", ["flux2", "zimage"])

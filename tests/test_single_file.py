@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from diffusion_kit import UserError, practice_path
 from diffusion_kit.families.parts.original_names import original_name
-from diffusion_kit.loading.single_file import open_source
+from diffusion_kit.families.registry import open_source
 from diffusion_kit.planning.plan import make_plan
 
 UNET = [(r"(_block\S*\.\d+)\.norm1$", r"\1.in_layers.0"), (r"(_block\S*\.\d+)\.norm2$", r"\1.out_layers.0")]

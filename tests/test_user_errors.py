@@ -23,7 +23,7 @@ from diffusion_kit import Run, UserError, practice_path, train
         ("lora", {"data": "bare", "model": "owner/name"}, "hub cannot be reached"),
         ("lora", {"data": "bare", "model": "empty"}, "no readable model_index.json"),
         ("lora", {"data": "bare", "model": "bare/0.png"}, "not a whole .safetensors file"),
-        ("lora", {"data": "bare", "model": "flux"}, "FluxPipeline, which cannot be trained"),
+        ("lora", {"data": "bare", "model": "sana"}, "SanaPipeline, which cannot be trained"),
         ("lora", {"resolution": 36}, "multiples of 8. Try 32x32"),
         ("lora", {"resolution": 512}, "at most 256x256"),
         ("lora", {"targets": ["to_qq"]}, "Did you mean `to_q`"),
@@ -43,8 +43,8 @@ from diffusion_kit import Run, UserError, practice_path, train
 def test_a_mistake(method, settings, message, loads):
     dataset(1, "bare", caption=None)
     Path("empty").mkdir()
-    Path("flux").mkdir()
-    Path("flux/model_index.json").write_text(json.dumps({"_class_name": "FluxPipeline"}))
+    Path("sana").mkdir()
+    Path("sana/model_index.json").write_text(json.dumps({"_class_name": "SanaPipeline"}))
     with pytest.raises(UserError, match=message):
         go(quick(method, out="out", **settings))
     assert not loads and not Path("out").exists()

@@ -5,31 +5,56 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/loading_lines.ipynb #b4ae940e
+# %% ../../nbs/lib/export/loading_lines.ipynb #ad868e3f
 from pathlib import Path, PurePosixPath
 
 from diffusion_kit.data.cache_size import format_bytes
 from diffusion_kit.data.captions import fill_placeholder
 from diffusion_kit.families.base import Family
-from diffusion_kit.loading.single_file import SingleFile
+from diffusion_kit.families.parts.checkpoint_file import CheckpointFile
+from diffusion_kit.loading.single_file import FP8_ADDITIONS, SCALES, DenoiserFile
 from diffusion_kit.loading.weights import numbers_in
 from diffusion_kit.methods.base import Method
 from diffusion_kit.practice.presets import PRACTICE_MODELS
 from diffusion_kit.store.identity import Identity
 
-# %% ../../nbs/lib/export/loading_lines.ipynb #7f1afa19
-def _from_pretrained(model: str, arguments: list[str]) -> tuple[str, list[str]]:
+# %% ../../nbs/lib/export/loading_lines.ipynb #2fa0b5f3
+def _from_pretrained(family: Family, model: str, arguments: list[str]) -> tuple[str, list[str]]:
     "An import, and the lines that make `pipe`. The arguments are Python too."
     lines = [f"    {argument}," for argument in (model, *arguments)]
-    return "import diffusers", ["pipe = diffusers.DiffusionPipeline.from_pretrained(", *lines, ")"]
+    return "import diffusers", [f"pipe = diffusers.{family.stock_pipeline()}.from_pretrained(", *lines, ")"]
+
+
+def _from_denoiser_file(
+    family: Family, file: DenoiserFile, model: str, base: str, more: list[str]
+) -> tuple[str, list[str]]:
+    folder = file.repository.folder_of(family.denoiser).rstrip("/")
+    lines = [f"weights = load_file({model})"]
+    if any(name.endswith(FP8_ADDITIONS) for name in file.file):
+        lines += [
+            "for name in list(weights):  # diffusers does not read scaled fp8",
+            f"    if name.endswith({SCALES}):",
+            '        weight = name.rpartition(".")[0] + ".weight"',
+            "        scale = weights[name].reshape(-1, *[1] * (weights[weight].ndim - 1))",
+            "        weights[weight] = (weights[weight].float() * scale).to(dtype)",
+            f"weights = {{name: value for name, value in weights.items() if not name.endswith({FP8_ADDITIONS})}}",
+        ]
+    lines += [
+        'weights = {name.rpartition("diffusion_model.")[2]: value for name, value in weights.items()}',
+        f"denoiser = diffusers.{family.denoiser_class}.from_single_file(",
+        f"    weights, config=str({base}), subfolder={folder!r}, **in_dtype",
+        ")",
+    ]
+    imports, making = _from_pretrained(family, base, [f"{folder}=denoiser", *more])
+    return f"{imports}\nfrom safetensors.torch import load_file", lines + making
 
 
 def _from_single_file(
-    family: Family, file: SingleFile, model: str, base: str, more: list[str]
+    family: Family, file: CheckpointFile, model: str, base: str, more: list[str]
 ) -> tuple[str, list[str]]:
     arguments = [model, f"config=str({base})"]
     for name in family.components:
-        if not file.prefix(name):
+        if not file.holds(name):
             kind = ".".join(file.index[name])
             arguments.append(f"{name}={kind}.from_pretrained({base}, subfolder={name!r}, **in_dtype)")
     arguments += [f"{name}=None" for name in ("safety_checker", "feature_extractor") if name in file.index]
@@ -40,7 +65,7 @@ def _from_single_file(
         lines.append(f"    **{file.schedule})")
     return "import diffusers, transformers", lines
 
-# %% ../../nbs/lib/export/loading_lines.ipynb #a39e9283
+# %% ../../nbs/lib/export/loading_lines.ipynb #559ff664
 FREE_COLAB_RAM = 10 * 2**30  # of its 12 GB, what Python and the libraries leave
 DTYPE_LINES = [
     'is_newer = tuple(map(int, diffusers.__version__.split(".")[:2])) >= (0, 43)',
@@ -87,14 +112,16 @@ def load_code(method: Method, folder: str, identity: Identity, shared: bool = Fa
         return repr(shared_name(model) if shared else model)
 
     more = [*(f"{name}=None" for name in family.absent_components()), "**in_dtype"]
+    base = named(settings.base_model or source.name)
     if method.learns_all:
-        imports, making = _from_pretrained(repr(str(PurePosixPath(folder, method.artifact))), more)
-    elif isinstance(source, SingleFile):
-        base = named(settings.base_model or source.name)
+        imports, making = _from_pretrained(family, repr(str(PurePosixPath(folder, method.artifact))), more)
+    elif isinstance(source, DenoiserFile):
+        imports, making = _from_denoiser_file(family, source, named(settings.model), base, more)
+    elif isinstance(source, CheckpointFile):
         imports, making = _from_single_file(family, source, named(settings.model), base, more)
     else:
         variant = ['variant="fp16"'] if source.repository.takes_fp16(family.denoiser) else []
-        imports, making = _from_pretrained(named(settings.model), variant + more)
+        imports, making = _from_pretrained(family, named(settings.model), variant + more)
     if any("practice_path(" in line for line in making):
         imports += "\nfrom diffusion_kit import practice_path"
     if shared and not method.learns_all and Path(settings.model).is_absolute():

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/writer.ipynb #d99253bc
+# %% ../../nbs/lib/export/writer.ipynb #c7086867
 import shutil
 import zipfile
 from contextlib import suppress
@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 from diffusion_kit.errors import UserError, a_few, warn
 from diffusion_kit.export.card import run_header, stamp, write_card
-from diffusion_kit.loading.single_file import open_source
+from diffusion_kit.families.registry import open_source
 from diffusion_kit.loading.weights import open_safetensors
 from diffusion_kit.lora import LORA_FILE
 from diffusion_kit.methods.base import Method

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/base.ipynb #eb70fd99
+# %% ../../nbs/lib/families/base.ipynb #45a5d131
 import inspect
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from typing import Any, ClassVar
 
 import diffusers
 import torch
+from diffusers.loaders import single_file_utils
 from PIL import Image
 from torch import Tensor, nn
 
@@ -49,7 +51,7 @@ class SampleRequest:
     frames: int | None = None  # of a clip; None: as many as in training
     more_references: tuple[Image.Image, ...] = ()
 
-# %% ../../nbs/lib/families/base.ipynb #7a9bd0d7
+# %% ../../nbs/lib/families/base.ipynb #3a89f194
 class Family(ABC):
     "A kind of model. Subclass it, and give the class to `register_family`."
 
@@ -67,6 +69,7 @@ class Family(ABC):
     runs_in_comfyui: ClassVar[bool] = True  # whether a LoRA is exported for it too
     embedding_keys: ClassVar[dict[str, str] | None] = None  # of a new token's file, by encoder; None: it takes none
     has_single_file: ClassVar[bool] = False  # whether `single_file` is filled in
+    file_converter: ClassVar[str] = ""  # diffusers' function for a file that holds the denoiser alone
     swapped_layers: ClassVar[tuple[str, ...]] = ()  # whose outputs' two halves change places under `lora_names`
     stock_overflows: ClassVar[bool] = False  # whether the stock pipeline needs bf16 where we can use fp16
     empty_is_zeros = False  # whether the empty prompt is given as zeros, rather than encoded
@@ -127,10 +130,22 @@ class Family(ABC):
         }
 
     def packable_layers(self) -> list[str]:
-        "What `quantize` holds in four bits."
+        "What `quantize` holds in fewer bits."
         blocks = self.repeated_blocks(self.source.meta_model(self.denoiser)).items()
         layers = (layer for name, block in blocks for layer in block.named_modules(prefix=name))
         return [name for name, layer in layers if isinstance(layer, nn.Linear)]
+
+    @classmethod
+    def bases_of_file(cls, shapes: Mapping[str, Sequence[int]]) -> list[str]:
+        "The pipelines that a file of these tensors may belong to. Empty unless it is this family's denoiser."
+        return []
+
+    @classmethod
+    def convert_file(cls, tensors: Tensors) -> Tensors:
+        "From the original names to diffusers'. It may only rename tensors, and split or reorder their rows."
+        if not hasattr(single_file_utils, cls.file_converter):
+            raise UserError(f"A single file of {cls.title} needs a newer diffusers. Run: pip install -U diffusers")
+        return getattr(single_file_utils, cls.file_converter)(tensors)
 
     # What it can take
 
@@ -195,6 +210,17 @@ class Family(ABC):
     def noise_shape(self, size: Size) -> tuple[int, ...]:
         "As the pipeline takes its latents."
         return 1, self.denoiser_config["in_channels"], size[1] // self.codec.factor, size[0] // self.codec.factor
+
+    def is_guided(self, guidance: float) -> bool:
+        "Whether a sampling step takes a second pass."
+        return guidance > 1
+
+    def reference_inputs(self, model: Any, pictures: Sequence[Tensor]) -> dict[str, Any]:
+        "What `pipeline_inputs` is given for the references of a sample. `model` is the codec's."
+        if "reference_data" not in self.own_settings:
+            raise UserError(f"{self.title} does not edit pictures. Leave `reference` unset.")
+        first, *more = (self.codec.encode(model, pixels)["mean"] for pixels in pictures)
+        return {"reference": first} | ({"more_references": more} if more else {})
 
     def pipeline_arguments(self) -> dict[str, Any]:
         "What the stock pipeline must be told, to sample as the run was trained."
@@ -265,6 +291,10 @@ class Family(ABC):
         "The components' tensors, under the names that they have in one file."
         raise NotImplementedError
 
+    def stock_pipeline(self) -> str:
+        "The class in diffusers that the loading lines use."
+        return "DiffusionPipeline"
+
     def absent_components(self) -> tuple[str, ...]:
         "Those that `from_pretrained` must be told to do without."
         return ()
@@ -285,10 +315,22 @@ class Family(ABC):
         "Python that takes the result of `call`, and Python that saves it."
         return f"image = {call}.images[0]", "image.save('sample.png')"
 
-# %% ../../nbs/lib/families/base.ipynb #58f495d1
+# %% ../../nbs/lib/families/base.ipynb #5b545121
 # A large text encoder and a denoiser do not fit a small GPU together.
 OFFLOADING_LINES = ['if device == "cuda":', "    pipe.enable_model_cpu_offload()"]
 ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]
+
+
+def require_lora(family: Family) -> None:
+    if (method := family.settings.method) != "lora":
+        raise UserError(f"{method} does not work on {family.title}. Use the method lora.")
+
+
+def renamed(layer: str, names: Mapping[str, str]) -> str:
+    "`names` holds patterns and their replacements, which are applied in turn."
+    for pattern, replacement in names.items():
+        layer = re.sub(pattern, replacement, layer)
+    return layer
 
 
 def native_resolution(source: ModelSource, denoiser: str) -> int | Size:

@@ -17,12 +17,13 @@ from diffusion_kit.data.images import Size, to_image
 from diffusion_kit.errors import UserError
 from diffusion_kit.loading.source import ModelSource
 
-# %% ../../nbs/lib/families/codecs.ipynb #d42acb00
+# %% ../../nbs/lib/families/codecs.ipynb #0770b6ef
 class Codec(ABC):
     "How a family's pictures or clips become latents."
 
     component: str | None = "vae"  # None if it needs no model
     factor: int  # pixels along the side of one latent
+    conditions: tuple[str, ...] = ()  # what else `encode` gives, which `predict` then finds in its inputs
 
     @abstractmethod
     def encode(self, model: Any, pixels: Tensor) -> Tensors:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/cogvideox.ipynb #9e0f96c7
+# %% ../../nbs/lib/families/cogvideox.ipynb #11104807
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,18 +15,18 @@ from diffusers.models.embeddings import get_3d_rotary_pos_embed
 from PIL import Image
 from torch import Tensor, nn
 
-from diffusion_kit.config import in_each_subset
 from diffusion_kit.data.cache import Tensors
-from diffusion_kit.data.clips import Timing, animated, pyav
+from diffusion_kit.data.clips import animated
 from diffusion_kit.data.images import Size, to_image
 from diffusion_kit.data.items import Item
 from diffusion_kit.data.prepared import Shape
 from diffusion_kit.errors import UserError
-from diffusion_kit.families.base import ATTENTION, OFFLOADING_LINES, Family
+from diffusion_kit.families.base import ATTENTION
 from diffusion_kit.families.blocks import Block
 from diffusion_kit.families.codecs import Codec, ImageVae
 from diffusion_kit.families.parts.flops import Flops, transformer_flops
 from diffusion_kit.families.parts.streaming import T5
+from diffusion_kit.families.parts.video import VideoFamily
 from diffusion_kit.families.text_encoders import TextEncoder
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.objectives import Diffusion
@@ -97,7 +97,7 @@ class VideoVae(ImageVae):
         decoding = VIDEO_DECODER_MAPS * self.config["block_out_channels"][:2][-1] * tile
         return frames * encoding, frames * decoding
 
-# %% ../../nbs/lib/families/cogvideox.ipynb #7f42fc4e
+# %% ../../nbs/lib/families/cogvideox.ipynb #28576639
 BLOCK_KEEPS = 16
 COMFY_LAYERS = {  # what ComfyUI calls the parts that it names differently
     "transformer_blocks.": "blocks.",
@@ -109,15 +109,13 @@ COMFY_LAYERS = {  # what ComfyUI calls the parts that it names differently
 }
 
 
-class CogVideoX(Family):
+class CogVideoX(VideoFamily):
     title = "CogVideoX"
     pipeline = "CogVideoXPipeline"
     denoiser = "transformer"
     denoiser_class = "CogVideoXTransformer3DModel"
     block_class = "CogVideoXBlock"
-    task = "text-to-video"
     own_settings = ("frames", "preview_frames", "fps", "max_sequence_length", "min_snr_gamma")
-    first_settings = ("frames",)
     codec: VideoVae
 
     @classmethod
@@ -167,27 +165,13 @@ class CogVideoX(Family):
         has_one_size = not self.model.patch_size_t and self.settings.origin.keeps_to_a_video_models_size
         return super().buckets_sizes and not has_one_size
 
-    @property
-    def timing(self) -> Timing:
-        return Timing(self.settings.frames, self.settings.fps, bool(self.settings.buckets))
-
     def check(self) -> None:
-        settings = self.settings
-        if settings.method != "lora":
-            raise UserError(f"{settings.method} does not work on CogVideoX. Use the method lora.")
-        for name in ("train_text_encoder", "class_prompt", "masked_loss"):
-            if any(in_each_subset(settings, name)):
-                raise UserError(f"`{name}` does not work on CogVideoX. Leave it unset.")
+        super().check()
         length = self.model.max_text_seq_length
-        if settings.max_sequence_length != length and not self.model.use_rotary_positional_embeddings:
+        if self.settings.max_sequence_length != length and not self.model.use_rotary_positional_embeddings:
             raise UserError(
                 f"This CogVideoX has positions for just {length} tokens. Leave `max_sequence_length` unset."
             )
-        for name in ("frames", "preview_frames"):
-            if (frames := getattr(settings, name) or 1) % 4 != 1:
-                near = round(frames / 8) * 8 + 1
-                raise UserError(f"`{name}` is {frames}, and CogVideoX needs 4k + 1; 8k + 1 is best. Try {near}.")
-        pyav()
 
     def objective(self) -> Diffusion:
         predicts_v = self.scheduler.config.prediction_type == "v_prediction"
@@ -216,9 +200,6 @@ class CogVideoX(Family):
     def noise_shape(self, size: Size) -> tuple[int, ...]:
         return 1, self.codec.latent_frames(self.settings.frames), *super().noise_shape(size)[1:]
 
-    def pipeline_arguments(self) -> dict[str, Any]:
-        return {"num_frames": self.settings.frames, "max_sequence_length": self.settings.max_sequence_length}
-
     @property
     def architecture(self) -> tuple[str, str]:
         return "cogvideox", "cogvideox"
@@ -228,10 +209,3 @@ class CogVideoX(Family):
         for ours, theirs in COMFY_LAYERS.items():
             layer = layer.replace(ours, theirs)
         return [f"diffusion_model.{layer}"]
-
-    def placing_lines(self) -> list[str]:
-        return ["pipe.vae.enable_tiling()", *OFFLOADING_LINES]
-
-    def drawing_lines(self, call: str) -> tuple[str, str]:
-        options = f"save_all=True, append_images=frames[1:], duration={1000 / self.settings.fps:.0f}"
-        return f"frames = {call}.frames[0]", f"frames[0].save('sample.webp', {options})"

@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/flux2.ipynb #53a50960
+# %% ../../nbs/lib/families/flux2.ipynb #02465638
 import math
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,7 +21,7 @@ from diffusion_kit.data.images import Size
 from diffusion_kit.data.items import Item
 from diffusion_kit.data.prepared import Shape
 from diffusion_kit.errors import UserError
-from diffusion_kit.families.base import OFFLOADING_LINES, Family
+from diffusion_kit.families.base import OFFLOADING_LINES, Family, renamed
 from diffusion_kit.families.blocks import Block
 from diffusion_kit.families.codecs import Codec, ImageVae
 from diffusion_kit.families.parts.flops import Flops, transformer_flops
@@ -76,7 +75,7 @@ def _references_in(inputs: dict[str, Any]) -> list[Tensor]:
 def positions(first: int = 0, rows: int = 1, columns: int = 1, words: int = 1) -> Tensor:
     return torch.cartesian_prod(torch.tensor([first]), torch.arange(rows), torch.arange(columns), torch.arange(words))
 
-# %% ../../nbs/lib/families/flux2.ipynb #e6e3f450
+# %% ../../nbs/lib/families/flux2.ipynb #053f400d
 TEXT_LAYERS = (9, 18, 27)
 DOUBLE_LAYERS = [*(f"attn.{name}" for name in JOINT_ATTENTION), "linear_in", "linear_out"]
 SINGLE_LAYERS = ["attn.to_qkv_mlp_proj", "single_transformer_blocks.*.attn.to_out"]
@@ -119,6 +118,7 @@ class Flux2Klein(Family):
     own_settings = ("reference_data", "preview_reference", "max_sequence_length", *FLOW_DEFAULTS)
     first_settings = ("reference_data",)
     swapped_layers = ("norm_out.linear",)  # the original gives the shift first, and diffusers the scale
+    file_converter = "convert_flux2_transformer_checkpoint_to_diffusers"
     kept_to_learn = 1.2
     earlier_defaults = {"resolution": 1024}
 
@@ -218,10 +218,14 @@ class Flux2Klein(Family):
     def lora_names(cls, model: Any, component: str, layer: str) -> list[str]:
         if layer in OUTER_NAMES:
             return [f"diffusion_model.{OUTER_NAMES[layer]}"]
-        original = layer
-        for ours, theirs in ORIGINAL_NAMES.items():
-            original = re.sub(ours, theirs, original)
-        return [f"{component}.{layer}", original]
+        return [f"{component}.{layer}", renamed(layer, ORIGINAL_NAMES)]
+
+    @classmethod
+    def bases_of_file(cls, shapes: Mapping[str, Sequence[int]]) -> list[str]:
+        if "single_stream_modulation.lin.weight" not in shapes:
+            return []
+        size = "9B" if "double_blocks.5.img_mlp.0.weight" in shapes else "4B"
+        return [f"black-forest-labs/FLUX.2-klein-{kind}{size}" for kind in ("base-", "")]
 
     def placing_lines(self) -> list[str]:
         return OFFLOADING_LINES

@@ -5,19 +5,28 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/registry.ipynb #8570ccc8
+# %% ../../nbs/lib/families/registry.ipynb #8a45fa67
+from pathlib import Path
+
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import Family
 from diffusion_kit.families.cogvideox import CogVideoX
 from diffusion_kit.families.ddpm import Ddpm
+from diffusion_kit.families.flux import Flux1
 from diffusion_kit.families.flux2 import Flux2Klein
+from diffusion_kit.families.krea2 import Krea2
+from diffusion_kit.families.parts.checkpoint_file import CheckpointFile, is_checkpoint
 from diffusion_kit.families.sd import StableDiffusion
 from diffusion_kit.families.sd3 import StableDiffusion3
 from diffusion_kit.families.sdxl import StableDiffusionXL
+from diffusion_kit.families.wan import Wan, WanFromPicture
 from diffusion_kit.families.zimage import ZImage
+from diffusion_kit.loading.single_file import DenoiserFile, denoiser_names, needs_a_base
 from diffusion_kit.loading.source import ModelSource
+from diffusion_kit.loading.weights import open_safetensors
+from diffusion_kit.practice.presets import PRACTICE_MODELS, practice_path
 
-# %% ../../nbs/lib/families/registry.ipynb #85961894
+# %% ../../nbs/lib/families/registry.ipynb #c958e571
 FAMILIES: dict[str, type[Family]] = {}
 
 
@@ -35,6 +44,10 @@ register_family(StableDiffusion3)
 register_family(CogVideoX)
 register_family(Flux2Klein)
 register_family(ZImage)
+register_family(Flux1)
+register_family(Krea2)
+register_family(Wan)
+register_family(WanFromPicture)
 register_family(Ddpm)
 
 
@@ -46,3 +59,29 @@ def family_class(source: ModelSource) -> type[Family]:
             f"Choose one of: {known}. A family of your own needs `register_family` first."
         )
     return FAMILIES[pipeline]
+
+# %% ../../nbs/lib/families/registry.ipynb #4be7aeba
+def _open_file(path: Path, base: str | None, revision: str | None) -> ModelSource:
+    file = open_safetensors(path)
+    if is_checkpoint(file):
+        return CheckpointFile(path, base, revision)
+    shapes = {name: file.shape(whole) for name, whole in denoiser_names(file).items()}
+    for family in FAMILIES.values():
+        if bases := family.bases_of_file(shapes):
+            if not base and len(bases) > 1:
+                raise needs_a_base(path, f"Its tensors fit {' or '.join(bases)}.")
+            return DenoiserFile(path, base or bases[0], revision, family.denoiser, family.convert_file)
+    raise UserError(
+        f"{path} holds no denoiser that is known here, under its original names. If it is a LoRA or an embedding, give "
+        "it as `init_lora` or `init_embedding`, and the model that it was made for as `model`."
+    )
+
+
+def open_source(model: str, revision: str | None = None, base: str | None = None) -> ModelSource:
+    "From whatever the `model` setting may hold."
+
+    def place(name: str) -> str:
+        return str(practice_path(name)) if name in PRACTICE_MODELS else name
+
+    path = Path(place(model)).expanduser()
+    return _open_file(path, base and place(base), revision) if path.is_file() else ModelSource(place(model), revision)

@@ -84,8 +84,8 @@ class TextEncoder(ABC):
         "The bytes that `load` needs on the device."
         return dtype.itemsize * numbers_in(self.source.meta_model(self.name))
 
-# %% ../../nbs/lib/families/text_encoders.ipynb #01d22107
-def _causal_mask(ids: Tensor) -> Tensor:
+# %% ../../nbs/lib/families/text_encoders.ipynb #1640dc91
+def causal_mask(ids: Tensor) -> Tensor:
     "Left to itself, transformers 5.15 makes a mask only while a pass is recorded, and a GPU then picks another kernel."
     places = torch.arange(ids.shape[1], device=ids.device)
     return (places[:, None] >= places)[None, None]
@@ -157,7 +157,7 @@ class Clip(TextEncoder):
 
     def encode(self, model: Any, tokens: Tensors) -> Tensors:
         ids, mask = (tokens[name].view(-1, self.window) for name in ("input_ids", "attention_mask"))
-        visible = _causal_mask(ids)
+        visible = causal_mask(ids)
         if getattr(model.config, "use_attention_mask", False):
             visible = visible & mask[:, None, None].bool()
         output = model(ids, attention_mask=visible, output_hidden_states=self.skip > 1)
@@ -175,7 +175,7 @@ class Clip(TextEncoder):
         count = self.source.meta_model(self.name).config.num_hidden_layers
         return tuple(f".layers.{index}." for index in range(count - self.skip + 1, count))
 
-# %% ../../nbs/lib/families/text_encoders.ipynb #dfcae4c4
+# %% ../../nbs/lib/families/text_encoders.ipynb #3c47fa6f
 class PenultimateClip(Clip):
     usual_skip = 2
 
@@ -187,7 +187,7 @@ class PenultimateClip(Clip):
 
     def encode(self, model: Any, tokens: Tensors) -> Tensors:
         ids = tokens["input_ids"].view(-1, self.window)
-        output = model(ids, attention_mask=_causal_mask(ids), output_hidden_states=True)
+        output = model(ids, attention_mask=causal_mask(ids), output_hidden_states=True)
         states = {"states": output.hidden_states[-self.skip].reshape(len(tokens["input_ids"]), self.length, -1)}
         return states | {"pooled": output.text_embeds[:: self.chunks]} if self.pooled else states
 

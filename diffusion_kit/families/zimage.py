@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/zimage.ipynb #9e96b3ea
+# %% ../../nbs/lib/families/zimage.ipynb #fd9527a6
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,7 @@ class UnpaddedQwen(Qwen):
     def collate(self, entries: Sequence[Tensors]) -> dict[str, Any]:
         return {"prompt_embeds": [entry["prompt_embeds"][0] for entry in entries]}
 
-# %% ../../nbs/lib/families/zimage.ipynb #25fd0261
+# %% ../../nbs/lib/families/zimage.ipynb #4c12c0c0
 LAYERS = [*(f"attention.{name}" for name in ATTENTION), *(f"feed_forward.w{number}" for number in (1, 2, 3))]
 TURBO_ADAPTER = "ostris/zimage_turbo_training_adapter/zimage_turbo_training_adapter_v2.safetensors"
 USUAL_TOKENS = 128  # of a caption, for the memory estimate
@@ -50,6 +50,7 @@ class ZImage(Family):
     denoiser = "transformer"
     denoiser_class = "ZImageTransformer2DModel"
     own_settings = ("training_adapter", "max_sequence_length", *FLOW_DEFAULTS)
+    file_converter = "convert_z_image_transformer_checkpoint_to_diffusers"
     kept_to_learn = 1.2
     earlier_defaults = {"resolution": 1024}
     stock_overflows = True
@@ -118,6 +119,10 @@ class ZImage(Family):
     def lora_names(cls, model: Any, component: str, layer: str) -> list[str]:
         fused = re.sub(r"to_[qkv]$", "qkv", layer).replace("to_out.0", "out")
         return [f"{component}.{layer}", re.sub(r"^all_(\w+)\.2-1", r"\1", fused)]
+
+    @classmethod
+    def bases_of_file(cls, shapes: Mapping[str, Sequence[int]]) -> list[str]:
+        return ["Tongyi-MAI/Z-Image", "Tongyi-MAI/Z-Image-Turbo"] if "cap_pad_token" in shapes else []
 
     def placing_lines(self) -> list[str]:
         return OFFLOADING_LINES

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/lora_files.ipynb #7fad7413
+# %% ../../nbs/lib/methods/lora_files.ipynb #54a6ba94
 import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ from diffusion_kit.families.base import Family
 from diffusion_kit.families.text_encoders import Clip
 from diffusion_kit.loading.weights import open_safetensors
 
-# %% ../../nbs/lib/methods/lora_files.ipynb #ae4e48c0
+# %% ../../nbs/lib/methods/lora_files.ipynb #aa6d31bb
 COMFY_FILE = "lora_comfy.safetensors"
 MAGNITUDE = ".lora_magnitude_vector"
 
@@ -52,12 +53,12 @@ def comfy_tensors(
             parts = {"lora_down.weight": down, "lora_up.weight": up, "alpha": torch.tensor(float(len(down)))}
         if key + MAGNITUDE in weights:
             parts["dora_scale"] = _dora_scale(weights[key + MAGNITUDE], base_weight(component, layer), down, up)
-        if layer in family.swapped_layers:
+        if layer in family.swapped_layers and name != key:
             parts |= {part: _swapped(parts[part]) for part in ("lora_up.weight", "dora_scale") if part in parts}
         tensors |= {f"{name}.{part}": value for part, value in parts.items()}
     return tensors
 
-# %% ../../nbs/lib/methods/lora_files.ipynb #b079cfa0
+# %% ../../nbs/lib/methods/lora_files.ipynb #fe1f5f6a
 class Layer(NamedTuple):
     component: str
     name: str
@@ -71,7 +72,7 @@ def _plain(name: str) -> str:
 
 
 def _layers_by_spelling(family: Family) -> dict[str, list[Layer]]:
-    "Layers that share a spelling are one layer elsewhere, as q, k and v often are."
+    "Layers that share a spelling are one layer elsewhere, as q, k and v often are. A wider one comes after those."
     found: dict[str, list[Layer]] = {}
     encoders = [name for name, encoder in family.text_encoders.items() if isinstance(encoder, Clip)]
     for component in (*encoders, family.denoiser):
@@ -81,9 +82,9 @@ def _layers_by_spelling(family: Family) -> dict[str, list[Layer]]:
                 for spelling in own.union(map(_plain, family.lora_names(family.model, component, name))):
                     is_swapped = name in family.swapped_layers and spelling not in own
                     found.setdefault(spelling, []).append(Layer(component, name, module.weight.shape, is_swapped))
-    return found
+    return {spelling: sorted(layers, key=lambda layer: layer.shape[0]) for spelling, layers in found.items()}
 
-# %% ../../nbs/lib/methods/lora_files.ipynb #7c7f9bee
+# %% ../../nbs/lib/methods/lora_files.ipynb #c4c31dae
 KEY = re.compile(r"(.+?)[._](?:lora(?:_linear_layer)?[._](A|B|down|up)(?:\.default)?\.weight|(alpha))")
 OTHER_KINDS = {  # by a part of their tensors' names
     r"^model\.diffusion_model\..*(?<!lora_[AB])(?<!lora_up)(?<!lora_down)\.weight$": "a whole model",
@@ -132,7 +133,8 @@ def read_lora(path: Path, family: Family) -> Adapters:
         if (match := KEY.fullmatch(key)) and (fused := layers.get(_plain(match[1]))):
             side = {"A": "down", "B": "up", None: "alpha"}.get(match[2], match[2])
             tensor = file[key].float()
-            pieces = torch.atleast_2d(tensor).tensor_split(len(fused)) if side == "up" else [tensor] * len(fused)
+            borders = list(accumulate(layer.shape[0] for layer in fused[:-1]))
+            pieces = torch.atleast_2d(tensor).tensor_split(borders) if side == "up" else [tensor] * len(fused)
             for layer, piece in zip(fused, pieces, strict=True):
                 parts[layer][side] = piece
         else:

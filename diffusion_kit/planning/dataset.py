@@ -5,13 +5,15 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/dataset.ipynb #dfe25c2c
+# %% ../../nbs/lib/planning/dataset.ipynb #85a7e4d4
 import math
 import posixpath
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import itemgetter
+
+from PIL import Image
 
 from diffusion_kit.config import automatic, chosen
 from diffusion_kit.data.captions import (
@@ -30,9 +32,10 @@ from diffusion_kit.data.choices import with_choices, without_marks
 from diffusion_kit.data.images import Picture, Size, as_size, decode
 from diffusion_kit.data.items import MOST_NOTES, Item, Problem, Report, own_setting
 from diffusion_kit.data.pool import Pool, held_out, make_pool
+from diffusion_kit.data.prepared import view
 from diffusion_kit.data.reading.names import has_own_caption
 from diffusion_kit.data.subsets import as_list
-from diffusion_kit.errors import UserError
+from diffusion_kit.errors import UserError, a_few
 from diffusion_kit.families.base import Family
 from diffusion_kit.methods.base import Method
 from diffusion_kit.planning.pictures import ClassSet, class_set_of
@@ -123,7 +126,7 @@ def steps_for(epochs: int, settings: Settings, items: list[Item]) -> int:
     samples = sum(item.repeats * (1 if own_setting(item, "resolution") else resolutions) for item in trained)
     return math.ceil(epochs * samples / settings.batch_size)
 
-# %% ../../nbs/lib/planning/dataset.ipynb #47daed62
+# %% ../../nbs/lib/planning/dataset.ipynb #32ef65ed
 VALIDATION_LEVELS = 4  # noise levels for each held-out picture
 FIXED_PICTURES = 4  # training pictures, for the loss at fixed noise
 MOST_SUBJECTS = 8  # that the default previews show
@@ -163,15 +166,21 @@ def _default_prompts(method: Method, items: list[Item]) -> list[str]:
     return preview_prompts(captions[0], settings.model, settings.data)
 
 
+def _first_frame(item: Item, rate: float) -> Image.Image:
+    return view(item, (item.width, item.height, 1), rate)
+
+
 def _preview_references(settings: Settings, pairs: list[Item]) -> list[list[Picture]]:
     if not (paths := as_list(settings.preview_reference)):
+        if settings.first_frame:
+            return [[_first_frame(item, settings.fps)] for item in pairs]
         return [[before.picture for before in item.references] for item in pairs]
     for path in paths:
         try:
             decode(path, at_least=96)
         except (UserError, OSError) as error:
             raise UserError(f"`preview_reference` {path} cannot be read. {error}") from None
-    if settings.reference_count == 1:  # several are then for several previews
+    if settings.reference_count <= 1:  # several are then for several previews
         return [[path] for path in paths]
     if len(paths) != settings.reference_count:
         raise UserError(
@@ -198,7 +207,10 @@ def make_dataset(method: Method, report: Report, class_report: Report, trigger: 
         *_class_problems(method, class_report, sizes[-1]),
     ]
     held = held_out(items, settings.validation_split, settings.seed)
-    pairs = sorted((item for item in items if item.reference), key=lambda item: item.digest not in held)[:2]
+    conditioned = [item for item in items if item.reference or settings.first_frame]
+    pairs = sorted(conditioned, key=lambda item: item.digest not in held)[:2]
+    if settings.first_frame and (stills := [item.path for item in items if item.frames == 1]):
+        raise UserError(f"Image to video learns nothing from a still picture. Remove or `exclude`: {a_few(stills)}.")
     prompts = settings.preview_prompts
     if not method.family.reads_text:
         prompts = [""] * UNCONDITIONAL_PREVIEWS

@@ -44,7 +44,7 @@ class Workload(NamedTuple):
     download: float = 0  # bytes
     held_out: int = 0
 
-# %% ../../nbs/lib/planning/duration.ipynb #0c44148a
+# %% ../../nbs/lib/planning/duration.ipynb #e010c260
 ATTENTION_BACKWARD = 2.5
 KERNEL_SECONDS, PYTHON_SECONDS = 2e-5, 1e-4  # for one layer in a forward pass; a backward pass takes twice that
 OPTIMIZER_FLOPS = 5000  # the arithmetic that takes as long as clipping and stepping one weight on a GPU
@@ -81,7 +81,7 @@ class TimeEstimate:
     def picture(self, size: Size, steps: int, frames: int | None = None) -> float:
         "One sample, from noise to pixels."
         family = with_frames(self.family, frames)
-        guided = 2 if (self.settings.preview_guidance or 0) > 1 else 1
+        guided = 2 if family.is_guided(self.settings.preview_guidance or 0) else 1
         return steps * self._seconds(guided * sum(family.flops(size)), 1) + self._codec(DECODING_FLOPS, family, size)
 
     def update(self) -> float:

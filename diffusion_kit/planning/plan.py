@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/plan.ipynb #d2a0040f
+# %% ../../nbs/lib/planning/plan.ipynb #94766c5b
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -21,8 +21,7 @@ from diffusion_kit.data.clips import is_clip
 from diffusion_kit.data.items import Report, problem_notes
 from diffusion_kit.errors import UserError, plural
 from diffusion_kit.families.base import training_objective
-from diffusion_kit.families.registry import family_class
-from diffusion_kit.loading.single_file import open_source
+from diffusion_kit.families.registry import family_class, open_source
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.registry import make_method

@@ -64,7 +64,7 @@ def read_request(config: Config) -> Config:
     request = request.replace(model=request.model or DEFAULT_MODEL, data=request.data or subject["data"])
     return with_automatic(request, subject)
 
-# %% ../../nbs/lib/planning/settings.ipynb #ceebc908
+# %% ../../nbs/lib/planning/settings.ipynb #7b6baba2
 TEXT_SETTINGS = (
     *("prompt", "trigger", "captions", "caption_lines", "caption_dropout", "shuffle_tags", "keep_tokens"),
     *("class_prompt", "class_data", "class_images", "preserve", "prior_weight"),
@@ -103,8 +103,9 @@ def idle_settings(values: Mapping[str, Any]) -> dict[str, str]:
         idle["d_coef"] = "`optimizer` is not prodigy"
     if not values.get("shuffle_tags"):
         idle["keep_tokens"] = "`shuffle_tags` is off"
-    if not any(subset.get("reference_data") for subset in (values, *(values.get("subsets") or []))):
-        idle["preview_reference"] = "there is no `reference_data`"
+    has_pairs = any(subset.get("reference_data") for subset in (values, *(values.get("subsets") or [])))
+    if not has_pairs and not values.get("first_frame"):
+        idle["preview_reference"] = "there is no `reference_data` or `first_frame`"
     if values.get("init_embedding"):
         idle["init_word"] = "the token starts from `init_embedding`"
     return idle

@@ -14,7 +14,7 @@ from typing import Any
 from diffusion_kit.errors import UserError
 from diffusion_kit.practice.shapes import UNSEEN_BACKGROUNDS
 
-# %% ../../nbs/lib/practice/presets.ipynb #c8fef742
+# %% ../../nbs/lib/practice/presets.ipynb #6aa46e49
 ASSETS = Path(str(importlib.resources.files("diffusion_kit"))).resolve() / "assets"
 UNTRAINED: dict[str, dict[str, Any]] = {  # each with what it needs beside the shared presets
     "untrained-sdxl": {},
@@ -22,6 +22,9 @@ UNTRAINED: dict[str, dict[str, Any]] = {  # each with what it needs beside the s
     "untrained-flux2": {"resolution": 32, "max_sequence_length": 32, "rank": 16},
     "untrained-zimage": {"resolution": 32, "max_sequence_length": 64, "rank": 16},
     "untrained-ddpm": {},
+    "untrained-flux": {"resolution": 32, "max_sequence_length": 32},
+    "untrained-krea2": {"resolution": 32, "max_sequence_length": 64, "rank": 16},
+    "untrained-wan": {"resolution": (48, 32), "frames": 9, "max_sequence_length": 32, "rank": 16},
 }
 DEFAULT_MODEL = "practice-sd"
 PRACTICE_MODELS = (DEFAULT_MODEL, "practice-sd3", *UNTRAINED)
@@ -34,7 +37,7 @@ def practice_path(name: str) -> Path:
         raise UserError(f"There is no {name}. Choose from {', '.join(PRACTICE_MODELS + PRACTICE_DATA)}.")
     return ASSETS / name
 
-# %% ../../nbs/lib/practice/presets.ipynb #5ca7f25e
+# %% ../../nbs/lib/practice/presets.ipynb #5dce87ff
 SHARED: dict[str, Any] = {
     "batch_size": 5,
     "buckets": False,
@@ -78,7 +81,7 @@ def subject_settings(method: str, model: str | None = None) -> dict[str, Any]:
         "dreambooth": {"class_prompt": "a photo of a heart"},
         "lora": {},
     }
-    data = PRACTICE_CLIPS if model == "untrained-cogvideox" else PRACTICE_SUBJECT
+    data = PRACTICE_CLIPS if model in ("untrained-cogvideox", "untrained-wan") else PRACTICE_SUBJECT
     return {"data": data, "prompt": "a photo of sks heart", "trigger": "sks heart"} | words[method]
 
 

@@ -28,7 +28,7 @@ from diffusion_kit.runtime.components import Components
 from diffusion_kit.runtime.encodings import Encodings
 from diffusion_kit.settings.resolved import Settings
 
-# %% ../../nbs/lib/runtime/sampling.ipynb #1430ba20
+# %% ../../nbs/lib/runtime/sampling.ipynb #894aab58
 DECODING_MARGIN = 1.5  # for the convolutions' own workspace, and for fragmentation
 
 
@@ -56,18 +56,17 @@ def _decode(components: Components, codec: Codec, latents: Tensor, size: Size) -
     return codec.decode(model, latents, tiled=True)
 
 
-def _with_reference(components: Components, request: SampleRequest) -> tuple[SampleRequest, dict[str, Any]]:
-    "An edited picture keeps its shape, at about the request's area."
-    family = components.family
+def _with_reference(
+    components: Components, family: Family, request: SampleRequest
+) -> tuple[SampleRequest, dict[str, Any]]:
+    "The result keeps the reference's shape, at about the request's area."
     if request.reference is None:
         return request, {}
-    if "reference_data" not in family.own_settings:
-        raise UserError(f"{family.title} does not edit pictures. Leave `reference` unset.")
     sizes = family.sizes_at(request.size)
     size = nearest_bucket(Item("", "", width=request.reference.width, height=request.reference.height), sizes)
-    pixels = (to_tensor(fit(before, size))[None] for before in (request.reference, *request.more_references))
-    first, *more = (family.codec.encode(components.load_codec(), each.to(components.device))["mean"] for each in pixels)
-    return replace(request, size=size), {"reference": first} | ({"more_references": more} if more else {})
+    pictures = (request.reference, *request.more_references)
+    pixels = [to_tensor(fit(before, size))[None].to(components.device) for before in pictures]
+    return replace(request, size=size), family.reference_inputs(components.load_codec(), pixels)
 
 
 def sample(encodings: Encodings, request: SampleRequest, on_step: Callable[[], object] = lambda: None) -> Image.Image:
@@ -83,7 +82,7 @@ def sample(encodings: Encodings, request: SampleRequest, on_step: Callable[[], o
     components.is_sampling = True
     try:
         with components.evaluating():
-            request, reference = _with_reference(components, request)
+            request, reference = _with_reference(components, family, request)
             checked = components.overflow_check()
             latents = checked(denoise())
             # A prompt may overflow where training does not.

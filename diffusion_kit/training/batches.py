@@ -142,7 +142,7 @@ def micro_batches(examples: Sequence[Example], size: int) -> Iterator[list[Examp
             by_shape[example.sample.shape, len(example.sample.item.references)].append(example)
         yield from by_shape.values()
 
-# %% ../../nbs/lib/training/batches.ipynb #e0d132fc
+# %% ../../nbs/lib/training/batches.ipynb #fd913af7
 class Batch(NamedTuple):
     noised: NoisedBatch
     mask: Tensor | None
@@ -171,6 +171,7 @@ def make_batch(encodings: Encodings, objective: Objective, examples: Sequence[Ex
     clean, noise = map(torch.cat, zip(*drawn, strict=True))
     masks = (entry.get("mask", torch.ones_like(entry["mean"][:, :1])).float() for entry in entries)
     extra = family.extra_inputs([sample.item for sample in samples], samples[0].shape)
+    extra |= {name: torch.cat([entry[name].float() for entry in entries]) for name in family.codec.conditions}
     references = []
     for pictures in zip(*(sample.item.references for sample in samples), strict=True):
         keys = (encodings.latent_entry(before, s.shape, s.flip) for before, s in zip(pictures, samples, strict=True))

@@ -29,7 +29,7 @@ from diffusion_kit.ui.html import card, escape, grid, small, table
 from diffusion_kit.utils.files import short_path
 from diffusion_kit.utils.text import typed_path
 
-# %% ../../nbs/lib/ui/playground.ipynb #e4e3a83a
+# %% ../../nbs/lib/ui/playground.ipynb #16da081b
 ONE_AT_A_TIME = threading.Lock()
 
 
@@ -38,12 +38,12 @@ class Playground:
         config, narrow = run.config, {"width": "130px", "margin": "2px 16px 2px 2px"}
         self.run = run
         self.draw = draw
-        self.is_editing = any(in_each_subset(config, "reference_data"))
+        self.is_editing = bool(config.first_frame) or any(in_each_subset(config, "reference_data"))
         self.reads_text = config.preview_guidance is not None
         text = partial(make, widgets.Text, layout=WIDE)
         self.prompt = text(next(iter(config.preview_prompts or []), ""), placeholder="a prompt")
         self.negative = text(config.preview_negative_prompt or "", placeholder="what to avoid")
-        self.reference = text(placeholder="the path of a picture to change; blank: the previews'")
+        self.reference = text(placeholder="the path of a picture to start from; blank: the previews'")
         show_if(self.reference, self.is_editing)
         self.seed = make(widgets.IntText, 0, description="Seed", layout=narrow)
         limits = {"min": 0, "max": 30, "step": 0.5}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/review.ipynb #1d1490d9
+# %% ../../nbs/lib/ui/review.ipynb #0f863e1b
 import os
 import re
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ from diffusion_kit.data.items import Report
 from diffusion_kit.data.reading.hub_datasets import hub_dataset
 from diffusion_kit.data.subsets import as_list
 from diffusion_kit.errors import UserError, a_few
-from diffusion_kit.loading.single_file import open_source
+from diffusion_kit.families.registry import open_source
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.registry import unused_by_method

@@ -80,8 +80,28 @@ class T5(TextEncoder):
     def memory(self, dtype: torch.dtype) -> float:
         return STREAMING_BYTES * numbers_in(self.source.meta_model(self.name).encoder.block[0])
 
-# %% ../../../nbs/lib/families/parts/streaming.ipynb #27412c21
+# %% ../../../nbs/lib/families/parts/streaming.ipynb #c84400c6
+class StreamedUmt5(StreamedModel):
+    @torch.no_grad()
+    def forward(self, ids: Tensor, mask: Tensor) -> list[Tensor]:
+        "For each caption, the states of its real tokens."
+        table = next(name for name in T5_TABLES if name in self.weights)
+        padded = self.weights[table][ids.cpu()].to(ids.device, torch.float32)
+        states = [state[None, :length] for state, length in zip(padded, mask.sum(1).tolist(), strict=True)]
+        for number in range(self.meta_model.config.num_layers):
+            with self.loaded(f"encoder.block.{number}", ids.device) as block:
+                attention, feed_forward = block.layer
+                states = [feed_forward(attention(state)[0]) for state in states]
+        with self.loaded("encoder.final_layer_norm", ids.device) as norm:
+            return [norm(state)[0] for state in states]
+
+# %% ../../../nbs/lib/families/parts/streaming.ipynb #e355ce03
 TABLE = "embed_tokens.weight"
+
+
+def _decoder_prefix(model: nn.Module) -> str:
+    "What the names of its language model start with: it may have a head, or a vision model beside it."
+    return next(name.removesuffix(TABLE) for name, _ in model.named_parameters() if name.endswith(TABLE))
 
 
 class StreamedQwen(StreamedModel):
@@ -90,7 +110,7 @@ class StreamedQwen(StreamedModel):
     @torch.no_grad()
     def forward(self, ids: Tensor, mask: Tensor, layers: Sequence[int]) -> list[Tensor]:
         "For each caption, the states after these numbers of blocks, joined along the features."
-        prefix = "model." if hasattr(self.meta_model, "lm_head") else ""
+        prefix = _decoder_prefix(self.meta_model)
         states = list(self.weights[prefix + TABLE][ids.cpu()].to(ids.device, torch.float32).split(1))
         places = torch.arange(ids.shape[1], device=ids.device)
         rotary = self.meta_model.get_submodule(f"{prefix}rotary_emb").to(ids.device)(states[0], places[None])
@@ -105,7 +125,7 @@ class StreamedQwen(StreamedModel):
                         kept[row].append(states[row][0].cpu())
         return [torch.cat(parts, dim=-1) for parts in kept]
 
-# %% ../../../nbs/lib/families/parts/streaming.ipynb #02b5c9e3
+# %% ../../../nbs/lib/families/parts/streaming.ipynb #d6588e41
 class Qwen(TextEncoder):
     def __init__(self, source: ModelSource, length: int, layers: Sequence[int], thinks: bool) -> None:
         super().__init__(source, "text_encoder", length)
@@ -121,7 +141,8 @@ class Qwen(TextEncoder):
         return {"prompt_embeds": model(tokens["input_ids"], tokens["attention_mask"], self.layers)}
 
     def cached_numbers(self) -> int:
-        return len(self.layers) * super().cached_numbers()
+        width = self.source.meta_model(self.name).config.get_text_config().hidden_size
+        return len(self.layers) * self.length * width
 
     def dtype(self, precision: torch.dtype) -> torch.dtype:
         return torch.float32
@@ -132,5 +153,6 @@ class Qwen(TextEncoder):
         return StreamedQwen(self.source.empty(self.name), weights)
 
     def memory(self, dtype: torch.dtype) -> float:
-        block = STREAMING_BYTES * numbers_in(self.source.meta_model(self.name).base_model.layers[0])
-        return block + 4 * StreamedQwen.CAPTIONS * super().cached_numbers()
+        model = self.source.meta_model(self.name)
+        block = STREAMING_BYTES * numbers_in(model.get_submodule(f"{_decoder_prefix(model)}layers.0"))
+        return block + 4 * StreamedQwen.CAPTIONS * self.cached_numbers() / len(self.layers)

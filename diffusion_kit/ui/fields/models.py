@@ -16,7 +16,7 @@ from diffusion_kit.planning.placement import USABLE
 from diffusion_kit.ui.controls import make
 from diffusion_kit.ui.state import Shared
 
-# %% ../../../nbs/lib/ui/fields/models.ipynb #dfc8c6c1
+# %% ../../../nbs/lib/ui/fields/models.ipynb #6d3d68de
 class KnownModel(NamedTuple):
     title: str
     name: str
@@ -37,12 +37,16 @@ KNOWN_MODELS = [
     KnownModel(
         "SD 3.5 medium", "stabilityai/stable-diffusion-3.5-medium", {"lora": (3.9, 27), "dreambooth": (23.4, 42)}
     ),
-    KnownModel("FLUX.2 klein 4B", "black-forest-labs/FLUX.2-klein-base-4B", {"lora": (5.2, 25)}),
-    KnownModel("Z-Image", "Tongyi-MAI/Z-Image", {"lora": (6.5, 30)}),
-    KnownModel("Z-Image Turbo", "Tongyi-MAI/Z-Image-Turbo", {"lora": (6.5, 30)}),
+    KnownModel("FLUX.2 klein 4B", "black-forest-labs/FLUX.2-klein-base-4B", {"lora": (5.4, 25)}),
+    KnownModel("FLUX.1 dev", "black-forest-labs/FLUX.1-dev", {"lora": (9.6, 34)}),
+    KnownModel("Krea 2 Raw", "krea/Krea-2-Raw", {"lora": (11.2, 45)}),
+    KnownModel("Z-Image", "Tongyi-MAI/Z-Image", {"lora": (6.6, 33)}),
+    KnownModel("Z-Image Turbo", "Tongyi-MAI/Z-Image-Turbo", {"lora": (6.6, 33)}),
+    KnownModel("Wan 2.1 1.3B, video", "Wan-AI/Wan2.1-T2V-1.3B-Diffusers", {"lora": (6.4, 140)}),
     KnownModel("CogVideoX 2B, video", "zai-org/CogVideoX-2b", {"lora": (5.7, 371)}),
 ]
-CPU_MODEL = "google/ddpm-cifar10-32"
+CPU_MODEL, CPU_METHODS = "google/ddpm-cifar10-32", ("lora", "dreambooth")
+T4_ROOM = USABLE * CARDS["T4"].memory
 
 
 def outlook(memory: float, minutes: float, hardware: Hardware) -> str:
@@ -54,13 +58,10 @@ def outlook(memory: float, minutes: float, hardware: Hardware) -> str:
     return f"fits this GPU; about {format_seconds(max(60, seconds))}"
 
 
-T4_ROOM = USABLE * CARDS["T4"].memory
-
-
 def model_options(method: str, practice_model: str | None, hardware: Hardware) -> dict[str, str]:
     "Labels, by model."
     options = {practice_model: "A toy, to practise on (needs no GPU; about a minute)"} if practice_model else {}
-    if method != "textual_inversion":
+    if method in CPU_METHODS:
         options[CPU_MODEL] = "DDPM, 32 pixels and no prompt (needs no GPU; under 10 minutes)"
     for known in KNOWN_MODELS:
         if method in known.needs:
