@@ -133,7 +133,7 @@ def with_new_reading(stored: Identity, now: Identity, reports: Sequence[Report])
     warnings = [*stored.warnings, warning] if changes else stored.warnings
     return replace(stored, data=data, class_data=class_data, first_listings=first, warnings=warnings)
 
-# %% ../../nbs/lib/planning/identity.ipynb #20537a91
+# %% ../../nbs/lib/planning/identity.ipynb #e75166cd
 def is_parent(start_from: str, child: RunFolder, identity: Identity) -> bool:
     "A child's metrics begin with its parent's, and those stay the same when the parent is moved or trains on."
     if not identity.parent:
@@ -182,7 +182,8 @@ def _folder_of_subject(request: Config, usual: RunFolder) -> tuple[RunFolder, st
         return usual, ""
     # A subject that is known by its folder may have had another name.
     pattern = "[!.]*" if request.name else f"{subject_name(request)}*"
-    for marker in sorted(runs.glob(f"{pattern}/{RUN_MARKER}")):
+    own = [subject_name(request), f"{subject_name(request)}-{usual_name.rpartition('-')[2]}"]  # before any copy
+    for marker in sorted(runs.glob(f"{pattern}/{RUN_MARKER}"), key=lambda path: (path.parent.name not in own, path)):
         with suppress(UserError):
             if read_identity(marker).default_name == usual_name:
                 return RunFolder(marker.parent), usual_name
