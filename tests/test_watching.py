@@ -6,14 +6,16 @@ from pathlib import Path
 import ipywidgets as widgets
 import pytest
 from full_size_plans import DEVICES, GB, planned
-from helpers import dataset, go, quick, stop_at
+from helpers import dataset, go, picture, quick, stop_at
 from mock_hub import serving
 from release import RELEASED, STOPPED, job, lay_out_inputs
 from test_released import PINS
-from test_widgets import START, click, first_of, html
+from test_widgets import START, click, first_of, html, type_in, upload
 
+from diffusion_kit.data.images import png_bytes
 from diffusion_kit.planning.memory import MemoryEstimate
 from diffusion_kit.planning.placement import placements
+from diffusion_kit.planning.plan import make_plan
 from diffusion_kit.store import status as status_module
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.store.status import Status, read_progress
@@ -21,6 +23,7 @@ from diffusion_kit.ui.choose import choose_step
 from diffusion_kit.ui.controls import explaining, markup
 from diffusion_kit.ui.fields.models import KNOWN_MODELS, model_options
 from diffusion_kit.ui.form import BY_FORM, Form
+from diffusion_kit.ui.gallery import Gallery
 from diffusion_kit.ui.html import for_a_notebook
 from diffusion_kit.ui.watch import train_and_watch
 
@@ -31,6 +34,8 @@ def test_a_run_is_named_after_its_subject_and_is_still_found():
     assert train_and_watch(config).path.name == "mika-cat"
     resumed = go(config.replace(steps=2))
     assert (resumed.path.name, resumed.config.name) == ("mika-cat", "mika-cat")
+    shutil.copytree(resumed.path, "runs/backup")
+    assert train_and_watch(config.replace(steps=3)).path == resumed.path
     unnamed = go(config.replace(seed=1))
     assert train_and_watch(config.replace(seed=1, steps=2)).path == unnamed.path
 
@@ -114,6 +119,34 @@ def test_a_cells_own_edits_do_not_replace_the_gallerys():
     assert form.config.captions["1.png"] == "mine"
     click(form, "Discard the gallery's edits")
     assert form.config == start
+
+
+def test_edits_follow_a_folder_into_the_subsets_and_out_again():
+    dataset(2)
+    gallery = Gallery(form := Form(START.replace(data="./photos")))
+    gallery._tiles[0].text.value = "first"
+    gallery._tiles[1].use.value = False
+    click(form, "Add another folder")
+    form._subsets.widget.children[1].children[-1].click()
+    assert [item.caption for item in make_plan(form.config).dataset.pool.items] == ["first"]
+    gallery._tiles[0].text.value = "second"
+    gallery._tiles[1].use.value = True
+    click(form, "Remove")
+    type_in(form, "data", "photos")
+    assert (form.config.captions, form.config.exclude) == ({"0.png": "second"}, None)
+
+
+def test_uploads_fill_a_subsets_row_and_a_saved_set_keeps_its_name():
+    form = Form(START)
+    upload(form, {"a.png": png_bytes(picture(0))})
+    click(form, "Save")
+    type_in(form, "trigger", "mika")
+    click(form, "Add another folder")
+    form._subsets.widget.children[1].children[1].value = "rex"
+    upload(form, {"b.png": png_bytes(picture(1))})
+    upload(form, {"b.txt": b"a dog"})
+    second = {"data": "runs/uploads/pictures-2", "trigger": "rex"}
+    assert form.config.subsets == [{"data": "runs/uploads/pictures"}, second] and Path(second["data"], "b.txt").exists()
 
 
 def test_messages_name_no_shell_command_and_no_librarys_words():

@@ -69,7 +69,7 @@ BY_FILE: dict[Path, Shared] = {}
 BY_FORM: WeakKeyDictionary[object, Shared] = WeakKeyDictionary()
 TRIAL_NOTE = "Quick trial is on: 20 steps and two previews, in a folder of its own. Press it to end it."
 
-# %% ../../nbs/lib/ui/form.ipynb #72c8ae16
+# %% ../../nbs/lib/ui/form.ipynb #b53c54da
 class Form:
     "Widgets for the settings of one method. Read `config` when it is filled in."
 
@@ -143,7 +143,7 @@ class Form:
         if not self._is_showing and change.new is not None and change.new != self._state.typed[name]:
             self._state.set(name, change.new)
             if name in ("trigger", "token", "prompt"):
-                self._uploader.name_after_subject()
+                self._uploader.name_after_subject(saved=Path(typed_path(self._toml.value)).expanduser())
 
     def _show_fields(self) -> None:
         state, review = self._state, self._shared.review
@@ -156,7 +156,7 @@ class Form:
             for name, each in self._fields.items():
                 each.show(state.typed[name], review.automatic.get(name), problems.get(name), notes.get(name))
                 is_for_others = name in review.unused or (not review.automatic and name in families_own_settings())
-                show_if(each.widget, not is_for_others or state.typed[name] != as_typed(name, None))
+                show_if(each.widget, not is_for_others or name in problems or state.typed[name] != as_typed(name, None))
         finally:
             self._is_showing = False
         show_if(self._fields["data"].input, state.typed["data"] or not state.subsets)

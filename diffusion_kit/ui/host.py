@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['set_up']
 
-# %% ../../nbs/lib/ui/host.ipynb #6eac5122
+# %% ../../nbs/lib/ui/host.ipynb #22fc3595
 import shutil
 import warnings
 from contextlib import suppress
@@ -17,7 +17,6 @@ from IPython import get_ipython
 from IPython.display import HTML, display
 
 from diffusion_kit.errors import UserError
-from diffusion_kit.run import in_notebook
 from diffusion_kit.ui.controls import WIDE, button, line, make, markup, panel
 from diffusion_kit.ui.html import ALARM, GOOD, notice, prose, standalone, table
 from diffusion_kit.utils.files import short_path
@@ -86,7 +85,7 @@ def log_in_panel() -> widgets.Widget:
 
     return panel(line(token, button("Log in", log_in)), result)
 
-# %% ../../nbs/lib/ui/host.ipynb #e87ddd55
+# %% ../../nbs/lib/ui/host.ipynb #4c0d1d8b
 def set_up(drive: bool = False) -> str:
     "Report on this machine, and return the folder for runs. With `drive`, in Colab, that is on Google Drive."
     runs, warning = Path("runs").absolute(), ""
@@ -103,6 +102,6 @@ def set_up(drive: bool = False) -> str:
             "Colab's disk goes when the runtime does. To keep runs on Google Drive, set USE_DRIVE = True above."
         )
     display(HTML(standalone(f"<b>{host()}</b>{table(_facts(runs).items(), prose)}{warning}")))
-    if host() == "Jupyter" and in_notebook() and not _is_logged_in():
+    if host() == "Jupyter" and hasattr(get_ipython(), "kernel") and not _is_logged_in():
         display(log_in_panel())
     return short_path(runs)

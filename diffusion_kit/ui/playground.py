@@ -89,7 +89,7 @@ class Playground:
             self.result.value = small(escape(" · ".join(filter(None, [prompt, f"seed {seed}"])))) + cards
         self.go.disabled, self.go.description = False, "Draw"
 
-# %% ../../nbs/lib/ui/playground.ipynb #15023ff4
+# %% ../../nbs/lib/ui/playground.ipynb #1fc4c71a
 WAITING = small("The run is training. Draw pauses it for a moment, and works for any step that is kept by then.")
 
 
@@ -114,7 +114,7 @@ class PromptPanel(RunPanel):
         elif result.value == WAITING:
             result.value = ""
             if self.run.state == "finished":  # a stopped run may be about to resume
-                self.playground.click()
+                threading.Thread(target=self.playground.click, daemon=True).start()  # it may take minutes
 
 # %% ../../nbs/lib/ui/playground.ipynb #1ba64072
 def try_prompt(run: Run) -> widgets.Widget:

@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/state.ipynb #bc94b881
+# %% ../../nbs/lib/ui/state.ipynb #f1a80bfd
 import json
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from diffusion_kit.config import Config, about, chosen, used_by, without
+from diffusion_kit.data.reading.sources import name_in_list
 from diffusion_kit.practice.presets import PRACTICE_DATA, PRACTICE_MODELS
 from diffusion_kit.store.form import Edits, read_form, write_form
 from diffusion_kit.ui.review import Review, Reviewer
@@ -56,9 +57,21 @@ def dataset_key(data: str) -> str:
         return short_path(Path(data).expanduser().resolve())
     return data
 
-# %% ../../nbs/lib/ui/state.ipynb #7d3eea84
+# %% ../../nbs/lib/ui/state.ipynb #0736f1e7
 def edits_of(config: Config) -> Edits:
     return {"captions": dict(config.captions or {}), "exclude": sorted(config.exclude or [])}
+
+
+def _path_start(folder: str) -> str:
+    "Of its pictures, when it is a subset."
+    return f"{name_in_list(typed_path(folder))}/"
+
+
+def moved(edits: Edits, old: str, new: str) -> Edits:
+    "Those whose paths start with `old`, with `new` in its place."
+    paths = {path: new + path[len(old) :] for path in (*edits["captions"], *edits["exclude"]) if path.startswith(old)}
+    captions = {paths[path]: caption for path, caption in edits["captions"].items() if path in paths}
+    return {"captions": captions, "exclude": [paths[path] for path in edits["exclude"] if path in paths]}
 
 
 def merged(older: Edits, newer: Edits) -> Edits:
@@ -67,7 +80,7 @@ def merged(older: Edits, newer: Edits) -> Edits:
         "exclude": sorted({*older["exclude"], *newer["exclude"]}),
     }
 
-# %% ../../nbs/lib/ui/state.ipynb #d4b1105b
+# %% ../../nbs/lib/ui/state.ipynb #14104624
 EDITS = ("captions", "exclude")  # made in the gallery
 PRESETS: dict[str, dict[str, Any]] = {
     "Subject": {"flip": False},
@@ -89,6 +102,7 @@ class FormState:
         self.kept = kept = read_form(self.file)
         self.said = ""  # of the last change that the user did not type
         self.loaded_edits: Edits | None = None  # those of the last file, if the gallery's differ
+        self._of_subsets: tuple[list[str], Edits] | None = None  # their folders, and their edits as one
         self._merge_spellings()
         before, opened_with = kept.values, kept.opened_with
         self._take(start)
@@ -100,7 +114,7 @@ class FormState:
         for name, value in before.items():
             if name in kept.values and opened_with.get(name, as_typed(name, None)) == kept.opened_with[name]:
                 kept.values[name] = as_typed(name, value) if choices_of(name) else value
-        write_form(kept, self.file)
+        self._write()
 
     def _merge_spellings(self) -> None:
         spelled, self.kept.edits = self.kept.edits, {}
@@ -121,8 +135,27 @@ class FormState:
 
     @property
     def edits(self) -> Edits:
-        folders = re.findall(r'"data"\s*:\s*"([^"]*)"', self.typed.get("subsets", ""))  # it may be half typed
-        return self._edits_for(folders[0] + " and its fellow subsets" if folders else self.typed["data"])
+        "To read or change. Each folder keeps its own, so they follow it into the subsets and out again."
+        folders = [str(subset["data"]) for subset in self.subsets if subset.get("data")]
+        if self._of_subsets and self._of_subsets[0] != folders:
+            self._share_out()
+            self._of_subsets = None
+        if not folders:
+            return self._edits_for(self.typed["data"])
+        if not self._of_subsets:
+            parts = (moved(self._edits_for(folder), "", _path_start(folder)) for folder in folders)
+            self._of_subsets = folders, reduce(merged, parts)
+        return self._of_subsets[1]
+
+    def _share_out(self) -> None:
+        if self._of_subsets:
+            folders, edits = self._of_subsets
+            for folder in folders:
+                self._edits_for(folder).update(moved(edits, _path_start(folder), ""))
+
+    def _write(self) -> None:
+        self._share_out()
+        write_form(self.kept, self.file)
 
     @property
     def subsets(self) -> list[dict[str, Any]]:
@@ -154,7 +187,7 @@ class FormState:
     def changed(self, said: str = "", loaded_edits: Edits | None = None) -> None:
         self.said = said
         self.loaded_edits = loaded_edits
-        write_form(self.kept, self.file)
+        self._write()
         for listener in list(self.listeners):
             listener()
 
@@ -218,7 +251,7 @@ class FormState:
             self.edits.update(self.loaded_edits)
             self.changed("The gallery's edits are discarded.")
 
-# %% ../../nbs/lib/ui/state.ipynb #835468fd
+# %% ../../nbs/lib/ui/state.ipynb #c6373b04
 @dataclass
 class Shared:
     "What a form shares with its galleries."
@@ -227,4 +260,4 @@ class Shared:
     reviewer: Reviewer = field(default_factory=Reviewer)
     review: Review = field(default_factory=lambda: Review(Config()))
     followers: list[Callable[[], object]] = field(default_factory=list)
-    new_set_beside: str | None = None  # the `data` that was there when a new set of uploads was asked for
+    upload_to: dict[str, str] = field(default_factory=dict)  # the set that was chosen, by the folder of that moment

@@ -75,7 +75,7 @@ def _read_collection(path: Path, search: Search) -> Report:
     read_folder(root, walk(root, problems), reader, search.clips)
     return reader.finish()
 
-# %% ../../../nbs/lib/data/reading/sources.ipynb #0436b005
+# %% ../../../nbs/lib/data/reading/sources.ipynb #69c304a4
 def _add_found(found: Report, name: str, report: Report) -> None:
     "Under the name of their folder."
     for item in found.items + found.unpaired:
@@ -88,7 +88,7 @@ def _add_found(found: Report, name: str, report: Report) -> None:
         report.problems.append(Problem(name, "error", "There are no pictures here."))
 
 
-def _name_of(data: Any, index: int = 0) -> str:
+def name_in_list(data: Any, index: int = 0) -> str:
     "What the paths of its items begin with. A dataset's commit is left out, so that edits still find them."
     if dataset := hub_dataset(data):
         return str(dataset._replace(revision=""))
@@ -117,7 +117,7 @@ def _add_subset(subset: Subset, search: Search, reader: Reader) -> None:
         has_folders_caption = not is_under_kohya_folder and item.caption == kohya_folder(f"{name}/")[1]
         if subset.prompt and (not item.caption or has_folders_caption):
             reader.set_caption(item, subset.prompt)
-    _add_found(found, _name_of(subset.data), reader.report)
+    _add_found(found, name_in_list(subset.data), reader.report)
 
 
 def _add_file(typed: Path, caption: str | None, near: Names, reader: Reader) -> None:
@@ -161,7 +161,7 @@ def _read_list(entries: Sequence[Any], search: Search) -> Report:
             reader.set_caption(reader.report.items[-1], caption or "")
             continue
         if is_datasets_object(entry) or hub_dataset(entry):
-            _add_found(find_items(entry, search), _name_of(entry, index), reader.report)
+            _add_found(find_items(entry, search), name_in_list(entry, index), reader.report)
             continue
         if isinstance(entry, Mapping):
             _add_subset(read_subset(entry, index + 1), search, reader)

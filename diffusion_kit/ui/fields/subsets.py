@@ -5,18 +5,17 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/lib/ui/fields/subsets.ipynb #694bc8a2
+# %% ../../../nbs/lib/ui/fields/subsets.ipynb #2a98fffe
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
 
 from diffusion_kit.ui.controls import button, close_all, column, line, make
-from diffusion_kit.ui.state import FormState, as_typed, merged
+from diffusion_kit.ui.state import FormState
 from diffusion_kit.utils.text import typed_path
 
-# %% ../../../nbs/lib/ui/fields/subsets.ipynb #664ae237
+# %% ../../../nbs/lib/ui/fields/subsets.ipynb #82b6eb2d
 ROW = {
     "data": ("a folder", "2 1 150px"),
     "trigger": ("its trigger word", "2 1 110px"),
@@ -54,35 +53,16 @@ class SubsetRows:
         if not self.is_showing:
             subsets = self.state.subsets
             subsets[index] = {key: value for key, value in (subsets[index] | {name: change.new}).items() if value != ""}
-            self._keep_edits_through(subsets)
+            self.state.set_subsets(subsets)
 
     def _add(self) -> None:
-        "`data` becomes the first subset. Its edits go with it, under the paths that its pictures then have."
+        "`data` becomes the first subset."
         state = self.state
         if state.subsets:
             state.set_subsets([*state.subsets, {}])
-        if state.typed["subsets"].strip():
-            return
-        data, edits = typed_path(state.typed["data"]), state.edits
-        state.typed["data"] = ""
-        state.typed["subsets"] = as_typed("subsets", [{"data": data}, {}] if data else [{}])
-        inside = {path: f"{Path(data).as_posix()}/{path}" for path in (*edits["captions"], *edits["exclude"])}
-        captions = {inside[path]: caption for path, caption in edits["captions"].items()}
-        state.edits.update(
-            merged(state.edits, {"captions": captions, "exclude": [*map(inside.__getitem__, edits["exclude"])]})
-        )
-        state.changed()
+        elif not state.typed["subsets"].strip():  # or they are mistyped, and must not be replaced
+            data, state.typed["data"] = typed_path(state.typed["data"]), ""
+            state.set_subsets([{"data": data}, {}] if data else [{}])
 
     def _remove(self, index: int) -> None:
-        self._keep_edits_through([subset for number, subset in enumerate(self.state.subsets) if number != index])
-
-    def _keep_edits_through(self, subsets: list[dict[str, Any]]) -> None:
-        "Edits are kept under the first folder, so those of the other folders follow when that one changes."
-        state, edits = self.state, self.state.edits
-        folders = tuple(f"{Path(str(subset['data'])).as_posix()}/" for subset in subsets if "data" in subset)
-        state.set_subsets(subsets)
-        if state.edits is not edits:
-            captions = {path: caption for path, caption in edits["captions"].items() if path.startswith(folders)}
-            exclude = [path for path in edits["exclude"] if path.startswith(folders)]
-            state.edits.update(merged(state.edits, {"captions": captions, "exclude": exclude}))
-            state.changed(state.said)
+        self.state.set_subsets([subset for number, subset in enumerate(self.state.subsets) if number != index])

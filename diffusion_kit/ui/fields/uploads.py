@@ -90,7 +90,7 @@ def store(files: Iterable[tuple[str, bytes]], folder: Path) -> str:
             said.append(f"Replaced: {a_few(replaced)}.")
     return " ".join(said)
 
-# %% ../../../nbs/lib/ui/fields/uploads.ipynb #a77ad832
+# %% ../../../nbs/lib/ui/fields/uploads.ipynb #00facc98
 UNNAMED = "pictures"
 
 
@@ -119,28 +119,42 @@ class Uploader:
         words = subject_words(Config(**chosen(self.shared.review.config)))
         return self.home / words if words and not (self.home / words).exists() else None
 
+    def _folder_in_hand(self) -> str:
+        "`data`, or the last subset's."
+        state = self.shared.state
+        return dataset_key(str(state.subsets[-1].get("data", "")) if state.subsets else state.typed["data"])
+
     def refresh(self) -> None:
-        sets = [short_path(path.resolve()) for path in self._all_sets()]
-        current = dataset_key(self.shared.state.typed["data"])
-        if current != self.shared.new_set_beside:
-            self.shared.new_set_beside = None
+        sets, current = [short_path(path.resolve()) for path in self._all_sets()], self._folder_in_hand()
+        if current not in self.shared.upload_to:
+            self.shared.upload_to = {}
+        wanted = self.shared.upload_to.get(current, current)
         options = (("to a new set", ""), *((f"to the set {Path(path).name}", path) for path in sets))
         self.is_showing = True
         if self.sets.options != options:
             self.sets.options = options
-        self.sets.value = current if current in sets and self.shared.new_set_beside is None else ""
+        self.sets.value = wanted if wanted in sets else ""
         self.is_showing = False
         self._withdraw()
-        show_if(self.sets, sets and not self.shared.state.subsets)
-        show_if(self.delete, self.sets.value)
+        show_if(self.sets, sets)
+        show_if(self.delete, self.sets.value and not self.shared.state.subsets)
 
     def _choose(self, change: Any) -> None:
-        self._withdraw()
-        show_if(self.delete, change.new)
-        if not self.is_showing:
-            self.shared.new_set_beside = None if change.new else dataset_key(self.shared.state.typed["data"])
-            if change.new:
-                self.shared.state.set("data", change.new)
+        if self.is_showing:
+            return
+        self.shared.upload_to = {self._folder_in_hand(): change.new}
+        if change.new and not self.shared.state.subsets:
+            self.shared.state.set("data", change.new)
+        self.refresh()
+
+    def _join_subsets(self, folder: str) -> None:
+        "It fills the first row that has no folder, unless a row has it already."
+        subsets = self.shared.state.subsets
+        if dataset_key(folder) not in [dataset_key(str(subset.get("data", ""))) for subset in subsets]:
+            if all("data" in subset for subset in subsets):
+                subsets.append({})
+            next(subset for subset in subsets if "data" not in subset)["data"] = folder
+        self.shared.state.set_subsets(subsets)
 
     def _receive(self, files: list[tuple[str, bytes]]) -> None:
         state = self.shared.state
@@ -151,20 +165,20 @@ class Uploader:
             said, before = store(files, folder), state.typed["data"]
             self.shared.reviewer.forget()
             if state.subsets:
-                state.set_subsets([*filter(None, state.subsets), {"data": short_path(folder)}])
-                said += " That set is now the last folder."
+                self._join_subsets(short_path(folder))
             else:
                 state.set("data", short_path(folder))
                 if before and dataset_key(before) != dataset_key(str(folder)):
                     said += f" It takes the place of {before}. For another subject, change the trigger word too."
             self.said.value = notice(said, ACCENT)
 
-    def name_after_subject(self) -> None:
-        "Not once a run has been trained on the set, since its config holds the path."
+    def name_after_subject(self, saved: Path) -> None:
+        "Not once its path is in a run's config, in the `saved` one or in another notebook's form."
         state, new = self.shared.state, self._subjects_set()
         old = Path(dataset_key(state.typed["data"])).absolute()
         is_unnamed = old in self._all_sets() and re.fullmatch(rf"{UNNAMED}(-\d+)?", old.name)
-        configs = [*state.runs.glob("*/config.toml"), *state.runs.glob("*/*/config.toml")]
+        files = {saved, *Path.cwd().glob("*.toml"), *state.runs.glob(".form-*.json")} - {state.file}
+        configs = filter(Path.is_file, [*files, *state.runs.glob("*/config.toml"), *state.runs.glob("*/*/config.toml")])
         if not (new and is_unnamed) or any(f'{old.name}"'.encode() in path.read_bytes() for path in configs):
             return
         with explaining(self.said):
