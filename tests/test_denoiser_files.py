@@ -119,6 +119,7 @@ def test_an_experts_file_stands_for_that_expert(tmp_path):
         ({}, None, "`base_model`. Its tensors fit Tongyi-MAI/Z-Image or Tongyi-MAI/Z-Image-Turbo"),
         ({}, "untrained-flux2", "does not match"),
         ({}, "practice-sd", "does not match"),
+        ({"vae.a": torch.ones(1), "diffusion_model.a": torch.ones(1)}, "untrained-zimage", "denoiser alone"),
         ({"control_layers.0.weight": torch.ones(2, 2)}, "untrained-zimage", "does not match.*control_layers"),
         ({"cap_embedder.1.weight": None}, "untrained-zimage", "does not match.*cap_embedder.1"),
         ({"cap_embedder.1.weight": torch.ones(64, 16, dtype=torch.int8)}, "untrained-zimage", "quantized in a way"),

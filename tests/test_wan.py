@@ -19,6 +19,7 @@ from diffusion_kit.data.images import load_image
 from diffusion_kit.data.prepared import prepare
 from diffusion_kit.families.base import training_objective
 from diffusion_kit.planning.plan import make_plan
+from diffusion_kit.ui.form import Form
 from diffusion_kit.utils.randomness import generator
 
 pytestmark = pytest.mark.filterwarnings("ignore:With `expert`")
@@ -89,6 +90,14 @@ def test_an_expert_trains_alone_on_its_own_noise(variant, other):
     next(Path("wan", other).glob("*.safetensors")).unlink()
     with pytest.warns(UserWarning, match=f"drawn by the {variant}-noise denoiser alone"):
         assert list(go(config).previews) == [0, 4]
+
+
+def test_the_form_asks_for_the_expert_and_a_child_run_keeps_it():
+    config = quick(**wan("high"), steps=1)
+    asked = Form(config.replace(expert=None))._fields["expert"]
+    assert asked.widget.layout.display is None and "high or low" in asked.message.value
+    with pytest.raises(UserError, match="expert: was 'high'"):
+        make_plan(config.replace(start_from=go(config).path, out="child", steps=2, expert="low"))
 
 
 def test_a_sweep_does_not_share_one_expert_with_the_other():

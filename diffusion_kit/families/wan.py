@@ -50,7 +50,7 @@ class Umt5(T5):
             raise UserError(f"The text encoder of {self.source.name} is not whole in safetensors. Download it again.")
         return StreamedUmt5(self.source.empty(self.name), weights)
 
-# %% ../../nbs/lib/families/wan.ipynb #f395f321
+# %% ../../nbs/lib/families/wan.ipynb #073d8220
 FRAMES_IN_LATENT = 4
 
 
@@ -78,10 +78,10 @@ class WanVae(CausalVae):
         return inputs | {"image_embeds": self._clip_features(picture)} if self.has_clip else inputs
 
     def _clip_features(self, picture: Tensor) -> Tensor:
-        "CLIP is loaded for the moment, since a codec holds no weights."
+        "CLIP is loaded for the moment, since a codec holds no weights. It stays off the GPU, which the denoiser fills."
         pixels = self.source.load("image_processor")(images=to_image(picture), return_tensors="pt").pixel_values
-        clip = self.source.load_model("image_encoder", torch.float32, picture.device)
-        return clip(pixels.to(picture.device), output_hidden_states=True).hidden_states[-2]
+        clip = self.source.load_model("image_encoder", torch.float32)
+        return clip(pixels, output_hidden_states=True).hidden_states[-2].to(picture.device)
 
     def cache_key(self) -> tuple[object, ...]:
         clip = [self.source.fingerprint(name) for name in ("image_encoder", "image_processor") if self.has_clip]
@@ -95,7 +95,7 @@ def without_first_frame(objective: Objective) -> Objective:
 
     return noised
 
-# %% ../../nbs/lib/families/wan.ipynb #890a0efe
+# %% ../../nbs/lib/families/wan.ipynb #326e8d57
 EXPERTS = {"high": "transformer", "low": "transformer_2"}
 WAN_LAYERS = [*(f"{kind}.{name}" for kind in ("attn1", "attn2") for name in ATTENTION), "ffn.net.0.proj", "ffn.net.2"]
 WAN_NAMES = {  # ComfyUI knows only these
@@ -131,6 +131,7 @@ class Wan(VideoFamily):
         *("frames", "preview_frames", "fps", "max_sequence_length", "expert", "first_frame", "preview_reference"),
         *FLOW_DEFAULTS,
     )
+    first_settings = ("frames", "first_frame", "expert")
     method_defaults = {"lora": {"steps": 600, "lr": 2e-4}}
     file_converter = "convert_wan_transformer_to_diffusers"
     codec: WanVae

@@ -72,8 +72,8 @@ def trace_rows(shapes: Mapping[str, Sequence[int]], convert: Converter) -> dict[
     traced = {name: numbers.flatten() for name, numbers in convert(numbered).items()}
     return {name: (names[numbers[0] // MOST_ROWS], numbers % MOST_ROWS) for name, numbers in traced.items()}
 
-# %% ../../nbs/lib/loading/single_file.ipynb #4d272dd7
-DENOISER_PREFIX = r"^(model\.)?diffusion_model\."
+# %% ../../nbs/lib/loading/single_file.ipynb #676d60a9
+DENOISER_PREFIX = re.compile(r"^(model\.)?diffusion_model\.")
 SCALES = (".scale_weight", ".weight_scale")
 FP8_ADDITIONS = (*SCALES, ".scale_input", ".input_scale", ".comfy_quant", "scaled_fp8")
 
@@ -81,7 +81,9 @@ FP8_ADDITIONS = (*SCALES, ".scale_input", ".input_scale", ".comfy_quant", "scale
 def denoiser_names(file: Shards) -> dict[str, str]:
     "The names of its denoiser's tensors, by what they are with no prefix."
     names = [name for name in file if not name.endswith(FP8_ADDITIONS) and file.shape(name)]
-    return {re.sub(DENOISER_PREFIX, "", name): name for name in names}
+    if any(name.startswith(("text_encoders.", "vae.")) for name in names) and any(map(DENOISER_PREFIX.match, names)):
+        raise UserError("This file also holds a text encoder or a VAE. Give one of the denoiser alone, as `model`.")
+    return {DENOISER_PREFIX.sub("", name): name for name in names}
 
 
 class ConvertedWeights(Mapping[str, Tensor]):

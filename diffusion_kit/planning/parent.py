@@ -43,11 +43,11 @@ def find_parent(start_from: str, note: Callable[[str], object]) -> Parent:
         return Parent(checkpoint, SavedRun(folder.settings(), folder.identity()))
     return Parent(checkpoint, None)
 
-# %% ../../nbs/lib/planning/parent.ipynb #5300136b
+# %% ../../nbs/lib/planning/parent.ipynb #b3a977e1
 SHAPING = ("rank", "alpha", "targets", "dora", "train_text_encoder", "text_encoder_targets", "token", "vectors")
-MUST_STAY = ("method", *SHAPING, "optimizer")
+MUST_STAY = ("method", *SHAPING, "optimizer", "expert")
 READING = ("prediction_type", "clip_skip", "max_token_length", "t5", "max_sequence_length", "training_adapter")
-INHERITED = (*SHAPING, *READING, "optimizer", "quantize", "token_lr")
+INHERITED = (*SHAPING, *READING, "optimizer", "quantize", "token_lr", "first_frame")
 
 
 def with_inherited(request: Config, parent: Parent | None, saved: SavedRun | None) -> Config:
