@@ -7,7 +7,6 @@ So every contender is timed by the same clock, from outside. With STOP_AFTER 0, 
 
 import json
 import os
-import resource
 import runpy
 import sys
 import time
@@ -21,9 +20,14 @@ result, stop_after, *sys.argv = sys.argv[1:]
 ends: list[float] = []
 
 
+def peak_ram() -> int:
+    "Not getrusage's, which starts from the peak of the process that started this one."
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+
+
 def report() -> None:
     on_gpu = torch.cuda.is_initialized()
-    peak = torch.cuda.max_memory_reserved() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    peak = torch.cuda.max_memory_reserved() if on_gpu else peak_ram()
     Path(result).write_text(json.dumps({"ends": ends, "peak": peak}))
 
 
