@@ -73,7 +73,7 @@ def elapsed(notebook):
     return 60 * int(minutes) + int(seconds)
 
 
-def test_while_a_run_is_training(notebook):
+def test_while_a_run_is_training(notebook, tiny_scorer):
     page, see = notebook.page, notebook.see
     run = notebook.begin_a_long_run()
     assert run.path.name == "sks-heart"
@@ -116,12 +116,18 @@ def test_while_a_run_is_training(notebook):
     # Only the training cell is run again, and the panels below it follow.
     last, before = run.wait().step + 20, elapsed(notebook)
     notebook.fill("steps", str(last))
+    notebook.field("score").select_option(label="on")
+    notebook.more_settings("Watching")
+    notebook.fill("score_model", tiny_scorer)
     notebook.run("train_and_watch(form")
     see("Checking the pictures and the model")
     see("Finished", exact=True)
     assert elapsed(notebook) >= before and [line["step"] for line in run.metrics] == list(range(1, last + 1))
     expect(notebook.shown.locator("select", has_text=f"Step {last}")).to_have_count(2)
     expect(notebook.shown.get_by_text(f"runs/sks-heart · finished at step {last:,}")).to_have_count(2)
+
+    see(f"Step {run.recommend()[0]} is recommended.")
+    notebook.field("score").select_option(label="off")
 
     loss = notebook.shown.locator(".dk-box", has=page.locator(".dk-plot"), has_text="Loss").first
     mean = np.mean([line["loss"] for line in run.metrics[-20:]])

@@ -17,7 +17,7 @@ from PIL import Image
 from diffusion_kit.data.clips import unrolled
 from diffusion_kit.export.sheet import scaled
 
-# %% ../../nbs/lib/ui/html.ipynb #fd9f6708
+# %% ../../nbs/lib/ui/html.ipynb #02c40a7b
 ACCENT, GOOD, WARM, ALARM = "#3b82f6", "#22c55e", "#f59e0b", "#ef4444"
 PALETTE = (ACCENT, WARM, GOOD, "#a855f7", ALARM, "#06b6d4", "#ec4899", "#84cc16")
 STYLE = """<style>
@@ -45,6 +45,8 @@ STYLE = """<style>
 .dk-field > :not(:first-child) {grid-column: 2}
 .dk-field > :first-child {grid-row: 1 / 3}
 @media (max-width: 640px) {.dk .dk-field {display: flex; flex-direction: column; align-items: stretch}}
+.dk [class*=TabBar-content] {flex-wrap: wrap}
+.dk [class*=TabBar-content] > li {flex: 1 0 84px !important}
 .dk .dk-tiles {display: grid; grid-template-columns: repeat(auto-fill, minmax(min(240px, 100%), 1fr)); gap: 12px;
   align-items: start}
 .dk .dk-tiles > * {background: #8881; border-radius: 8px; padding: 8px; margin: 0}
