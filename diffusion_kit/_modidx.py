@@ -1667,6 +1667,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                              'diffusion_kit/families/wan.py'),
                                             'diffusion_kit.families.wan.Wan.reference_inputs': ( 'lib/families/wan.html#wan.reference_inputs',
                                                                                                  'diffusion_kit/families/wan.py'),
+                                            'diffusion_kit.families.wan.Wan.replaces_first_frame': ( 'lib/families/wan.html#wan.replaces_first_frame',
+                                                                                                     'diffusion_kit/families/wan.py'),
                                             'diffusion_kit.families.wan.Wan.size_step': ( 'lib/families/wan.html#wan.size_step',
                                                                                           'diffusion_kit/families/wan.py'),
                                             'diffusion_kit.families.wan.Wan.stock_pipeline': ( 'lib/families/wan.html#wan.stock_pipeline',

@@ -95,7 +95,7 @@ def without_first_frame(objective: Objective) -> Objective:
 
     return noised
 
-# %% ../../nbs/lib/families/wan.ipynb #326e8d57
+# %% ../../nbs/lib/families/wan.ipynb #7f603caf
 EXPERTS = {"high": "transformer", "low": "transformer_2"}
 WAN_LAYERS = [*(f"{kind}.{name}" for kind in ("attn1", "attn2") for name in ATTENTION), "ffn.net.0.proj", "ffn.net.2"]
 WAN_NAMES = {  # ComfyUI knows only these
@@ -187,9 +187,14 @@ class Wan(VideoFamily):
         own = transformer_flops(tokens, width, blocks, weights=6 + 2 * self.model.ffn_dim / width)
         return summed_flops(own, Flops(blocks * 4 * text * width**2, blocks * 4 * tokens * text * width))
 
+    @property
+    def replaces_first_frame(self) -> bool:
+        "The 5B has no channels for a picture, which takes the place of the noisy clip's first frame."
+        return bool(self.settings.first_frame and not self.codec.has_channels)
+
     def blocks(self, size: Size) -> list[Block]:
         tokens, width = self._tokens_and_width(size)
-        tables = 6 if self.settings.first_frame and not self.codec.has_channels else 0  # of the 5B's timestep a token
+        tables = 6 if self.replaces_first_frame else 0  # of the 5B's timestep a token
         kept = WAN_KEEPS + 2 * self.model.ffn_dim / width + tables
         return [Block(tokens * width, kept, WAN_KEEPS_IN_FP32 + tables)] * self.model.num_layers
 
@@ -222,8 +227,7 @@ class Wan(VideoFamily):
             objective = LimitedNoise(objective, 1000 * self.boundary, math.inf)
         elif self.settings.expert == "low":
             objective = LimitedNoise(objective, 0, 1000 * self.boundary)
-        is_replaced = self.settings.first_frame and not self.codec.has_channels
-        return without_first_frame(objective) if is_replaced else objective
+        return without_first_frame(objective) if self.replaces_first_frame else objective
 
     def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, inputs: dict[str, Any]) -> Tensor:
         context = {"encoder_hidden_states": inputs["prompt_embeds"]}
@@ -231,7 +235,7 @@ class Wan(VideoFamily):
             context["encoder_hidden_states_image"] = inputs["image_embeds"].to(noisy)
         if self.codec.has_channels:
             noisy = torch.cat([noisy, inputs["condition"].to(noisy)], dim=1)
-        if self.codec.has_channels or not self.settings.first_frame:
+        if not self.replaces_first_frame:
             return denoiser(hidden_states=noisy, timestep=timesteps, **context).sample
         clip = torch.cat([inputs["condition"].to(noisy), noisy[:, :, 1:]], dim=2)
         in_frame = noisy.shape[3:].numel() // math.prod(self.model.patch_size)
@@ -271,9 +275,8 @@ class Wan(VideoFamily):
 
     def make_pipeline(self, denoiser: nn.Module) -> Any:
         scheduler = type(self.scheduler).from_config(self.scheduler.config)
-        is_replaced = bool(self.settings.first_frame and not self.codec.has_channels)
         kind = getattr(diffusers, self.stock_pipeline())
-        pipeline = kind(None, None, None, scheduler, transformer=denoiser, expand_timesteps=is_replaced)
+        pipeline = kind(None, None, None, scheduler, transformer=denoiser, expand_timesteps=self.replaces_first_frame)
         pipeline.vae_scale_factor_spatial = self.codec.factor
         pipeline.set_progress_bar_config(disable=True)
         return pipeline
