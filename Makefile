@@ -22,13 +22,13 @@ test: lint
 	$(BIN)/pytest -q $(TWO_WORKERS) -m "not slow"
 
 # The tests that share .venv-colab are one group, so that they take turns.
-test-full: .venv/.dev .venv/.lab .venv/.deepspeed .venv-colab/.made .venv-old/.made
+test-full: .venv/.dev .venv/.lab .venv/.deepspeed .venv-colab/.made
 	$(BIN)/pytest -q $(TWO_WORKERS) --dist loadgroup -m "slow and not long"
 
 test-long: .venv/.dev .venv/.deepspeed
 	$(BIN)/pytest -q -m long -o faulthandler_timeout=0
 
-test-colab: .venv/.dev .venv-colab/.made .venv-old/.made
+test-colab: .venv/.dev .venv-colab/.made
 	$(BIN)/pytest -q -m colab
 
 lint: .venv/.dev
@@ -54,7 +54,7 @@ practice-models: .venv/.dev
 	$(BIN)/jupyter execute --timeout=-1 nbs/rebuild/practice_models.ipynb nbs/rebuild/untrained_models.ipynb
 
 clean:
-	rm -rf .venv .venv-colab .venv-old build dist *.egg-info
+	rm -rf .venv .venv-colab build dist *.egg-info
 
 # A cloud image usually has a torch that matches its driver. If so, the environment is made to see it.
 .venv/.made:
@@ -78,11 +78,4 @@ clean:
 	$(COLAB_PYTHON) -m venv .venv-colab
 	.venv-colab/bin/pip install "$(COLAB_TORCH)" || .venv-colab/bin/pip install "$(or $(TORCH),torch)"
 	.venv-colab/bin/pip install -r $< nbclient pytest hypothesis jupyterlab "jupyterlab_widgets<2"
-	@touch $@
-
-# The oldest libraries that exports are tested with. It takes the rest from .venv.
-.venv-old/.made: .venv/.dev
-	$(BIN)/python -m venv .venv-old
-	$(BIN)/python -c 'import site; print(site.getsitepackages()[0])' > "$$(echo .venv-old/lib/*/site-packages)/rest.pth"
-	.venv-old/bin/pip install transformers==4.57.1 diffusers==0.36.0 peft==0.17.1
 	@touch $@

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Config']
 
-# %% ../nbs/lib/config.ipynb #e6a7832b
+# %% ../nbs/lib/config.ipynb #2b1024fc
 import json
 import os
 import re
@@ -28,12 +28,11 @@ from diffusion_kit.importers.kohya import translate_kohya
 from diffusion_kit.importers.kohya_settings import KohyaRun, flattened
 from diffusion_kit.importers.names import translated
 from diffusion_kit.importers.translation import read_their_file
-from diffusion_kit.utils.files import RUN_MARKER, digest, require_format, with_retries, write_file
+from diffusion_kit.store.migrate import IN_MEMORY, VERSIONS, migrate_config, require_format
+from diffusion_kit.utils.files import RUN_MARKER, digest, read_json, with_retries, write_file
 from diffusion_kit.utils.text import SECRET, CaptionLines, one_line, read_toml, require_encoding, typed_path
 
-# %% ../nbs/lib/config.ipynb #ffafdbb0
-CONFIG_FORMAT = 3
-IN_MEMORY = "(pictures given from Python)"  # stands for `data` that no file can hold
+# %% ../nbs/lib/config.ipynb #877e115d
 IN_EPOCHS = {"steps": "epochs", "preview_every": "preview_epochs", "checkpoint_every": "checkpoint_epochs"}
 # Only one of each pair may be set. In `replace`, either takes the other's place.
 ALTERNATIVES = [*IN_EPOCHS.items(), ("warmup_steps", "warmup_share"), ("data", "subsets")]
@@ -389,6 +388,12 @@ class Config(BaseModel):
         None, "Token", "A .safetensors embedding to start from instead.", on_resume="content", only=INVERSION + LORA
     )
     vectors: int = setting(1, "Token", "How many embedding vectors the new word has.", only=INVERSION + LORA, ge=1)
+    pool_at_token: bool | None = setting(
+        None,
+        "Token",
+        "SDXL: pool the text at the new word, as diffusers does and ComfyUI does not.",
+        only=INVERSION + LORA,
+    )
     template: Literal["object", "style"] = setting(
         "object", "Token", "The captions to use when there are none and no prompt.", only=INVERSION
     )
@@ -649,20 +654,12 @@ def _as_toml(config: Config) -> str:
     tables = {"subsets": values.pop("subsets")} if config.subsets else {}  # which TOML needs at the end
     choices = chosen(config)
     filled_in = {name: values.pop(name) for name in list(values) if name not in choices}
-    text = tomli_w.dumps({"format": CONFIG_FORMAT} | values)
+    text = tomli_w.dumps({"format": VERSIONS["config"]} | values)
     if filled_in:
         fingerprints = " ".join(_mark_of(name, value) for name, value in filled_in.items())
         text += "\n# Filled in automatically. A new run works these out again, unless you edit them.\n"
         text += tomli_w.dumps(filled_in | {"automatic": fingerprints})
     return f"{text}\n{tomli_w.dumps(tables)}" if tables else text
-
-
-def _automatic_in_format_1(values: dict[str, Any]) -> frozenset[str]:
-    "It did not say. These were filled in unless the user set them, and working them out again does no harm."
-    names = {"micro_batch", "gradient_checkpointing", "recompute_share", "offload_ema"}
-    if values.get("alpha") == values.get("rank"):
-        names.add("alpha")
-    return frozenset(names & values.keys())
 
 
 def _is_kohyas(path: Path) -> bool:
@@ -684,22 +681,20 @@ def _is_kohyas(path: Path) -> bool:
 def _read_config(path: Path) -> tuple[dict[str, Any], frozenset[str]]:
     "The values, and the names of the automatic ones."
     values = read_toml(path)
-    require_format(version := values.pop("format", CONFIG_FORMAT), CONFIG_FORMAT, path)
+    require_format(version := values.pop("format", VERSIONS["config"]), "config", path)
     if tables := [name for name, value in values.items() if isinstance(value, dict)]:
         if "subsets" in tables:
             raise UserError("Begin each subset with [[subsets]], in double brackets.")
         raise UserError(f"The file is flat: remove the line [{tables[0]}], and keep the settings under it.")
     fingerprints = str(values.pop("automatic", "")).split()
-    names = frozenset(name for name in values if fingerprints and _mark_of(name, values[name]) in fingerprints)
+    names = {name for name in values if fingerprints and _mark_of(name, values[name]) in fingerprints}
+    run = {}
     if path.name == "config.toml" and path.with_name(RUN_MARKER).exists():
-        values["out"] = path.parent.absolute()
-        if version == 1:
-            values.setdefault("data", IN_MEMORY)
-            names = _automatic_in_format_1(values)
-    # Before format 3, a file listed the defaults among the choices.
-    unchosen = (names if version >= 3 else values.keys()) & Config.model_fields.keys()
-    defaults = {name for name in unchosen if values[name] == about(name).default}
-    return {name: value for name, value in values.items() if name not in defaults}, names - defaults
+        values["out"], run = path.parent.absolute(), {"format": version} | dict(read_json(path.with_name(RUN_MARKER)))
+    defaults = {name: about(name).default for name in Config.model_fields}
+    values, names = migrate_config(values, names, version, defaults, run)
+    unset = {name for name in names & defaults.keys() if values[name] == defaults[name]}
+    return {name: value for name, value in values.items() if name not in unset}, frozenset(names - unset)
 
 # %% ../nbs/lib/config.ipynb #8a285574
 def load_any_config(path: str | Path) -> Config:

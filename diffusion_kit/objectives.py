@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/objectives.ipynb #ad1d2e87
+# %% ../nbs/lib/objectives.ipynb #21768be7
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

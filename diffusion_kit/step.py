@@ -5,10 +5,13 @@
 # %% auto #0
 __all__ = ['StepResult', 'Step']
 
-# %% ../nbs/lib/step.ipynb #16932d67
+# %% ../nbs/lib/step.ipynb #490e70e9
+import dis
+import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -22,7 +25,6 @@ from diffusion_kit.backends.replay import Replay
 from diffusion_kit.backends.samples import COLUMNS_ADVICE, cut, looks_like_columns, own_share, sample_count
 from diffusion_kit.backends.zero import ZeroBackend
 from diffusion_kit.errors import UserError, validated, warn
-from diffusion_kit.utils.functions import outer_values
 
 # %% ../nbs/lib/step.ipynb #459f7a5e
 LOWEST_SCALE = 2.0**-10  # a gradient that still overflows here was never finite
@@ -68,7 +70,17 @@ class StepResult:
     updated: bool  # whether the weights moved: not if the loss or gradient was not finite
     ended_update: bool = True  # False while accelerate accumulates: `loss` is then this call's, and the norms are NaN
 
-# %% ../nbs/lib/step.ipynb #70566e7c
+# %% ../nbs/lib/step.ipynb #f02a10ab
+def _outer_values(function: Any) -> dict[str, Any]:
+    "The globals and the enclosing function's variables that it reads. What it assigns to is its own record."
+    with suppress(TypeError, ValueError):  # it is no Python function, or a variable has no value yet
+        outer = inspect.getclosurevars(function)
+        stores = ("STORE_GLOBAL", "STORE_DEREF")
+        written = {step.argval for step in dis.get_instructions(function) if step.opname in stores}
+        return {name: value for name, value in {**outer.globals, **outer.nonlocals}.items() if name not in written}
+    return {}
+
+
 @dataclass
 class _Window:
     "The calls of one update, so far."
@@ -81,7 +93,7 @@ class _Window:
 
     def can_repeat(self) -> bool:
         for (loss_fn, _), before in zip(self.calls, self.read, strict=False):
-            for name, value in outer_values(loss_fn).items():
+            for name, value in _outer_values(loss_fn).items():
                 if isinstance(value, Tensor | Mapping | list | tuple) and value is not before.get(name):
                     warn(
                         f"An update overflowed and is skipped. It cannot be done again, since `{name}` has changed. "
@@ -159,7 +171,7 @@ class Step:
             if ends:
                 return self._finish(window, passes, scale, lr)
             if window.calls:
-                window.read.append(outer_values(loss_fn))
+                window.read.append(_outer_values(loss_fn))
             self._window = window
             return StepResult(loss_sum.item() / passes.total, math.nan, math.nan, lr, 0, False, ended_update=False)
         finally:

@@ -61,7 +61,7 @@ class PixelFamily(Family):
         return Folded()
 
     def blocks(self, size):
-        return unet_blocks(self.source.outline("painter"), size[0] * size[1] // 16)
+        return unet_blocks(self.source.meta_model("painter"), size[0] * size[1] // 16)
 
     def objective(self):
         return Diffusion(self.scheduler.alphas_cumprod, predicts_v=False)

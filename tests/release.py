@@ -1,4 +1,4 @@
-"""The jobs whose results under the first release are stored in `released/`."""
+"""The jobs whose results under earlier releases are stored in `released/`."""
 
 import shutil
 from pathlib import Path
@@ -23,16 +23,15 @@ STOPPED = {  # each was stopped after two of its four updates, with `out` unset
     "sd-inversion": {"method": "textual_inversion", "lr_schedule": "cosine", "norm_decay": 0.3},
     "cogvideox": {"model": "untrained-cogvideox", **SMALL_LORA},
 }
-NAMED = {
-    "plain": {},
-    "dreambooth": {"method": "dreambooth"},
-    "sdxl": {"model": "untrained-sdxl", "train_text_encoder": True, "text_encoder_lr": 1e-5},
-    "sdxl-inversion": {"model": "untrained-sdxl", "method": "textual_inversion"},
-    "precision": {"precision": "bf16", "cache_precision": "fp16"},
-    "packed": {"quantize": True, "optimizer": "adamw"},
-    "alpha": {"rank": 4, "alpha": 2, "dora": True, "resolution": (48, 32)},
-    "edited": {"data": "photos", "model": "practice-sd", "exclude": ["0.png"], "captions": {"1.png": "a toy"}},
-    "held-out": {"data": "photos", "model": "practice-sd3", "validation_split": 0.3, "seed": 5},
+THIRD = {  # the same, by the third release. Each has met a default or a reading that has changed since.
+    "textual_inversion-bbb5fbd3": {
+        "method": "textual_inversion",
+        "model": "practice-sd",
+        "data": "photos",
+        "trigger": "sks heart",
+    },
+    "lora-34b8d58c": {"model": "practice-sd", "data": "sorted", "prompt": "a photo of sks heart", **SMALL_LORA},
+    "family-album": {"model": "practice-sd", "data": "family-album", **SMALL_LORA},
 }
 
 

@@ -3,18 +3,15 @@
 import json
 import re
 import shutil
-import subprocess
 import zipfile
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from checks import base_pipeline, check_export_is_the_trained_model
-from helpers import ROOT, Loaded, checksum, clips, dataset, go, of_case, quick, stock
+from helpers import Loaded, checksum, clips, dataset, go, of_case, quick, stock
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
-from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from diffusion_kit import UserError, practice_path
@@ -173,53 +170,6 @@ def test_a_gpu_that_torch_cannot_run_and_an_old_deepspeed_are_named(monkeypatch)
     monkeypatch.syspath_prepend(Path.cwd())
     with pytest.raises(UserError, match=r"DeepSpeed 0\.19\.9.*pip install -U"):
         require_deepspeed(torch.device("cpu"))
-
-
-OLD_LOADING = """
-import json, sys, torch, transformers
-assert transformers.__version__.startswith("4.57")
-for code, out in json.load(sys.stdin):
-    names = {}
-    exec(code.replace(").images[0]", ", generator=torch.manual_seed(0)).images[0]"), names)
-    names["image"].save(out)
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.colab
-def test_the_loading_lines_draw_the_same_under_older_libraries():
-
-    jobs, expected = [], {}
-    shared = {
-        "data": "practice-subject",
-        "train_text_encoder": True,
-        "lr": 0.003,
-        "steps": 3,
-        "preview_prompts": ["a <toy> heart"],
-    }
-    for model in map(with_old_clip_names, ("practice-sd", "untrained-sdxl")):
-        for name in model.glob("tokenizer*"):
-            add_old_tokenizer_files(name)
-        for method, more in {"dreambooth": {}, "lora": {"token_lr": 0.1, "token": "<toy>"}}.items():
-            code, names = go(quick(method, model=model, **shared | more)).load_code(), {}
-            exec(code.replace(").images[0]", ", generator=torch.manual_seed(0)).images[0]"), names)
-            expected[f"{model.name}-{method}.png"] = np.asarray(names["image"], int)
-            jobs.append((code, f"{model.name}-{method}.png"))
-    done = subprocess.run(
-        [ROOT / ".venv-old/bin/python", "-c", OLD_LOADING], input=json.dumps(jobs), text=True, capture_output=True
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    for name, picture in expected.items():
-        assert abs(picture - Image.open(name)).max() <= 2, name
-
-
-def add_old_tokenizer_files(folder):
-    "The real models have these."
-    model = json.loads((folder / "tokenizer.json").read_text("utf-8"))["model"]
-    (folder / "vocab.json").write_text(json.dumps(model["vocab"]))
-    (folder / "merges.txt").write_text(
-        "".join(f"{' '.join(pair)}\n" for pair in [["#version:", "0.2"], *model["merges"]]), "utf-8"
-    )
 
 
 def test_nothing_in_a_zip_names_a_local_path():

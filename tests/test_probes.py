@@ -70,7 +70,7 @@ def test_a_loss_that_needs_the_real_shape(model, shape):
 def test_a_run_of_format_2_with_a_loss_is_found_and_resumes():
     shutil.copytree(ROOT / "tests/released/with-loss", "runs")
     config = quick(model="practice-sd", out=None, rank=1, targets=["to_q"])
-    assert make_plan(config, loss=partial(huber, delta=0.2)).saved is None
+    assert make_plan(config, loss=lambda p, y, t: (p - y).abs()).saved is None
     steps = []
     run = train(config, [lambda trainer: steps.append(trainer.step)], loss=partial(huber, delta=0.1), progress=False)
     assert steps == [3, 4] and json.loads((run.path / "run.json").read_text())["loss_probe"]

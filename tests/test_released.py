@@ -1,4 +1,4 @@
-"""What the first release named, cached, drew at random and stored still means the same."""
+"""The runs that earlier releases stored are found by their configs, and go on."""
 
 import json
 import shutil
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from helpers import distance, go, saved
-from release import NAMED, RELEASED, REREAD, STOPPED, job, lay_out_inputs, lay_out_old_ways
+from release import RELEASED, REREAD, STOPPED, THIRD, job, lay_out_inputs, lay_out_old_ways
 from safetensors.torch import load_file
 
 from diffusion_kit import Config, Run, UserError
@@ -21,11 +21,6 @@ PINS = json.loads((RELEASED / "pins.json").read_text())
 @pytest.fixture(autouse=True)
 def inputs(own_folders):
     lay_out_inputs()
-
-
-@pytest.mark.parametrize("name", NAMED)
-def test_a_default_name_stays(name):
-    assert make_plan(job(NAMED[name])).folder.path.name == PINS["other names"][name]
 
 
 def test_random_addresses_stay():
@@ -48,18 +43,31 @@ def test_a_stopped_run_is_found_and_ends_where_it_would_have(name):
     expected = load_file(RELEASED / f"finished/{name}.safetensors")
     assert distance(saved(run), expected) < 1e-3 * distance(expected, halfway)
     assert [line["loss"] for line in run.metrics] == pytest.approx(PINS["losses"][name], rel=1e-3)
-    keys = {path.parent.name + path.name[:6] for path in Path("cache").glob("tensors/*/*")}
-    assert keys and keys <= set(PINS["cache"][name].split())
+
+
+@pytest.mark.parametrize("name", THIRD)
+def test_a_run_of_the_third_release_is_found_and_keeps_its_defaults(name):
+    shutil.copytree(RELEASED / "third", ".", dirs_exist_ok=True)
+    before = Run(f"runs/{name}").config
+    run = go(job(THIRD[name]))
+    assert (run.path.name, run.state) == (name, "finished")
+    assert (run.config.flip, run.config.token, run.config.name) == (before.flip, before.token, before.name)
+
+
+def test_an_older_run_is_not_taken_for_one_with_other_captions_or_pictures():
+    shutil.copytree(RELEASED / "runs", "runs")
+    config, stored = job(STOPPED["sd3-tags"]), Path("runs", PINS["names"]["sd3-tags"]).absolute()
+    assert make_plan(config).folder.path == stored != make_plan(config.replace(exclude=["0.png"])).folder.path
+    Path("photos/0.txt").write_text("sks heart, edited")
+    assert make_plan(config).folder.path != stored
 
 
 def test_a_run_whose_files_now_read_differently_is_found_and_goes_on_with_a_warning():
     shutil.copytree(RELEASED / "runs", "runs")
     lay_out_old_ways()
-    with pytest.warns(UserWarning, match="now read differently.*1000_heart/a.png") as said:
+    with pytest.warns(UserWarning, match="now read differently.*1000_heart/a.png"):
         run = go(job(REREAD))
     assert (run.path.name, run.state) == ("lora-c1b887f0", "finished")
-    assert any("began before `trigger`" in str(warning.message) for warning in said)
-    assert "read differently" in json.loads((run.path / "run.json").read_text())["warnings"][0]
     assert go(job(REREAD).replace(steps=5)).path == run.path
     Path("old-ways/0.txt").write_text("other\nwords\nnow")  # from here on it is held to its data again
     with pytest.raises(UserError, match="another caption"):

@@ -30,7 +30,9 @@ def test_a_default_that_was_given_is_a_choice_in_python_and_in_a_file():
 def test_a_child_pools_as_its_oldest_ancestor_did():
     config = quick(model="untrained-sdxl", token="<n>", token_lr=0.01, steps=1)
     runs = [go(config)]
-    edit_json(runs[0].path / "run.json", began_in=1)
+    edit_json(runs[0].path / "run.json", format=3, began_in=1)
+    file = runs[0].path / "config.toml"
+    file.write_text(file.read_text().replace("format = 4", "format = 3"))
     for steps in (2, 3):
         runs.append(go(config.replace(start_from=runs[-1].path, steps=steps, out=f"child-{steps}")))
     assert len({run.sample("a <n> on red", step=1)[0].tobytes() for run in runs[:2]}) == 1

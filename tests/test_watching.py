@@ -39,10 +39,6 @@ def test_a_run_is_named_after_its_subject_and_is_still_found():
     unnamed = go(config.replace(seed=1))
     assert train_and_watch(config.replace(seed=1, steps=2)).path == unnamed.path
 
-    config = quick(out=None, data=dataset(2, "Rex", caption="a dog"), steps=1)
-    assert train_and_watch(config).path.name == "Rex"
-    assert train_and_watch(config.replace(data=Path("Rex").rename("moved"), steps=2)).path.name == "Rex"
-
 
 @pytest.mark.filterwarnings("ignore")
 def test_the_training_cell_resumes_the_run_of_a_release():

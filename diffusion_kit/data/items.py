@@ -63,8 +63,6 @@ class Report:
 
     items: list[Item] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
-    reread: set[str] = field(default_factory=set, init=False, compare=False)  # see `Reader`
-    controls: set[str] = field(default_factory=set, init=False, compare=False)  # that formats 1 and 2 trained on
     unpaired: list[Item] = field(default_factory=list, init=False, compare=False)  # each also has an error
 
     @property

@@ -45,14 +45,13 @@ class Order:
         sizes: Sequence[tuple[int, ...]],
         run: int,
         *address: int | str,
-        in_rounds: bool = True,
     ) -> None:
         self.repeats = repeats
         self.sizes = sizes
         self.run = run
         self.address = address
         self.epoch_size = sum(repeats)
-        self.rounds = math.ceil(self.epoch_size / max(ROUND_SIZE, len(repeats))) if in_rounds else 1
+        self.rounds = math.ceil(self.epoch_size / max(ROUND_SIZE, len(repeats)))
         self.start = 0  # the position of the round that is at hand
         self.indices: list[int] = []
 
@@ -130,9 +129,9 @@ class Pool:
     def epoch_size(self) -> int:
         return sum(item.repeats for item, _ in self.entries)
 
-    def order(self, run: int, *address: int | str, in_rounds: bool = True) -> Order:
+    def order(self, run: int, *address: int | str) -> Order:
         repeats = [item.repeats for item, _ in self.entries]
-        return Order(repeats, [shape for _, shape in self.entries], run, *address, in_rounds=in_rounds)
+        return Order(repeats, [shape for _, shape in self.entries], run, *address)
 
     def draw(self, index: int, *address: int | str) -> Sample:
         item, shape = self.entries[index]

@@ -45,7 +45,9 @@ def run_header(method: Method, identity: Identity, step: int) -> dict[str, objec
         "ss_base_model_version": method.family.architecture[1],
         "ss_sd_model_name": shared_name(settings.model),
         "ss_steps": step,
-        "ss_tag_frequency": json.dumps({"data": identity.tags}, sort_keys=True),
+        "ss_tag_frequency": json.dumps(
+            {"data": dict.fromkeys(identity.all_triggers, len(identity.data))}, sort_keys=True
+        ),
         "diffusion_kit.settings.resolved": json.dumps(
             {"method": settings.method} | shared_settings(settings, step, identity.uses_prompt), sort_keys=True
         ),

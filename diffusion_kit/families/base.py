@@ -64,7 +64,6 @@ class Family(ABC):
     own_settings: ClassVar[tuple[str, ...]] = ()  # those that mean nothing to some other families
     first_settings: ClassVar[tuple[str, ...]] = ()  # those of them that the form shows first
     method_defaults: ClassVar[dict[str, dict[str, Any]]] = {}  # by method: those that differ from the method's own
-    earlier_defaults: ClassVar[dict[str, Any]] = {}  # that named runs before format 3, and have changed since
     reads_text: ClassVar[bool] = True  # False for an unconditional model, which needs no prompt or caption
     runs_in_comfyui: ClassVar[bool] = True  # whether a LoRA is exported for it too
     embedding_keys: ClassVar[dict[str, str] | None] = None  # of a new token's file, by encoder; None: it takes none

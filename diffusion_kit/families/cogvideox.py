@@ -162,8 +162,7 @@ class CogVideoX(VideoFamily):
     @property
     def buckets_sizes(self) -> bool:
         "2B and 5B know only one size, so just a clip's length is bucketed."
-        has_one_size = not self.model.patch_size_t and self.settings.origin.keeps_to_a_video_models_size
-        return super().buckets_sizes and not has_one_size
+        return super().buckets_sizes and bool(self.model.patch_size_t)
 
     def check(self) -> None:
         super().check()

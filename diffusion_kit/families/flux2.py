@@ -120,7 +120,6 @@ class Flux2Klein(Family):
     swapped_layers = ("norm_out.linear",)  # the original gives the shift first, and diffusers the scale
     file_converter = "convert_flux2_transformer_checkpoint_to_diffusers"
     kept_to_learn = 1.2
-    earlier_defaults = {"resolution": 1024}
 
     @classmethod
     def defaults(cls, source: ModelSource) -> dict[str, Any]:

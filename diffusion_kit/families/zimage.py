@@ -52,7 +52,6 @@ class ZImage(Family):
     own_settings = ("training_adapter", "max_sequence_length", *FLOW_DEFAULTS)
     file_converter = "convert_z_image_transformer_checkpoint_to_diffusers"
     kept_to_learn = 1.2
-    earlier_defaults = {"resolution": 1024}
     stock_overflows = True
 
     @classmethod

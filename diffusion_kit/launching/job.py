@@ -25,7 +25,6 @@ class Job:
     parent: int | None  # the process whose end means save and stop; None if the run is detached
     family: type[Family] | None = None  # which may have been registered from outside
     micro_batching: MicroBatching | None = None  # in place of the plan's, after running out of memory
-    default_name: str = ""  # for the run's identity, which the caller alone can know
 
     @property
     def begun_file(self) -> Path:

@@ -81,13 +81,7 @@ def start(config: Config, detach: bool, progress: bool) -> tuple[Run, subprocess
     with_retries(lambda: folder.path.mkdir(parents=True, exist_ok=True), f"make the run folder {folder.path}")
     with with_retries(lambda: log.open("ab"), f"write {log}") as output:
         private = Path(tempfile.mkdtemp(prefix=f"{PARTIAL}diffusion_kit-"))
-        job = Job(
-            private,
-            config.replace(out=folder.path),
-            None if detach else os.getpid(),
-            family,
-            default_name=plan.identity.default_name,
-        )
+        job = Job(private, config.replace(out=folder.path), None if detach else os.getpid(), family)
         job.save()
         process = subprocess.Popen(
             job.command("supervisor"),

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/launching/worker.ipynb #350c4afa
+# %% ../../nbs/lib/launching/worker.ipynb #cbf837bb
 import os
 import signal
 import sys

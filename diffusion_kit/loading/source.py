@@ -117,8 +117,6 @@ class ModelSource:
             )
         return self._meta_models[component]
 
-    outline = meta_model  # its earlier name, which families from outside the package use
-
     def empty(self, component: str) -> Any:
         "A new meta model, for `load_weights` to fill. Tensors that no file holds are computed."
         meta_model = self.meta_model(component)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/base.ipynb #93d75019
+# %% ../../nbs/lib/methods/base.ipynb #222660cb
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
@@ -14,8 +14,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from diffusion_kit.config import automatic
-from diffusion_kit.data.captions import PLACEHOLDER, captions_of, trigger_problems, written_captions
+from diffusion_kit.data.captions import captions_of, trigger_problems
 from diffusion_kit.data.items import Item, Problem
 from diffusion_kit.errors import a_few
 from diffusion_kit.families.base import Family
@@ -50,10 +49,7 @@ class Method(ABC):
 
     @property
     def trigger(self) -> str | None:
-        trigger, prompt = self.settings.trigger, self.settings.prompt
-        # A preset's, beside another prompt.
-        is_stale = trigger and "trigger" in automatic(self.settings) and trigger not in str(prompt)
-        return None if is_stale and self.settings.origin.adds_trigger else trigger
+        return self.settings.trigger
 
     def file_defaults(self) -> dict[str, Any]:
         "Defaults that follow from a file to start from. They come before all others."
@@ -66,7 +62,7 @@ class Method(ABC):
 
     def choose_files(self) -> None:
         "A 16-bit run takes a hub model's fp16 files, but not for the codec or for what learns whole: those are fp32."
-        if self.settings.precision != "fp32" and self.settings.origin.takes_fp16_variants:
+        if self.settings.precision != "fp32":
             exact = [self.family.codec.component, *(self.tuned if self.learns_all else ())]
             self.family.source.repository.fp16_variants = set(self.family.components).difference(exact)
 
@@ -81,24 +77,14 @@ class Method(ABC):
         "A sample of `item` gets one of these."
         if not self.family.reads_text:
             return [""]
-        return captions_of(item, self.settings.prompt, self.trigger if self.settings.origin.adds_trigger else None)
+        return captions_of(item, self.settings.prompt, self.trigger)
 
     def trigger_problems(self, items: Sequence[Item]) -> list[Problem]:
         if not self.family.reads_text:
             captioned = [item.path for item in items if item.caption]
             message = f"{self.family.title} reads no text, so captions are not used: {a_few(captioned, 3)}."
             return [Problem(".", "warning", message)] if captioned and self.settings.data not in PRACTICE_DATA else []
-        prompt = self.settings.prompt
-        problems = list(trigger_problems(items, prompt, self.trigger))
-        if self.settings.origin.adds_trigger:
-            return problems
-        if problems or any(PLACEHOLDER.search(text) for item in items for text in written_captions(item, prompt)):
-            message = (
-                "This run began before `trigger` was put into captions, and goes on as it began. "
-                "`start_from` would apply it."
-            )
-            return [Problem(".", "warning", message)]
-        return []
+        return list(trigger_problems(items, self.settings.prompt, self.trigger))
 
     @abstractmethod
     def learning_count(self, name: str) -> int:

@@ -59,16 +59,10 @@ class DreamBooth(Method):
         write_pipeline(self.family, partial(self._weights_of, weights), folder / self.artifact)
 
     def write_others(self, folder: Path, header: Mapping[str, object]) -> list[str]:
-        family, notes = self.family, []
-        if family.has_single_file:
-            write_single_file(family, ModelSource(str(folder / self.artifact)).tensors, folder / SINGLE_FILE, header)
-            notes.append(f"For ComfyUI and Forge, use {SINGLE_FILE}.")
-        if any(not clip.pooled and not family.source.stored_prefix(name) for name, clip in self.clips.items()):
-            notes.append(
-                "Like its base model, the pipeline needs transformers 5.6 or later. "
-                "An older one loads a random text encoder."
-            )
-        return notes
+        if not self.family.has_single_file:
+            return []
+        write_single_file(self.family, ModelSource(str(folder / self.artifact)).tensors, folder / SINGLE_FILE, header)
+        return [f"For ComfyUI and Forge, use {SINGLE_FILE}."]
 
     def shared_files(self) -> dict[str, str]:
         return {"": SINGLE_FILE} if self.family.has_single_file else {}

@@ -187,13 +187,7 @@ class Lora(Method):
         (folder / COMFY_FILE).write_bytes(save(tensors))
         if tensors.keys() == weights.keys():
             return [f"ComfyUI loads {LORA_FILE} as it is."]
-        notes = [f"For ComfyUI and kohya-style loaders, use {COMFY_FILE}. It has the same strength."]
-        if any(key.startswith("text_encoder.encoder.") for key in weights):
-            notes.append(
-                f"{LORA_FILE} names CLIP's layers as transformers does from 5.6 on. "
-                f"With an older one, use the lines above, or {COMFY_FILE}."
-            )
-        return notes
+        return [f"For ComfyUI and kohya-style loaders, use {COMFY_FILE}. It has the same strength."]
 
     def shared_files(self) -> dict[str, str]:
         return {"": COMFY_FILE if self.family.runs_in_comfyui else LORA_FILE}
@@ -220,13 +214,4 @@ class Lora(Method):
             ours[key].copy_(value)
 
     def loading_lines(self, folder: PurePosixPath) -> list[str]:
-        if "text_encoder" not in self.tuned or self.clips["text_encoder"].pooled:
-            return self.family.lora_lines(str(folder), LORA_FILE)
-        return [
-            "from safetensors.torch import load_file",
-            f"weights = load_file({str(folder / LORA_FILE)!r})",
-            'if hasattr(pipe.text_encoder, "text_model"):  # as it has in transformers before 5.6',
-            '    flat, nested = "text_encoder.encoder.", "text_encoder.text_model.encoder."',
-            "    weights = {key.replace(flat, nested): value for key, value in weights.items()}",
-            "pipe.load_lora_weights(weights)",
-        ]
+        return self.family.lora_lines(str(folder), LORA_FILE)

@@ -33,7 +33,7 @@ def unused_by_method(config: Config) -> dict[str, str]:
     "Each such setting, with the reason."
     unused: dict[str, str] = {}
     if config.method == "lora" and not config.token_lr:
-        names = ("token", "init_word", "init_embedding", "vectors", "norm_decay")
+        names = ("token", "init_word", "init_embedding", "vectors", "norm_decay", "pool_at_token")
         unused |= dict.fromkeys(names, "there is no `token_lr`")
     if not (has_class_pictures := any(in_each_subset(config, "class_prompt"))):
         unused["class_images"] = "there is no `class_prompt`"

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/textual_inversion.ipynb #bdd69266
-import re
+# %% ../../nbs/lib/methods/textual_inversion.ipynb #d0eb5815
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
@@ -131,14 +130,10 @@ class TextualInversion(Method):
 
     def _with_token(self, item: Item, caption: str) -> str:
         "Captions that were written for another method serve too: the token takes the trigger's place."
-        trigger, is_first_format = (
-            own_setting(item, "trigger", self.settings.trigger),
-            not self.settings.origin.adds_trigger,
-        )
+        trigger = own_setting(item, "trigger", self.settings.trigger)
         if trigger and self.token not in caption:
-            pattern = rf"(?<!\w){re.escape(trigger)}(?!\w)" if is_first_format else trigger_pattern(trigger)
-            caption = re.sub(pattern, lambda _: self.token, caption)
-        return caption if is_first_format else PLACEHOLDER.sub(lambda _: self.token, caption)
+            caption = trigger_pattern(trigger).sub(lambda _: self.token, caption)
+        return PLACEHOLDER.sub(lambda _: self.token, caption)
 
     def captions(self, item: Item) -> list[str]:
         own = map(partial(self._with_token, item), written_captions(item, self.settings.prompt))
@@ -180,7 +175,7 @@ class TextualInversion(Method):
 
     def _pools_at_end(self, name: str) -> bool:
         "As ComfyUI, Forge and kohya do. CLIP's old configs pool at the highest id, which a new token would be."
-        return self.clips[name].pooled and self.settings.origin.pools_at_end_token
+        return self.clips[name].pooled and not self.settings.pool_at_token
 
     def _rows(self, components: Components) -> dict[str, Tensor]:
         return {name: cast(Any, components.models[name]).get_input_embeddings().rows.data for name in self.tuned}

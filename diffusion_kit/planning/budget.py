@@ -31,7 +31,7 @@ def _ways_out(estimate: MemoryEstimate, placement: Placement) -> Iterator[str]:
     settings, family, hardware = estimate.settings, estimate.family, placement.hardware
 
     def would_fit(device: Hardware = hardware, **changes: object) -> bool:
-        changed = Settings(settings.replace(**dict.fromkeys(PLACED) | changes), settings.origin)
+        changed = Settings(settings.replace(**dict.fromkeys(PLACED) | changes))
         other = MemoryEstimate(make_method(family.source, changed))
         return fits(other, place(other, device, placement.precision, changed.processes or placement.processes))
 

@@ -225,9 +225,8 @@ def make_dataset(method: Method, report: Report, class_report: Report, trigger: 
         for word in (triggers if triggers and PLACEHOLDER.search(prompt) else [trigger])
     ]
     negative_prompt = filled_prompt(settings.preview_negative_prompt or "", trigger)
-    is_filled = settings.origin.draws_class_images_as_trained
     sets = dict.fromkeys(filter(None, (class_set_of(item, settings) for item in items)))
-    class_prompts = {each: filled_prompt(each.prompt, trigger) if is_filled else each.prompt for each in sets}
+    class_prompts = {each: filled_prompt(each.prompt, trigger) for each in sets}
     pool = make_pool(
         [item for item in items if item.digest not in held],
         sizes,

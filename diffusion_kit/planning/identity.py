@@ -5,29 +5,27 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/identity.ipynb #0dec7319
+# %% ../../nbs/lib/planning/identity.ipynb #530146af
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from diffusion_kit.config import Config, automatic, chosen, in_each_subset, used_by
+from diffusion_kit.config import Config, in_each_subset
 from diffusion_kit.data.captions import shared_rare_phrase, uses_prompt
-from diffusion_kit.data.choices import without_marks
-from diffusion_kit.data.items import Item, Report
-from diffusion_kit.errors import UserError, a_few
+from diffusion_kit.data.items import Item
+from diffusion_kit.errors import a_few
 from diffusion_kit.methods.base import Method
 from diffusion_kit.planning.dataset import trigger_of, triggers_of
 from diffusion_kit.planning.loss import LossProbe
 from diffusion_kit.planning.settings import base_defaults, idle_settings
 from diffusion_kit.settings.resolved import Settings, learning_settings
-from diffusion_kit.store.folder import LAUNCH_LOG, RunFolder
-from diffusion_kit.store.identity import Identity, Listing, default_name, listing, read_identity
-from diffusion_kit.utils.files import RUN_MARKER, file_digest, read_json
+from diffusion_kit.store.folder import RunFolder
+from diffusion_kit.store.identity import Identity, Listing, listing
+from diffusion_kit.store.migrate import migrate_listing
+from diffusion_kit.utils.files import file_digest, read_json
 
 # %% ../../nbs/lib/planning/identity.ipynb #4e2266fa
 class SavedRun(NamedTuple):
@@ -46,9 +44,6 @@ def make_identity(
 ) -> Identity:
     settings, family, source = method.settings, method.family, method.family.source
     usual = base_defaults(settings.method, source)
-    tags = Counter(
-        tag.strip() for item in items for tag in without_marks(method.captions(item)[0]).split(",") if tag.strip()
-    )
     files = [Path(path).expanduser() for path in (settings.init_lora, settings.init_embedding) if path]
     start = [*map(file_digest, files)]
     if adapter := settings.training_adapter:  # one on the hub is known by its name
@@ -64,29 +59,14 @@ def make_identity(
         start=start,
         trigger=trigger,
         triggers=triggers if triggers != [trigger] else [],
-        tags=dict(tags.most_common(100)),
         loss=loss.label,
         loss_probe=loss.values,
         uses_prompt=uses_prompt(items),
         parent={"path": str(Path(settings.start_from).expanduser().absolute())} if settings.start_from else {},
-        weights_began_in=settings.origin.weights,
     )
     if not saved:
         return identity
-    kept = (
-        "default_name",
-        "revision",
-        "class_sampling",
-        "drawn",
-        "schedule_changes",
-        "trigger",
-        "loss",
-        "parent",
-        "warnings",
-        "first_listings",
-        "safe_fp16",
-        "began_in",
-    )
+    kept = ("revision", "class_sampling", "drawn", "schedule_changes", "trigger", "loss", "parent", "safe_fp16")
     identity = replace(identity, loss_probe=saved.identity.loss_probe or loss.values)
     return replace(identity, **{name: getattr(saved.identity, name) for name in kept})
 
@@ -109,30 +89,6 @@ def data_changes(before: Listing, now: Listing) -> Iterator[str]:
         if paths:
             yield f"{kind}: {a_few(paths)}"
 
-# %% ../../nbs/lib/planning/identity.ipynb #f0b357f6
-def with_new_reading(stored: Identity, now: Identity, reports: Sequence[Report]) -> Identity:
-    "`stored`, as if its files had always been read as they are now."
-    reread = {path for report in reports for path in report.controls if stored.began_in < 3}
-    if stored.began_in == 1 and not stored.first_listings:
-        reread.update(*(report.reread for report in reports))
-    elif reread.isdisjoint(path for _, _, path in stored.data + stored.class_data):
-        return stored
-
-    def updated(before: Listing, rows: Listing) -> Listing:
-        pictures = {picture for picture, _, path in rows if path in reread}
-        same = [row for row in before if row[2] not in reread and row[0] not in pictures]
-        return same + [row for row in rows if row[0] in pictures]
-
-    data, class_data = updated(stored.data, now.data), updated(stored.class_data, now.class_data)
-    changes = "; ".join([*data_changes(stored.data, data), *data_changes(stored.class_data, class_data)])
-    warning = (
-        "Some files are now read differently than when this run began, and it goes on with the new reading "
-        f"({changes})."
-    )
-    first = stored.first_listings or [stored.data, stored.class_data]
-    warnings = [*stored.warnings, warning] if changes else stored.warnings
-    return replace(stored, data=data, class_data=class_data, first_listings=first, warnings=warnings)
-
 # %% ../../nbs/lib/planning/identity.ipynb #e75166cd
 def is_parent(start_from: str, child: RunFolder, identity: Identity) -> bool:
     "A child's metrics begin with its parent's, and those stay the same when the parent is moved or trains on."
@@ -148,82 +104,15 @@ def is_parent(start_from: str, child: RunFolder, identity: Identity) -> bool:
     return len(pairs) == step or path.name == Path(identity.parent["path"]).name  # one that has gone has only its name
 
 
-def _named_folder(path: Path, usual_name: str) -> RunFolder:
-    "The first run of a name has it plain. One with other settings or data has its digest added."
-    plain, second = RunFolder(path), RunFolder(f"{path}-{usual_name.rpartition('-')[2]}")
-    if second.is_run:
-        return second
-    if plain.is_run:
-        return plain if not plain.has_work or plain.identity().default_name == usual_name else second
-    return second if path.is_file() or any(entry.name != LAUNCH_LOG for entry in path.glob("[!.]*")) else plain
-
-
 def subject_words(config: Config) -> str:
     "The trigger, the new token or the prompt's rare word, as part of a file name."
     triggers = " ".join(dict.fromkeys(filter(None, in_each_subset(config, "trigger"))))
-    return _as_name(triggers or config.token or shared_rare_phrase([config.prompt or ""]))
-
-
-def _as_name(words: str) -> str:
-    return re.sub(r"\W+", "-", words)[:30].strip("-")
+    return re.sub(r"\W+", "-", triggers or config.token or shared_rare_phrase([config.prompt or ""]))[:30].strip("-")
 
 
 def subject_name(config: Config) -> str | None:
     "What a notebook calls a run that has no `name`."
-    folder = _as_name(Path(config.data).stem) if isinstance(config.data, str) else ""
-    subject = subject_words(config) or folder
-    return "-".join(filter(None, [subject, config.expert])) or None
-
-
-def _folder_of_subject(request: Config, usual: RunFolder) -> tuple[RunFolder, str]:
-    "A run that is named after its subject, and the same run with no name, are one run."
-    runs, usual_name = usual.path.parent, usual.path.name
-    if usual.is_run and (usual.has_work or not request.name):
-        return usual, ""
-    # A subject that is known by its folder may have had another name.
-    pattern = "[!.]*" if request.name else f"{subject_name(request)}*"
-    own = [subject_name(request), f"{subject_name(request)}-{usual_name.rpartition('-')[2]}"]  # before any copy
-    for marker in sorted(runs.glob(f"{pattern}/{RUN_MARKER}"), key=lambda path: (path.parent.name not in own, path)):
-        with suppress(UserError):
-            if read_identity(marker).default_name == usual_name:
-                return RunFolder(marker.parent), usual_name
-    return (_named_folder(runs / request.name, usual_name), usual_name) if request.name else (usual, "")
-
-
-def default_folder(
-    request: Config,
-    settings: Settings,
-    identity: Identity,
-    loss: LossProbe,
-    reports: Sequence[Report] = (),
-    earlier_defaults: Mapping[str, Any] = {},  # the family's
-) -> tuple[RunFolder, str]:
-    "And, for a run with a `name`, what it would be called without."
-    named = settings.replace(
-        precision=request.precision, optimizer=request.optimizer, quantize=request.quantize or None
-    )
-    runs = Path(request.runs_dir or "runs").expanduser()
-    if request.name and request.name != subject_name(request):
-        return _named_folder(runs / request.name, default_name(named, identity)), default_name(named, identity)
-    outdated = {name: value for name, value in earlier_defaults.items() if name in automatic(settings)}
-    # Format 1 let idle settings into the name.
-    idle = {name: value for name, value in chosen(request).items() if name in idle_settings(dict(settings))}
-    earlier = named.replace(**{name: value for name, value in idle.items() if used_by(name, settings.method)})
-    usual = RunFolder(runs / default_name(named, identity))
-    names = {1: earlier, 2: named.replace(**outdated) if outdated else named}  # by the format that a run began in
-    for marker in [] if usual.is_run and not outdated else sorted(runs.glob(f"{settings.method}-*/{RUN_MARKER}")):
-        with suppress(UserError):
-            stored = with_new_reading(read_identity(marker), identity, reports)
-            is_same_data = not any(
-                chain(data_changes(stored.data, identity.data), data_changes(stored.class_data, identity.class_data))
-            )
-            as_stored = replace(identity, first_listings=stored.first_listings, loss=stored.loss, parent=stored.parent)
-            name = default_name(names.get(stored.began_in, named), as_stored)
-            folder = RunFolder(marker.parent)
-            has_parent = is_parent(request.start_from, folder, stored) if request.start_from else not stored.parent
-            if folder.path.name == name and is_same_data and has_parent and loss.matches(stored):
-                return folder, ""
-    return _folder_of_subject(request, usual)
+    return "-".join(filter(None, [subject_words(config), config.expert])) or None
 
 # %% ../../nbs/lib/planning/identity.ipynb #9e1d2482
 def setting_change(name: str, old: Config, new: Config) -> str:
@@ -237,29 +126,27 @@ def setting_changes(old: Settings, new: Settings) -> list[str]:
     return [setting_change(name, old, new) for name, _ in new if name not in idle and before.get(name) != now.get(name)]
 
 
-def require_same_run(saved: SavedRun, settings: Settings, identity: Identity, loss: LossProbe) -> None:
-    old = saved.settings
-    changes = setting_changes(old, settings)
-    if saved.identity.model != identity.model:
-        is_same_name = old.model == settings.model
-        changes.append(
-            "model: its files have changed" if is_same_name else f"model: was {old.model}, now {settings.model}"
-        )
-    if not loss.matches(saved.identity):
-        changes.append(
-            f"`train`'s loss: was {saved.identity.loss or 'the usual one'}, now {loss.label or 'the usual one'}"
-        )
-    if saved.identity.start != identity.start:
-        changes.append("init_lora, init_embedding or training_adapter: not the file that the run started from")
-    if settings.start_from and not is_parent(settings.start_from, RunFolder(settings.out), saved.identity):
-        was = saved.identity.parent.get("path", "unset")
-        changes.append(f"start_from: was {was}, and {settings.start_from} does not hold that run")
-    changes += [f"data, {change}" for change in data_changes(saved.identity.data, identity.data)]
-    changes += [f"class_data, {change}" for change in data_changes(saved.identity.class_data, identity.class_data)]
-    if changes:
-        raise UserError(
-            f"{settings.out} holds a run that differs from this one:\n"
-            + "".join(f"  {change}\n" for change in changes)
-            + "Nothing was changed. To resume it, put these back. To start a new run, choose another `out`. "
-            + f"To go on from its weights with these changes, also set `start_from` to {settings.out}"
-        )
+def listings_of(saved: Identity, now: Identity, items: Sequence[Sequence[Item]], settings: Config) -> list[Listing]:
+    "The run's `data` and `class_data`, as they are read today."
+    pairs = zip((saved.data, saved.class_data), items, (now.data, now.class_data), strict=True)
+    return [migrate_listing(stored, saved.format, own, rows, settings.exclude or []) for stored, own, rows in pairs]
+
+
+def input_changes(
+    saved: SavedRun, settings: Settings, identity: Identity, items: Sequence[Sequence[Item]], loss: LossProbe
+) -> Iterator[str]:
+    "Of the model, the loss and the files. `items` are those of `data` and of `class_data`."
+    old, stored = saved.settings, saved.identity
+    if stored.model != identity.model:
+        is_same_name = old.model in (settings.model, str(Path(settings.model).expanduser().resolve()))
+        yield "model: its files have changed" if is_same_name else f"model: was {old.model}, now {settings.model}"
+    if not loss.matches(stored):
+        yield f"`train`'s loss: was {stored.loss or 'the usual one'}, now {loss.label or 'the usual one'}"
+    if stored.start != identity.start:
+        yield "init_lora, init_embedding or training_adapter: not the file that the run started from"
+    was = stored.parent.get("path", "unset")
+    if settings.start_from and not is_parent(settings.start_from, RunFolder(old.out), stored):
+        yield f"start_from: was {was}, and {settings.start_from} does not hold that run"
+    data, class_data = listings_of(stored, identity, items, settings)
+    yield from (f"data, {change}" for change in data_changes(data, identity.data))
+    yield from (f"class_data, {change}" for change in data_changes(class_data, identity.class_data))

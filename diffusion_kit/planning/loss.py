@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/loss.ipynb #7c06c4b7
+# %% ../../nbs/lib/planning/loss.ipynb #f048e536
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,7 +17,6 @@ from diffusion_kit.families.base import Family
 from diffusion_kit.objectives import Loss, NoisedBatch, Objective
 from diffusion_kit.store.identity import Identity
 from diffusion_kit.utils.files import digest
-from diffusion_kit.utils.functions import bytecode_digest
 from diffusion_kit.utils.randomness import generator, seeded
 
 # %% ../../nbs/lib/planning/loss.ipynb #057560a5
@@ -43,11 +42,10 @@ def _measure(loss: Loss, objective: Objective, shape: Sequence[int], device: tor
 class LossProbe:
     label: str = ""  # for messages and for the run's name; empty for the usual loss
     values: list[float] = field(default_factory=list)
-    format_2_label: str = ""
 
     def matches(self, stored: Identity) -> bool:
         if not (stored.loss_probe and self.values):
-            return stored.loss == self.format_2_label
+            return stored.loss.partition(":")[0] == self.label.partition(":")[0]  # by name alone
         pairs = zip(stored.loss_probe, self.values, strict=True)
         return all(math.isclose(before, now, rel_tol=1e-4) for before, now in pairs)  # devices round differently
 
@@ -66,4 +64,4 @@ def probe_loss(loss: Loss | None, family: Family, device: torch.device) -> LossP
     function = getattr(loss, "func", loss)  # of a `partial`
     name = getattr(function, "__name__", type(function).__name__)
     rounded = [f"{value:.5e}" for value in values]
-    return LossProbe(f"{name}:{digest(rounded)[:8]}", values, f"{name}:{bytecode_digest(loss)}")
+    return LossProbe(f"{name}:{digest(rounded)[:8]}", values)

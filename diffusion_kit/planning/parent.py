@@ -47,7 +47,7 @@ def find_parent(start_from: str, note: Callable[[str], object]) -> Parent:
 SHAPING = ("rank", "alpha", "targets", "dora", "train_text_encoder", "text_encoder_targets", "token", "vectors")
 MUST_STAY = ("method", *SHAPING, "optimizer", "expert")
 READING = ("prediction_type", "clip_skip", "max_token_length", "t5", "max_sequence_length", "training_adapter")
-INHERITED = (*SHAPING, *READING, "optimizer", "quantize", "token_lr", "first_frame")
+INHERITED = (*SHAPING, *READING, "optimizer", "quantize", "token_lr", "first_frame", "pool_at_token")
 
 
 def with_inherited(request: Config, parent: Parent | None, saved: SavedRun | None) -> Config:

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/pictures.ipynb #e48dd04e
+# %% ../../nbs/lib/planning/pictures.ipynb #2d47b781
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from diffusion_kit.config import Config, in_each_subset
 from diffusion_kit.data.check import require_usable
 from diffusion_kit.data.clips import Timing
 from diffusion_kit.data.items import Item, Problem, Report, own_setting
-from diffusion_kit.data.reading.hub_datasets import HubDataset, hub_dataset, pinned
+from diffusion_kit.data.reading.hub_datasets import hub_dataset, pinned
 from diffusion_kit.data.reading.parquet import Columns
 from diffusion_kit.data.reading.sources import Search, find_items, find_paired_items
 from diffusion_kit.data.subsets import Subset, as_list
@@ -58,8 +58,6 @@ def with_edits(config: Config, found: Report) -> Report:
         if item.path in captions:
             text = captions[item.path]
             reader.set_caption(item, text if config.caption_lines else " ".join(text.split()))
-    edited.reread = found.reread | reader.report.reread
-    edited.controls = found.controls
     return edited
 
 # %% ../../nbs/lib/planning/pictures.ipynb #c62a755d
@@ -128,35 +126,19 @@ def read_class_data(config: Config, progress: bool) -> Report:
         each.mark(found.items, config)
         report.items += found.items
         report.problems += found.problems
-        report.reread |= found.reread
-        report.controls |= found.controls
     return report
 
-# %% ../../nbs/lib/planning/pictures.ipynb #a5d0f23b
-def _pinned_by_runs(config: Config) -> Iterator[HubDataset]:
-    "That of the run with this name first, and then the newest run's."
-    runs = Path(config.runs_dir or "runs").expanduser()
-    files = [*runs.glob("*/config.toml"), *runs.glob("*/*/config.toml")]  # the second are the trials of sweeps
-    if config.out:
-        files = [
-            *Path(config.out).expanduser().glob("config.toml"),
-            *Path(config.out).expanduser().glob("*/config.toml"),
-        ]
-    for file in sorted(files, key=lambda file: (file.parent.name == config.name, file.stat().st_mtime), reverse=True):
-        for name in re.findall(r'"(hf://datasets/[\w./-]+@[0-9a-f]{40})', file.read_text("utf-8", "replace")):
-            yield from filter(None, [hub_dataset(name)])
+# %% ../../nbs/lib/planning/pictures.ipynb #9095978c
+def with_pinned_datasets(config: Config, saved: Config | None = None) -> Config:
+    stored = [data for each in in_each_subset(saved, "data") for data in as_list(each)] if saved else []
+    commits = {dataset.name: dataset.revision for dataset in map(hub_dataset, stored) if dataset}
 
-
-def with_pinned_datasets(config: Config) -> Config:
     def pin(data: Any) -> Any:
         if isinstance(data, list):
             return [*map(pin, data)]
         if not (dataset := hub_dataset(data)):
             return data
-        if not dataset.revision:
-            earlier = (known.revision for known in _pinned_by_runs(config) if known.name == dataset.name)
-            dataset = dataset._replace(revision=next(earlier, ""))
-        return str(pinned(dataset))
+        return str(pinned(dataset._replace(revision=dataset.revision or commits.get(dataset.name, ""))))
 
     if config.subsets:
         return config.replace(subsets=[subset | {"data": pin(subset["data"])} for subset in config.subsets])

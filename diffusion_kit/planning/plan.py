@@ -9,46 +9,33 @@ __all__ = []
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
 from diffusion_kit.backends.group import Group, uses_gpus
-from diffusion_kit.config import IN_EPOCHS, Config, used_by, with_automatic
+from diffusion_kit.config import Config, used_by, with_automatic
 from diffusion_kit.data.cache_size import format_bytes
-from diffusion_kit.data.clips import is_clip
-from diffusion_kit.data.items import Report, problem_notes
+from diffusion_kit.data.items import problem_notes
 from diffusion_kit.errors import UserError, plural
 from diffusion_kit.families.base import training_objective
-from diffusion_kit.families.registry import family_class, open_source
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.registry import make_method
 from diffusion_kit.methods.training_adapter import check_training_adapter
 from diffusion_kit.objectives import Loss
 from diffusion_kit.planning.budget import cache_bytes, check_disk, describe_placement, disk_needs, require_fit
-from diffusion_kit.planning.dataset import TrainingData, make_dataset, require_size, steps_for
+from diffusion_kit.planning.dataset import TrainingData, make_dataset, require_size
 from diffusion_kit.planning.duration import Duration, TimeEstimate, Workload, describe_duration, duration_notes
 from diffusion_kit.planning.fallback import MicroBatching
+from diffusion_kit.planning.finding import FoundRun, find_run
 from diffusion_kit.planning.hardware import Hardware, find_hardware
-from diffusion_kit.planning.identity import (
-    SavedRun,
-    default_folder,
-    make_identity,
-    require_same_run,
-    saved_run,
-    with_new_reading,
-)
-from diffusion_kit.planning.loss import LossProbe, probe_loss
+from diffusion_kit.planning.identity import data_changes
 from diffusion_kit.planning.memory import MemoryEstimate, Placement
 from diffusion_kit.planning.parent import Parent, find_parent, parent_notes, require_same_weights, with_inherited
-from diffusion_kit.planning.pictures import find_data, read_class_data, read_data, with_pinned_datasets
 from diffusion_kit.planning.placement import place, place_safe_fp16
 from diffusion_kit.planning.settings import read_request, resolve_settings, with_absolute_paths
 from diffusion_kit.planning.summary import describe_training
-from diffusion_kit.practice.presets import preset
-from diffusion_kit.settings.resolved import Origin, Settings, learning_settings
+from diffusion_kit.settings.resolved import Settings, learning_settings
 from diffusion_kit.store.checks import finished_step, measure_of
 from diffusion_kit.store.exports import existing_export, exported_step
 from diffusion_kit.store.folder import RunFolder, by_step
@@ -81,7 +68,7 @@ class Plan:
         placed = self.placement.settings()
         added = {name: value for name, value in placed.items() if used_by(name, self.settings.method)}
         added["preview_prompts"] = self.dataset.preview_prompts
-        return Settings(with_automatic(self.settings, added), self.settings.origin)
+        return Settings(with_automatic(self.settings, added))
 
     def placement_for(self, safe_fp16: bool | None) -> Placement:
         return self.safe_placement if self.safe_placement and safe_fp16 else self.placement
@@ -128,58 +115,9 @@ def _is_finished(settings: Settings, saved: Settings | None) -> bool:
         and existing_export(folder.export, finished_step(folder, settings), settings.ema)
     )
 
-# %% ../../nbs/lib/planning/plan.ipynb #42c4a19a
-class FoundRun(NamedTuple):
-    folder: RunFolder
-    saved: SavedRun | None
-    source: ModelSource
-    pictures: Report
-    class_pictures: Report
-    loss: LossProbe
-    in_updates: dict[str, int]  # what the settings that count epochs come to
-    default_name: str
-
-
-def _open_model(request: Config, saved: SavedRun | None, progress: bool) -> ModelSource:
-    model = str(request.model)
-    is_same = saved and saved.settings.model in (model, str(Path(model).expanduser().resolve()))
-    try:
-        source = open_source(model, saved.identity.revision if saved and is_same else None, request.base_model)
-        family_class(source)
-        return source
-    except UserError:  # bad pictures are still named first
-        if not any(is_clip(item.picture) for item in find_data(request, clips=None).items):
-            read_data(request, progress)
-        raise
-
-
-def find_run(request: Config, loss: Loss | None, device: torch.device, progress: bool) -> FoundRun:
-    saved = saved_run(RunFolder(request.out)) if request.out else None
-    source = _open_model(request, saved, progress)
-    method = make_method(source, resolve_settings(request, source, saved.settings if saved else None))
-    method.family.check()
-    pictures = read_data(method.settings, progress, method.family.timing)
-    class_pictures = read_class_data(method.settings, progress)
-    probe = probe_loss(loss, method.family, device)
-    if request.out:
-        folder, usual_name = RunFolder(request.out), ""
-    else:
-        identity = make_identity(method, pictures.items, class_pictures.items, None, probe)
-        fixed = preset(request.method, source.name)
-        earlier = {name: value for name, value in method.family.earlier_defaults.items() if name not in fixed}
-        folder, usual_name = default_folder(
-            request, method.settings, identity, probe, [pictures, class_pictures], earlier
-        )
-        saved = saved_run(folder)
-        if saved and saved.identity.revision != source.repository.revision:
-            source = _open_model(request, saved, progress)
-    epochs = {name: getattr(request, other) for name, other in IN_EPOCHS.items()}
-    in_updates = {name: steps_for(count, method.settings, pictures.items) for name, count in epochs.items() if count}
-    return FoundRun(folder, saved, source, pictures, class_pictures, probe, in_updates, usual_name)
-
 # %% ../../nbs/lib/planning/plan.ipynb #b377e155
-def _parent_of(request: Config, found: FoundRun, note: Callable[[str], object]) -> Parent | None:
-    folder, saved = found.folder, found.saved
+def _parent_of(folder: RunFolder, found: FoundRun, note: Callable[[str], object]) -> Parent | None:
+    request, saved = found.request, found.saved
     if not saved:
         return find_parent(request.start_from, note) if request.start_from else None
     if not saved.identity.parent or by_step(folder.checkpoints) or exported_step(folder.export) == request.steps:
@@ -192,21 +130,13 @@ def _parent_of(request: Config, found: FoundRun, note: Callable[[str], object]) 
     return parent
 
 
-def _origin_of(saved: SavedRun | None, parent: Parent | None) -> Origin:
-    if saved:
-        return saved.identity.origin
-    return Origin(weights=parent.saved.identity.origin.weights) if parent and parent.saved else Origin()
-
-
 def _plan_identity(method: Method, found: FoundRun, parent: Parent | None, notes: list[str]) -> Identity:
     settings, saved = method.settings, found.saved
-    identity = make_identity(method, found.pictures.items, found.class_pictures.items, saved, found.loss)
-    identity = replace(identity, default_name=identity.default_name or found.default_name)
-    if saved:
-        stored = with_new_reading(saved.identity, identity, [found.pictures, found.class_pictures])
-        require_same_run(SavedRun(saved.settings, stored), settings, identity, found.loss)
-        identity = replace(identity, first_listings=stored.first_listings, warnings=stored.warnings)
-        notes += stored.warnings
+    identity = found.identity(method)
+    if saved and (changes := "; ".join(data_changes(saved.identity.data, identity.data))):
+        notes.append(
+            f"Some files are now read differently than when this run began, and it goes on with them ({changes})."
+        )
     if parent:
         identity = replace(identity, parent=identity.parent | {"step": parent.step})
         require_same_weights(parent, settings, identity)
@@ -220,9 +150,8 @@ def plan_method(
     hardware: Hardware,
     note: Callable[[str], object],
     saved: Settings | None = None,
-    origin: Origin = Origin(),  # noqa: B008
 ) -> Method:
-    method = make_method(source, resolve_settings(request, source, saved, hardware.precisions, note, origin))
+    method = make_method(source, resolve_settings(request, source, saved, hardware.precisions, note))
     method.choose_files()
     return method
 
@@ -274,15 +203,15 @@ def make_plan(
     loss: Loss | None = None,
 ) -> Plan:
     notes: list[str] = []
-    request = with_pinned_datasets(read_request(config))
+    request = read_request(config)
     machine = hardware or _hardware_of(request, group)
-    found = find_run(request, loss, machine.device, progress)
+    folder, found = find_run(request, loss, machine, progress)
     saved = found.saved.settings if found.saved else None
-    parent = _parent_of(request, found, notes.append)
+    parent = _parent_of(folder, found, notes.append)
 
-    located = with_automatic(with_absolute_paths(request, found.source, found.folder.path), found.in_updates)
-    inherited = with_inherited(located, parent, found.saved)
-    method = plan_method(inherited, found.source, machine, notes.append, saved, _origin_of(found.saved, parent))
+    source = found.method.family.source
+    inherited = with_inherited(with_absolute_paths(found.request, source, folder.path), parent, found.saved)
+    method = plan_method(inherited, source, machine, notes.append, saved)
     settings = method.settings
     identity = _plan_identity(method, found, parent, notes)
     check_method(method, notes.append)
@@ -302,7 +231,7 @@ def make_plan(
     if not saved:
         check_disk(needs, settings, notes.append)
     notes += problem_notes(dataset.problems, "data-warnings.txt in the run's folder")
-    done = parent.step if parent else max(by_step(found.folder.checkpoints), default=0)
+    done = parent.step if parent else max(by_step(folder.checkpoints), default=0)
     held_out = len(dataset.validation.items)
     workload = Workload(len(dataset.pool.items), len(dataset.preview_prompts), done, needs["download"], held_out)
     notes += duration_notes(TimeEstimate(method, placement)(workload), placement)

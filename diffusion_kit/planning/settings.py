@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/settings.ipynb #bd4a8b70
+# %% ../../nbs/lib/planning/settings.ipynb #a5b7297a
 import math
 from collections import ChainMap
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from diffusion_kit.config import ALTERNATIVES, IN_MEMORY, Config, about, automatic, chosen, given, with_automatic
+from diffusion_kit.config import ALTERNATIVES, Config, about, automatic, chosen, given, with_automatic
 from diffusion_kit.data.reading.hub_datasets import hub_dataset
 from diffusion_kit.data.subsets import SUBSET_PATHS
 from diffusion_kit.errors import UserError
@@ -28,7 +28,8 @@ from diffusion_kit.practice.presets import (
     preset,
     subject_settings,
 )
-from diffusion_kit.settings.resolved import Origin, Settings
+from diffusion_kit.settings.resolved import Settings
+from diffusion_kit.store.migrate import IN_MEMORY
 
 # %% ../../nbs/lib/planning/settings.ipynb #7bbbffb8
 def require_config(config: object) -> None:
@@ -61,6 +62,8 @@ def read_request(config: Config) -> Config:
     if request.data is None and request.model not in (None, *PRACTICE_MODELS):
         raise UserError("Set `data` to a folder or a zip of your pictures.")
     subject = subject_settings(request.method, request.model)
+    if request.prompt and subject["trigger"] not in request.prompt:
+        del subject["trigger"]
     request = request.replace(model=request.model or DEFAULT_MODEL, data=request.data or subject["data"])
     return with_automatic(request, subject)
 
@@ -69,7 +72,7 @@ TEXT_SETTINGS = (
     *("prompt", "trigger", "captions", "caption_lines", "caption_dropout", "shuffle_tags", "keep_tokens"),
     *("class_prompt", "class_data", "class_images", "preserve", "prior_weight"),
     *("train_text_encoder", "text_encoder_lr", "text_encoder_targets"),
-    *("token_lr", "token", "init_word", "init_embedding", "vectors", "norm_decay"),
+    *("token_lr", "token", "init_word", "init_embedding", "vectors", "norm_decay", "pool_at_token"),
     *("preview_prompts", "preview_negative_prompt", "preview_guidance"),
 )
 
@@ -124,6 +127,7 @@ GENERAL_DEFAULTS = {
     "class_images": 100,
     # These are decided later. They are listed so that a resume inherits them.
     "name": None,
+    "pool_at_token": None,
     "checkpoint_every": None,
     "preview_prompts": None,
     "optimizer": None,
@@ -148,10 +152,9 @@ def base_defaults(method: str, source: ModelSource) -> dict[str, Any]:
 def resolve_settings(
     request: Config,
     source: ModelSource,
-    saved: Settings | None = None,  # of the run that this one continues
+    saved: Config | None = None,  # of the run that this one continues
     precisions: tuple[str, ...] = ("fp32",),  # that the device has, the best first
     note: Callable[[str], object] = lambda _: None,
-    origin: Origin = Origin(),  # noqa: B008
 ) -> Settings:
     unused = unused_settings(request, source)
     choices = chosen(request)
@@ -160,7 +163,10 @@ def resolve_settings(
         choices["subsets"] = [dict(subset) for subset in request.subsets]
         for subset in choices["subsets"]:
             _drop(subset, unused, note)
-    if saved and saved.precision not in precisions:  # the run keeps its own, and `precision` may name a fallback
+    if saved and saved.precision not in (
+        None,
+        *precisions,
+    ):  # the run keeps its own, and `precision` may name a fallback
         choices.pop("precision", None)
     filled = {name: value for name, value in automatic(request).items() if name not in unused}
     defaults: dict[str, Any] = {}
@@ -174,7 +180,7 @@ def resolve_settings(
     def settings() -> Settings:
         earlier = chosen(saved) if saved else {}  # what the user chose at an earlier start stays a choice
         kept = {name: value for name, value in earlier.items() if name in defaults and name not in filled}
-        return Settings(with_automatic(Config(**kept | choices), values), origin)
+        return Settings(with_automatic(Config(**kept | choices), values))
 
     usual = base_defaults(request.method, source)
     add_defaults(usual | {"precision": precisions[0], "preview_steps": min(usual["preview_steps"], MOST_PREVIEW_STEPS)})

@@ -49,7 +49,7 @@ def describe_training(settings: Settings, dataset: TrainingData, identity: Ident
         "Learning rate": " · ".join(rate),
     }
     if names := [str(data) for each in in_each_subset(settings, "data") for data in as_list(each) if hub_dataset(data)]:
-        summary["Dataset"] = f"{a_few(names)}. Earlier runs here decide the commit; @main takes the newest."
+        summary["Dataset"] = f"{a_few(names)}. A run stays with its commit; @main takes the newest."
     if settings.patience:
         measure = measure_of(settings)
         checks = f"{plural(settings.patience, 'check')}, {plural(measure.interval(settings), 'update')} apart"

@@ -43,7 +43,7 @@ def with_frames(family: Family, frames: int | None) -> Family:
     "A video family that draws clips of another length."
     if frames in (None, family.settings.frames):
         return family
-    return type(family)(family.source, Settings(family.settings.replace(frames=frames), family.settings.origin))
+    return type(family)(family.source, Settings(family.settings.replace(frames=frames)))
 
 
 def _decode(components: Components, codec: Codec, latents: Tensor, size: Size) -> Image.Image:

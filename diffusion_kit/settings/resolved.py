@@ -5,59 +5,22 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/settings/resolved.ipynb #8b79ed5e
+# %% ../../nbs/lib/settings/resolved.ipynb #82dbae6f
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from pydantic import ConfigDict, PrivateAttr
+from pydantic import ConfigDict
 
 from diffusion_kit.config import Config, about, automatic, given, in_each_subset
 from diffusion_kit.data.images import as_size
 from diffusion_kit.data.subsets import as_list
 
-# %% ../../nbs/lib/settings/resolved.ipynb #78bef4d1
-RUN_FORMAT = 3
+# %% ../../nbs/lib/settings/resolved.ipynb #949d971f
 PRESERVE_EVERY = 2  # updates. `preserve` more than doubles an update's cost, so it skips some and weighs more.
-
-
-class Origin(NamedTuple):
-    "Where a later release computes differently, a run keeps to the ways of the format that it began in."
-
-    run: int = RUN_FORMAT
-    weights: int = RUN_FORMAT  # older than `run`, if they come from `start_from`
-
-    @property
-    def deals_in_rounds(self) -> bool:
-        "Format 1 shuffled a whole epoch at once, however long."
-        return self.run > 1
-
-    @property
-    def adds_trigger(self) -> bool:
-        "Format 1 did not put `trigger` into captions."
-        return self.run > 1
-
-    @property
-    def takes_fp16_variants(self) -> bool:
-        return self.run > 1
-
-    @property
-    def keeps_to_a_video_models_size(self) -> bool:
-        return self.run > 1
-
-    @property
-    def pools_at_end_token(self) -> bool:
-        "Format 1 pooled SDXL's text at a new token."
-        return self.weights > 1
-
-    @property
-    def draws_class_images_as_trained(self) -> bool:
-        "Before format 3, their prompt kept `[trigger]`, and they were shared with runs of another quantization."
-        return self.run > 2
 
 
 class Settings(Config):
     model_config = ConfigDict(frozen=True)
-    _origin: Origin = PrivateAttr(Origin())
 
     if TYPE_CHECKING:  # the settings that are no longer optional
         model: str
@@ -82,14 +45,9 @@ class Settings(Config):
         alpha: float
         targets: list[str]
 
-    def __init__(self, config: Config, origin: Origin = Origin()) -> None:  # noqa: B008
+    def __init__(self, config: Config) -> None:
         super().__init__(**given(config))
         self._automatic = frozenset(automatic(config))
-        self._origin = origin
-
-    @property
-    def origin(self) -> Origin:
-        return self._origin
 
     @property
     def size(self) -> tuple[int, int]:
@@ -133,8 +91,7 @@ def bits_of(quantize: int | None) -> int:
 
 
 def learning_settings(config: Config) -> dict[str, Any]:
-    "Those at their default are left out, so that a new setting renames no old run."
+    "Those at their default are left out."
     fixed = {name: value for name, value in config if about(name).on_resume == "fixed"}
-    if config.quantize == 4:
-        fixed["quantize"] = True  # the spelling that named the earlier runs
+    fixed["quantize"] = bits_of(config.quantize) or None
     return {name: value for name, value in fixed.items() if value != about(name).default}

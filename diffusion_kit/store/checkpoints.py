@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/checkpoints.ipynb #00263362
+# %% ../../nbs/lib/store/checkpoints.ipynb #d7498d77
 import hashlib
 import json
 import os
@@ -26,20 +26,19 @@ from diffusion_kit.backends.optimizers import Groups
 from diffusion_kit.errors import NotFinite, UserError, a_few, warn
 from diffusion_kit.loading.weights import Shards
 from diffusion_kit.store.folder import Metrics, RunFolder, by_step, step_name
+from diffusion_kit.store.migrate import VERSIONS, require_format
 from diffusion_kit.utils.files import (
     digest,
     file_digest,
     json_bytes,
     remove_folder,
-    require_format,
     with_retries,
     write_file,
     write_folder,
 )
 from diffusion_kit.utils.machine import free_ram
 
-# %% ../../nbs/lib/store/checkpoints.ipynb #40e22f13
-CHECKPOINT_FORMAT = 1
+# %% ../../nbs/lib/store/checkpoints.ipynb #a9ca75c3
 SHARD_BYTES = 128 * 2**20
 
 # %% ../../nbs/lib/store/checkpoints.ipynb #7abd7c7b
@@ -72,7 +71,7 @@ def save_checkpoint(
             for number, shard in enumerate(_shards(tensors)):
                 put(f"{group}-{number:03d}.safetensors", save(shard))
         put("metrics.json", json.dumps(metrics).encode())
-        manifest = {"format": CHECKPOINT_FORMAT, "step": step, "state": state, "files": checksums}
+        manifest = {"format": VERSIONS["checkpoint"], "step": step, "state": state, "files": checksums}
         (new / "checkpoint.json").write_bytes(json_bytes(manifest | {"checksum": digest(manifest)}))
 
     def write() -> None:
@@ -111,7 +110,7 @@ class Checkpoint:
             manifest = json.loads((self.path / name).read_bytes())
             if manifest.pop("checksum") != digest(manifest):
                 raise ValueError
-            require_format(manifest["format"], CHECKPOINT_FORMAT, self.path)
+            require_format(manifest["format"], "checkpoint", self.path)
             self._repair_metrics(manifest["step"], manifest["files"]["metrics.json"])
             for name, checksum in manifest["files"].items():
                 if file_digest(self.path / name) != checksum:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/exports.ipynb #c797c443
+# %% ../../nbs/lib/store/exports.ipynb #794a3238
 import filecmp
 import itertools
 import json
@@ -16,11 +16,11 @@ from typing import Any
 
 from diffusion_kit.errors import warn
 from diffusion_kit.store.folder import RunFolder, by_step, step_name
+from diffusion_kit.store.migrate import VERSIONS, require_format
 from diffusion_kit.store.previews import previews_of
-from diffusion_kit.utils.files import end_digest, json_bytes, read_json, remove_folder, require_format, with_retries
+from diffusion_kit.utils.files import end_digest, json_bytes, read_json, remove_folder, with_retries
 
 # %% ../../nbs/lib/store/exports.ipynb #5aa50863
-EXPORT_FORMAT = 1
 MANIFEST = "export.json"
 
 
@@ -30,7 +30,7 @@ def write_manifest(folder: Path, step: int, averaged: bool, artifact: str) -> No
         *(file for file in (folder / artifact).rglob("*.*") if file.suffix != ".json"),
     }
     sizes = {file.relative_to(folder).as_posix(): file.stat().st_size for file in sorted(files)}
-    manifest = {"format": EXPORT_FORMAT, "step": step, "ema": averaged, "artifact": artifact, "sizes": sizes}
+    manifest = {"format": VERSIONS["export"], "step": step, "ema": averaged, "artifact": artifact, "sizes": sizes}
     (folder / MANIFEST).write_bytes(
         json_bytes(manifest | {"ends": {name: end_digest(folder / name) for name in sizes}})
     )
@@ -40,7 +40,7 @@ def damaged_file(folder: Path) -> Path | None:
     "The first of an export's files that is missing or damaged."
     file = folder / MANIFEST
     manifest = read_json(file)
-    require_format(manifest.get("format", EXPORT_FORMAT), EXPORT_FORMAT, folder)
+    require_format(manifest.get("format", 1), "export", folder)
     with suppress(OSError, KeyError, ValueError):
         for file in (folder / manifest["artifact"]).rglob("*.json"):
             json.loads(file.read_bytes())
@@ -78,7 +78,10 @@ def kept_steps(run: RunFolder) -> list[int]:
 
 # %% ../../nbs/lib/store/exports.ipynb #12863288
 def unused_name(path: Path) -> Path:
-    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    numbered = (
+        path.with_stem(f"{path.stem}-{number}") if path.is_file() else Path(f"{path}-{number}")
+        for number in itertools.count(2)
+    )
     return next(name for name in chain([path], numbered) if not name.exists())
 
 

@@ -138,10 +138,12 @@ class RunFolder:
         return config
 
     def settings(self) -> Settings:
-        return Settings(self.config(), self.identity().origin)
+        return Settings(self.config())
 
     def record(self, config: Config, identity: Identity) -> None:
         def write() -> None:
+            if self.is_run:  # an older config is read with the run.json of its own time
+                write_with_backup(self.config_file, config.save)
             write_with_backup(self.identity_file, partial(write_identity, identity))
             write_with_backup(self.config_file, config.save)
 

@@ -11,13 +11,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
 
+from diffusion_kit.store.migrate import VERSIONS
 from diffusion_kit.utils.files import json_bytes, read_json, write_file
 from diffusion_kit.utils.text import SECRET
 
 # %% ../../nbs/lib/store/form.ipynb #710a5058
-FORM_FORMAT = 1
-
-
 class Edits(TypedDict):
     "Those of one dataset, by its pictures' paths."
 
@@ -37,14 +35,14 @@ class Remembered:
 # %% ../../nbs/lib/store/form.ipynb #be0a1794
 def read_form(path: Path) -> Remembered:
     saved = read_json(path)
-    if not isinstance(saved, dict) or saved.get("format") != FORM_FORMAT:
+    if not isinstance(saved, dict) or saved.get("format") != VERSIONS["form"]:
         return Remembered()
     return Remembered(**{name: saved[name] for name in vars(Remembered()) if name in saved})
 
 
 def write_form(form: Remembered, path: Path) -> None:
     edits = {data: edits for data, edits in form.edits.items() if any(edits.values())}
-    text = json_bytes({"format": FORM_FORMAT} | vars(form) | {"edits": edits}).decode()
+    text = json_bytes({"format": VERSIONS["form"]} | vars(form) | {"edits": edits}).decode()
     with suppress(OSError):  # the form still works in a folder that cannot be written
         path.parent.mkdir(parents=True, exist_ok=True)
         write_file(path, SECRET.sub("", text).encode(), durable=False)

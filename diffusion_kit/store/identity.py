@@ -14,8 +14,9 @@ from typing import Any
 from diffusion_kit.config import Config
 from diffusion_kit.data.items import Item
 from diffusion_kit.errors import UserError
-from diffusion_kit.settings.resolved import RUN_FORMAT, Origin, learning_settings
-from diffusion_kit.utils.files import digest, json_bytes, read_json, require_format, write_file
+from diffusion_kit.settings.resolved import learning_settings
+from diffusion_kit.store.migrate import VERSIONS, migrate_run, require_format
+from diffusion_kit.utils.files import digest, json_bytes, read_json, write_file
 
 # %% ../../nbs/lib/store/identity.ipynb #95003bc4
 Listing = list[list[str]]
@@ -43,30 +44,21 @@ class Identity:
     drawn: dict[str, str] = field(default_factory=dict)  # the digests of the generated class pictures
     schedule_changes: list[dict[str, int]] = field(default_factory=list)
     trigger: str = ""
-    default_name: str = ""  # what its folder would be called with no `name`
     triggers: list[str] = field(default_factory=list)  # those of its subsets, if there are several
-    tags: dict[str, int] = field(default_factory=dict)  # the commonest, for the exports' headers
     loss: str = ""  # the user's own loss function, if there is one
     loss_probe: list[float] = field(default_factory=list)  # what it gave on a fixed batch
     uses_prompt: bool = True  # whether any picture is captioned by it
     parent: dict[str, Any] = field(default_factory=dict)  # the `path` and `step` of `start_from`
-    warnings: list[str] = field(default_factory=list)  # of whatever makes it differ from a run made today
-    first_listings: list[Listing] = field(default_factory=list)  # as format 1 had `data` and `class_data`
     safe_fp16: bool | None = None  # whether fp16 must be computed the safe way; None if that was never checked
-    began_in: int = RUN_FORMAT
-    weights_began_in: int = RUN_FORMAT  # older, if they come from `start_from`
+    format: int = VERSIONS["run"]
 
     @property
     def all_triggers(self) -> list[str]:
         return self.triggers or list(filter(None, [self.trigger]))
 
-    @property
-    def origin(self) -> Origin:
-        return Origin(self.began_in, min(self.began_in, self.weights_began_in))
-
 
 def write_identity(identity: Identity, path: Path) -> None:
-    write_file(path, json_bytes({"format": RUN_FORMAT} | vars(identity)))
+    write_file(path, json_bytes(vars(identity)))
 
 
 WAY_OUT = "To go on from its last checkpoint, give the same settings, this folder as `start_from`, and another `out`."
@@ -81,20 +73,15 @@ def read_identity(path: Path) -> Identity:
     if not is_identity(path):
         raise UserError(f"{path} is damaged, or is another tool's. {WAY_OUT}")
     values = read_json(path)
-    require_format(version := values.pop("format", None), RUN_FORMAT, path)
+    require_format(values["format"], "run", path)
     try:
-        return Identity(**{"began_in": version} | values)
+        return Identity(**migrate_run(values))
     except TypeError as error:
         raise UserError(f"{path} is damaged ({error}). {WAY_OUT}") from None
 
-# %% ../../nbs/lib/store/identity.ipynb #f9450090
-def default_name(config: Config, identity: Identity) -> str:
-    content = [[row[:2] for row in rows] for rows in identity.first_listings or (identity.data, identity.class_data)]
-    facts = [
-        learning_settings(config),
-        identity.model,
-        content,
-        *identity.start,
-        *filter(None, [identity.loss, identity.parent.get("path")]),
+# %% ../../nbs/lib/store/identity.ipynb #b2d58f14
+def fingerprint(config: Config, identity: Identity) -> str:
+    content = [[row[:2] for row in rows] for rows in (identity.data, identity.class_data)]
+    return digest([learning_settings(config), identity.model, content, identity.start, identity.loss, identity.parent])[
+        :16
     ]
-    return f"{config.method}-{digest(facts)[:8]}"

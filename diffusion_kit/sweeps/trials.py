@@ -5,12 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/sweeps/trials.ipynb #6bad6efe
+# %% ../../nbs/lib/sweeps/trials.ipynb #35341db7
+import glob
 import itertools
 import math
 import re
-import tempfile
+import time
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,13 +20,16 @@ from typing import Any
 from diffusion_kit.config import Config, about, chosen
 from diffusion_kit.errors import UserError
 from diffusion_kit.planning.duration import format_seconds
+from diffusion_kit.planning.finding import RunFinder, runs_folder
+from diffusion_kit.planning.hardware import find_hardware
 from diffusion_kit.planning.pictures import with_pinned_datasets
 from diffusion_kit.planning.plan import Plan, make_plan
+from diffusion_kit.planning.settings import read_request
 from diffusion_kit.store.checks import FIXED_NOISE_LOSS, LIKENESS, Measure, finished_step, measure_of
-from diffusion_kit.store.exports import exported_step
+from diffusion_kit.store.exports import exported_step, unused_name
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.store.status import read_progress
-from diffusion_kit.utils.files import digest, short_path
+from diffusion_kit.utils.files import RUN_MARKER, digest, short_path
 
 # %% ../../nbs/lib/sweeps/trials.ipynb #c237a52c
 ROUNDS = 3
@@ -105,26 +110,48 @@ def _require_same_sweep(plan: Plan) -> None:
         raise UserError(f"{plan.folder.path.parent} holds a sweep of another length or score. Choose another `out`.")
 
 
+def _stored_trials(home: Path, names: Iterable[str]) -> dict[str, Path]:
+    "The runs in a sweep's folder, by their values of the swept settings."
+    folders = (marker.parent for marker in sorted(home.glob(f"*/{RUN_MARKER}")))
+    return {_key({name: getattr(RunFolder(path).config(), name) for name in names}): path for path in folders}
+
+
+def _key(values: Mapping[str, Any]) -> str:
+    return repr(sorted(values.items()))
+
+
+def _find_sweep(config: Config, grid: list[dict[str, Any]]) -> Path | None:
+    "The folder in `runs_dir` whose runs are trials of this sweep."
+    by_key = {_key(values): values for values in grid}
+    for home in sorted(runs_folder(config).glob(f"{glob.escape(config.name + '-') if config.name else ''}sweep-*")):
+        with suppress(UserError):
+            if (stored := _stored_trials(home, grid[0])) and stored.keys() <= by_key.keys():
+                key, path = next(iter(stored.items()))
+                first = config.replace(**by_key[key], name=None)
+                if RunFinder(read_request(first), None, find_hardware(config.device), False).matching(path):
+                    _require_same_sweep(make_plan(first.replace(out=path)))
+                    return home
+    return None
+
+
+def _new_sweep(config: Config) -> Path:
+    name = "-".join(filter(None, [config.name, "sweep", time.strftime("%Y%m%d")]))
+    return unused_name(runs_folder(config) / name)
+
+
 def make_trials(config: Config, axes: Mapping[str, Any]) -> list[Trial]:
     grid = combinations(config, axes)
     if config.out and RunFolder(config.out).is_run:
         raise UserError(f"{config.out} is a run's folder, and a sweep needs one of its own. Choose another `out`.")
-    folders = [config.out and Path(config.out, _folder_name(values)) for values in grid]
-    config = with_pinned_datasets(config)
-    with tempfile.TemporaryDirectory() as empty:  # so that no ordinary run is taken for a trial
-        apart = config.replace(name=None, runs_dir=empty)
-        plans = [make_plan(apart.replace(**values, out=out)) for values, out in zip(grid, folders, strict=True)]
-    facts = sorted((plan.folder.path.name, plan.settings.steps) for plan in plans)
-    name = f"{config.name + '-' if config.name else ''}sweep-{digest([facts, measure_of(config).key])[:8]}"
-    home = Path(config.out or Path(config.runs_dir or "runs", name))
+    home = Path(config.out).expanduser() if config.out else _find_sweep(config, grid) or _new_sweep(config)
+    stored = _stored_trials(home, axes)
+    config = with_pinned_datasets(config, next((RunFolder(path).config() for path in stored.values()), None))
     trials = []
-    for values, plan in zip(grid, plans, strict=True):
-        if config.out:
-            _require_same_sweep(plan)
+    for values in grid:
+        own = config.replace(**values, out=stored.get(_key(values), home / _folder_name(values)))
+        _require_same_sweep(plan := make_plan(own))
         seconds, start = plan.duration.training + plan.duration.previews, plan.identity.parent.get("step", 0)
-        trial = Trial(
-            values, config.replace(**values, out=home / _folder_name(values)), plan.settings.steps, seconds, start
-        )
+        trial = Trial(values, own, plan.settings.steps, seconds, start)
         if "preview_every" not in chosen(config) and not (config.patience or config.preview_epochs):
             trial.config = trial.config.replace(preview_every=trial.round_ends[0])
         trials.append(trial)

@@ -75,11 +75,9 @@ class Examples:
                 captions = partial(written_captions, prompt=prompt)
                 variants = Variants(chooses=dataset.pool.variants.chooses)
                 self.class_pools[each] = replace(dataset.pool, items=items, captions=captions, variants=variants)
-        options = {"in_rounds": settings.origin.deals_in_rounds}
-        self.order = self.pool.order(settings.batch_size, settings.seed, "own", **options)
+        self.order = self.pool.order(settings.batch_size, settings.seed, "own")
         self.class_orders = {
-            each: pool.order(settings.batch_size, settings.seed, "class", **options)
-            for each, pool in self.class_pools.items()
+            each: pool.order(settings.batch_size, settings.seed, "class") for each, pool in self.class_pools.items()
         }
 
     def _example(self, pool: Pool, order: Order, kind: str, update: int, slot: int, redraw: int) -> Example:

@@ -42,10 +42,8 @@ def _draw(
     has_users_files = any(not is_generated(entry.name) for entry in given.glob("[!.]*"))
     is_writable = not given.exists() or (given.is_dir() and os.access(given, os.W_OK) and not has_users_files)
     lengths = {name: encoder.length for name, encoder in family.text_encoders.items()}
-    is_quantized = encodings.components.quantize and settings.origin.draws_class_images_as_trained
-    reading = filter(
-        None, [settings.clip_skip, settings.prediction_type, is_quantized and f"{encodings.components.quantize} bits"]
-    )
+    bits = encodings.components.quantize
+    reading = filter(None, [settings.clip_skip, settings.prediction_type, bits and f"{bits} bits"])
     key = digest([identity.model, prompt, size, identity.class_sampling, lengths, settings.precision, *reading])[:8]
     items = []
     for index in status.each("drawing class images", indices):

@@ -207,8 +207,6 @@ def open_run(
     plan: Plan, group: Group, progress: bool, job: Job | None = None, watcher: Watcher | None = None
 ) -> Iterator[OpenRun]:
     progress = progress and group.is_main
-    if job:
-        plan = replace(plan, identity=replace(plan.identity, default_name=job.default_name))
     with group.barrier():
         require_packages(plan)
     with ExitStack() as lock:

@@ -230,10 +230,3 @@ def remove_unfinished(folder: Path, everyones: bool = False) -> None:
             remove_folder(entry)
         else:
             entry.unlink(missing_ok=True)
-
-# %% ../../nbs/lib/utils/files.ipynb #ba7b2a78
-def require_format(found: object, newest: int, path: Path) -> None:
-    if not isinstance(found, int) or found > newest:
-        raise UserError(
-            f"{path} has format {found!r}, and this diffusion_kit reads up to format {newest}. Upgrade diffusion_kit."
-        )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/utils/randomness.ipynb #552c942b
+# %% ../../nbs/lib/utils/randomness.ipynb #7f65b597
 import random
 import threading
 from collections.abc import Iterator

@@ -90,7 +90,6 @@ def give_caption(item: Item, beside: Mapping[str, Path], listed: str | None, rea
                     raise UserError(TOO_LONG)
                 texts[name] = reader.text(file, name)
             elif not any(map(clean_caption, texts.values())):
-                reader.reread_files.add(name)
                 texts[name] = _json_caption(file, name, reader)
             clean_caption(texts.get(name, ""))
         except UserError as error:
@@ -99,8 +98,6 @@ def give_caption(item: Item, beside: Mapping[str, Path], listed: str | None, rea
     given = {name: text for name, text in texts.items() if clean_caption(text)}
     if len(set(map(clean_caption, given.values()))) > 1:
         reader.warn(item.path, f"Its captions in {' and '.join(given)} differ. The first is used.")
-    if not reader.reread_files.isdisjoint(given):
-        reader.report.reread.add(item.path)
     reader.set_caption(item, next(iter(given.values()), ""))
     return True
 
@@ -119,7 +116,6 @@ def without_companions(names: list[str], reader: Reader) -> tuple[list[str], dic
     if not all(map(in_mask_folder, pictures)):
         for name in filter(in_mask_folder, pictures):
             reader.remark(name, "It is trained on as a picture. If it is a mask, give it its picture's name.")
-    reader.report.reread |= {*others, *(name for name, mask in masks.items() if MASK_ENDING not in mask.lower())}
     return pictures, masks
 
 
@@ -129,7 +125,6 @@ def _set_aside(root: Path, kinds: Kinds, reader: Reader) -> tuple[Kinds, dict[st
     for folder, note in folders.items():
         reader.warn(folder.rstrip("/"), note)
     kept = Kinds(*([name for name in names if not name.startswith(tuple(folders))] for names in kinds))
-    reader.report.reread |= set(kinds.pictures).difference(kept.pictures)
     pictures, masks = without_companions(kept.pictures, reader)
     return kept._replace(pictures=pictures), {name: str(root / mask) for name, mask in masks.items()}
 
@@ -142,7 +137,7 @@ def read_folder(root: Path, files: list[str], reader: Reader, clips: bool | None
     listed = listed_captions(root, kinds.metadata, named, reader)
     sidecars = Names(kinds.captions)
     for name in kinds.pictures:
-        if name in reader.report.controls:
+        if name in reader.controls:
             reader.remark(name, CONTROL_ADVICE)
             continue
         repeats, fallback = kohya_folder(f"{folder_name}/{name}")
@@ -151,8 +146,6 @@ def read_folder(root: Path, files: list[str], reader: Reader, clips: bool | None
         if is_read and (item.caption or name not in listed):
             item.caption = item.caption or fallback
             reader.report.items.append(item)
-        if repeats > 999:
-            reader.report.reread.add(name)
     claimed = {file for name in found.pictures for file in sidecars.beside(name)}
     for file in sorted(set(kinds.captions) - claimed):
         if not file.lower().endswith(".json"):

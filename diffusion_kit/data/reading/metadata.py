@@ -94,11 +94,10 @@ def listed_captions(root: Path, files: list[str], pictures: list[str], reader: R
             raise UserError(f"{row.name} could be {' or '.join(found)}. Write its name in full.")
         if not found:
             reader.warn(file, f"At {row.place}, there is no picture {row.name!r} for the caption.")
-        elif caption := clean_caption(row.caption):
-            if clean_caption(captions.setdefault(found[0], row.caption) or "") != caption:
-                raise UserError(f"{found[0]} already has another caption. Keep one of the two.")
-            if row.is_joined or file in reader.reread_files:
-                reader.report.reread.add(found[0])
+        elif (caption := clean_caption(row.caption)) and clean_caption(
+            captions.setdefault(found[0], row.caption) or ""
+        ) != caption:
+            raise UserError(f"{found[0]} already has another caption. Keep one of the two.")
 
     broken = []
     for file in files:
@@ -114,5 +113,5 @@ def listed_captions(root: Path, files: list[str], pictures: list[str], reader: R
         except UserError as error:
             reader.error(file, error)
             broken.append(file[: file.rfind("/") + 1])
-    reader.report.controls |= controls - subjects
+    reader.controls |= controls - subjects
     return dict.fromkeys(name for name in pictures if name.startswith(tuple(broken))) | captions

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/lib/data/reading/reader.ipynb #e7c70b86
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from typing import get_args
 
@@ -34,7 +35,7 @@ class Reader:
         self.encoding = encoding
         self.caption_lines = caption_lines
         self.report = Report()
-        self.reread_files: set[str] = set()
+        self.controls: set[str] = set()  # pictures that a metadata file names as another's control or mask
         self.remarks: dict[str, list[str]] = defaultdict(list)
 
     def warn(self, path: str, message: str) -> None:
@@ -49,11 +50,7 @@ class Reader:
     def text(self, file: Path, name: str) -> str:
         "`name` is what to call the file."
 
-        def doubt(message: str) -> None:
-            self.warn(name, message)
-            self.reread_files.add(name)
-
-        return read_text(file, self.encoding, doubt)
+        return read_text(file, self.encoding, partial(self.warn, name))
 
     def set_caption(self, item: Item, text: str) -> None:
         "`caption` is the first of the captions that `text` holds, and `choices` has them as written, if that is more."
@@ -65,8 +62,6 @@ class Reader:
             first = with_choices(first, lambda options: options[0])
         item.caption = without_marks(first) or None
         item.choices = tuple(written) if plain and written != [item.caption] else ()
-        if item.caption != plain:
-            self.report.reread.add(item.path)
         is_unclear = not are_tags(lines) and not all(line.endswith(",") for line in lines[:-1])
         if self.caption_lines is None and (is_unclear or CHOICE.search(first) or item.choices):
             self.remark(item.path, LINES_ADVICE)

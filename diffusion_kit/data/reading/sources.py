@@ -82,7 +82,6 @@ def _add_found(found: Report, name: str, report: Report) -> None:
         item.path = f"{name}/{item.path}"
     report.items += found.items
     report.unpaired += found.unpaired
-    report.controls |= {f"{name}/{path}" for path in found.controls}
     report.problems += [replace(problem, path=f"{name}/{problem.path}") for problem in found.problems]
     if not found.items and not found.errors:
         report.problems.append(Problem(name, "error", "There are no pictures here."))

@@ -31,7 +31,6 @@ class Row(NamedTuple):
     name: str  # as it was written
     caption: str
     place: str  # such as "line 3"
-    is_joined: bool = False  # from more than one cell
     controls: tuple[str, ...] = ()  # the files that accompany it, such as control pictures and masks
 
 
@@ -52,7 +51,7 @@ def row_from(name: str, cells: Mapping[str, str], place: str) -> Row:
     first, tags = column_among(given, CAPTION_COLUMNS), column_among(given, ["tags"])
     if first and tags and given[tags].strip() not in given[first]:
         lines = [f"{line.rstrip(', ')}, {given[tags]}" for line in given[first].split("\n") if line.strip()]
-        return Row(name, "\n".join(lines), place, is_joined=True)
+        return Row(name, "\n".join(lines), place)
     return Row(name, given.get(first or "", ""), place)
 
 # %% ../../../nbs/lib/data/reading/tables.ipynb #e4a73258
@@ -115,7 +114,7 @@ def table_rows(text: str, remark: Callable[[str], object]) -> Iterator[Row]:
                     )
                 if has_spilled and len(cells) <= width:
                     unnamed.append(f"On {place} a column with no name is read as part of the caption {row.caption!r}")
-                yield row._replace(is_joined=row.is_joined or has_spilled, controls=control_files(named))
+                yield row._replace(controls=control_files(named))
             start = table.line_num
     except csv.Error as error:
         quotes = 'A double quote is out of place. Write a caption that has one like this: "a ""big"" dog"'
