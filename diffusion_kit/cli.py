@@ -129,7 +129,7 @@ def make_parser() -> argparse.ArgumentParser:
     sample.add_argument("--prompt", action="append", help="may be given several times (default: the previews')")
     sample.add_argument("--count", type=int, default=1, help="pictures for each prompt")
     sample.add_argument("--seed", type=int, default=0)
-    sample.add_argument("--steps", type=int, help="denoising steps (default: as the previews)")
+    sample.add_argument("--steps", type=int, help="denoising steps (default: enough for full quality)")
     sample.add_argument("--guidance", type=float, help="guidance scale (default: as the previews)")
     sample.add_argument("--device")
     sample.add_argument("--out", type=_path, help="a folder (default: RUN/samples)")
@@ -151,12 +151,14 @@ def make_parser() -> argparse.ArgumentParser:
     export.add_argument("--rank", type=int, help="that file at a lower rank")
     export.add_argument("--dtype", choices=["fp32", "fp16", "bf16"], help="of that file (default: fp32)")
     export.add_argument("--format", choices=["comfyui", "diffusers"], help="of that file (default: comfyui)")
+    export.add_argument("--overwrite", action="store_true", help="replace a file that this run did not write")
 
     publish = command(publish_command, "Upload a run's export and its card to the Hugging Face hub.")
     publish.add_argument("run", metavar="RUN", help="the run's folder")
     publish.add_argument("name", metavar="NAME", help="such as me/my-dog")
     publish.add_argument("--public", action="store_true", help="let everyone see it")
     publish.add_argument("--step", type=int, help="a kept step (default: the run's result)")
+    publish.add_argument("--overwrite", action="store_true", help="replace files that this run did not upload")
 
     runs = command(runs_command, "List runs, with their date, state and best score, and what sets each apart.")
     runs.add_argument("folder", metavar="DIR", nargs="?", type=_path, default=Path("runs"), help="default: runs")

@@ -203,7 +203,7 @@ def export_command(arguments: Namespace) -> int:
     if options and (arguments.merge or arguments.zip):
         raise UserError(f"--{next(iter(options))} is for one file. Give --out in place of --zip or --merge.")
     if options or arguments.out:
-        print(run.save(arguments.out or Path(), step=arguments.step, **options))
+        print(run.save(arguments.out or Path(), step=arguments.step, overwrite=arguments.overwrite, **options))
     elif arguments.merge:
         print(run.merge(arguments.step))
     else:
@@ -212,7 +212,8 @@ def export_command(arguments: Namespace) -> int:
 
 
 def publish_command(arguments: Namespace) -> int:
-    print(Run(arguments.run).push_to_hub(arguments.name, private=not arguments.public, step=arguments.step))
+    options = _options(arguments, "run", "public")
+    print(Run(arguments.run).push_to_hub(private=not arguments.public, **options))
     return 0
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Run']
 
-# %% ../nbs/lib/run.ipynb #94a64361
+# %% ../nbs/lib/run.ipynb #3d379b4c
 import itertools
 import math
 import sys
@@ -22,11 +22,11 @@ from diffusion_kit.errors import UserError, validated, warn
 from diffusion_kit.export.advice import recommend
 from diffusion_kit.export.sheet import evenly_spread, labelled_grid, scaled, step_label
 from diffusion_kit.store.exports import existing_export, exported_step, kept_steps
-from diffusion_kit.store.folder import Metrics, RunFolder, by_step, step_name
+from diffusion_kit.store.folder import Metrics, RunFolder, by_step
 from diffusion_kit.store.previews import Scores, pictures_of, scores_of
 from diffusion_kit.store.sample_requests import LiveRequest, ask, takes_requests
 from diffusion_kit.store.status import read_progress, run_state
-from diffusion_kit.utils.files import short_path, with_retries
+from diffusion_kit.utils.files import short_path
 from diffusion_kit.utils.randomness import GLOBAL_STATE
 from diffusion_kit.utils.text import typed_path
 
@@ -127,23 +127,16 @@ class Run:
 
     def archive(self, step: int | None = None) -> Path:
         "The export as one zip, with a script that loads it."
-        from diffusion_kit.export.loading_lines import load_script
-        from diffusion_kit.export.writer import saved_method, write_archive
+        from diffusion_kit.export.sharing import write_archive
+        from diffusion_kit.export.writer import saved_method
 
-        script = load_script(saved_method(self._folder), self._folder.identity())
-        folder = self._any_export(step)
-        path = self.path / f"{self.path.name}-{step_name(exported_step(folder))}.zip"
-        with_retries(lambda: write_archive(folder, script, path), f"write {path}")
-        return path
+        return write_archive(saved_method(self._folder), self._folder, self._any_export(step))
 
     def merge(self, step: int | None = None) -> Path:
         "An SD or SDXL LoRA and its model, as the single file that ComfyUI and Forge load."
         from diffusion_kit.export.writer import write_merged
 
-        folder = self._any_export(step)
-        path = self.path / f"{self.path.name}-{step_name(exported_step(folder))}.safetensors"
-        write_merged(self._folder, folder, path)
-        return path
+        return write_merged(self._folder, self._any_export(step))
 
     def save(
         self,
@@ -154,6 +147,7 @@ class Run:
         rank: int | None = None,  # a lower one, by SVD
         dtype: str = "fp32",
         format: str = "comfyui",  # or "diffusers"
+        overwrite: bool = False,  # replace a file that this run did not write
     ) -> Path:
         "Write one .safetensors file. After a mean or a lower rank, it prints how much of the change is kept."
         from diffusion_kit.export.saving import FileWish, save_file_of
@@ -167,16 +161,19 @@ class Run:
             validated("dtype", dtype, Precision),
             validated("format", str(format).lower(), Literal["comfyui", "diffusers"]),
             validated("rank", rank, int | None, ge=1),
+            validated("overwrite", overwrite, bool),
         )
         exports = {exported_step(folder): folder for folder in map(self._any_export, wanted)}
-        if remark := save_file_of(saved_method(self._folder), exports, wish):
+        if remark := save_file_of(saved_method(self._folder), self._folder.identity(), exports, wish):
             print(remark)
         return wish.path
 
     def _file_to_save(self, path: str | Path) -> Path:
+        from diffusion_kit.export.card import file_stem
+
         path = Path(typed_path(validated("path", path, str | Path))).expanduser()
         if path.is_dir():
-            path /= self.config.name or self.path.name
+            path /= file_stem(self.config)
         if path.suffix.lower() in (".ckpt", ".pt", ".pth", ".bin"):
             raise UserError(f"{path} names a pickle, and only safetensors are written. End it in .safetensors.")
         kept = (self._folder.checkpoints, self._folder.previews, self._folder.export, self._folder.exports)
@@ -184,13 +181,14 @@ class Run:
             raise UserError(f"{path} lies among the run's own files. Choose another folder.")
         return path if path.suffix.lower() == ".safetensors" else path.with_name(f"{path.name}.safetensors")
 
-    def push_to_hub(self, name: str, *, private: bool = True, step: int | None = None) -> str:
+    def push_to_hub(self, name: str, *, private: bool = True, step: int | None = None, overwrite: bool = False) -> str:
         "Upload the export and its card to the Hugging Face hub, and return its address."
-        from diffusion_kit.export.publishing import publish
+        from diffusion_kit.export.sharing import publish
+        from diffusion_kit.export.writer import saved_method
 
         name, private = validated("name", name, str), validated("private", private, bool)
-        folder = self._any_export(step)
-        return publish(folder, name, private, exported_step(folder))
+        overwrite = validated("overwrite", overwrite, bool)
+        return publish(saved_method(self._folder), self._folder, self._any_export(step), name, private, overwrite)
 
     def sample(
         self,
@@ -198,7 +196,7 @@ class Run:
         *,
         count: int = 1,  # pictures for each prompt
         seed: int = 0,  # of the first picture; the others count up from it
-        steps: int | None = None,  # unset: as the previews
+        steps: int | None = None,  # of denoising; unset: enough for full quality
         guidance: float | None = None,
         strength: float = 1.0,  # 0 is the untrained model
         step: int | None = None,  # one of `kept_steps`; unset: the newest
@@ -254,6 +252,7 @@ class Run:
         from diffusion_kit.export.sampler import sample_exports
         from diffusion_kit.export.writer import saved_method
         from diffusion_kit.planning.dataset import require_size
+        from diffusion_kit.planning.settings import full_quality_steps
 
         seed = validated("seed", seed, int)
         options = {
@@ -270,6 +269,8 @@ class Run:
         )
         before = [load_image(typed_path(picture) if isinstance(picture, str) else picture) for picture in given]
         method, identity = saved_method(self._folder), self._folder.identity()
+        options["steps"] = options["steps"] or full_quality_steps(method)
+        prompts = [method.read_prompt(prompt) for prompt in prompts]
         if size is not None:
             options["size"] = as_size(validated("size", size, Side | tuple[Side, Side]))
             require_size(options["size"], method.family, "size")

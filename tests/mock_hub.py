@@ -74,6 +74,11 @@ class Handler(BaseHTTPRequestHandler):
             upload = {each["oid"]: {"upload": {"href": f"{hub.address}/blobs/{each['oid']}"}} for each in objects}
             return 200, {"transfer": "basic", "objects": [each | {"actions": upload[each["oid"]]} for each in objects]}
         name = "/".join(parts[2:4])
+        if "tree" in parts:
+            files = hub.models[name]["files"].items()
+            return 200, [
+                {"type": "file", "path": p, "size": len(c), "oid": hashlib.sha1(c).hexdigest()} for p, c in files
+            ]
         if "preupload" in parts:
             paths = [file["path"] for file in json.loads(body)["files"]]
             modes = ["lfs" if path.endswith(".safetensors") else "regular" for path in paths]
@@ -84,6 +89,9 @@ class Handler(BaseHTTPRequestHandler):
             }
         if "commit" in parts:
             for file in (line["value"] for line in map(json.loads, body.splitlines()) if line["key"] != "header"):
+                if "oid" not in file and "content" not in file:
+                    del hub.models[name]["files"][file["path"]]
+                    continue
                 content = hub.blobs[file["oid"]] if "oid" in file else base64.b64decode(file["content"])
                 hub.models[name]["files"][file["path"]] = content
             return 200, {"commitUrl": f"{hub.address}/{name}/commit/{'c' * 40}", "commitOid": "c" * 40}

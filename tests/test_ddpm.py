@@ -44,7 +44,7 @@ def test_a_sample_is_what_the_stock_pipeline_draws_from_the_export(size):
     run = go(quick(model=MODEL, data=dataset(3, caption=None), resolution=size, lr=0.01, preview_every=4))
     noise = generator(0, "sample")
     [wanted] = stock(run)(generator=noise, num_inference_steps=2, use_clipped_model_output=True).images
-    assert abs(np.asarray(run.sample("")[0], int) - wanted).max() <= 1 and wanted.size == size
+    assert abs(np.asarray(run.sample("", steps=2)[0], int) - wanted).max() <= 1 and wanted.size == size
     assert len(run.previews[4]) == 6 and [file.name for file in run.path.glob("export/*.safetensors")] == [
         run.export().name
     ]

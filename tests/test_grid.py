@@ -1,11 +1,13 @@
 """Steps against strengths, and samples of another size."""
 
+import shutil
+
 import numpy as np
 import pytest
 from helpers import go, quick
 from PIL import Image
 
-from diffusion_kit import UserError
+from diffusion_kit import UserError, practice_path
 from diffusion_kit.cli import main
 
 
@@ -40,3 +42,10 @@ def test_sizes_strengths_and_mistakes(capsys):
     ]:
         with pytest.raises(UserError, match=message):
             call()
+
+
+def test_samples_and_the_loading_lines_take_more_steps_than_previews():
+    model = shutil.copytree(practice_path("practice-sd"), "model")  # without the toy's presets
+    run = go(quick(model=model, data="practice-subject", steps=1, preview_steps=None))
+    assert run.config.preview_steps == 20 and "num_inference_steps=25" in run.load_code()
+    assert run.sample("a heart")[0] == run.sample("a heart", steps=25)[0] != run.sample("a heart", steps=20)[0]

@@ -9,9 +9,14 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from huggingface_hub.errors import HfHubHTTPError
 from safetensors.torch import load_file, save_file
+
+from diffusion_kit import UserError
+from diffusion_kit.utils.hub import asking_hub
 
 COMMIT = "a" * 40
 WEIGHTS_MAY_GO = threading.Event()  # a test clears it to hold a download up
@@ -99,7 +104,7 @@ def test_gated_missing_and_open_models(hub):
     assert not any("fp16" in name for name in fetched)
     gated, missing, opened = done.stdout.split("\n", 2)
     assert "is gated. Accept its licence" in gated and "hf auth login" in gated
-    assert "no model folder or hub model owner/missing" in missing
+    assert "owner/missing. It is no folder here, and is not on the hub" in missing
     assert opened.startswith("finished (32, 32)") and "from_pretrained(\n    'owner/open'," in opened
     assert "vae/diffusion_pytorch_model.safetensors" in fetched and not any("_3/" in name for name in fetched)
     assert json.loads(Path("open/run.json").read_text())["revision"] == COMMIT
@@ -131,3 +136,13 @@ def test_a_secret_that_is_added_later_counts_and_sixteen_bits_download_half(hub)
     assert opened.startswith("finished") and 'variant="fp16"' in opened
     halved = {name.split("/")[0]: "fp16" in name for name in fetched if name.endswith(".safetensors")}
     assert halved == {"text_encoder": True, "text_encoder_2": True, "transformer": True, "vae": False}
+
+
+@pytest.mark.parametrize(
+    ("status", "said", "named"), [(429, "slow down", "rate limit"), (401, 'Token "colab" is expired', "has expired")]
+)
+@pytest.mark.parametrize("action", ["download", "upload"])
+def test_a_refusal_is_named_for_what_it_is(status, said, named, action):
+    response = SimpleNamespace(status_code=status, headers={}, request=None)
+    with pytest.raises(UserError, match=named), asking_hub("owner/model", action):
+        raise OSError("wrapped by a library") from HfHubHTTPError(said, response=response)

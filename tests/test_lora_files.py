@@ -66,8 +66,8 @@ def test_the_header_and_the_card_tell_all_but_paths(tmp_path):
     folder = run.export().parent
     headers = {file.name: safe_open(file, "pt").metadata() for file in folder.glob("*.safetensors")}
     for header in headers.values():
-        assert (header["modelspec.trigger_phrase"], header["ss_sd_model_name"]) == ("<toy>", "untrained-sdxl")
-        assert json.loads(header["diffusion_kit.settings.resolved"])["alpha"] == 12
+        assert (header["modelspec.trigger_phrase"], header["ss_sd_model_name"]) == ("<toy>", "base-model")
+        assert json.loads(header["diffusion_kit.settings"])["alpha"] == 12
         assert json.loads(header["ss_tag_frequency"])["data"]["<toy>"] == 2
     assert headers[COMFY]["modelspec.architecture"] == "stable-diffusion-xl-v1-base/lora"
     assert headers[COMFY]["ss_network_dim"] == headers[COMFY]["ss_network_alpha"] == "4"

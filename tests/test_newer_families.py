@@ -81,7 +81,8 @@ def test_a_preview_is_the_stock_pipelines_picture(model):
         quick(model=model, lr=0.01, preview_every=4, preview_prompts=["a heart"], preview_negative_prompt="a star")
     )
     noise = torch.randn(make_plan(run.config).method.family.noise_shape((32, 32)), generator=generator(0, "sample"))
-    exec(run.load_code().replace("pipe(prompt", "pipe(latents=noise, prompt"), names := {"noise": noise})
+    code = run.load_code().replace("num_inference_steps=4", "num_inference_steps=2")
+    exec(code.replace("pipe(prompt", "pipe(latents=noise, prompt"), names := {"noise": noise})
     assert np.abs(np.asarray(names["image"], int) - np.asarray(load_image(run.previews[4][0]), int)).max() <= 1
 
 
@@ -226,7 +227,8 @@ def test_turbos_adapter_is_trained_through_and_is_in_no_preview_or_export():
     assert checksum(adapted.previews[0][0]) == checksum(plain.previews[0][0])
     assert distance(load_file(adapted.export()), saved(adapted)) == 0
     assert (
-        adapted.sample(adapted.config.preview_prompts[0])[0].tobytes() == load_image(adapted.previews[4][0]).tobytes()
+        adapted.sample(adapted.config.preview_prompts[0], steps=2)[0].tobytes()
+        == load_image(adapted.previews[4][0]).tobytes()
     )
 
 

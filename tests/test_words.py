@@ -1,6 +1,7 @@
 """What the user typed is what is trained: triggers, lines, choices, encodings and long captions."""
 
 import json
+import re
 import warnings
 from pathlib import Path
 
@@ -99,7 +100,7 @@ def test_a_trigger_is_inferred_only_where_it_cannot_be_wrong(captions, trigger):
 
 def test_the_placeholder_works_in_the_prompts_that_are_drawn():
     run = go(quick(data=dataset(1), trigger="sks", preview_prompts=["a [trigger] heart"], steps=1, preview_every=1))
-    drawn = {run.sample(prompt)[0].tobytes() for prompt in ("a [trigger] heart", "a sks heart")}
+    drawn = {run.sample(prompt, steps=2)[0].tobytes() for prompt in ("a [trigger] heart", "a sks heart")}
     assert drawn == {Image.open(run.previews[1][0]).tobytes()} and "a sks heart" in run.load_code()
 
 
@@ -260,7 +261,8 @@ def test_the_loading_lines_draw_the_preview(settings, epsilon_sd):
         "preview_negative_prompt": "a square",
     }
     run = go(quick(**usual | settings))
-    code, preview = run.load_code(), np.asarray(Image.open(run.previews[2][0]), int)
+    code = re.sub(r"num_inference_steps=\d+", "num_inference_steps=2", run.load_code())
+    preview = np.asarray(Image.open(run.previews[2][0]), int)
     noise = generator(0, "sample")
     shape = Loaded(run.config, attach=False).family.noise_shape(preview.shape[1::-1])
     names = {"seeded": {"latents": torch.randn(shape, generator=noise), "generator": noise}}

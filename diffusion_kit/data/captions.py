@@ -120,7 +120,7 @@ def words_of(text: str) -> list[str]:
 RARE_WORD = re.compile(r"(?i:sks|ohwx|zwx|p3r5on)(_\w+)?|TOK|<[^\s<>:]+>")
 
 
-def shared_rare_phrase(captions: Sequence[str]) -> str:
+def shared_rare_phrase(captions: Sequence[str], most_words: int = 8) -> str:
     "A rare word that every caption has, with the words that follow it in all of them."
     captions = [CHOICE.sub(",", caption) for caption in captions]  # a choice is not in every sample
 
@@ -132,7 +132,7 @@ def shared_rare_phrase(captions: Sequence[str]) -> str:
         words = list(dropwhile(lambda word: not RARE_WORD.fullmatch(word), words_of(tag)))
         if words and re.fullmatch(r"[^()]{1,30}\(.+\)", tag.strip()) and is_shared([tag.strip()]):
             return tag.strip()  # a name (its series)
-        phrases = list(takewhile(is_shared, (words[: length + 1] for length in range(min(len(words), 8)))))
+        phrases = list(takewhile(is_shared, (words[: length + 1] for length in range(min(len(words), most_words)))))
         if phrases:
             return " ".join(phrases[-1])
     return ""
@@ -145,7 +145,8 @@ def find_trigger(items: Sequence[Item], prompt: str | None) -> str:
         return named.pop() if len(named) == 1 else ""
     items = [item for item in items if own_setting(item, "trigger") is None]
     captions = [text for item in items for text in written_captions(item, prompt)]
-    if phrase := shared_rare_phrase(captions):
+    # A trigger is published, so it takes no more of the user's captions than the rare word and its class.
+    if phrase := shared_rare_phrase(captions, 2 if any(map(has_own_caption, items)) else 8):
         return phrase
     is_one_name = len(set(captions)) == 1 and not any(has_own_caption(item) or item.reference for item in items)
     if not is_one_name or re.search(r"[,|{]", captions[0]):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check']
 
-# %% ../../nbs/lib/data/check.ipynb #08c2f4b5
+# %% ../../nbs/lib/data/check.ipynb #6ec3f4b0
 import hashlib
 import os
 import posixpath
@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 from pydantic import PositiveInt
 from tqdm.auto import tqdm
 
@@ -58,6 +58,20 @@ class Duplicates:
         others.append(item)
         stored += thumbnail
         return None
+
+# %% ../../nbs/lib/data/check.ipynb #df227e20
+COPY_DISTANCE = 20  # as a root mean square, out of 255
+
+
+def layout_of(picture: Image.Image) -> bytes:
+    return ImageOps.fit(picture.convert("RGB"), (8, 8), Image.Resampling.BOX).tobytes()
+
+
+def nearly_copied(picture: Image.Image, items: Sequence[Item]) -> Item | None:
+    theirs = np.frombuffer(b"".join(item.layout for item in items), np.uint8).reshape(-1, 8, 8, 3)
+    ours = np.frombuffer(layout_of(picture), np.uint8).reshape(8, 8, 3).astype(np.float32)
+    distances = np.minimum(*(np.square(theirs - view).mean((1, 2, 3)) for view in (ours, ours[:, ::-1]))) ** 0.5
+    return items[distances.argmin()] if distances.min() <= COPY_DISTANCE else None
 
 # %% ../../nbs/lib/data/check.ipynb #41373025
 def _check_mask(item: Item, alpha: Image.Image | None) -> Problem | None:
@@ -111,6 +125,7 @@ def _look_at(item: Item, masks: bool, timing: Timing | None) -> tuple[bytes, lis
         if abs(before.width / before.height * item.height / item.width - 1) > 0.05:
             sizes = f"It is {item.width}×{item.height}, and its before picture {before.width}×{before.height}."
             remarks.append(f"{sizes} Their crops will show different parts.")
+    item.layout = layout_of(picture)
     thumbnail = picture.resize(THUMBNAIL, Image.Resampling.BILINEAR).tobytes()
     return thumbnail, [Problem(item.path, "warning", " ".join(remarks))] if remarks else []
 

@@ -121,12 +121,12 @@ def read_clip(path: str | Path, count: int, rate: float) -> Iterator[Image.Image
 
 
 def survey(path: str | Path, timing: Timing) -> tuple[Image.Image, int, bool]:
-    "Decodes all that training will. Returns the last such frame, how many are usable, and whether they are HDR."
+    "Decodes all that training will. Returns the first frame, how many are usable, and whether they are HDR."
     with _video_stream(path) as stream:
-        for available, frame in enumerate(_on_show(stream, timing.frames, timing.rate), 1):
-            last = frame, available
-        picture = _upright(last[0], stream)
-    return picture, timing.usable(last[1]), last[0].color_trc in (16, 18)  # PQ and HLG
+        frames = _on_show(stream, timing.frames, timing.rate)
+        first = next(frames)
+        picture, available = _upright(first, stream), 1 + sum(1 for _ in frames)
+    return picture, timing.usable(available), first.color_trc in (16, 18)  # PQ and HLG
 
 # %% ../../nbs/lib/data/clips.ipynb #32493d0f
 def save_clip(frames: Sequence[Image.Image], rate: float, path: Path) -> None:

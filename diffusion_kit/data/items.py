@@ -39,6 +39,7 @@ class Item:
     reference: "Item | None" = None  # for editing: the picture before the change
     more_references: "tuple[Item, ...]" = ()  # from further folders of `reference_data`
     subset: Subset | None = None
+    layout: bytes = field(default=b"", repr=False, compare=False)  # see `layout_of`
 
     @property
     def references(self) -> "list[Item]":

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/card.ipynb #ca6a16b8
+# %% ../../nbs/lib/export/card.ipynb #cb92d5e0
 import json
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,29 +17,62 @@ import torch
 from huggingface_hub.utils import yaml_dump
 from safetensors.torch import load
 
-from diffusion_kit.data.subsets import SUBSET_PATHS
-from diffusion_kit.export.loading_lines import load_code, shared_name
+from diffusion_kit.config import Config, about, chosen
+from diffusion_kit.data.subsets import as_list
+from diffusion_kit.export.loading_lines import load_code, shared_name, shared_prompts
+from diffusion_kit.loading.weights import open_safetensors
 from diffusion_kit.methods.base import Method
+from diffusion_kit.planning.identity import subject_name
 from diffusion_kit.settings.resolved import Settings, learning_settings
-from diffusion_kit.store.identity import Identity
+from diffusion_kit.store.identity import Identity, fingerprint
 from diffusion_kit.store.previews import PreviewFolder
 from diffusion_kit.utils.tensor_files import write_tensors
 
 # %% ../../nbs/lib/export/card.ipynb #e08927b0
+SHARED_WORDS = (
+    "trigger",
+    "token",
+    "init_word",
+    "prompt",
+    "class_prompt",
+    "preserve",
+    "targets",
+    "text_encoder_targets",
+)
+SHARED_OF_SUBSET = ("trigger", "class_prompt", "repeats", "flip", "resolution", "caption_dropout", "weight")
+
+
 def shared_settings(settings: Settings, step: int, uses_prompt: bool = True) -> dict[str, Any]:
-    "Those that make this export again. Under a constant rate, it does not matter how long the run went on."
-    shared = {name: value for name, value in learning_settings(settings).items() if name != "prompt" or uses_prompt}
+    "Under a constant rate, it does not matter how long the run went on."
+
+    def may_go_out(name: str, value: Any) -> bool:
+        is_text = any(isinstance(part, str) for part in as_list(value)) and not about(name).choices
+        return (name in SHARED_WORDS or not is_text) and (name != "prompt" or uses_prompt)
+
+    shared = {name: value for name, value in learning_settings(settings).items() if may_go_out(name, value)}
     return {"steps": settings.steps if settings.rate_follows_steps else step} | shared
 
+
+def given_name(config: Config) -> str | None:
+    return chosen(config).get("name")
+
+
+def file_stem(config: Config) -> str:
+    "For a file that the user has not named."
+    return given_name(config) or subject_name(config) or config.method
+
 # %% ../../nbs/lib/export/card.ipynb #de37fe2c
+RUN_KEY = "diffusion_kit.run"  # by which a run knows the files that it wrote
+
+
 def run_header(method: Method, identity: Identity, step: int) -> dict[str, object]:
-    settings = method.settings
+    settings, name = method.settings, given_name(method.settings)
     return {
         "format": "pt",
         "modelspec.sai_model_spec": "1.0.0",
         "modelspec.implementation": "diffusers",
-        **({"ss_output_name": settings.name} if settings.name else {}),
-        "modelspec.title": settings.name or ", ".join(identity.all_triggers) or settings.method,
+        **({"ss_output_name": name} if name else {}),
+        "modelspec.title": name or ", ".join(identity.all_triggers) or settings.method,
         "modelspec.trigger_phrase": ", ".join(identity.all_triggers),
         "modelspec.resolution": "x".join(map(str, settings.size)),
         "ss_base_model_version": method.family.architecture[1],
@@ -48,10 +81,18 @@ def run_header(method: Method, identity: Identity, step: int) -> dict[str, objec
         "ss_tag_frequency": json.dumps(
             {"data": dict.fromkeys(identity.all_triggers, len(identity.data))}, sort_keys=True
         ),
-        "diffusion_kit.settings.resolved": json.dumps(
+        RUN_KEY: fingerprint(settings, identity),
+        "diffusion_kit.settings": json.dumps(
             {"method": settings.method} | shared_settings(settings, step, identity.uses_prompt), sort_keys=True
         ),
     }
+
+
+def current_header(file: Path, method: Method, identity: Identity, step: int) -> dict[str, object]:
+    "For an exported file, which may be from before the run was renamed."
+    stored = open_safetensors(file).header
+    own = {key: value for key, value in stored.items() if key.startswith(("ss_network_", "modelspec.architecture"))}
+    return run_header(method, identity, step) | own
 
 
 def stamp(path: Path, header: Mapping[str, object]) -> None:
@@ -77,21 +118,20 @@ def _front_matter(method: Method, trigger: str) -> str:
     return f"---\n{lines}---"
 
 
-def _copy_previews(previews: PreviewFolder, folder: Path) -> Iterator[str]:
+def _copy_previews(previews: PreviewFolder, prompts: Collection[str], folder: Path) -> Iterator[str]:
     "Yields the paragraphs that show them."
     (folder / "previews").mkdir(exist_ok=True)
-    for index, prompt in enumerate(previews.prompts):
-        still = previews.picture(index)
+    for index in previews.shareable:
+        still, prompt = previews.picture(index), previews.prompts[index]
         for file, link in ((still, "![Preview]"), (still.with_suffix(".mp4"), "[Play it]")):
             if file.exists():
                 shutil.copyfile(file, folder / "previews" / file.name)
                 yield f"{link}(previews/{file.name})"
-        yield _text(prompt)
+        if prompt in prompts:
+            yield _text(prompt)
 
 
-def write_card(
-    method: Method, identity: Identity, step: int, previews: PreviewFolder | None, notes: list[str], folder: Path
-) -> None:
+def write_card(method: Method, identity: Identity, step: int, previews: PreviewFolder | None, folder: Path) -> None:
     settings, trigger = method.settings, ", ".join(identity.all_triggers)
     model = _text(shared_name(settings.model))
     code = load_code(method, ".", identity, shared=True)
@@ -101,18 +141,18 @@ def write_card(
         for name, value in shared_settings(settings, step, identity.uses_prompt).items()
     ]
     for number, subset in enumerate(settings.subsets or [], 1):
-        own = ", ".join(f"{name} = {value}" for name, value in subset.items() if name not in SUBSET_PATHS)
+        own = ", ".join(f"{name} = {value}" for name, value in subset.items() if name in SHARED_OF_SUBSET)
         rows.append(f"| subset {number} | {_text(own)} |")
     paragraphs = [
         _front_matter(method, trigger),
-        f"# {_text(settings.name or trigger or settings.method)}",
+        f"# {_text(given_name(settings) or trigger or settings.method)}",
         f"Trained on {model} ({method.family.title}) for {step} updates. That model's licence applies.",
         f"Put {' or '.join(f'**{_text(word)}**' for word in identity.all_triggers)} in the prompt." if trigger else "",
-        *(_copy_previews(previews, folder) if previews else ()),
+        *(_copy_previews(previews, shared_prompts(method, identity), folder) if previews else ()),
         "## Using it",
         "With diffusers, in this folder:",
         f"{fence}python\n{code}\n{fence}",
-        *map(_text, notes),
+        *map(_text, method.card_notes()),
         "## Settings",
         "\n".join(["| Setting | Value |", "|---|---|", *rows]),
     ]

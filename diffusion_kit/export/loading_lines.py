@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/loading_lines.ipynb #ad868e3f
+# %% ../../nbs/lib/export/loading_lines.ipynb #94630d84
 from pathlib import Path, PurePosixPath
 
+from diffusion_kit.config import chosen
 from diffusion_kit.data.cache_size import format_bytes
 from diffusion_kit.data.captions import fill_placeholder
 from diffusion_kit.families.base import Family
@@ -15,6 +16,7 @@ from diffusion_kit.families.parts.checkpoint_file import CheckpointFile
 from diffusion_kit.loading.single_file import FP8_ADDITIONS, SCALES, DenoiserFile
 from diffusion_kit.loading.weights import numbers_in
 from diffusion_kit.methods.base import Method
+from diffusion_kit.planning.settings import full_quality_steps
 from diffusion_kit.practice.presets import PRACTICE_MODELS
 from diffusion_kit.store.identity import Identity
 
@@ -42,7 +44,7 @@ def _from_denoiser_file(
     lines += [
         'weights = {name.rpartition("diffusion_model.")[2]: value for name, value in weights.items()}',
         f"denoiser = diffusers.{family.denoiser_class}.from_single_file(",
-        f"    weights, config=str({base}), subfolder={folder!r}, **in_dtype",
+        f"    weights, config=str({base}), subfolder={folder!r}, torch_dtype=dtype",
         ")",
     ]
     imports, making = _from_pretrained(family, base, [f"{folder}=denoiser", *more])
@@ -56,7 +58,7 @@ def _from_single_file(
     for name in family.components:
         if not file.holds(name):
             kind = ".".join(file.index[name])
-            arguments.append(f"{name}={kind}.from_pretrained({base}, subfolder={name!r}, **in_dtype)")
+            arguments.append(f"{name}={kind}.from_pretrained({base}, subfolder={name!r}, torch_dtype=dtype)")
     arguments += [f"{name}=None" for name in ("safety_checker", "feature_extractor") if name in file.index]
     arguments += more
     lines = [f"pipe = diffusers.{family.pipeline}.from_single_file(", *(f"    {a}," for a in arguments), ")"]
@@ -65,17 +67,22 @@ def _from_single_file(
         lines.append(f"    **{file.schedule})")
     return "import diffusers, transformers", lines
 
-# %% ../../nbs/lib/export/loading_lines.ipynb #559ff664
+# %% ../../nbs/lib/export/loading_lines.ipynb #74dff0de
 FREE_COLAB_RAM = 10 * 2**30  # of its 12 GB, what Python and the libraries leave
-DTYPE_LINES = [
-    'is_newer = tuple(map(int, diffusers.__version__.split(".")[:2])) >= (0, 43)',
-    'in_dtype = {"dtype" if is_newer else "torch_dtype": dtype}',
-]
 
 
-def _sampling_lines(family: Family, trigger: str) -> list[str]:
-    settings = family.settings
-    arguments = family.pipeline_arguments() | {"num_inference_steps": settings.preview_steps}
+def shared_prompts(method: Method, identity: Identity) -> list[str]:
+    "Those that the user wrote for the previews."
+    written = chosen(method.settings).get("preview_prompts", [])
+    return [
+        method.read_prompt(fill_placeholder(text, word)) for text in written for word in identity.all_triggers or [""]
+    ]
+
+
+def _sampling_lines(method: Method, identity: Identity) -> list[str]:
+    family, settings, trigger = method.family, method.settings, identity.trigger
+    prompt = [*shared_prompts(method, identity), *identity.all_triggers, "a photo"][0]
+    arguments = family.pipeline_arguments() | {"num_inference_steps": full_quality_steps(method)}
     lines: list[str] = []
     text: list[str] = []
     if family.reads_text:
@@ -83,7 +90,7 @@ def _sampling_lines(family: Family, trigger: str) -> list[str]:
         arguments = {"width": width, "height": height} | arguments | {"guidance_scale": settings.preview_guidance}
         lines, text = family.prompt_lines(fill_placeholder(settings.preview_negative_prompt or "", trigger))
         arguments = {name: value for name, value in arguments.items() if f"{name}={name}" not in text}
-        lines = [*lines, f"prompt = {fill_placeholder((settings.preview_prompts or [trigger])[0], trigger)!r}"]
+        lines = [*lines, f"prompt = {prompt!r}"]
     call = f"pipe({', '.join([*text, *(f'{name}={value!r}' for name, value in arguments.items())])})"
     return [*lines, family.drawing_lines(call)[0]]
 
@@ -99,7 +106,10 @@ def _memory_remark(family: Family) -> list[str]:
 
 
 def shared_name(model: str) -> str:
-    return Path(model).name if Path(model).is_absolute() else model
+    "A local model's name is nobody else's business."
+    if not Path(model).is_absolute():
+        return model
+    return "base-model.safetensors" if model.endswith(".safetensors") else "base-model"
 
 
 def load_code(method: Method, folder: str, identity: Identity, shared: bool = False) -> str:
@@ -111,7 +121,7 @@ def load_code(method: Method, folder: str, identity: Identity, shared: bool = Fa
             return f"practice_path({model!r})"
         return repr(shared_name(model) if shared else model)
 
-    more = [*(f"{name}=None" for name in family.absent_components()), "**in_dtype"]
+    more = [*(f"{name}=None" for name in family.absent_components()), "torch_dtype=dtype"]
     base = named(settings.base_model or source.name)
     if method.learns_all:
         imports, making = _from_pretrained(family, repr(str(PurePosixPath(folder, method.artifact))), more)
@@ -124,7 +134,7 @@ def load_code(method: Method, folder: str, identity: Identity, shared: bool = Fa
         imports, making = _from_pretrained(family, named(settings.model), variant + more)
     if any("practice_path(" in line for line in making):
         imports += "\nfrom diffusion_kit import practice_path"
-    if shared and not method.learns_all and Path(settings.model).is_absolute():
+    if shared and any("'base-model" in line for line in making):
         making.insert(0, "# The base model was a local one. Put the path of your copy in place of its name.")
     needs_bf16 = settings.precision == "bf16" or family.stock_overflows or identity.safe_fp16
     half = "bfloat16" if needs_bf16 else "float16"
@@ -134,11 +144,10 @@ def load_code(method: Method, folder: str, identity: Identity, shared: bool = Fa
         imports,
         "",
         f'device, dtype = ("cuda", torch.{half}) if torch.cuda.is_available() else ("cpu", torch.float32)',
-        *DTYPE_LINES,
         *making,
         *method.loading_lines(PurePosixPath(folder)),
         *family.placing_lines(),
-        *_sampling_lines(family, identity.trigger),
+        *_sampling_lines(method, identity),
     ]
     return "\n".join(lines)
 

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/lib/export/saving.ipynb #9ead493b
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,10 +17,13 @@ from torch import Tensor, nn
 
 from diffusion_kit.data.cache import DTYPES
 from diffusion_kit.errors import UserError
+from diffusion_kit.export.card import RUN_KEY, current_header, given_name
 from diffusion_kit.loading.weights import open_safetensors
 from diffusion_kit.lora import LORA_FILE
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.lora_files import comfy_tensors
+from diffusion_kit.settings.resolved import Settings
+from diffusion_kit.store.identity import Identity, fingerprint
 from diffusion_kit.utils.files import replacing, with_retries
 from diffusion_kit.utils.tensor_files import LazyTensors, write_tensors
 
@@ -61,12 +65,39 @@ def combined_lora(files: Sequence[Mapping[str, Tensor]], rank: int | None) -> Co
         weights[down_key], weights[up_key] = down, up
     return CombinedLora(weights, len(down), (squares[0] / squares[1]).sqrt().item() if squares[1] else 1.0)
 
+# %% ../../nbs/lib/export/saving.ipynb #4e029dd9
+OVERWRITE_ADVICE = "Choose another name, or replace it with overwrite=True (--overwrite)."
+
+
+def inputs_of(settings: Settings) -> list[str]:
+    "The models and the files that a run reads."
+    names = ("model", "base_model", "init_lora", "init_embedding", "training_adapter", "start_from", "score_model")
+    return [source for name in names if (source := getattr(settings, name))]
+
+
+def is_written_by(run: object, path: Path) -> bool:
+    with suppress(UserError):
+        return open_safetensors(path).header.get(RUN_KEY) == run
+    return False
+
+
+def _require_replaceable(path: Path, method: Method, run: str, overwrite: bool) -> None:
+    if not path.exists():
+        return
+    inputs = filter(Path.exists, [*map(Path, inputs_of(method.settings)), method.family.source.repository.root])
+    places = [path, *path.absolute().parents, *path.resolve().parents]
+    if any(place.samefile(source) for source in inputs for place in places):
+        raise UserError(f"{path} is one of the files that this run was trained from. Choose another name.")
+    if path.is_dir() or not (overwrite or is_written_by(run, path)):
+        raise UserError(f"{path} exists, and this run did not write it. {OVERWRITE_ADVICE}")
+
 # %% ../../nbs/lib/export/saving.ipynb #5ffbc618
 class FileWish(NamedTuple):
     path: Path
     dtype: str
     format: str
     rank: int | None
+    overwrite: bool
 
 
 def _write(
@@ -114,7 +145,7 @@ def _save_mean(files: Sequence[Path], path: Path, wish: FileWish, header: dict[s
     _write(path, LazyTensors(opened[0], mean), opened[0], wish, header)
 
 
-def save_file_of(method: Method, exports: Mapping[int, Path], wish: FileWish) -> str:
+def save_file_of(method: Method, identity: Identity, exports: Mapping[int, Path], wish: FileWish) -> str:
     "`exports` are folders, by step. Returns what there is to say about the file."
     folders, files = list(exports.values()), method.shared_files()
     is_lora = method.artifact == LORA_FILE
@@ -122,11 +153,14 @@ def save_file_of(method: Method, exports: Mapping[int, Path], wish: FileWish) ->
         raise UserError(f"This model has no form as one file here. Use the folder {folders[-1] / method.artifact}.")
     if wish.rank and not is_lora:
         raise UserError("Only a LoRA has a `rank`. Leave it unset.")
+    paths = {ending: wish.path.with_stem(wish.path.stem + ending) for ending in files}
+    for path in paths.values():
+        _require_replaceable(path, method, fingerprint(method.settings, identity), wish.overwrite)
     remarks = []
     for ending, name in files.items():
-        path = wish.path.with_stem(wish.path.stem + ending)
-        header: dict[str, object] = dict(open_safetensors(folders[-1] / name).header)
-        header |= {"modelspec.title": method.settings.name or wish.path.stem, "ss_output_name": wish.path.stem}
+        path, stored = paths[ending], folders[-1] / (method.artifact if is_lora and not ending else name)
+        header = current_header(stored, method, identity, list(exports)[-1])
+        header |= {"modelspec.title": given_name(method.settings) or wish.path.stem, "ss_output_name": wish.path.stem}
         header["diffusion_kit.steps"] = list(exports)
         if is_lora and not ending:
             remarks.append(_save_lora(method, folders, wish, header))

@@ -5,31 +5,31 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/writer.ipynb #c7086867
+# %% ../../nbs/lib/export/writer.ipynb #9b8a11af
 import shutil
-import zipfile
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from safetensors.torch import load_file
 
 from diffusion_kit.errors import UserError, a_few, warn
-from diffusion_kit.export.card import run_header, stamp, write_card
+from diffusion_kit.export.card import RUN_KEY, file_stem, given_name, run_header, stamp, write_card
+from diffusion_kit.export.saving import is_written_by
 from diffusion_kit.families.registry import open_source
 from diffusion_kit.loading.weights import open_safetensors
 from diffusion_kit.lora import LORA_FILE
 from diffusion_kit.methods.base import Method
-from diffusion_kit.methods.lora_files import COMFY_FILE
 from diffusion_kit.methods.registry import make_method
 from diffusion_kit.methods.whole_model import merged, write_single_file
 from diffusion_kit.store.checkpoints import Checkpoint, DamagedCheckpoint, newest_checkpoint
 from diffusion_kit.store.checks import result_step
 from diffusion_kit.store.exports import (
-    MANIFEST,
     damaged_file,
     existing_export,
     exported_step,
     kept_steps,
+    own_or_unused,
     retire_export,
     set_aside,
     write_manifest,
@@ -39,16 +39,12 @@ from diffusion_kit.store.previews import previews_of
 from diffusion_kit.utils.files import remove_unfinished, replacing, with_retries, write_folder
 
 # %% ../../nbs/lib/export/writer.ipynb #a2ca0dba
-def _add_named_files(method: Method, folder: Path) -> list[str]:
-    "Returns what the card should say of them. A whole model is too large to keep twice: `save` names that."
-    if not method.settings.name or method.learns_all:
-        return []
-    notes = []
-    for ending, name in method.shared_files().items():
-        if not (named := folder / f"{method.settings.name}{ending}.safetensors").exists():
-            shutil.copyfile(folder / name, named)
-            notes.append(f"{named.name} is the same file as {name}.")
-    return notes
+def _add_named_files(method: Method, folder: Path) -> None:
+    "A whole model is too large to keep twice: `save` names that."
+    if (name := given_name(method.settings)) and not method.learns_all:
+        for ending, own in method.shared_files().items():
+            if not (named := folder / f"{name}{ending}.safetensors").exists():
+                shutil.copyfile(folder / own, named)
 
 
 def write_export(
@@ -73,11 +69,11 @@ def write_export(
                 copy(source / name, new / name)
         else:
             method.write(source.learned(averaged), new)
-        notes = method.write_others(new, header)
+        method.write_others(new, header)
         for name, own in method.headers().items():
             stamp(new / name, header | own)
-        notes += _add_named_files(method, new)
-        write_card(method, identity, step, previews, notes, new)
+        _add_named_files(method, new)
+        write_card(method, identity, step, previews, new)
         write_manifest(new, step, averaged, method.artifact)
 
     set_aside(folder, run)
@@ -167,22 +163,8 @@ def export_step(run: RunFolder, step: int, ema: bool = True) -> Path:
     with_retries(lambda: run.exports.mkdir(exist_ok=True), f"write to {run.path}")
     return write_export(method, run, source, step, folder, averaged)
 
-# %% ../../nbs/lib/export/writer.ipynb #83321baf
-def write_archive(folder: Path, script: str, path: Path) -> None:
-    left_out = [MANIFEST, "load.py"]
-    if (folder / COMFY_FILE).exists() and open_safetensors(folder / COMFY_FILE).keys() == open_safetensors(
-        folder / LORA_FILE
-    ).keys():
-        left_out.append(COMFY_FILE)
-    remove_unfinished(path.parent)
-    with replacing(path) as new, zipfile.ZipFile(new, "w") as archive:  # weights hardly compress
-        archive.writestr("load.py", script)
-        for file in sorted(folder.rglob("*")):
-            if file.name not in left_out:
-                archive.write(file, file.relative_to(folder))
-
 # %% ../../nbs/lib/export/writer.ipynb #22c20ed5
-def write_merged(run: RunFolder, export: Path, path: Path) -> None:
+def write_merged(run: RunFolder, export: Path) -> Path:
     method = saved_method(run)
     family = method.family
     if not (family.has_single_file and (export / LORA_FILE).exists()):
@@ -193,9 +175,13 @@ def write_merged(run: RunFolder, export: Path, path: Path) -> None:
         warn(f"A new token cannot be merged. Use {export / method.files[1]} beside the merged file.")
     adapters, header = load_file(export / LORA_FILE), run_header(method, run.identity(), exported_step(export))
 
+    path = run.path / f"{file_stem(method.settings)}-{step_name(exported_step(export))}-merged.safetensors"
+    path = own_or_unused(path, partial(is_written_by, header[RUN_KEY]))
+
     def write() -> None:
         with replacing(path) as new:
             write_single_file(family, lambda name: merged(family.source.tensors(name), adapters, name), new, header)
 
     remove_unfinished(path.parent)
     with_retries(write, f"write {path}")
+    return path

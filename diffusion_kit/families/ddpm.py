@@ -63,7 +63,7 @@ class Ddpm(Family):
             "resolution": size if isinstance(size, int) else (size[1], size[0]),
             "buckets": False,
             "targets": [*ATTENTION, "conv1", "conv2"],
-            "preview_steps": 15,
+            "preview_steps": 50,
         }
 
     def make_text_encoders(self) -> list[TextEncoder]:

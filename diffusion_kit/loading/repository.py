@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/loading/repository.ipynb #4b23cf28
+# %% ../../nbs/lib/loading/repository.ipynb #ab9e3756
 import hashlib
 import re
 from collections.abc import Callable, Iterable
@@ -20,37 +20,13 @@ from huggingface_hub import get_cached_repo_tree, snapshot_download
 from tqdm.auto import tqdm
 
 from diffusion_kit.errors import UserError
-from diffusion_kit.utils.files import DISK_FULL, StorageError, digest, file_digest, is_disk_full, read_json
+from diffusion_kit.utils.files import digest, file_digest, read_json
+from diffusion_kit.utils.hub import asking_hub
 from diffusion_kit.utils.machine import read_secret_token
 
-# %% ../../nbs/lib/loading/repository.ipynb #2cc0e21a
+# %% ../../nbs/lib/loading/repository.ipynb #bed3766f
 INDEX = "model_index.json"
 FLAT_FILES = {"scheduler": r"scheduler_config\.json", "unet": r"config\.json|diffusion_pytorch_model\..*"}
-LOG_IN = "log in with `hf auth login`, or set HF_TOKEN (in Colab and Kaggle, as a secret)"
-
-
-def _hub_error(name: str, error: BaseException) -> UserError:
-    causes: list[BaseException] = [error]
-    while cause := causes[-1].__cause__:
-        causes.append(cause)
-    status = next((e.response.status_code for e in causes if isinstance(e, hub_errors.HfHubHTTPError)), None)
-    if is_disk_full(error):
-        return StorageError(f"Could not download {name}. {DISK_FULL}")
-    if status == 403 and "fine-grained" in " ".join(map(str, causes)):
-        fix = "Enable access to public gated repositories in its settings, at https://huggingface.co/settings/tokens"
-        return UserError(f"{name} is gated, and your fine-grained token may not read it. {fix}")
-    if any(isinstance(e, hub_errors.GatedRepoError) for e in causes):
-        return UserError(f"{name} is gated. Accept its licence at https://huggingface.co/{name}, then {LOG_IN}.")
-    if any(isinstance(e, hub_errors.RepositoryNotFoundError) for e in causes):
-        return UserError(
-            f"There is no model folder or hub model {name}. Check the spelling. If it is private, {LOG_IN}."
-        )
-    if status in (401, 403):
-        return UserError(f"The hub refused access to {name}. If it is gated, accept its licence, then {LOG_IN}.")
-    return UserError(
-        f"There is no folder {name}, and the Hugging Face hub cannot be reached to download it. Check the connection "
-        "(on Kaggle, turn Internet on) and the free disk, or give a folder that holds the model."
-    )
 
 # %% ../../nbs/lib/loading/repository.ipynb #eb865949
 def sampled_digest(path: Path) -> str:
@@ -103,17 +79,10 @@ class Repository:
             )
 
     def _download(self, names: list[str], bar: type[tqdm] | None = NoBar) -> Path:
-        try:
-            return Path(
-                snapshot_download(
-                    self.name, revision=self.revision, allow_patterns=names, tqdm_class=bar, token=self.token
-                )
-            )
-        except Exception as error:  # the network raises all kinds
-            if (secret := read_secret_token()) not in (None, self.token):  # it may have been added since
-                self.token = secret
-                return self._download(names, bar)
-            raise _hub_error(self.name, error) from error
+        self.token = read_secret_token() or self.token  # it may have been added since the client last asked
+        with asking_hub(self.name):
+            options: dict[str, Any] = {"revision": self.revision, "tqdm_class": bar, "token": self.token}
+            return Path(snapshot_download(self.name, allow_patterns=names, **options))
 
     @cached_property
     def sizes(self) -> dict[str, int]:
@@ -151,6 +120,11 @@ class Repository:
 
     def read(self, name: str) -> dict[str, Any]:
         if not (values := read_json(*self.fetch([name]))):
+            if name == INDEX and not self.is_local:
+                raise UserError(
+                    f"{self.name} is not in diffusers' layout: it has no {INDEX}. Look for a twin such as "
+                    f"{self.name}-Diffusers, or download its .safetensors file and give that as `model`."
+                )
             raise UserError(f"{self.name} has no readable {name}. Give the folder of a whole diffusers pipeline.")
         return values
 

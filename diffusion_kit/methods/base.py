@@ -79,6 +79,10 @@ class Method(ABC):
             return [""]
         return captions_of(item, self.settings.prompt, self.trigger)
 
+    def read_prompt(self, prompt: str) -> str:
+        "A prompt as the model is given it."
+        return prompt
+
     def trigger_problems(self, items: Sequence[Item]) -> list[Problem]:
         if not self.family.reads_text:
             captioned = [item.path for item in items if item.caption]
@@ -141,8 +145,11 @@ class Method(ABC):
     def write(self, weights: Mapping[str, Tensor], folder: Path) -> None:
         "Export `weights`, which are named as in a checkpoint."
 
-    def write_others(self, folder: Path, header: Mapping[str, object]) -> list[str]:
-        "Add the files for other tools to an export. Returns what its model card should say about them."
+    def write_others(self, folder: Path, header: Mapping[str, object]) -> None:  # noqa: B027
+        "Add the files for other tools to an export."
+
+    def card_notes(self) -> list[str]:
+        "What the model card says about those."
         return []
 
     def shared_files(self) -> dict[str, str]:

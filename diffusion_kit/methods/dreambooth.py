@@ -58,11 +58,14 @@ class DreamBooth(Method):
     def write(self, weights: Mapping[str, Tensor], folder: Path) -> None:
         write_pipeline(self.family, partial(self._weights_of, weights), folder / self.artifact)
 
-    def write_others(self, folder: Path, header: Mapping[str, object]) -> list[str]:
-        if not self.family.has_single_file:
-            return []
-        write_single_file(self.family, ModelSource(str(folder / self.artifact)).tensors, folder / SINGLE_FILE, header)
-        return [f"For ComfyUI and Forge, use {SINGLE_FILE}."]
+    def write_others(self, folder: Path, header: Mapping[str, object]) -> None:
+        if self.family.has_single_file:
+            write_single_file(
+                self.family, ModelSource(str(folder / self.artifact)).tensors, folder / SINGLE_FILE, header
+            )
+
+    def card_notes(self) -> list[str]:
+        return [f"For ComfyUI and Forge, use {SINGLE_FILE}."] if self.family.has_single_file else []
 
     def shared_files(self) -> dict[str, str]:
         return {"": SINGLE_FILE} if self.family.has_single_file else {}

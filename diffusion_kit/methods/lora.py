@@ -178,14 +178,24 @@ class Lora(Method):
         folded = {key: value * self.scale if ".lora_B." in key else value for key, value in weights.items()}
         (folder / LORA_FILE).write_bytes(save(folded, {"format": "pt"}))
 
-    def write_others(self, folder: Path, header: Mapping[str, object]) -> list[str]:
-        if not self.family.runs_in_comfyui:
+    def write_others(self, folder: Path, header: Mapping[str, object]) -> None:
+        if self.family.runs_in_comfyui:
+            family, weights = self.family, load_file(folder / LORA_FILE)
+            base = family.source.tensors(family.denoiser) if self.settings.dora else {}
+            tensors = comfy_tensors(type(family), family.model, weights, lambda _, layer: base[f"{layer}.weight"])
+            (folder / COMFY_FILE).write_bytes(save(tensors))
+
+    def card_notes(self) -> list[str]:
+        family = self.family
+        if not family.runs_in_comfyui:
             return []
-        family, weights = self.family, load_file(folder / LORA_FILE)
-        base = family.source.tensors(family.denoiser) if self.settings.dora else {}
-        tensors = comfy_tensors(type(family), family.model, weights, lambda _, layer: base[f"{layer}.weight"])
-        (folder / COMFY_FILE).write_bytes(save(tensors))
-        if tensors.keys() == weights.keys():
+        layers = [(name, layer) for name in self.tuned for layer, _ in family.source.meta_model(name).named_modules()]
+        names = (
+            (f"{name}.{layer}", family.lora_names(family.model, name, layer))
+            for name, layer in layers
+            if self.is_target(name, layer)
+        )
+        if all(theirs[:1] in ([], [ours]) for ours, theirs in names) and not self.settings.dora:
             return [f"ComfyUI loads {LORA_FILE} as it is."]
         return [f"For ComfyUI and kohya-style loaders, use {COMFY_FILE}. It has the same strength."]
 

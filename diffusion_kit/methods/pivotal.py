@@ -90,8 +90,14 @@ class Pivotal(Method):
         for part in self.parts:
             part.write({key: weights[key] for key in weights if part.owns(key)}, folder)
 
-    def write_others(self, folder: Path, header: Mapping[str, object]) -> list[str]:
-        return self.lora.write_others(folder, header) + self.inversion.write_others(folder, header)
+    def write_others(self, folder: Path, header: Mapping[str, object]) -> None:
+        self.lora.write_others(folder, header)
+
+    def card_notes(self) -> list[str]:
+        return self.lora.card_notes() + self.inversion.card_notes()
+
+    def read_prompt(self, prompt: str) -> str:
+        return self.inversion.read_prompt(prompt)
 
     def shared_files(self) -> dict[str, str]:
         return self.lora.shared_files() | {"_embedding": self.inversion.artifact}

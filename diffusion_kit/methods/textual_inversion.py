@@ -207,7 +207,7 @@ class TextualInversion(Method):
         tensors = {self._file_key(key.split(".")[0]): rows for key, rows in weights.items()}
         (folder / self.artifact).write_bytes(save(tensors, {"format": "pt"}))
 
-    def write_others(self, folder: Path, header: Mapping[str, object]) -> list[str]:
+    def card_notes(self) -> list[str]:
         return [f"In ComfyUI, write embedding:learned_embeds for {self.token}, or whatever you rename the file to."]
 
     def headers(self) -> dict[str, dict[str, object]]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/training_adapter.ipynb #97b0bb58
+# %% ../../nbs/lib/methods/training_adapter.ipynb #9f414bd9
 import re
 import weakref
 from pathlib import Path
@@ -13,10 +13,10 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 from torch import Tensor, nn
 
-from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import Family
 from diffusion_kit.methods.lora_files import read_lora
 from diffusion_kit.runtime.components import Components
+from diffusion_kit.utils.hub import asking_hub
 
 # %% ../../nbs/lib/methods/training_adapter.ipynb #59bb5c9b
 def _on_hub(name: str) -> re.Match[str] | None:
@@ -33,10 +33,8 @@ def check_training_adapter(family: Family) -> None:
 def adapter_file(name: str) -> Path:
     if not (parts := _on_hub(name)):
         return Path(name).expanduser()
-    try:
+    with asking_hub(f"the `training_adapter` {name}"):
         return Path(hf_hub_download(parts[1], parts[2]))
-    except Exception as error:  # the network raises all kinds
-        raise UserError(f"`training_adapter` {name} is no file here, and could not be downloaded: {error}") from error
 
 # %% ../../nbs/lib/methods/training_adapter.ipynb #ed50cedc
 class FrozenBranch:

@@ -146,6 +146,10 @@ class TrainingData:
     problems: list[Problem]
     preserved_prompt: str | None = None  # with `preserve`: the first preview prompt, about the class
 
+    @property
+    def own_items(self) -> list[Item]:
+        return [*self.pool.items, *self.validation.items, *self.class_items]
+
 
 def _first_caption(method: Method, item: Item) -> str:
     caption = without_marks(method.captions(item)[0])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/settings.ipynb #a5b7297a
+# %% ../../nbs/lib/planning/settings.ipynb #74751133
 import math
 from collections import ChainMap
 from collections.abc import Callable, Mapping
@@ -19,6 +19,7 @@ from diffusion_kit.errors import UserError
 from diffusion_kit.families.registry import FAMILIES, family_class
 from diffusion_kit.loading.single_file import SingleFile
 from diffusion_kit.loading.source import ModelSource
+from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.registry import METHODS, make_method, method_class, unused_by_method
 from diffusion_kit.practice.presets import (
     DEFAULT_MODEL,
@@ -147,6 +148,12 @@ def base_defaults(method: str, source: ModelSource) -> dict[str, Any]:
     if missing := [name for name in needed if name not in usual]:
         raise UserError(f"{family.__name__}.defaults must give `{missing[0]}`.")
     return usual | family.method_defaults.get(method, {}) | preset(method, source.name)
+
+
+def full_quality_steps(method: Method) -> int:
+    "Of denoising. Previews take fewer by default."
+    usual = base_defaults(method.settings.method, method.family.source)["preview_steps"]
+    return max(usual, method.settings.preview_steps)
 
 
 def resolve_settings(

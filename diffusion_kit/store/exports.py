@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/exports.ipynb #794a3238
+# %% ../../nbs/lib/store/exports.ipynb #a6cff20a
 import filecmp
 import itertools
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -76,13 +77,16 @@ def kept_steps(run: RunFolder) -> list[int]:
     exported = [whole_export(folder).get("step", 0) for folder in (*by_step(run.exports).values(), run.export)]
     return sorted({*by_step(run.checkpoints), *exported, *previewed} - {0})
 
-# %% ../../nbs/lib/store/exports.ipynb #12863288
+# %% ../../nbs/lib/store/exports.ipynb #1d4bc6be
+def own_or_unused(path: Path, is_own: Callable[[Path], bool]) -> Path:
+    "`path`, or the first of its numbered forms that is free or may be replaced."
+    stem, suffix = (path.stem, path.suffix) if path.is_file() else (path.name, "")
+    numbered = (path.with_name(f"{stem}-{number}{suffix}") for number in itertools.count(2))
+    return next(name for name in chain([path], numbered) if not name.exists() or is_own(name))
+
+
 def unused_name(path: Path) -> Path:
-    numbered = (
-        path.with_stem(f"{path.stem}-{number}") if path.is_file() else Path(f"{path}-{number}")
-        for number in itertools.count(2)
-    )
-    return next(name for name in chain([path], numbered) if not name.exists())
+    return own_or_unused(path, lambda _: False)
 
 
 def set_aside(folder: Path, run: RunFolder) -> None:

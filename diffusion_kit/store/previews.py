@@ -30,6 +30,7 @@ class PreviewFolder:
         self.path = path
         self.prompts_file = path / "prompts.json"
         self.ends_file = path / ".ends.json"
+        self.shareable_file = path / "shareable.json"
         self.scores_file = path / "scores.json"
         self.class_picture = path / "class.png"  # of the word that `preserve` names
 
@@ -52,6 +53,11 @@ class PreviewFolder:
     @property
     def prompts(self) -> list[str]:
         return list(read_json(self.prompts_file))
+
+    @property
+    def shareable(self) -> list[int]:
+        "The indices of those that neither show nor nearly copy one of the user's pictures."
+        return list(read_json(self.shareable_file))
 
     @property
     def scores(self) -> Scores | None:

@@ -16,6 +16,7 @@ from typing import Any
 from diffusion_kit.backends.group import Group
 from diffusion_kit.backends.setup import require_deepspeed
 from diffusion_kit.errors import NotFinite, UserError, warn
+from diffusion_kit.export.card import given_name
 from diffusion_kit.export.writer import export_result
 from diffusion_kit.launching.job import Job
 from diffusion_kit.methods.registry import make_method
@@ -137,6 +138,9 @@ def report_finished(plan: Plan, is_shown: bool) -> None:
     "If it `is_shown` in a dashboard, that says so, and nothing is warned of."
     plan.folder.record(plan.config, plan.identity)  # the model or the data may have moved
     plan.folder.log(plan.folder.metrics(), rewrite=True)  # from the checkpoint, if the file was truncated
+    if plan.saved and given_name(plan.saved) != given_name(plan.config):  # the old name is in its files
+        method = make_method(plan.method.family.source, plan.config)
+        export_result(method, plan.folder, exported_step(plan.folder.export))
     failures: list[str] = []
     if plan.settings.score:
         score_earlier_previews(plan.folder, partial(load_scorer, plan.settings, plan.dataset, failures.append))

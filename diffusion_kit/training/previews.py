@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/previews.ipynb #34145412
+# %% ../../nbs/lib/training/previews.ipynb #f4ac4925
 import itertools
 import operator
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from functools import cached_property, partial
 
 from PIL import Image
 
+from diffusion_kit.data.check import nearly_copied
 from diffusion_kit.data.clips import save_sample
 from diffusion_kit.data.images import fit, load_image
 from diffusion_kit.data.prepared import view
@@ -134,6 +135,7 @@ class Previews:
             self.status.report_preview(next(denoised), len(wanted) * settings.preview_steps)
 
         on_step()
+        shareable = []
         for prompt, index, path in wanted:
             before = [load_image(picture) for picture in references[index % len(references)]] if references else []
             request = preview_request(settings, trigger, prompt, settings.seed + index, before, **options)
@@ -141,6 +143,9 @@ class Previews:
             for number, reference in enumerate(before):
                 save_sample(fit(reference, picture.size), folder.reference(index, number))
             save_sample(picture, path)
+            if path == folder.picture(index) and not before and not nearly_copied(picture, self.dataset.own_items):
+                shareable.append(index)
+        folder.shareable_file.write_bytes(json_bytes(shareable))
         folder.prompts_file.write_bytes(json_bytes(prompts))
         if self.scorer:
             write_scores(self.scorer, folder, self.status.folder)

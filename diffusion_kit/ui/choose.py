@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['choose_step']
 
-# %% ../../nbs/lib/ui/choose.ipynb #75887a8c
+# %% ../../nbs/lib/ui/choose.ipynb #1c791bff
 import base64
 import html
 import io
@@ -20,6 +20,7 @@ import psutil
 
 from diffusion_kit.data.cache_size import format_bytes
 from diffusion_kit.errors import UserError
+from diffusion_kit.export.card import file_stem
 from diffusion_kit.run import Run
 from diffusion_kit.store.checks import finished_step
 from diffusion_kit.store.folder import RunFolder, step_name
@@ -152,7 +153,7 @@ class ExportPanel(RunPanel):
         return f"<div>{offer(self.run.archive(step))}</div>{code(self.run.load_code(step))}"
 
     def _save(self, step: int) -> str:
-        stem = f"{self.run.path.name}-{step_name(step)}-{self.format.value}-{self.dtype.value}"
+        stem = f"{file_stem(self.run.config)}-{step_name(step)}-{self.format.value}-{self.dtype.value}"
         with redirect_stdout(io.StringIO()) as remark:
             path = self.run.save(self.run.path / stem, step=step, dtype=self.dtype.value, format=self.format.value)
         return f"<div>{offer(path)}</div>{small(escape(remark.getvalue()))}"

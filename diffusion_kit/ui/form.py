@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Form']
 
-# %% ../../nbs/lib/ui/form.ipynb #98a56b4b
+# %% ../../nbs/lib/ui/form.ipynb #ed3aa8db
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -42,7 +42,7 @@ from diffusion_kit.ui.fields.subsets import SubsetRows
 from diffusion_kit.ui.fields.uploads import Uploader
 from diffusion_kit.ui.html import ACCENT, ALARM, code, escape, notice, prose, small
 from diffusion_kit.ui.state import PRESETS, FormState, Shared, as_typed
-from diffusion_kit.utils.files import RUN_MARKER
+from diffusion_kit.utils.files import RUN_MARKER, file_digest
 from diffusion_kit.utils.text import typed_path
 
 # %% ../../nbs/lib/ui/form.ipynb #9791b0db
@@ -192,13 +192,19 @@ class Form:
         with explaining(self._said):
             action()
 
+    _replaceable = ""  # the digest of the file that this form saved last, or that the user has been asked about
+
     def _save(self) -> None:
         path = Path(typed_path(self._toml.value)).expanduser()
         if path.exists():
             Config.load(path)  # refuses to replace anything that is not a config
             if path.with_name(RUN_MARKER).exists():
                 raise UserError(f"{path} is a run's own record. Save under another name.")
+            if (content := file_digest(path)) != self._replaceable:
+                self._replaceable = content
+                raise UserError(f"{path} holds other settings. Press Save again to replace it, or choose another name.")
         Config(**self._state.own_values).save(path)
+        self._replaceable = file_digest(path)
         trial = ", without the quick trial's settings" if self._state.kept.is_trial else ""
         self._state.changed(f"Saved as {path}{trial}. Load brings it back.")
 

@@ -5,17 +5,15 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/lib/data/reading/hub_datasets.ipynb #742a6cbf
+# %% ../../../nbs/lib/data/reading/hub_datasets.ipynb #f30962cf
 import glob
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from diffusion_kit.data.reading.parquet import train_files
 from diffusion_kit.errors import UserError
-from diffusion_kit.utils.files import explained
+from diffusion_kit.utils.hub import asking_hub
 
 # %% ../../../nbs/lib/data/reading/hub_datasets.ipynb #3a647a92
 class HubDataset(NamedTuple):
@@ -42,27 +40,13 @@ def hub_dataset(data: object) -> HubDataset | None:
         raise UserError(f"{data} is not a dataset's name. Write it as hf://datasets/OWNER/NAME.")
     return HubDataset(*parts.groups(""))
 
-# %% ../../../nbs/lib/data/reading/hub_datasets.ipynb #f233f6d4
-@contextmanager
-def _asking_about(dataset: HubDataset) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # the network raises all kinds
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        fix = f"Check the connection and the free disk. ({explained(error)})"
-        if status in (401, 403, 404):
-            fix = "Check its name. If it is private or gated, ask for access on its page, and run `hf auth login`."
-        raise UserError(f"{dataset} could not be downloaded. {fix}") from error
-
-
+# %% ../../../nbs/lib/data/reading/hub_datasets.ipynb #80129a53
 def pinned(dataset: HubDataset) -> HubDataset:
     from huggingface_hub import HfApi
 
     if dataset.is_pinned:
         return dataset
-    with _asking_about(dataset):
+    with asking_hub(str(dataset)):
         return dataset._replace(revision=str(HfApi().dataset_info(dataset.name, revision=dataset.revision or None).sha))
 
 
@@ -71,7 +55,7 @@ def download_dataset(dataset: HubDataset) -> Path:
 
     dataset = pinned(dataset)
     options: dict[str, Any] = {"repo_type": "dataset", "revision": dataset.revision}
-    with _asking_about(dataset):
+    with asking_hub(str(dataset)):
         try:
             files = HfApi().list_repo_files(dataset.name, **options)
         except Exception:
