@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/commands.ipynb #62f6fb62
+# %% ../nbs/lib/commands.ipynb #f98875e0
 import itertools
 import json
 import math
 import os
 import shutil
 import sys
-import warnings
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
@@ -43,9 +42,8 @@ def _data_and_config(given: list[list[str]], config: str | None) -> tuple[str | 
         last = Path(typed_path(words[-1])).expanduser()
         if not config and len(words) > 1 and (last.suffix.lower() in CONFIG_SUFFIXES or (last / RUN_MARKER).exists()):
             config = words.pop()
-    if len(given) > 1:
-        warnings.warn("Only the last --data counts. For several folders, write --data FIRST SECOND.", stacklevel=1)
-    return given[-1] if len(given[-1]) > 1 else given[-1][0], config
+    paths = [path for words in given for path in words]
+    return paths if paths[1:] else paths[0], config
 
 
 def config_from(arguments: Namespace) -> Config:
@@ -94,6 +92,8 @@ def plan_command(arguments: Namespace) -> int:
 def train_command(arguments: Namespace) -> int:
     config = config_from(arguments)  # a mistake is reported before the slow imports
     run = diffusion_kit.train(config)
+    if error := run.error:
+        raise UserError(error)
     is_finished = run.state == "finished"
     if not int(os.environ.get("RANK", 0)):  # under torchrun, the first process speaks for all
         if is_finished:

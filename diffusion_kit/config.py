@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Config']
 
-# %% ../nbs/lib/config.ipynb #2b1024fc
-import json
+# %% ../nbs/lib/config.ipynb #2aa79e1f
+import math
 import os
 import re
+import reprlib
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -30,7 +31,17 @@ from diffusion_kit.importers.names import translated
 from diffusion_kit.importers.translation import read_their_file
 from diffusion_kit.store.migrate import IN_MEMORY, VERSIONS, migrate_config, require_format
 from diffusion_kit.utils.files import RUN_MARKER, digest, read_json, with_retries, write_file
-from diffusion_kit.utils.text import SECRET, CaptionLines, one_line, read_toml, require_encoding, typed_path
+from diffusion_kit.utils.text import (
+    MOST_VALUES,
+    SECRET,
+    CaptionLines,
+    one_line,
+    parse_json,
+    read_toml,
+    require_encoding,
+    require_small,
+    typed_path,
+)
 
 # %% ../nbs/lib/config.ipynb #877e115d
 IN_EPOCHS = {"steps": "epochs", "preview_every": "preview_epochs", "checkpoint_every": "checkpoint_epochs"}
@@ -135,15 +146,13 @@ def _from_text(name: str, text: str, facts: Setting) -> Any:
 def _tidied_subsets(value: Any) -> list[dict[str, Any]] | None:
     "A form and a flag give them as JSON."
     if isinstance(value, str):
-        try:
-            value = json.loads(value) if value.strip() else None
-        except json.JSONDecodeError as error:
-            raise ValueError(f"a bracket, a quote or a comma is amiss near character {error.pos + 1}") from None
+        value = parse_json(value) if value.strip() else None
     subsets = (read_subset(values, number) for number, values in enumerate(as_list(value), 1))
     return [subset.model_dump(mode="json", exclude_none=True) for subset in subsets] or None
 
 
 def _tidied(name: str, value: Any, facts: Setting) -> Any:
+    require_small(value, most=math.inf if name in ("data", "captions", "exclude") else MOST_VALUES)
     if SECRET.search(str(value)):
         raise ValueError("that is an access token, and settings are saved in the open; use `hf auth login`")
     if isinstance(value, bool) and not facts.is_switch:
@@ -177,6 +186,10 @@ def unknown_setting(name: str, known: Iterable[str]) -> str:
     return f"There is no setting `{name}`.{hint or ' `diffusion-kit train --help` lists them.'}"
 
 
+def _shown(value: object) -> str:
+    return repr(value[:200]) if isinstance(value, str) else reprlib.repr(value)
+
+
 def _explained(error: ValidationError, known: Collection[str]) -> ConfigError:
     problems: dict[str, str] = {}
     for found in error.errors():
@@ -187,7 +200,9 @@ def _explained(error: ValidationError, known: Collection[str]) -> ConfigError:
         if isinstance(own := found.get("ctx", {}).get("error"), UserError) and name == "subsets":
             problems[name] = f"`subsets`: {own}"
         elif name in known:
-            problems.setdefault(name, SECRET.sub("hf_…", f"`{name}` cannot be {found['input']!r}: {reason}."))
+            problems.setdefault(
+                name, SECRET.sub("hf_…", f"`{name}` cannot be {_shown(found['input'])}: {reason.rstrip('.')}.")
+            )
         else:
             problems[name] = unknown_setting(name, known)
     explained = ConfigError("\n".join(problems.values()))
@@ -280,7 +295,7 @@ class Config(BaseModel):
     encoding: str | None = setting(
         None,
         "Data",
-        "The encoding of caption files, such as cp932, if it is not UTF-8. Unset: Windows-1252.",
+        "The encoding of caption files, such as cp932, if it is not UTF-8. Unset: detected.",
         on_resume="content",
     )
     image_column: str | None = setting(
@@ -680,7 +695,10 @@ def _is_kohyas(path: Path) -> bool:
 
 def _read_config(path: Path) -> tuple[dict[str, Any], frozenset[str]]:
     "The values, and the names of the automatic ones."
-    values = read_toml(path)
+    is_runs_own = path.name == "config.toml" and path.with_name(RUN_MARKER).exists()
+    values = read_toml(path, math.inf) if is_runs_own else read_toml(path)  # a run may list a million pictures
+    if not (values or is_runs_own):
+        raise UserError("It holds no settings.")
     require_format(version := values.pop("format", VERSIONS["config"]), "config", path)
     if tables := [name for name, value in values.items() if isinstance(value, dict)]:
         if "subsets" in tables:
@@ -689,7 +707,7 @@ def _read_config(path: Path) -> tuple[dict[str, Any], frozenset[str]]:
     fingerprints = str(values.pop("automatic", "")).split()
     names = {name for name in values if fingerprints and _mark_of(name, values[name]) in fingerprints}
     run = {}
-    if path.name == "config.toml" and path.with_name(RUN_MARKER).exists():
+    if is_runs_own:
         values["out"], run = path.parent.absolute(), {"format": version} | dict(read_json(path.with_name(RUN_MARKER)))
     defaults = {name: about(name).default for name in Config.model_fields}
     values, names = migrate_config(values, names, version, defaults, run)

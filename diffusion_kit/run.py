@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Run']
 
-# %% ../nbs/lib/run.ipynb #3d379b4c
+# %% ../nbs/lib/run.ipynb #a7e79981
 import itertools
 import math
 import sys
@@ -21,6 +21,7 @@ from diffusion_kit.data.images import Picture, as_size, load_image
 from diffusion_kit.errors import UserError, validated, warn
 from diffusion_kit.export.advice import recommend
 from diffusion_kit.export.sheet import evenly_spread, labelled_grid, scaled, step_label
+from diffusion_kit.store.checks import divergence, finished_step
 from diffusion_kit.store.exports import existing_export, exported_step, kept_steps
 from diffusion_kit.store.folder import Metrics, RunFolder, by_step
 from diffusion_kit.store.previews import Scores, pictures_of, scores_of
@@ -71,7 +72,11 @@ class Run:
     @property
     def error(self) -> str | None:
         "Why it failed, if it has."
-        return read_progress(self._folder).get("error") if self.state == "failed" else None
+        if self.state != "failed":
+            return None
+        return divergence(self._folder, finished_step(self._folder, self.config)) or read_progress(self._folder).get(
+            "error"
+        )
 
     @property
     def previews(self) -> dict[int, list[Path]]:
@@ -288,7 +293,10 @@ class Run:
     def _any_export(self, step: int | None) -> Path:
         "The folder with that step's export. If it is the run's result, no copy is made."
         step = validated("step", step, int | None)
-        return (existing_export(self._folder.export, step, self.config.ema) or self.export(step)).parent
+        folder = (existing_export(self._folder.export, step, self.config.ema) or self.export(step)).parent
+        if message := divergence(self._folder, exported_step(folder)):
+            warn(message)
+        return folder
 
     def _whole_model(self, step: int | None) -> Path:
         "Where to read a step's weights from, without writing gigabytes to export them."

@@ -27,6 +27,8 @@ DEVICES = {
     "L4": describe_device("cuda", "NVIDIA L4", 22 * GB, 8),
     "A100": describe_device("cuda", "NVIDIA A100", 39.5 * GB, 8),
     "H100": describe_device("cuda", "NVIDIA H100", 79 * GB, 9),
+    "3090": describe_device("cuda", "RTX 3090", 23.6 * GB, 8),
+    "4090": describe_device("cuda", "RTX 4090", 23.5 * GB, 8),
     "MPS": describe_device("mps", "Apple's GPU", 10.7 * GB),
     "CPU": describe_device("cpu", "the CPU", 24 * GB),
     "large CPU": describe_device("cpu", "the CPU", 500 * GB),

@@ -15,7 +15,7 @@ from diffusion_kit.cli import main, make_parser
 from diffusion_kit.commands import config_from
 
 
-def test_data_takes_several_folders_and_is_still_overridden_by_a_later_flag():
+def test_data_takes_several_folders_in_one_flag_or_many():
     def read(line):
         return config_from(make_parser().parse_args(["train", *line.split()]))
 
@@ -23,8 +23,7 @@ def test_data_takes_several_folders_and_is_still_overridden_by_a_later_flag():
     assert read("--data a b") == Config(data=["a", "b"])
     assert read("--data a run.toml") == Config(data="a", rank=2)
     assert read("--data a b run.toml") == read("run.toml --data a b") == Config(data=["a", "b"], rank=2)
-    with pytest.warns(UserWarning, match="Only the last --data"):
-        assert read("--data a --data b") == Config(data="b")
+    assert read("--data a --data b") == Config(data=["a", "b"])
 
 
 def test_a_file_and_flags_give_the_run_that_python_gives(capsys):

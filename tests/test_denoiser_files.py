@@ -86,6 +86,19 @@ def test_a_file_gives_the_same_weights_as_its_folder(name):
     assert distance(saved(run), saved(go(quick(model=f"untrained-{name}", **settings_for(name))))) == 0
 
 
+@pytest.mark.parametrize("name", ["flux", "krea2"])
+def test_a_file_with_comfyuis_norm_names_or_with_spare_tensors_is_the_same_model(name):
+    skip_without_converter(name)
+    tensors = original_tensors(name)
+    if name == "flux":
+        tensors = {key.replace("_norm.scale", "_norm.weight"): value for key, value in tensors.items()}
+    else:
+        tensors |= {f"last.{side}.weight": torch.ones(4, 4) for side in ("up", "down")}
+    save_file(tensors, "model.safetensors")
+    read = open_source("model.safetensors", base=f"untrained-{name}").tensors("transformer")
+    assert distance(dict(read), dict(open_source(f"untrained-{name}").tensors("transformer"))) == 0
+
+
 @pytest.mark.parametrize("ending", ["scale_weight", "weight_scale"])
 def test_scaled_fp8_is_read_tensor_by_tensor(ending, monkeypatch):
     tensors = original_tensors("flux2") | {"scaled_fp8": torch.zeros(2, dtype=torch.float8_e4m3fn)}

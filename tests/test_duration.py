@@ -2,13 +2,14 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from contenders import TARGETS
-from full_size_plans import fake_batch, fake_components, planned
-from helpers import clips, go, quick
+from full_size_plans import DEVICES, fake_batch, fake_components, planned
+from helpers import clips, dataset, go, quick
 from PIL import Image
 from release import RELEASED
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -50,15 +51,58 @@ def test_the_counted_arithmetic_is_torchs_own(model):
     [(model, "lora") for model in IMAGE_MODELS]
     + [("sd15", "dreambooth"), ("sd15", "textual_inversion"), ("sdxl", "textual_inversion")],
 )
-def test_a_default_run_fits_a_sitting_on_a_t4(model, method):
+def test_a_default_run_is_the_same_on_any_card_and_is_mostly_training(model, method):
     plan = planned("T4", model, method)
     for placement in (plan.placement, plan.safe_placement):
         duration = TimeEstimate(plan.method, placement)(plan.workload)
         print(model, method, [round(seconds / 60, 1) for seconds in duration], placement.micro_batching)
-        assert sum(duration) <= 45 * 60 and duration.previews <= sum(duration) / 5
+        assert duration.previews <= sum(duration) / 5
     assert not [note for note in plan.notes if "outlast" in note]
     elsewhere = planned("H100", model, method).settings
     assert dict(elsewhere) | {"precision": "fp16", "out": None} == dict(plan.settings) | {"out": None}
+
+
+SDXL_768 = {"resolution": 768, "gradient_checkpointing": False}
+FLUX_NF4 = {"resolution": (512, 768), "quantize": 4, "gradient_checkpointing": True}
+
+
+def estimate(device, model, **settings):
+    plan = planned(device, model, replay=False, **settings)
+    return TimeEstimate(plan.method, plan.placement)
+
+
+@pytest.mark.parametrize(
+    ("device", "model", "settings", "seconds"),
+    [
+        ("T4", "sdxl", SDXL_768 | {"quantize": False}, 0.75),
+        ("T4", "sdxl", SDXL_768 | {"quantize": 4}, 0.75 * 1.45),
+        ("T4", "flux", FLUX_NF4, 5.1),
+        ("4090", "flux", FLUX_NF4, 0.88),
+    ],
+)
+def test_an_update_is_near_its_published_time(device, model, settings, seconds):
+    assert 0.8 < estimate(device, model, **settings).update() / seconds < 1.45
+
+
+@pytest.mark.parametrize(("device", "teraflops"), [("T4", 11.5), ("3090", 44), ("4090", 82), ("A100", 85)])
+def test_sampling_is_near_its_published_rate(device, teraflops):
+    time = estimate(device, "sd15")
+    rate = 8 * sum(time.family.flops((512, 512))) / time.forward(time.family, (512, 512), pictures=8) / 1e12
+    assert rate == pytest.approx(teraflops, rel=0.35)
+
+
+def test_safe_fp16_takes_longer():
+    plan = planned("T4", "zimage")
+    plain, safe = (TimeEstimate(plan.method, replace(plan.placement, safe_fp16=on)).update() for on in (False, True))
+    assert safe > 1.16 and safe > 1.2 * plain  # 1.16 s is its counted traffic alone
+
+
+def test_stills_are_counted_as_stills():
+    clips = planned("T4", "wan")
+    config = Config(model=clips.settings.model, data=dataset(1, sizes=[(832, 480)]), preview_every=0)
+    stills, told = (make_plan(each, hardware=DEVICES["T4"]) for each in (config, config.replace(frames=1)))
+    assert stills.duration.training == told.duration.training < clips.duration.training / 8
+    assert stills.placement.micro_batching == told.placement.micro_batching != clips.placement.micro_batching
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,8 @@ def test_a_preview_is_the_stock_pipelines_picture(model, negative, loads):
     run = go(quick(model=model, lr=0.01, max_sequence_length=128, **watching))
     assert ("text_encoder_2" if model == FLUX else "text_encoder") not in loads  # it is streamed
     noise = torch.randn(make_plan(run.config).method.family.noise_shape((32, 32)), generator=generator(0, "sample"))
-    exec(run.load_code().replace("pipe(prompt", "pipe(latents=noise, prompt"), names := {"noise": noise})
+    code = run.load_code().replace("num_inference_steps=4", "num_inference_steps=2")
+    exec(code.replace("pipe(prompt", "pipe(latents=noise, prompt"), names := {"noise": noise})
     assert np.abs(np.asarray(names["image"], int) - np.asarray(load_image(run.previews[4][0]), int)).max() <= 1
 
 

@@ -79,10 +79,10 @@ def test_the_header_and_the_card_tell_all_but_paths(tmp_path):
     for private in (tmp_path, practice_path("untrained-sdxl").parent):
         assert str(private) not in card.content + json.dumps(headers)
     zipfile.ZipFile(run.archive()).extractall("shared")
-    Path("shared/untrained-sdxl").symlink_to(practice_path("untrained-sdxl"))
+    Path("shared/base-model").symlink_to(practice_path("untrained-sdxl"))
     os.chdir("shared")
     exec(code.removeprefix("python"), names := {})
-    assert names["image"].size == (32, 32) and names["prompt"] == prompt
+    assert names["image"].size == (32, 32) and names["prompt"] == prompt.replace("sks", "<toy>")
 
 
 def starts_as(pipe, config):

@@ -294,7 +294,9 @@ def test_only_the_chosen_share_of_blocks_recomputes():
 
     def count(trainer):
         for number, block in enumerate(denoiser(trainer).transformer_blocks):
-            block.norm1.register_forward_pre_hook(lambda *_, number=number: calls.append(number))
+            block.norm1.register_forward_pre_hook(
+                lambda *_, number=number: calls.append(number) if torch.is_grad_enabled() else None
+            )
 
     go(quick(steps=1, recompute_share=0.5), OnStart(count))
     assert calls == [0, 1, 2, 2, 0]

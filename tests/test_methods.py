@@ -53,7 +53,7 @@ def test_the_last_preview_the_sample_and_stock_diffusers_agree_on_the_average(me
     run = go(full(method, steps=6, lr_schedule="constant", max_norm=None, preview_every=6, preview_prompts=[prompt]))
     options = {"max_sequence_length": 1} if method == "lora" else {}
     theirs = stock(run)(prompt, num_inference_steps=2, guidance_scale=2, generator=generator(0, "sample"), **options)
-    for other in (run.sample(prompt, device="cpu")[0], theirs.images[0]):
+    for other in (run.sample(prompt, steps=2, device="cpu")[0], theirs.images[0]):
         assert abs(np.asarray(other, int) - Image.open(run.previews[6][0])).max() <= 1
     assert abs(np.asarray(other, int) - Image.open(run.previews[0][0])).max() > 5
 
@@ -125,7 +125,7 @@ def test_templates_stand_in_for_captions(template, phrase):
 
 def test_a_caption_without_the_token_still_teaches_it():
     with pytest.warns(UserWarning, match="lacks <concept>"):
-        run = go(quick("textual_inversion", data=dataset(1)))
+        run = go(quick("textual_inversion", data=dataset(1, caption="a toy")))
     assert all(line["grad_norm"] > 0 for line in run.metrics)
 
 
@@ -217,7 +217,8 @@ def test_strength_runs_from_the_untrained_model_to_the_trained(method):
 
     def gap(step, /, **options):
         return abs(
-            np.asarray(run.sample("a <my-heart>", device="cpu", **options)[0], int) - Image.open(run.previews[step][0])
+            np.asarray(run.sample("a <my-heart>", steps=2, device="cpu", **options)[0], int)
+            - Image.open(run.previews[step][0])
         ).mean()
 
     assert gap(0, strength=0) < 0.1 < gap(0, strength=0.3) < gap(0)

@@ -202,7 +202,7 @@ def test_a_child_with_no_change_is_the_unbroken_run_and_needs_no_parent(method):
     assert go(child, stop_at(3)).step == 3
     shutil.rmtree(parent.path)
     run = go(child)
-    assert_identical(run, straight)
+    assert_identical(run, straight, headers=False)  # a header says which run wrote it
     assert json.loads((run.path / "run.json").read_text())["parent"] == {"path": str(parent.path), "step": 2}
 
 

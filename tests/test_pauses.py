@@ -106,4 +106,4 @@ def test_the_next_batch_is_made_before_the_wait_and_only_once(monkeypatch):
     monkeypatch.setattr(batches, "make_batch", lambda *args: events.append(args[2][0].address[2]) or make(*args))
     monkeypatch.setattr(PlainBackend, "finish", lambda *args: events.append("wait") or finish(*args))
     go(quick(steps=3))
-    assert events == [0, 1, "wait", 2, "wait", "wait"]
+    assert events[2:-2] == [0, 1, "wait", 2, "wait", "wait"]  # between the probes for divergence

@@ -41,8 +41,9 @@ def pair(request, epsilon_sd, sd3_with_t5):
 def test_the_conditioning_in_training_is_the_pipelines(pair):
     loaded, pipe, options = pair
     family, ours = loaded.family, loaded.given_to_denoiser()
+    prompt = loaded.examples.of_update(0)[0].sample.caption
     theirs = given_to(
-        getattr(pipe, family.denoiser), lambda: pipe(PROMPT, num_inference_steps=2, guidance_scale=1, **options)
+        getattr(pipe, family.denoiser), lambda: pipe(prompt, num_inference_steps=2, guidance_scale=1, **options)
     )
     for name in {"encoder_hidden_states", "pooled_projections"} & theirs.keys():
         torch.testing.assert_close(ours[name], theirs[name])
@@ -165,7 +166,9 @@ def test_gradient_checkpointing_recomputes_and_changes_nothing(method):
         def count(trainer, counts=counts):
             for name, model in trainer.models.items():
                 layer = next(m for key, m in model.named_modules() if key.endswith(("to_q", "q_proj")))
-                layer.register_forward_pre_hook(lambda *_, name=name: counts.update({name: counts.get(name, 0) + 1}))
+                layer.register_forward_pre_hook(
+                    lambda *_, name=name: counts.update({name: counts.get(name, 0) + torch.is_grad_enabled()})
+                )
 
         run = go(full(method, steps=3, gradient_checkpointing=on), OnStart(count))
         losses[on] = [line["loss"] for line in run.metrics]

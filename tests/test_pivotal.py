@@ -26,4 +26,4 @@ def test_an_earlier_pivotal_step_is_exported_whole_from_its_preview():
     run = go(of_case("sdxl-pivotal", preview_every=2, preview_prompts=["a <toy>"]))
     files = {path.name for path in run.export(2).parent.glob("*.safetensors")}
     assert files == {"pytorch_lora_weights.safetensors", "lora_comfy.safetensors", "learned_embeds.safetensors"}
-    assert abs(np.asarray(run.sample("a <toy>", step=2)[0], int) - Image.open(run.previews[2][0])).max() <= 1
+    assert abs(np.asarray(run.sample("a <toy>", step=2, steps=2)[0], int) - Image.open(run.previews[2][0])).max() <= 1

@@ -75,13 +75,12 @@ def test_variants_need_no_encoder_once_training_has_begun(loads):
     assert loads == ["text_encoder", "text_encoder_2", "vae", "transformer"]
 
 
-def test_long_captions_are_warned_of_per_file_and_the_trigger_above_all():
+def test_long_captions_are_warned_of_per_file():
     dataset(3, caption="sks heart")
     Path("photos/0.txt").write_text("sks heart " + "red " * 30)
     Path("photos/1.txt").write_text("red " * 30 + "sks heart")
-    first, second = make_plan(quick(data="photos")).notes
-    assert first.startswith("1.png") and "cuts off the trigger, 'sks heart'" in first
-    assert second.startswith("0.png") and "reads 22 of its 32 tokens" in second and "trigger" not in second
+    notes = sorted(make_plan(quick(data="photos")).notes)
+    assert [note[:5] for note in notes] == ["0.png", "1.png"] and "reads 22 of its 32 tokens" in notes[0]
 
 
 @pytest.mark.parametrize("kind", ["alpha", "file"])

@@ -58,7 +58,7 @@ def test_a_sidecar_in_any_spelling(caption, encoding, end, form, name):
     assert read({name: saved.encode(encoding)}, ["a.png"], caption_lines="join") == ({"a.png": caption}, [])
 
 
-@pytest.mark.parametrize("caption", WESTERN)
+@pytest.mark.parametrize("caption", [*WESTERN, "un chien à la plage", "città vecchia"])
 def test_windows_1252_is_read_right_and_quoted(caption):
     found, [problem] = read({"a.txt": caption.encode("cp1252")}, ["a.png"])
     assert found == {"a.png": caption} and problem.level == "warning" and repr(caption) in problem.message
@@ -66,8 +66,7 @@ def test_windows_1252_is_read_right_and_quoted(caption):
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 def test_utf_16_with_no_mark(encoding):
-    found, [problem] = read({"a.txt": "sks toy".encode(encoding)}, ["a.png"])
-    assert found == {"a.png": "sks toy"} and "zero bytes" in problem.message
+    assert read({"a.txt": "sks toy".encode(encoding)}, ["a.png"]) == ({"a.png": "sks toy"}, [])
     assert read({"a.txt": "sks 犬".encode(encoding)}, ["a.png"], encoding=encoding) == ({"a.png": "sks 犬"}, [])
 
 
@@ -89,10 +88,11 @@ def test_utf_16_with_no_mark(encoding):
         ("μια φωτογραφία ενός σκύλου", "cp1253"),
     ],
 )
-def test_other_encodings_are_warned_of_and_read_right_once_named(caption, encoding):
+def test_windows_code_pages_are_read_right_and_others_once_named(caption, encoding):
     files = {"a.txt": caption.encode(encoding)}
-    [problem] = read(files, ["a.png"])[1]
-    assert "was read as Windows-1252" in problem.message and "`encoding`" in problem.message
+    found, [problem] = read(files, ["a.png"])
+    assert "`encoding`" in problem.message
+    assert found == {"a.png": caption} or encoding in ("mac_roman", "cp1250")
     assert read(files, ["a.png"], encoding=encoding) == ({"a.png": caption}, [])
 
 
@@ -183,7 +183,7 @@ def test_files_typed_by_hand(name, content, caption):
     [
         ("metadata.csv", 'file_name,text\na.png,"two\nlines"\n', "two lines", "`caption_lines`"),
         ("metadata.csv", "file_name,text,\na.png,a toy,a note\n", "a toy, a note", "column with no name"),
-        ("a.txt", "café ".encode() + b"caf\xe9", "cafÃ© café", "'cafÃ© café'"),
+        ("a.txt", b"un caf\xe9", "un café", "'un café'"),
     ],
 )
 def test_what_could_be_read_in_two_ways_is_warned_of(name, content, caption, said):

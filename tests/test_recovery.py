@@ -308,7 +308,7 @@ def test_a_draw_that_is_always_bad_is_replaced():
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_loss_that_stays_bad_stops_the_run_and_names_the_cause(method):
-    config = quick(method, lr=1e30, checkpoint_every=1, steps=9)
+    config = quick(method, optimizer="prodigy", lr=1e30, checkpoint_every=1, steps=9)
     with pytest.raises(UserError, match="(?s)finite.*`lr`"):
         go(config)
     run = Run(config.out)

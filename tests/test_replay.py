@@ -119,7 +119,9 @@ def test_a_hook_of_ones_own_runs_on_every_pass(kind, device):
 
     def add_hook(trainer):
         if trainer.step == 3 and kind == "module":
-            denoiser(trainer).proj_out.register_forward_hook(lambda *_: calls.append(trainer.step))
+            denoiser(trainer).proj_out.register_forward_hook(
+                lambda *_: calls.append(trainer.step) if torch.is_grad_enabled() else None
+            )
         elif trainer.step == 3:
             next(iter(trainer.parameters.values())).register_hook(lambda _: calls.append(trainer.step))
 
@@ -183,7 +185,7 @@ def test_a_preview_that_has_no_room_beside_the_pool_is_drawn_without_it(device, 
 
 def test_out_of_memory_gives_up_the_pool_before_it_goes_down_the_ladder(device, monkeypatch, learners):
     def limit(noisy):
-        if len(learners[-1].metrics) >= 3 and (holds_a_pool(learners) or len(noisy) > 2):
+        if torch.is_grad_enabled() and len(learners[-1].metrics) >= 3 and (holds_a_pool(learners) or len(noisy) > 2):
             torch.empty(2**60)
 
     def move_the_weights(trainer):  # so that the next pass is not a replay, in which no Python would run

@@ -81,8 +81,8 @@ def test_the_other_methods_and_the_command(capsys):
     pivotal = go(quick(model="practice-sd", token_lr=0.01, name="toy", checkpoint_every=2))
     assert main(["export", str(pivotal.path), "--steps", "2", "4", "--rank", "2", "--dtype", "bf16"]) == 0
     assert capsys.readouterr().out.endswith("toy_embedding.safetensors.\ntoy.safetensors\n")
-    rows = [load_file(pivotal.export(step).with_name("learned_embeds.safetensors"))["<concept>"] for step in (2, 4)]
-    assert torch.equal(load_file("toy_embedding.safetensors")["<concept>"], (sum(rows) / 2).bfloat16())
+    rows = [load_file(pivotal.export(step).with_name("learned_embeds.safetensors"))["<sks-heart>"] for step in (2, 4)]
+    assert torch.equal(load_file("toy_embedding.safetensors")["<sks-heart>"], (sum(rows) / 2).bfloat16())
 
     whole = go(quick("dreambooth", steps=1))
     single, saved = load_file(whole.path / "export/model.safetensors"), load_file(whole.save("whole", dtype="fp16"))

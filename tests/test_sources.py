@@ -29,7 +29,7 @@ def checked(data, **options):
 
 
 def found(data):
-    return {item.path: (item.caption, item.repeats) for item in checked(data).items}
+    return {item.path: (item.caption, item.repeats) for item in checked(data, prompt=None).items}
 
 
 @pytest.mark.parametrize("zipped", [False, True])
@@ -67,10 +67,8 @@ def test_kohya_folders():
     assert found("data/2_cat") == {"sub/c.png": ("cat", 2)}
 
 
-def test_a_folders_name_never_replaces_the_prompt_in_silence():
+def test_other_folders_names_are_no_captions():
     assert found(make("100_FUJI/a.png", root="DCIM")) == {"100_FUJI/a.png": (None, 1)}
-    with pytest.warns(UserWarning, match="2 repeats, and the caption 'cropped' in place of `prompt`"):
-        go(quick(data=make("a.png", root="02_cropped"), prompt="a heart", steps=1))
     problems = checked(make("img/9_sks dog/a.png", "reg/1_dog/b.png", ".c.png.icloud")).problems
     assert [problem.path for problem in problems] == ["c.png", "reg"]
 

@@ -21,7 +21,7 @@ def test_a_stored_run_opens_loads_and_resumes(fixture):
     assert distance(load_file(run.export()), stored) == 0
 
     before, resumed = saved(run), go(run.config.replace(steps=4))
-    straight = go(resumed.config.replace(out="straight"))
+    straight = go(resumed.config.replace(out="straight", flip=resumed.config.flip))
     assert distance(saved(resumed), saved(straight)) < 0.01 * distance(saved(straight), before)  # made on another CPU
 
 

@@ -75,7 +75,7 @@ def test_repeats_and_a_prompt_win_over_the_folders_own_name():
     folder("10_hat", [5])
     folder("10_hat/2_cap", [6])
     report = check(subsets=[{"data": "10_hat", "repeats": 3, "prompt": "a hat"}], resolution=32, progress=False)
-    assert [(item.repeats, item.caption) for item in report.items] == [(3, "a hat"), (6, "cap")]
+    assert [(item.repeats, item.caption) for item in report.items] == [(3, "a hat"), (6, "a hat")]
 
 
 def test_each_picture_brings_a_class_picture_of_its_own_class_and_the_promise_holds():
@@ -203,7 +203,9 @@ def test_previews_and_samples_take_them_all(try_on):
     run = go(try_on.replace(steps=1, preview_every=1, preview_prompts=["put it on"], preview_reference=mine))
     [preview] = run.previews[1]
     assert [load_image(path) for path in sorted(preview.parent.glob("before-*"))[::-1]] == [*map(load_image, mine)]
-    same, swapped = (np.asarray(run.sample("put it on", reference=given)[0], int) for given in (mine, mine[::-1]))
+    same, swapped = (
+        np.asarray(run.sample("put it on", reference=given, steps=2)[0], int) for given in (mine, mine[::-1])
+    )
     assert abs(same - load_image(preview)).max() == 0 < abs(swapped - same).max()
     names = {}
     code = run.load_code().replace("before = None", f"before = diffusers.utils.load_image({mine[0]!r})")

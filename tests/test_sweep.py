@@ -98,13 +98,13 @@ def test_an_interrupted_sweep_resumes_and_repeats_nothing(updates, interrupt_at,
 
 
 def test_a_trial_that_diverges_just_loses(updates):
-    config = small(max_grad_norm=0)
+    config = small(max_grad_norm=0, optimizer="prodigy")
     result = sweep(config, lr=[1e30, 1e-3], progress=False)
     assert result.best.config.lr == 1e-3 and "diverged" in result.table and result.runs[0].state == "failed"
     updates.clear()
     assert sweep(config, lr=[1e30, 1e-3], progress=False).table == result.table and not updates
     with pytest.raises(UserError, match="No trial has a score"):
-        sweep(small(max_grad_norm=0), lr=[1e30, 1e31], progress=False)
+        sweep(small(max_grad_norm=0, optimizer="prodigy"), lr=[1e30, 1e31], progress=False)
 
 
 def test_a_trial_that_patience_ends_stays_in_with_its_best_score():

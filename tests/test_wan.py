@@ -67,7 +67,7 @@ def test_split_resume_and_export(variant):
     go(watched, stop_at(2))
     assert_identical(straight, run := go(watched))
     before = run.path / "previews/step-000004/before-00.png"
-    [again] = run.sample(run.config.preview_prompts[0], reference=before)
+    [again] = run.sample(run.config.preview_prompts[0], reference=before, steps=2)
     assert again.convert("RGB").tobytes() == load_image(run.previews[4][0]).tobytes()
 
     def with_the_expert_first(run):

@@ -109,6 +109,15 @@ def test_presets_toml_and_python():
     assert Path("notes.txt").read_text() == "not a config" and "Cannot use the config" in html(form)
 
 
+def test_the_form_asks_before_it_replaces_another_config():
+    Config(rank=3).save("lora.toml")
+    form = filled_in(rank=5)
+    click(form, "Save")
+    assert Config.load("lora.toml").rank == 3 and "Press Save again" in html(form)
+    click(form, "Save")
+    assert Config.load("lora.toml").rank == 5
+
+
 def test_a_preset_keeps_typed_values_and_says_what_it_did():
     form = filled_in(caption_dropout=0.2)
     click(form, "Style")

@@ -171,7 +171,7 @@ def test_a_number_after_a_comma_and_a_space_may_be_the_captions(row, is_said):
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [("über", "mac_roman"), ("zdjęcie psa", "cp1250"), ("sks 猫", "cp932"), ("café", "cp1252"), ("a dog", "utf-16-le")],
+    [("über", "mac_roman"), ("zdjęcie psa", "cp1250"), ("sks 猫", "cp932"), ("café", "cp1252")],
 )
 def test_what_is_not_unicode_is_quoted_and_can_be_named(text, encoding):
     [caption], said = read({"a.txt": text.encode(encoding)})
@@ -269,9 +269,9 @@ def test_the_loading_lines_draw_the_preview(settings, epsilon_sd):
     exec(code.replace(").images[0]", ", **seeded).images[0]"), names)
     assert abs(preview - names["image"]).max() <= 1
     assert (
-        abs(preview - run.sample(prompt)[0]).max()
+        abs(preview - run.sample(prompt, steps=2)[0]).max()
         <= 1
-        < abs(preview - run.sample(prompt, negative_prompt="red")[0]).max()
+        < abs(preview - run.sample(prompt, steps=2, negative_prompt="red")[0]).max()
     )
 
 

@@ -79,10 +79,16 @@ def captions_of(item: Item, prompt: str | None, trigger: str | None) -> list[str
         )
     return [with_trigger(caption, trigger) for caption in captions]
 
-# %% ../../nbs/lib/data/captions.ipynb #8aa5da20
-UNUSED_PROMPT = Problem(
-    ".", "warning", "`prompt` is not used: every picture has a caption. To add a word to them all, set `trigger`."
-)
+# %% ../../nbs/lib/data/captions.ipynb #99eea7c8
+def prompt_problems(items: Sequence[Item], prompt: str | None, trigger: str | None) -> list[Problem]:
+    if not prompt or uses_prompt(items):
+        return []
+    rest = (
+        f"Only its word {trigger!r} is trained."
+        if trigger and trigger in prompt
+        else "To add a word to them all, set `trigger`."
+    )
+    return [Problem(".", "warning", f"`prompt` is not used: every picture has a caption. {rest}")]
 
 
 def uses_prompt(items: Sequence[Item]) -> bool:
@@ -117,6 +123,7 @@ def words_of(text: str) -> list[str]:
     return re.findall(r"<[^\s<>]+>|[\w'’-]+", text)
 
 
+PHOTO_OF = re.compile(r"(?i)^(an? )?(photo|picture|image) of (an? |the )?")
 RARE_WORD = re.compile(r"(?i:sks|ohwx|zwx|p3r5on)(_\w+)?|TOK|<[^\s<>:]+>")
 
 
@@ -151,7 +158,24 @@ def find_trigger(items: Sequence[Item], prompt: str | None) -> str:
     is_one_name = len(set(captions)) == 1 and not any(has_own_caption(item) or item.reference for item in items)
     if not is_one_name or re.search(r"[,|{]", captions[0]):
         return ""
-    return re.sub(r"(?i)^(an? )?(photo|picture|image) of (an? |the )?", "", captions[0])
+    return PHOTO_OF.sub("", captions[0])
+
+
+def trigger_of_prompt(items: Sequence[Item], prompt: str | None) -> str | None:
+    "The word in `prompt`, if some captions would otherwise not teach it, and none has a rare word of its own."
+    captions = [item.caption for item in items if item.caption and own_setting(item, "trigger") is None]
+    phrase = shared_rare_phrase([prompt or ""], most_words=2)
+    if not (phrase or uses_prompt(items)) and PHOTO_OF.match(prompt or ""):
+        phrase = PHOTO_OF.sub("", prompt or "")
+    if not phrase or len(words_of(phrase)) > 3:
+        return None
+    word = trigger_pattern(words_of(phrase)[0])
+    lacking = [caption for caption in captions if not word.search(caption)]
+    has_others = any(RARE_WORD.fullmatch(other) for caption in lacking for other in words_of(caption))
+    if not lacking or has_others:
+        return None
+    is_whole = all(trigger_pattern(phrase).search(caption) for caption in captions if word.search(caption))
+    return phrase if is_whole else words_of(phrase)[0]
 
 
 def trigger_in_use(item: Item, caption: str, usual: str) -> str:
@@ -225,10 +249,18 @@ class Variants:
         each = (SHUFFLES if self.shuffle else 1) + bool(self.dropout)
         return each * (choice_count(caption) if self.chooses else 1)
 
+# %% ../../nbs/lib/data/captions.ipynb #7f00b9df
+def with_trigger_in_reach(caption: str, trigger: str, is_read: Callable[[str], bool], is_shuffled: bool) -> str:
+    "`is_read` says whether every encoder reads all of a text. Shuffling may put any tag before the trigger."
+    if not trigger or not (found := trigger_pattern(trigger).search(caption)):
+        return caption
+    can_slip = is_shuffled and "," in caption[: found.start()]
+    if is_read(caption if can_slip else caption[: found.end()]) or not found.start():
+        return caption
+    return ", ".join([trigger, *(tag for tag in re.split(r",\s*", caption) if tag.strip().lower() != trigger.lower())])
+
 # %% ../../nbs/lib/data/captions.ipynb #2634df5d
-def overlong(
-    caption: str, encoder: str, tokenizer: Any, room: int, trigger: str, fix: str = "Shorten it."
-) -> str | None:
+def overlong(caption: str, encoder: str, tokenizer: Any, room: int, fix: str = "Shorten it.") -> str | None:
     "A warning, if the caption has more than `room` tokens."
     tokens = tokenizer(caption, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     if not len(tokens.input_ids) > room > 0:
@@ -237,6 +269,4 @@ def overlong(
     message = f"Its caption is too long: {encoder} reads {room} of its {len(tokens.input_ids)} tokens"
     rest = caption[cut : cut + 30].partition("<|")[0].strip()  # a chat template's own marks are left out
     message += f", and stops before {rest!r}." if rest else "."
-    if _trigger_in(caption, trigger) != _trigger_in(caption[:cut], trigger):
-        message += f" That cuts off the trigger, {trigger!r}: move it to the front."
     return f"{message} {fix}"

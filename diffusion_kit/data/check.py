@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check']
 
-# %% ../../nbs/lib/data/check.ipynb #6ec3f4b0
+# %% ../../nbs/lib/data/check.ipynb #3b49cf30
 import hashlib
 import os
 import posixpath
@@ -21,7 +21,7 @@ from PIL import Image, ImageOps
 from pydantic import PositiveInt
 from tqdm.auto import tqdm
 
-from diffusion_kit.data.captions import trigger_problems, with_trigger
+from diffusion_kit.data.captions import trigger_of_prompt, trigger_problems, with_trigger
 from diffusion_kit.data.clips import Timing, is_clip, survey
 from diffusion_kit.data.images import FORMAT_NAMES, Size, as_size, decode
 from diffusion_kit.data.items import Item, Problem, Report, own_setting
@@ -225,11 +225,13 @@ def check(
     fps = validated("fps", fps, float, ge=1)
     prompt = validated("prompt", prompt, str | None)
     trigger = validated("trigger", trigger, str | None)
-    search = Search(None, (), True if frames else None, encoding, caption_lines, Columns(image_column, caption_column))
+    search = Search(
+        None, (), True if frames else None, encoding, caption_lines, Columns(image_column, caption_column), bool(prompt)
+    )
     report = find_paired_items(data_or_subsets(data, subsets), reference_data, search)
     timing = Timing(frames or 49, fps) if frames or any(is_clip(item.picture) for item in report.items) else None
     examine(report, progress, masked_loss, timing)
-    size = as_size(resolution)
+    size, trigger = as_size(resolution), trigger or trigger_of_prompt(report.items, prompt)
     report.problems += advice(report.items, size, buckets_for(size, 8), captions_needed=not (prompt or trigger))
     report.problems += trigger_problems(report.items, prompt, trigger)
     for item in report.items:

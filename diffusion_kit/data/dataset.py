@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ImageDataset']
 
-# %% ../../nbs/lib/data/dataset.ipynb #6a8215f5
+# %% ../../nbs/lib/data/dataset.ipynb #5dfb2edf
 import hashlib
 import itertools
 import json
@@ -26,13 +26,7 @@ from torch.utils.data import Dataset, Sampler
 
 from diffusion_kit.data.cache import Cache
 from diffusion_kit.data.cache_size import mark_in_use
-from diffusion_kit.data.captions import (
-    UNUSED_PROMPT,
-    captions_of,
-    find_trigger,
-    trigger_problems,
-    uses_prompt,
-)
+from diffusion_kit.data.captions import captions_of, find_trigger, prompt_problems, trigger_of_prompt, trigger_problems
 from diffusion_kit.data.check import advice, cannot_train, require_usable
 from diffusion_kit.data.clips import Timing
 from diffusion_kit.data.images import Size, as_size
@@ -194,11 +188,14 @@ class ImageDataset(Dataset[dict[str, Any]]):
         data = data_or_subsets(data, subsets)
         weakref.finalize(self, mark_in_use(cache_home(cache_dir)))
         what = str(data) if isinstance(data, str | Path) else "this list"
-        search = Search(cache_dir, (), bool(frames), encoding, caption_lines, Columns(image_column, caption_column))
+        search = Search(
+            cache_dir, (), bool(frames), encoding, caption_lines, Columns(image_column, caption_column), bool(prompt)
+        )
         report = find_paired_items(data, reference_data, search)
         if any(own_setting(item, "class_prompt") or own_setting(item, "class_data") for item in report.items):
             warn("`class_prompt` and `class_data` are ignored: class pictures need an `ImageDataset` of their own.")
         require_usable(report, what, skip_bad, False, masks, Timing(frames, fps) if frames else None)
+        trigger = trigger or trigger_of_prompt(report.items, prompt)
         about_trigger = Report(problems=[*trigger_problems(report.items, prompt, trigger)])
         if about_trigger.errors:
             raise cannot_train(what, about_trigger.errors)
@@ -222,8 +219,7 @@ class ImageDataset(Dataset[dict[str, Any]]):
                 "These subsets differ in their number of references, so they cannot share a batch. Part them."
             )
         self._has_weights = any(own_setting(item, "weight") is not None for item in report.items)
-        if prompt and not uses_prompt(report.items):
-            report.problems.append(UNUSED_PROMPT)
+        report.problems += prompt_problems(report.items, prompt, trigger)
         for note in problem_notes(
             [*about_trigger.problems, *report.problems, *advice(report.items, size, sizes, False)], "`check`"
         ):

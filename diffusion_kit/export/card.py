@@ -131,7 +131,14 @@ def _copy_previews(previews: PreviewFolder, prompts: Collection[str], folder: Pa
             yield _text(prompt)
 
 
-def write_card(method: Method, identity: Identity, step: int, previews: PreviewFolder | None, folder: Path) -> None:
+def write_card(
+    method: Method,
+    identity: Identity,
+    step: int,
+    previews: PreviewFolder | None,
+    folder: Path,
+    has_diverged: bool = False,
+) -> None:
     settings, trigger = method.settings, ", ".join(identity.all_triggers)
     model = _text(shared_name(settings.model))
     code = load_code(method, ".", identity, shared=True)
@@ -147,6 +154,7 @@ def write_card(method: Method, identity: Identity, step: int, previews: PreviewF
         _front_matter(method, trigger),
         f"# {_text(given_name(settings) or trigger or settings.method)}",
         f"Trained on {model} ({method.family.title}) for {step} updates. That model's licence applies.",
+        "**Training diverged, so these weights are of no use.**" if has_diverged else "",
         f"Put {' or '.join(f'**{_text(word)}**' for word in identity.all_triggers)} in the prompt." if trigger else "",
         *(_copy_previews(previews, shared_prompts(method, identity), folder) if previews else ()),
         "## Using it",

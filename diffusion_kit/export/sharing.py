@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/sharing.ipynb #f319f3b0
+# %% ../../nbs/lib/export/sharing.ipynb #262ea4af
 import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -25,6 +25,7 @@ from diffusion_kit.lora import LORA_FILE
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.lora_files import COMFY_FILE
 from diffusion_kit.settings.resolved import Settings
+from diffusion_kit.store.checks import divergence
 from diffusion_kit.store.exports import exported_step, own_or_unused, whole_export
 from diffusion_kit.store.folder import RunFolder, step_name
 from diffusion_kit.store.identity import fingerprint
@@ -66,7 +67,7 @@ def shared_files(method: Method, run: RunFolder, export: Path) -> Iterator[dict[
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         previews = previews_of(run).get(step) if manifest["ema"] == method.settings.ema else None
-        write_card(method, identity, step, previews, scratch)
+        write_card(method, identity, step, previews, scratch, bool(divergence(run, step)))
         files = {file.relative_to(scratch).as_posix(): file for file in scratch.rglob("*.*")}
         for file in (export / own for own in {*method.headers(), *method.shared_files().values()}):
             if file.is_file():

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/writer.ipynb #9b8a11af
+# %% ../../nbs/lib/export/writer.ipynb #c709c7a5
 import shutil
 from contextlib import suppress
 from functools import partial
@@ -23,7 +23,7 @@ from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.registry import make_method
 from diffusion_kit.methods.whole_model import merged, write_single_file
 from diffusion_kit.store.checkpoints import Checkpoint, DamagedCheckpoint, newest_checkpoint
-from diffusion_kit.store.checks import result_step
+from diffusion_kit.store.checks import divergence, result_step
 from diffusion_kit.store.exports import (
     damaged_file,
     existing_export,
@@ -73,7 +73,7 @@ def write_export(
         for name, own in method.headers().items():
             stamp(new / name, header | own)
         _add_named_files(method, new)
-        write_card(method, identity, step, previews, new)
+        write_card(method, identity, step, previews, new, bool(divergence(run, step)))
         write_manifest(new, step, averaged, method.artifact)
 
     set_aside(folder, run)

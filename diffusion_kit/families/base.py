@@ -39,6 +39,11 @@ from diffusion_kit.settings.resolved import Settings
 from diffusion_kit.utils.randomness import generator
 
 # %% ../../nbs/lib/families/base.ipynb #b6315963
+UPGRADE = (
+    "pip install -U diffusers transformers"  # a newer diffusers alone brings a hub client that transformers refuses
+)
+
+
 @dataclass(frozen=True)
 class SampleRequest:
     prompt: str
@@ -143,7 +148,7 @@ class Family(ABC):
     def convert_file(cls, tensors: Tensors) -> Tensors:
         "From the original names to diffusers'. It may only rename tensors, and split or reorder their rows."
         if not hasattr(single_file_utils, cls.file_converter):
-            raise UserError(f"A single file of {cls.title} needs a newer diffusers. Run: pip install -U diffusers")
+            raise UserError(f"A single file of {cls.title} needs a newer diffusers. Run: {UPGRADE}")
         return getattr(single_file_utils, cls.file_converter)(tensors)
 
     # What it can take

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/flux.ipynb #866d4db2
+# %% ../../nbs/lib/families/flux.ipynb #e1bd49d2
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -156,6 +157,7 @@ class Flux1(PackedFamily):
     @classmethod
     def convert_file(cls, tensors: Tensors) -> Tensors:
         "A narrower model's rows are repeated to fill the real one's, and the repeats are dropped afterwards."
+        tensors = {re.sub(r"_norm\.weight$", "_norm.scale", name): rows for name, rows in tensors.items()}  # ComfyUI's
         for name, rows in tensors.items():
             if ".linear1." in name:
                 tensors[name] = rows[torch.arange(FUSED_ROWS) * len(rows) // FUSED_ROWS]

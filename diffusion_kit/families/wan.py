@@ -151,6 +151,8 @@ class Wan(VideoFamily):
     def defaults(cls, source: ModelSource) -> dict[str, Any]:
         is_5b = source.index.get("expand_timesteps")
         return FLOW_DEFAULTS | {
+            # An expert's share of a logit-normal would be its thin tail, with next to nothing near pure noise.
+            "timestep_sampling": "uniform" if source.index.get("boundary_ratio") else "logit_normal",
             "resolution": (1280, 704) if is_5b else (832, 480),
             "targets": WAN_LAYERS,
             "rank": 32,

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/importers/translation.ipynb #7c3ef360
-import json
+# %% ../../nbs/lib/importers/translation.ipynb #4ca943a6
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -19,28 +18,51 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveInt, Valida
 from diffusion_kit.data.reading.names import kohya_folder
 from diffusion_kit.errors import UserError, reason_in_words, warn
 from diffusion_kit.importers.names import translated
-from diffusion_kit.utils.text import SECRET, read_text, read_toml
+from diffusion_kit.utils.text import (
+    MOST_LEVELS,
+    SECRET,
+    TOO_DEEP,
+    parse_json,
+    read_config_text,
+    read_toml,
+    require_small,
+)
 
-# %% ../../nbs/lib/importers/translation.ipynb #c2a8d14a
+# %% ../../nbs/lib/importers/translation.ipynb #6c3c455a
+MOST_BYTES = 2**17  # of JSON or YAML
+
+
+def _yaml_parts(node: Any) -> Any:
+    return node if isinstance(node, tuple) else node.value if isinstance(node.value, list) else ()
+
+
+def _parse_yaml(text: str) -> Any:
+    try:
+        if root := yaml.compose(text, yaml.SafeLoader):  # aliases are not yet expanded, nor mappings merged
+            require_small(root, _yaml_parts)
+        return root and yaml.SafeLoader("").construct_document(root)
+    except UserError:
+        raise
+    except RecursionError:
+        raise UserError(TOO_DEEP) from None
+    except yaml.YAMLError as error:  # its own message would quote the line, which may hold a token
+        line = getattr(getattr(error, "problem_mark", None), "line", 0) + 1
+        raise UserError(f"It is not valid YAML near line {line}. Check its quotes, and indent with spaces.") from None
+    except ValueError as error:  # YAML takes a name such as 2024-13-45 for a date
+        raise UserError(f"It cannot be read: {error}. Put quotes around text that looks like a date.") from None
+
+
 def read_their_file(path: Path) -> dict[str, Any]:
     try:
         suffix = path.suffix.lower()
         if suffix not in (".json", ".yaml", ".yml"):
             return read_toml(path)
-        values = (json.loads if suffix == ".json" else yaml.safe_load)(read_text(path))
+        text = read_config_text(path, MOST_BYTES)
+        if re.search(rf"(?:[\[{{]\s*+){{{MOST_LEVELS}}}", text):  # YAML's scanner is slow on these
+            raise UserError(TOO_DEEP)
+        values = parse_json(text) if suffix == ".json" else _parse_yaml(text)
     except UserError as error:
         raise UserError(f"Cannot use the config {path}. {error}") from None
-    except json.JSONDecodeError as error:
-        raise UserError(
-            f"{path} is not valid JSON on line {error.lineno}: {error.msg}. Save it again from its trainer."
-        ) from None
-    except yaml.YAMLError as error:  # its own message would quote the line, which may hold a token
-        line = getattr(getattr(error, "problem_mark", None), "line", 0) + 1
-        raise UserError(
-            f"{path} is not valid YAML near line {line}. Check its quotes, and indent with spaces."
-        ) from None
-    except ValueError as error:  # YAML takes a name such as 2024-13-45 for a date
-        raise UserError(f"{path} cannot be read: {error}. Put quotes around text that looks like a date.") from None
     if not isinstance(values, dict):
         raise UserError(f"{path} holds no settings. Give a trainer's config file.")
     return values

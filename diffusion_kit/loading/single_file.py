@@ -74,6 +74,7 @@ def trace_rows(shapes: Mapping[str, Sequence[int]], convert: Converter) -> dict[
 
 # %% ../../nbs/lib/loading/single_file.ipynb #676d60a9
 DENOISER_PREFIX = re.compile(r"^(model\.)?diffusion_model\.")
+SPARE_TENSORS = ("norm_final.", "last.up.", "last.down.")  # which some files have, and no model reads
 SCALES = (".scale_weight", ".weight_scale")
 FP8_ADDITIONS = (*SCALES, ".scale_input", ".input_scale", ".comfy_quant", "scaled_fp8")
 
@@ -143,7 +144,7 @@ class DenoiserFile(SingleFile):
         sizes = {name: len(rows) * math.prod(stored[key][1:]) for name, (key, rows) in traced.items()}
         odd = [name for name, shape in shapes.items() if sizes.get(name) != shape.numel()]
         used = {key for name, (key, _) in traced.items() if name in shapes}
-        odd += [key for key in stored if key not in used and not key.startswith("norm_final.")]  # which nothing reads
+        odd += [key for key in stored if key not in used and not key.startswith(SPARE_TENSORS)]
         if odd:
             raise self.mismatch(component, odd)
         return ConvertedWeights(self.file, {name: (names[key], rows) for name, (key, rows) in traced.items()}, shapes)

@@ -49,11 +49,17 @@ class Shards(Mapping[str, Tensor]):
         return len(self._files)
 
 
+MOST_HEADER_BYTES = 16 * 2**20
+
+
 def open_safetensors(path: Path) -> Shards:
     "For a file that a user has named."
     if not path.is_file():
         raise UserError(f"There is no file {path}. Give the path of a .safetensors file.")
     try:
+        with path.open("rb") as file:
+            if MOST_HEADER_BYTES < int.from_bytes(file.read(8), "little") < path.stat().st_size:
+                raise UserError(f"{path} has a header of over {MOST_HEADER_BYTES // 2**20} MB. Give another file.")
         return Shards([path])
     except (SafetensorError, OSError):
         raise UserError(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/base.ipynb #222660cb
+# %% ../../nbs/lib/methods/base.ipynb #827959e0
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
@@ -14,7 +14,15 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from diffusion_kit.data.captions import captions_of, trigger_problems
+from diffusion_kit.data.captions import (
+    captions_of,
+    overlong,
+    shared_rare_phrase,
+    trigger_in_use,
+    trigger_of_prompt,
+    trigger_problems,
+    with_trigger_in_reach,
+)
 from diffusion_kit.data.items import Item, Problem
 from diffusion_kit.errors import a_few
 from diffusion_kit.families.base import Family
@@ -73,11 +81,26 @@ class Method(ABC):
         "Refuse what cannot be trained, and return any warnings."
         return []
 
+    def data_defaults(self, items: Sequence[Item]) -> dict[str, Any]:
+        "Defaults that follow from a new run's captions."
+        return {"trigger": trigger_of_prompt(items, self.settings.prompt)}
+
     def captions(self, item: Item) -> list[str]:
         "A sample of `item` gets one of these."
         if not self.family.reads_text:
             return [""]
+        captions = []
+        for caption in self.written_captions(item):
+            trigger = trigger_in_use(item, caption, self.trigger or "") or shared_rare_phrase([caption], most_words=2)
+            captions.append(with_trigger_in_reach(caption, trigger, self._is_read, self.settings.shuffle_tags))
+        return captions
+
+    def written_captions(self, item: Item) -> list[str]:
         return captions_of(item, self.settings.prompt, self.trigger)
+
+    def _is_read(self, text: str) -> bool:
+        encoders = [encoder for encoder in self.family.text_encoders.values() if len(text.encode()) > encoder.room / 2]
+        return not any(overlong(each.template(text), each.name, each.tokenizer, each.room) for each in encoders)
 
     def read_prompt(self, prompt: str) -> str:
         "A prompt as the model is given it."

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/lora_files.ipynb #54a6ba94
-import json
+# %% ../../nbs/lib/methods/lora_files.ipynb #cc281c09
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from pydantic import BaseModel
 from torch import Tensor, nn
 
 from diffusion_kit.data.cache import Tensors
@@ -22,6 +22,7 @@ from diffusion_kit.errors import UserError, a_few
 from diffusion_kit.families.base import Family
 from diffusion_kit.families.text_encoders import Clip
 from diffusion_kit.loading.weights import open_safetensors
+from diffusion_kit.utils.text import parse_json
 
 # %% ../../nbs/lib/methods/lora_files.ipynb #aa6d31bb
 COMFY_FILE = "lora_comfy.safetensors"
@@ -84,7 +85,7 @@ def _layers_by_spelling(family: Family) -> dict[str, list[Layer]]:
                     found.setdefault(spelling, []).append(Layer(component, name, module.weight.shape, is_swapped))
     return {spelling: sorted(layers, key=lambda layer: layer.shape[0]) for spelling, layers in found.items()}
 
-# %% ../../nbs/lib/methods/lora_files.ipynb #c4c31dae
+# %% ../../nbs/lib/methods/lora_files.ipynb #91040f45
 KEY = re.compile(r"(.+?)[._](?:lora(?:_linear_layer)?[._](A|B|down|up)(?:\.default)?\.weight|(alpha))")
 OTHER_KINDS = {  # by a part of their tensors' names
     r"^model\.diffusion_model\..*(?<!lora_[AB])(?<!lora_up)(?<!lora_down)\.weight$": "a whole model",
@@ -99,23 +100,37 @@ OTHER_KINDS = {  # by a part of their tensors' names
 Adapters = dict[str, dict[str, tuple[Tensor, Tensor]]]  # by component and layer: down and up
 
 
-def _header_scale(header: Mapping[str, str], layer: Layer, rank: int) -> float:
-    settings = json.loads(header.get("lora_adapter_metadata", "{}"))
-    own = {key.removeprefix(f"{layer.component}."): value for key, value in settings.items()}
-    alpha = own.get("lora_alpha", rank)
-    for end, special in (own.get("alpha_pattern") or {}).items():
-        if f".{layer.name}".endswith(f".{end}"):
-            alpha = special
-            break
-    return alpha / (rank**0.5 if own.get("use_rslora") else rank)
+MOST_METADATA = 2**20  # characters
 
 
-def _adapter(path: Path, header: Mapping[str, str], layer: Layer, parts: Tensors) -> tuple[Tensor, Tensor]:
+class AdapterSettings(BaseModel, allow_inf_nan=False):
+    lora_alpha: float | None = None
+    alpha_pattern: dict[str, float] | None = None
+    use_rslora: bool | None = None
+
+    def scale(self, layer: str, rank: int) -> float:
+        ends = [layer, *(layer[dot.end() :] for dot in re.finditer(r"\.", layer))]
+        special = [self.alpha_pattern[end] for end in ends if self.alpha_pattern and end in self.alpha_pattern]
+        alpha = special[0] if special else rank if self.lora_alpha is None else self.lora_alpha
+        return alpha / (rank**0.5 if self.use_rslora else rank)
+
+
+def _adapter_settings(path: Path, header: Mapping[str, str], component: str) -> AdapterSettings:
+    try:
+        if len(text := header.get("lora_adapter_metadata", "{}")) > MOST_METADATA:
+            raise UserError("It is larger than 1 MB.")
+        return AdapterSettings(**{key.removeprefix(f"{component}."): value for key, value in parse_json(text).items()})
+    except (ValueError, AttributeError) as error:
+        reason = error if isinstance(error, UserError) else "Its alpha is not a number."
+        raise UserError(f"The adapter's metadata in {path} cannot be used. {reason} Give another file.") from None
+
+
+def _adapter(path: Path, settings: AdapterSettings, layer: Layer, parts: Tensors) -> tuple[Tensor, Tensor]:
     down, up = (torch.atleast_2d(parts.get(side, torch.empty(0))).flatten(1) for side in ("down", "up"))
     where = f"In {path}, the adapter of {layer.component}.{layer.name}"
     if (len(up), down.shape[1], up.shape[1]) != (layer.shape[0], layer.shape[1:].numel(), len(down)):
         raise UserError(f"{where} has the wrong shape. It is for another model.")
-    up = up * (parts["alpha"] / len(down) if "alpha" in parts else _header_scale(header, layer, len(down)))
+    up = up * (parts["alpha"] / len(down) if "alpha" in parts else settings.scale(layer.name, len(down)))
     if not (down.isfinite().all() and up.isfinite().all()):
         raise UserError(f"{where} is not finite. Give another file.")
     return down, _swapped(up) if layer.is_swapped else up
@@ -145,6 +160,7 @@ def read_lora(path: Path, family: Family) -> Adapters:
             f"{a_few(unmatched, 3)}. Give a plain LoRA that was made for this kind of model."
         )
     adapters: Adapters = {}
+    settings = {name: _adapter_settings(path, file.header, name) for name in {layer.component for layer in parts}}
     for layer, tensors in parts.items():
-        adapters.setdefault(layer.component, {})[layer.name] = _adapter(path, file.header, layer, tensors)
+        adapters.setdefault(layer.component, {})[layer.name] = _adapter(path, settings[layer.component], layer, tensors)
     return adapters

@@ -54,8 +54,11 @@ class Pivotal(Method):
     def check(self) -> list[str]:
         return self.lora.check() + self.inversion.check()
 
-    def captions(self, item: Item) -> list[str]:
-        return self.inversion.captions(item)
+    def data_defaults(self, items: Sequence[Item]) -> dict[str, Any]:
+        return self.inversion.data_defaults(items)
+
+    def written_captions(self, item: Item) -> list[str]:
+        return self.inversion.written_captions(item)
 
     def trigger_problems(self, items: Sequence[Item]) -> list[Problem]:
         return self.inversion.trigger_problems(items)

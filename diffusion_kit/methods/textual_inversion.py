@@ -16,8 +16,16 @@ import torch
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
-from diffusion_kit.config import about
-from diffusion_kit.data.captions import PLACEHOLDER, trigger_pattern, written_captions
+from diffusion_kit.config import about, chosen
+from diffusion_kit.data.captions import (
+    PLACEHOLDER,
+    RARE_WORD,
+    shared_rare_phrase,
+    trigger_of_prompt,
+    trigger_pattern,
+    words_of,
+    written_captions,
+)
 from diffusion_kit.data.items import Item, Problem, own_setting
 from diffusion_kit.errors import UserError, plural
 from diffusion_kit.families.base import Family
@@ -57,7 +65,7 @@ TEMPLATES = {
 
 
 class TextualInversion(Method):
-    defaults = {"steps": 3000, "batch_size": 4, "lr": 2e-3, "weight_decay": 0.0, "flip": True}
+    defaults = {"steps": 3000, "batch_size": 4, "lr": 2e-3, "weight_decay": 0.0}
     first_settings = ("token", "init_word")
     artifact = "learned_embeds.safetensors"
     tag = "textual_inversion"
@@ -115,7 +123,20 @@ class TextualInversion(Method):
 
     @classmethod
     def derived_defaults(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
-        return {"token": "<concept>", "init_word": settings.get("template", about("template").default)}
+        "The trigger `sks dog` gives the token `<sks-dog>`, which starts from `dog`."
+        words = words_of((settings.get("trigger") or "").lower())
+        token = next((word for word in words if word.startswith("<")), f"<{'-'.join(words) or 'concept'}>")
+        kind = words[-1] if words[1:] else settings.get("template", about("template").default)
+        return {"token": token, "init_word": kind}
+
+    def data_defaults(self, items: Sequence[Item]) -> dict[str, Any]:
+        "The captions' rare word is learned, and the word after it is its class."
+        if "token" in chosen(self.settings):
+            return {}
+        captions = [text for item in items for text in written_captions(item, self.settings.prompt)]
+        phrase = shared_rare_phrase(captions, most_words=2) or trigger_of_prompt(items, self.settings.prompt) or ""
+        is_followed = phrase.lower().startswith(f"{self.settings.trigger} ".lower())
+        return {"trigger": phrase or None} | ({"init_word": words_of(phrase)[-1]} if is_followed else {})
 
     def prepare(self) -> None:
         for name, clip in self.clips.items():
@@ -135,7 +156,15 @@ class TextualInversion(Method):
             caption = trigger_pattern(trigger).sub(lambda _: self.token, caption)
         return PLACEHOLDER.sub(lambda _: self.token, caption)
 
-    def captions(self, item: Item) -> list[str]:
+    def read_prompt(self, prompt: str) -> str:
+        "The trigger, or just its rare word, stands for the token."
+        trigger = self.settings.trigger or ""
+        for words in filter(None, [trigger, *filter(RARE_WORD.fullmatch, words_of(trigger))]):
+            if self.token not in prompt:
+                prompt = trigger_pattern(words).sub(lambda _: self.token, prompt)
+        return prompt
+
+    def written_captions(self, item: Item) -> list[str]:
         own = map(partial(self._with_token, item), written_captions(item, self.settings.prompt))
         captions = [caption if self.token in caption else f"{self.token}, {caption}" for caption in own]
         return captions or [template.format(self.token) for template in TEMPLATES[self.settings.template]]

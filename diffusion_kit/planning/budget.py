@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/budget.ipynb #06101664
+# %% ../../nbs/lib/planning/budget.ipynb #a6023db4
 import math
 import shutil
 from collections.abc import Callable, Iterator
@@ -22,6 +22,7 @@ from diffusion_kit.planning.dataset import TrainingData
 from diffusion_kit.planning.hardware import Hardware, require_bitsandbytes
 from diffusion_kit.planning.memory import FP32_BYTES, MemoryEstimate, Placement
 from diffusion_kit.planning.placement import PLACED, USABLE, fits, place, placements, wants_replay
+from diffusion_kit.runtime.sampling import with_frames
 from diffusion_kit.settings.resolved import Settings
 from diffusion_kit.utils.files import cache_home
 from diffusion_kit.utils.machine import total_ram
@@ -32,7 +33,7 @@ def _ways_out(estimate: MemoryEstimate, placement: Placement) -> Iterator[str]:
 
     def would_fit(device: Hardware = hardware, **changes: object) -> bool:
         changed = Settings(settings.replace(**dict.fromkeys(PLACED) | changes))
-        other = MemoryEstimate(make_method(family.source, changed))
+        other = MemoryEstimate(make_method(family.source, changed), estimate.frames)
         return fits(other, place(other, device, placement.precision, changed.processes or placement.processes))
 
     if would_fit():
@@ -141,7 +142,8 @@ def cache_bytes(method: Method, dataset: TrainingData) -> float:
     each_text = sum(
         encoder.cached_numbers() for name, encoder in family.text_encoders.items() if name not in method.tuned
     )
-    each_view = 2 * math.prod(family.noise_shape(settings.sizes[-1]))  # a mean and a spread
+    longest = max(item.frames for item in dataset.own_items) or None
+    each_view = 2 * math.prod(with_frames(family, longest).noise_shape(settings.sizes[-1]))  # a mean and a spread
     views *= 1 + settings.reference_count
     return (texts * each_text + views * each_view) * DTYPES[settings.cache_precision].itemsize
 

@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/dataset.ipynb #85a7e4d4
+# %% ../../nbs/lib/planning/dataset.ipynb #96c7fb1c
 import math
 import posixpath
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import itemgetter
@@ -18,12 +17,11 @@ from PIL import Image
 from diffusion_kit.config import automatic, chosen
 from diffusion_kit.data.captions import (
     PLACEHOLDER,
-    UNUSED_PROMPT,
     filled_prompt,
     find_trigger,
     overlong,
+    prompt_problems,
     trigger_in_use,
-    uses_prompt,
     with_article,
     with_class_word,
 )
@@ -33,7 +31,6 @@ from diffusion_kit.data.images import Picture, Size, as_size, decode
 from diffusion_kit.data.items import MOST_NOTES, Item, Problem, Report, own_setting
 from diffusion_kit.data.pool import Pool, held_out, make_pool
 from diffusion_kit.data.prepared import view
-from diffusion_kit.data.reading.names import has_own_caption
 from diffusion_kit.data.subsets import as_list
 from diffusion_kit.errors import UserError, a_few
 from diffusion_kit.families.base import Family
@@ -80,34 +77,17 @@ def trigger_of(method: Method, items: list[Item]) -> str:
     return method.trigger or find_trigger(items, method.settings.prompt)
 
 # %% ../../nbs/lib/planning/dataset.ipynb #0913ff1d
-def length_problems(method: Method, items: list[Item], trigger: str) -> list[Problem]:
-    "A cut-off trigger comes first."
+def length_problems(method: Method, items: list[Item]) -> list[Problem]:
     encoders = sorted(method.family.text_encoders.values(), key=lambda encoder: encoder.length)
     problems = []
     for item in items:
         caption = without_marks(max(method.captions(item), key=len))
         if method.settings.caption_lines == "choose":
             caption = with_choices(caption, lambda options: max(options, key=len))
-        word = trigger_in_use(item, caption, trigger)
-        cuts = (overlong(e.template(caption), e.name, e.tokenizer, e.room, word, e.advice) for e in encoders)
+        cuts = (overlong(e.template(caption), e.name, e.tokenizer, e.room, e.advice) for e in encoders)
         if message := next(filter(None, cuts), None):
             problems.append(Problem(item.path, "warning", message))
-    return sorted(problems, key=lambda problem: "the trigger" not in problem.message)
-
-
-def _prompt_problems(settings: Settings, items: list[Item]) -> Iterator[Problem]:
-    if "prompt" not in chosen(settings):
-        return
-    if not uses_prompt(items):
-        yield UNUSED_PROMPT
-    # A folder that only happens to be called `02_cropped` should not replace the prompt in silence.
-    for caption, item in {item.caption: item for item in items if item.caption and not has_own_caption(item)}.items():
-        yield Problem(
-            item.path,
-            "warning",
-            f"Its folder's name is read as kohya's: {item.repeats} repeats, and the caption {caption!r} in place of "
-            "`prompt`. If that is not meant, rename the folder.",
-        )
+    return problems
 
 
 def _class_problems(method: Method, report: Report, sizes: list[Size]) -> list[Problem]:
@@ -115,7 +95,7 @@ def _class_problems(method: Method, report: Report, sizes: list[Size]) -> list[P
         replace(item, caption=item.caption or own_setting(item, "class_prompt", method.settings.class_prompt))
         for item in report.items
     ]
-    found = [*report.problems, *length_problems(method, items, ""), *advice(items, method.settings.size, sizes, False)]
+    found = [*report.problems, *length_problems(method, items), *advice(items, method.settings.size, sizes, False)]
     return [replace(problem, path=f"class picture {problem.path}") for problem in found if problem.level == "warning"]
 
 # %% ../../nbs/lib/planning/dataset.ipynb #11134fbc
@@ -204,8 +184,8 @@ def make_dataset(method: Method, report: Report, class_report: Report, trigger: 
         *report.errors,
         *class_report.errors,
         *about_trigger.problems,
-        *_prompt_problems(settings, items),
-        *length_problems(method, items, trigger),
+        *(prompt_problems(items, settings.prompt, trigger) if "prompt" in chosen(settings) else []),
+        *length_problems(method, items),
         *(problem for problem in report.problems if problem.level == "warning"),
         *advice(items if method.family.reads_text else [*uncaptioned], settings.size, sizes[-1], captions_needed=False),
         *_class_problems(method, class_report, sizes[-1]),
@@ -224,7 +204,7 @@ def make_dataset(method: Method, report: Report, class_report: Report, trigger: 
         prompts = _default_prompts(method, items)
     triggers = triggers_of(method, items, trigger)
     prompts = [
-        filled_prompt(prompt, word)
+        method.read_prompt(filled_prompt(prompt, word))
         for prompt in prompts
         for word in (triggers if triggers and PLACEHOLDER.search(prompt) else [trigger])
     ]

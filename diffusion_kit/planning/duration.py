@@ -5,9 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/duration.ipynb #152354d3
+# %% ../../nbs/lib/planning/duration.ipynb #a06d2048
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from statistics import fmean
 from typing import NamedTuple
 
 from torch import nn
@@ -43,6 +46,11 @@ class Workload(NamedTuple):
     done: int = 0  # updates, by an earlier start
     download: float = 0  # bytes
     held_out: int = 0
+    lengths: Sequence[int | None] = (None,)  # the frames of each clip or still; None: as `frames`
+
+    @property
+    def longest(self) -> int | None:
+        return max(filter(None, self.lengths), default=None)
 
 # %% ../../nbs/lib/planning/duration.ipynb #e010c260
 ATTENTION_BACKWARD = 2.5
@@ -51,6 +59,10 @@ OPTIMIZER_FLOPS = 5000  # the arithmetic that takes as long as clipping and step
 ENCODING_FLOPS, DECODING_FLOPS = 0.05, 0.12  # for each of a VAE's weights and each pixel
 DOWNLOAD_RATE, READING_RATE = 100e6, 300e6  # bytes a second
 STARTING_SECONDS = 5
+MOVES = 6  # how often a forward pass reads or writes each number that it would keep
+SAFE_FP16_MOVES = 2.5  # times as many bytes: they are fp32, and are scaled and cast around each product
+UNPACKING_BYTES = 5  # to unpack one quantized weight, and to read it again
+NF4_LAYER_BYTES = 45e6  # the traffic that takes as long as the rest of bitsandbytes' work on one layer
 
 
 class TimeEstimate:
@@ -63,13 +75,36 @@ class TimeEstimate:
         layers = family.source.meta_model(family.denoiser).modules()
         self.layers = sum(isinstance(layer, nn.Linear | nn.Conv2d | nn.GroupNorm | nn.LayerNorm) for layer in layers)
 
-    def _seconds(self, flops: float, sweeps: float = 0, replayed: bool = False, precision: str | None = None) -> float:
-        "`sweeps` is how often it goes through the denoiser's layers."
-        computing = flops / (1e12 * self.placement.hardware.rate(precision or self.placement.precision))
+    def _seconds(
+        self, flops: float, sweeps: float = 0, replayed: bool = False, precision: str | None = None, moving: float = 0
+    ) -> float:
+        "`sweeps` is how often it goes through the denoiser's layers, and `moving` the seconds of memory traffic."
+        computing = moving + flops / (1e12 * self.placement.hardware.rate(precision or self.placement.precision))
         launching = 0 if replayed else sweeps * self.layers * PYTHON_SECONDS
         if not self.is_gpu:
             return computing + launching
         return max(computing + sweeps * self.layers * KERNEL_SECONDS, launching)
+
+    def _traffic(self, family: Family, size: Size) -> float:
+        "The seconds that one picture's forward pass spends on its activations."
+        placement = self.placement
+        numbers = sum(block.inputs * block.kept for block in family.blocks(size))
+        moved = MOVES * numbers * DTYPES[placement.precision].itemsize
+        return moved * (SAFE_FP16_MOVES if placement.safe_fp16 else 1) / placement.hardware.bandwidth
+
+    @cached_property
+    def _unpacking(self) -> float:
+        "The seconds that one sweep spends on quantized weights."
+        denoiser = self.family.source.meta_model(self.family.denoiser)
+        sizes = [denoiser.get_submodule(name).weight.numel() for name in self.family.packable_layers()]
+        bits = self.placement.quantize
+        moved = bool(bits) * UNPACKING_BYTES * sum(sizes) + (bits == 4) * NF4_LAYER_BYTES * len(sizes)
+        return moved / self.placement.hardware.bandwidth
+
+    def forward(self, family: Family, size: Size, pictures: int = 1) -> float:
+        "One pass without gradients."
+        moving = pictures * self._traffic(family, size) + self._unpacking
+        return self._seconds(pictures * sum(family.flops(size)), 1, moving=moving)
 
     def _weights(self, component: str | None) -> int:
         return numbers_in(self.family.source.meta_model(component)) if component else 0
@@ -82,12 +117,12 @@ class TimeEstimate:
         "One sample, from noise to pixels."
         family = with_frames(self.family, frames)
         guided = 2 if family.is_guided(self.settings.preview_guidance or 0) else 1
-        return steps * self._seconds(guided * sum(family.flops(size)), 1) + self._codec(DECODING_FLOPS, family, size)
+        return steps * self.forward(family, size, guided) + self._codec(DECODING_FLOPS, family, size)
 
-    def update(self) -> float:
-        settings, placement = self.settings, self.placement
+    def update(self, frames: int | None = None) -> float:
+        settings, placement, family = self.settings, self.placement, with_frames(self.family, frames)
         sizes = settings.sizes
-        weights, attention = (part / len(sizes) for part in summed_flops(*map(self.family.flops, sizes)))
+        weights, attention = (part / len(sizes) for part in summed_flops(*map(family.flops, sizes)))
         recomputed = placement.micro_batching.recompute_share
         flops = weights * (2 + self.method.learns_all + recomputed) + attention * (1 + ATTENTION_BACKWARD + recomputed)
         pictures = math.ceil(settings.batch_size / placement.processes)
@@ -99,7 +134,10 @@ class TimeEstimate:
             flops += (flops + weights + attention) / PRESERVE_EVERY
             sweeps += (sweeps + 1) / PRESERVE_EVERY
         stepping = OPTIMIZER_FLOPS * sum(map(self.method.learning_count, self.method.tuned)) * self.is_gpu
-        return self._seconds(pictures * flops + stepping, passes * sweeps, placement.replay)
+        traffic = fmean(self._traffic(family, size) for size in sizes)
+        unpackings = sweeps * (2 + recomputed) / (3 + recomputed)  # a backward pass unpacks only once
+        moving = pictures * sweeps * traffic + passes * unpackings * self._unpacking
+        return self._seconds(pictures * flops + stepping, passes * sweeps, placement.replay, moving=moving)
 
     def checking(self, work: Workload) -> float:
         "The held-out loss or the one at fixed noise, spread over the updates."
@@ -107,7 +145,7 @@ class TimeEstimate:
         pictures = work.held_out
         if settings.patience and measure_of(settings) == FIXED_NOISE_LOSS:
             pictures = min(work.pictures, FIXED_PICTURES)
-        forward = self._seconds(sum(self.family.flops(settings.size)), 1)
+        forward = self.forward(with_frames(self.family, work.longest), settings.size)
         return pictures * VALIDATION_LEVELS * forward / (settings.validate_every or 1)
 
     def previews(self, work: Workload) -> float:
@@ -134,12 +172,13 @@ class TimeEstimate:
             views += drawn
             steps = family.defaults(family.source)["preview_steps"]
             seconds += drawn * self.picture(settings.size, steps) / self.placement.processes
-        return seconds + views * self._codec(ENCODING_FLOPS, family, settings.size)
+        return seconds + views * self._codec(ENCODING_FLOPS, with_frames(family, work.longest), settings.size)
 
     def __call__(self, work: Workload) -> Duration:
         if work.done >= self.settings.steps:
             return Duration(0, 0, 0)
-        training = (self.settings.steps - work.done) * (self.update() + self.checking(work))
+        update = sum(count * self.update(frames) for frames, count in Counter(work.lengths).items()) / len(work.lengths)
+        training = (self.settings.steps - work.done) * (update + self.checking(work))
         return Duration(self.preparing(work), training, self.previews(work))
 
 # %% ../../nbs/lib/planning/duration.ipynb #10d3ed35

@@ -104,6 +104,7 @@ class RunFinder:
         pictures, class_pictures = self._read(method)
         epochs = {name: getattr(request, other) for name, other in IN_EPOCHS.items()}
         derived = {name: steps_for(count, method.settings, pictures.items) for name, count in epochs.items() if count}
+        derived |= {} if saved else method.data_defaults(pictures.items)
         probe = probe_loss(self.loss, method.family, self.hardware.device)
         return FoundRun(with_automatic(request, derived), saved, method, pictures, class_pictures, probe)
 

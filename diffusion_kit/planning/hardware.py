@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/hardware.ipynb #07902c40
+# %% ../../nbs/lib/planning/hardware.ipynb #43ab12f7
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,24 +23,25 @@ from diffusion_kit.utils.machine import total_ram
 class Card(NamedTuple):
     memory: float  # the GiB that torch sees
     capability: int
-    rate: float  # TFLOP a second that training is taken to reach in 16 bits
+    rate: float  # TFLOP a second that its matrix products are taken to reach in 16 bits
     fp32_rate: float
+    bandwidth: float  # GB a second of its memory, as its maker states
 
 
 CARDS = {
-    "T4": Card(14.7, 7, 22, 5),
-    "P100": Card(15.9, 6, 8, 7),
-    "V100": Card(15.8, 7, 50, 10),
-    "L4": Card(22.0, 8, 45, 12),
-    "A10G": Card(22.0, 8, 50, 15),
-    "L40S": Card(44.4, 8, 130, 40),
-    "A100": Card(39.5, 8, 150, 15),
-    "H100": Card(79.1, 9, 300, 40),
-    "H200": Card(139.8, 9, 300, 40),
-    "RTX 3060": Card(11.7, 8, 20, 7),
-    "RTX 3090": Card(23.6, 8, 55, 20),
-    "RTX 4090": Card(23.5, 8, 120, 45),
-    "RTX 5090": Card(31.3, 12, 160, 55),
+    "T4": Card(14.7, 7, 22, 5, 320),
+    "P100": Card(15.9, 6, 8, 7, 732),
+    "V100": Card(15.8, 7, 60, 10, 900),
+    "L4": Card(22.0, 8, 50, 12, 300),
+    "A10G": Card(22.0, 8, 55, 15, 600),
+    "L40S": Card(44.4, 8, 160, 40, 864),
+    "A100": Card(39.5, 8, 180, 15, 1555),
+    "H100": Card(79.1, 9, 450, 40, 3350),
+    "H200": Card(139.8, 9, 450, 40, 4800),
+    "RTX 3060": Card(11.7, 8, 22, 7, 360),
+    "RTX 3090": Card(23.6, 8, 62, 20, 936),
+    "RTX 4090": Card(23.5, 8, 150, 45, 1008),
+    "RTX 5090": Card(31.3, 12, 190, 55, 1792),
 }
 CORE_RATE, MOST_CORES = 0.05, 16  # TFLOP a second on each of a CPU's cores, and how many of them add to that
 APPLE_RATE = 3
@@ -66,8 +68,16 @@ class Hardware:
         "The TFLOP a second that the time estimate assumes."
         if self.device.type != "cuda":
             return APPLE_RATE if self.device.type == "mps" else CORE_RATE * min(torch.get_num_threads(), MOST_CORES)
-        card = CARDS[card_named(self.name) or ("RTX 3060" if "bf16" in self.precisions else "T4")]
-        return card.fp32_rate if precision == "fp32" else card.rate
+        return self._card.fp32_rate if precision == "fp32" else self._card.rate
+
+    @property
+    def bandwidth(self) -> float:
+        "In bytes a second. The other devices' rates allow for it already."
+        return 1e9 * self._card.bandwidth if self.device.type == "cuda" else math.inf
+
+    @property
+    def _card(self) -> Card:
+        return CARDS[card_named(self.name) or ("RTX 3060" if "bf16" in self.precisions else "T4")]
 
 
 def describe_device(kind: str, name: str, memory: float, capability: int = 0, bitsandbytes: bool = True) -> Hardware:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/memory.ipynb #c16ed940
+# %% ../../nbs/lib/planning/memory.ipynb #2ab4c898
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,6 +18,7 @@ from diffusion_kit.loading.weights import numbers_in
 from diffusion_kit.methods.base import Method
 from diffusion_kit.planning.fallback import MicroBatching
 from diffusion_kit.planning.hardware import Hardware
+from diffusion_kit.runtime.sampling import with_frames
 
 # %% ../../nbs/lib/planning/memory.ipynb #7bd2270a
 @dataclass(frozen=True)
@@ -58,7 +59,9 @@ OVERLAP = 0.25  # of the gradients or the activations, whichever is less, that i
 class MemoryEstimate:
     "A job's sizes, which do not depend on how it is placed."
 
-    def __init__(self, method: Method) -> None:
+    def __init__(self, method: Method, frames: int | None = None) -> None:
+        "`frames` is the length of the longest clip, if that is known."
+        self.frames = frames
         self.method = method
         self.family = family = method.family
         self.settings = method.settings
@@ -74,7 +77,7 @@ class MemoryEstimate:
         linear = sum(numbers_in(layer) for layer in denoiser.modules() if isinstance(layer, nn.Linear))
         self.not_linear = 0 if method.learns_all else numbers_in(denoiser) - linear  # fp32 in safe fp16
         self.codec = numbers_in(meta_model(family.codec.component)) if family.codec.component else 0
-        self.blocks = family.blocks(self.settings.sizes[-1])
+        self.blocks = with_frames(family, frames).blocks(self.settings.sizes[-1])
         for name in method.clips.keys() & method.tuned:
             self.blocks = self.blocks + method.clips[name].blocks()
 
@@ -147,7 +150,7 @@ class MemoryEstimate:
         frozen_encoders = [e for name, e in self.family.text_encoders.items() if name not in self.method.tuned]
         text = max((encoder.memory(encoder.dtype(dtype)) for encoder in frozen_encoders), default=0)
         tiled = placement.hardware.device.type == "cuda"
-        encoding, decoding = self.family.codec.workspace(self.settings.sizes[-1], tiled)
+        encoding, decoding = with_frames(self.family, self.frames).codec.workspace(self.settings.sizes[-1], tiled)
         if not self.settings.has_class_pictures:
             _, decoding = self.family.codec.workspace(self.settings.preview_size, tiled)
         previews = 0.0

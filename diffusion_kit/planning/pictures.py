@@ -28,7 +28,7 @@ from diffusion_kit.utils.files import short_path
 def search_of(config: Config, clips: bool | None = False, without: Iterable[str | None] = ()) -> Search:
     others = [Path(folder).expanduser() for folder in without if folder]
     columns = Columns(config.image_column, config.caption_column)
-    return Search(config.cache_dir, others, clips, config.encoding, config.caption_lines, columns)
+    return Search(config.cache_dir, others, clips, config.encoding, config.caption_lines, columns, bool(config.prompt))
 
 
 def find_data(config: Config, clips: bool | None = False) -> Report:
@@ -108,7 +108,7 @@ def _read_class_folder(folder: str, config: Config, progress: bool) -> Report:
     own = [Path(data).expanduser().resolve() for data in in_each_subset(config, "data") if isinstance(data, str)]
     if path.resolve() in own:
         raise UserError("`class_data` is the same folder as `data`. Give the class pictures a folder of their own.")
-    report = find_items(folder, search_of(config))
+    report = find_items(folder, replace(search_of(config), has_prompt=False))
     report.items = [item for item in report.items if not is_generated(item.path)]
     if not report.items and not report.errors:
         return Report()

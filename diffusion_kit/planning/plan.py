@@ -80,15 +80,17 @@ class Plan:
 
     @property
     def peak_memory(self) -> float:
-        return MemoryEstimate(self.method).peak(self.placement_for(self.identity.safe_fp16))
+        return MemoryEstimate(self.method, self.workload.longest).peak(self.placement_for(self.identity.safe_fp16))
 
     def describe(self, safe_fp16: bool | None) -> dict[str, str]:
         "How it will run, and what it will need."
-        estimate = MemoryEstimate(self.method)
+        estimate = MemoryEstimate(self.method, self.workload.longest)
         shapes = len({shape for _, shape in self.dataset.pool.entries})
         summary = describe_training(self.settings, self.dataset, self.identity)
         summary |= describe_placement(estimate, self.placement_for(safe_fp16), self.needs, shapes)
-        summary["Estimated time"] = describe_duration(self.duration, self.placement)
+        summary["Estimated time"] = describe_duration(
+            TimeEstimate(self.method, self.placement_for(safe_fp16))(self.workload), self.placement
+        )
         if self.safe_placement and safe_fp16:
             summary["fp16"] = "The model overflows plain fp16, so its activations are kept in fp32. That is slower."
         elif self.safe_placement:
@@ -156,7 +158,18 @@ def plan_method(
     return method
 
 
+def _require_sane_rates(settings: Settings) -> None:
+    for name in ("lr", "text_encoder_lr", "token_lr"):
+        if (rate := getattr(settings, name) or 0) > 1 and settings.optimizer != "prodigy":
+            digits, _, exponent = f"{rate:.0e}".partition("e+")
+            meant = f"{digits}e-{int(exponent)}" if 100 <= rate < 1e8 else "1e-4"
+            raise UserError(
+                f"`{name}` is {rate:g}, and AdamW would ruin the model at any rate over 1. Did you mean {meant}?"
+            )
+
+
 def check_method(method: Method, note: Callable[[str], object]) -> None:
+    _require_sane_rates(method.settings)
     if method.settings.steps == 1 and method.settings.warmup:
         raise UserError("The first update of a warm-up has a rate of 0, so nothing would be learned. Raise `steps`.")
     if method.settings.preview_resolution:
@@ -217,7 +230,8 @@ def make_plan(
     check_method(method, notes.append)
     dataset = make_dataset(method, found.pictures, found.class_pictures, identity.trigger)
 
-    estimate = MemoryEstimate(method)
+    lengths = [item.frames or None for item in dataset.pool.items]
+    estimate = MemoryEstimate(method, max(item.frames for item in dataset.own_items) or None)
     processes = group.size if group.control else request.processes or 1
     placement = plan_placement(estimate, request, machine, processes, saved)
     safe = place_safe_fp16(estimate, placement) if placement.precision == "fp16" else None
@@ -233,7 +247,9 @@ def make_plan(
     notes += problem_notes(dataset.problems, "data-warnings.txt in the run's folder")
     done = parent.step if parent else max(by_step(folder.checkpoints), default=0)
     held_out = len(dataset.validation.items)
-    workload = Workload(len(dataset.pool.items), len(dataset.preview_prompts), done, needs["download"], held_out)
+    workload = Workload(
+        len(dataset.pool.items), len(dataset.preview_prompts), done, needs["download"], held_out, lengths
+    )
     notes += duration_notes(TimeEstimate(method, placement)(workload), placement)
     return Plan(settings, dataset, identity, placement, safe, method, saved, parent, loss, needs, workload, notes)
 

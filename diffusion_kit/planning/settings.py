@@ -128,6 +128,7 @@ GENERAL_DEFAULTS = {
     "class_images": 100,
     # These are decided later. They are listed so that a resume inherits them.
     "name": None,
+    "trigger": None,
     "pool_at_token": None,
     "checkpoint_every": None,
     "preview_prompts": None,

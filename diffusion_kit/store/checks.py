@@ -92,6 +92,16 @@ def finished_step(folder: RunFolder, config: Config) -> int | None:
     result = result_step(folder, config, len(folder.metrics())) if config.patience else config.steps
     return exported if exported == result else None
 
+# %% ../../nbs/lib/store/checks.ipynb #62b12af0
+def divergence(folder: RunFolder, step: int | None) -> str:
+    "Empty unless training had diverged by `step`."
+    if not any(line.get("diverged") and line["step"] == step for line in folder.metrics()):
+        return ""
+    return (
+        f"Training has diverged: at step {step:,} the model is far worse on your own pictures than it was untrained. "
+        "Start a new run with a lower `lr`."
+    )
+
 # %% ../../nbs/lib/store/checks.ipynb #21dabe9c
 FLAT_CHECKS = {LIKENESS: 2, HELD_OUT_LOSS: 4, FIXED_NOISE_LOSS: 4}
 

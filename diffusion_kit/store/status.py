@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/status.ipynb #4f4b8191
+# %% ../../nbs/lib/store/status.ipynb #dc585f2e
 import os
 import threading
 import time
@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypedDict, TypeVar, Unpack, cast
 
 from diffusion_kit.errors import warn
-from diffusion_kit.store.checks import finished_step
+from diffusion_kit.store.checks import divergence, finished_step
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.utils.files import explained, json_bytes, read_json, write_file
 
@@ -76,8 +76,8 @@ def run_state(folder: RunFolder) -> str:
     "The file may be stale, so the lock and the export are believed first."
     if folder.is_live:
         return "running"
-    if finished_step(folder, folder.settings()):
-        return "finished"
+    if step := finished_step(folder, folder.settings()):
+        return "failed" if divergence(folder, step) else "finished"
     return "failed" if read_progress(folder).get("phase") == "failed" else "stopped"
 
 # %% ../../nbs/lib/store/status.ipynb #30f6c503

@@ -33,6 +33,7 @@ from diffusion_kit.utils.files import RUN_MARKER, digest, short_path
 
 # %% ../../nbs/lib/sweeps/trials.ipynb #c237a52c
 ROUNDS = 3
+MOST_TRIALS = 256
 
 
 @dataclass
@@ -85,11 +86,14 @@ def _require_comparable(config: Config, name: str) -> None:
 
 
 def combinations(config: Config, axes: Mapping[str, Any]) -> list[dict[str, Any]]:
-    columns = []
+    columns: list[list[Any]] = []
     for name, given_values in axes.items():
         if isinstance(given_values, str | Mapping) or not isinstance(given_values, Iterable):
             raise UserError(f"`{name}` is {given_values!r}. Give a list of values to try, or set it in the config.")
-        values = [getattr(config.replace(**{name: value}), name) for value in given_values]
+        listed = list(itertools.islice(given_values, MOST_TRIALS + 1))
+        if len(listed) * math.prod(map(len, columns)) > MOST_TRIALS:
+            raise UserError(f"A sweep takes at most {MOST_TRIALS} trials. Try fewer values.")
+        values = [getattr(config.replace(**{name: value}), name) for value in listed]
         if len(set(map(repr, values))) < len(values):
             raise UserError(f"`{name}` lists a value twice. Remove one.")
         _require_comparable(config, name)

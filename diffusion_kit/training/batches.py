@@ -241,6 +241,18 @@ def _prediction(components: Components, batch: Batch) -> Tensor:
     with components.pass_autocast():
         return checked(components.family.predict(*arguments)).float()
 
+# %% ../../nbs/lib/training/batches.ipynb #ee3a926b
+DIVERGED = 2.0  # times the loss before training
+
+
+def probed_loss(encodings: Encodings, examples: Examples) -> float | None:
+    "None if there is no room for it."
+    components, load = encodings.components, Batches(encodings)
+    example = examples.of_update(examples.settings.steps - 1)[0]._replace(weight=1.0, preserved=None)
+    with components.evaluating(), suppress(torch.OutOfMemoryError):
+        return sum(losses(components, load([example._replace(quantile=level)])).item() for level in (0.3, 0.7))
+    return None
+
 # %% ../../nbs/lib/training/batches.ipynb #da89994f
 CHECKED_LEVELS = (0.05, 0.5, 0.95)
 AGREEMENT = 0.02  # the largest distance between the two predictions, as a share of their size

@@ -57,6 +57,8 @@ class Logging(Callback):
             trainer.record[HELD_OUT_LOSS.key] = learner.mean_loss(learner.examples.for_validation())
         elif is_check and config.patience and measure_of(config) == FIXED_NOISE_LOSS:
             trainer.record[FIXED_NOISE_LOSS.key] = learner.mean_loss(learner.examples.at_fixed_noise())
+        if trainer.step == config.steps and learner.has_diverged():
+            trainer.record["diverged"] = True
         with learner.group.barrier():
             try:
                 for callback in self.users:

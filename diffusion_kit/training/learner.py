@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/learner.ipynb #3369094f
+# %% ../../nbs/lib/training/learner.ipynb #08889410
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -35,7 +35,7 @@ from diffusion_kit.settings.resolved import Settings
 from diffusion_kit.step import Step
 from diffusion_kit.store.checkpoints import Checkpoint, CheckpointWriter
 from diffusion_kit.store.folder import RunFolder
-from diffusion_kit.training.batches import Batches, Example, Examples, losses, micro_batches
+from diffusion_kit.training.batches import DIVERGED, Batches, Example, Examples, losses, micro_batches, probed_loss
 from diffusion_kit.utils.files import StorageError
 
 # %% ../../nbs/lib/training/learner.ipynb #0a7c9078
@@ -99,6 +99,8 @@ class Learner:
         self.figures: dict[str, float] = {}
         self.lr_share = 1.0
         self.ema: EMA | None = None
+        # A loss of the user's own may well raise the usual one.
+        self.untrained_loss = None if plan.loss else group.on_main(partial(probed_loss, encodings, examples))
         with group.barrier():
             if checkpoint:
                 checkpoint.load_into({"weights": self.parameters})
@@ -339,6 +341,12 @@ class Learner:
         if self.components.encoders:  # the cache lacked one of them
             self.components.unload_encoders()
         return loss if math.isfinite(loss) else None
+
+    def has_diverged(self) -> bool:
+        if not (self.untrained_loss and math.isfinite(self.untrained_loss)):
+            return False
+        loss = self.evaluate(partial(probed_loss, self.encodings, self.examples))
+        return loss is not None and not loss <= DIVERGED * self.untrained_loss
 
     def close(self) -> None:
         "Let go of the tensors now: a notebook keeps a failed cell's traceback, and with it this object."

@@ -25,7 +25,7 @@ from diffusion_kit.planning.plan import Plan
 from diffusion_kit.run import Run, in_notebook, show_dashboard
 from diffusion_kit.settings.resolved import Settings
 from diffusion_kit.store.checkpoints import Checkpoint, copy_checkpoint, newest_checkpoint
-from diffusion_kit.store.checks import measure_of, result_step
+from diffusion_kit.store.checks import divergence, measure_of, result_step
 from diffusion_kit.store.exports import exported_step, retire_export, unused_name
 from diffusion_kit.store.folder import Metrics, RunFolder, by_step
 from diffusion_kit.store.identity import Identity
@@ -151,7 +151,7 @@ def report_finished(plan: Plan, is_shown: bool) -> None:
         if (reached := len(plan.folder.metrics())) < plan.settings.steps:
             done = f"The run in {plan.folder.path} has already finished, at step {reached}."
             advice = "To continue it, raise `patience`."
-        warn(" ".join([done, advice, *failures]))
+        warn(divergence(plan.folder, exported_step(plan.folder.export)) or " ".join([done, advice, *failures]))
 
 # %% ../../nbs/lib/training/open_run.ipynb #578bb760
 def _claim(plan: Plan, lock: ExitStack, job: Job | None) -> None:
@@ -203,7 +203,11 @@ def _reporting_the_end(run: OpenRun) -> Iterator[None]:
     except BaseException:
         run.status.report("stopped", error=None)
         raise
-    run.status.report("finished" if run.is_exported else "stopped", run.step, steps, step=run.step)
+    if run.is_exported and (message := divergence(run.plan.folder, exported_step(run.plan.folder.export))):
+        run.status.on_note(message)
+        run.status.report("failed", run.step, steps, step=run.step, error=message, has_diverged=True)
+    else:
+        run.status.report("finished" if run.is_exported else "stopped", run.step, steps, step=run.step)
 
 
 @contextmanager

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['set_up']
 
-# %% ../../nbs/lib/ui/host.ipynb #22fc3595
+# %% ../../nbs/lib/ui/host.ipynb #00f07564
 import shutil
+import sys
 import warnings
 from contextlib import suppress
 from pathlib import Path
@@ -88,6 +89,8 @@ def log_in_panel() -> widgets.Widget:
 # %% ../../nbs/lib/ui/host.ipynb #4c0d1d8b
 def set_up(drive: bool = False) -> str:
     "Report on this machine, and return the folder for runs. With `drive`, in Colab, that is on Google Drive."
+    for name in [name for name in sys.modules if name.partition(".")[0] == "chardet"]:
+        del sys.modules[name]  # Colab loads an older one at its start, and installing has replaced that
     runs, warning = Path("runs").absolute(), ""
     if host() == "Colab" and drive:
         if not (DRIVE / "MyDrive").is_dir():

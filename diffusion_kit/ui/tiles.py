@@ -100,7 +100,7 @@ class Inspection:
         if method is None:
             return item.caption or config.prompt or "", []
         try:
-            found = length_problems(method, [item], method.trigger or "")
+            found = length_problems(method, [item])
             return without_marks(method.captions(item)[0]), [problem.message for problem in found]
         except UserError:
             return "", ["It has no caption, and there is no `prompt`. Type either one."]

@@ -5,17 +5,16 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/utils/text.ipynb #d03f95e8
-import codecs
+# %% ../../nbs/lib/utils/text.ipynb #46472356
+import json
+import math
 import os
 import re
 import tomllib
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal
-
-from bs4 import UnicodeDammit
 
 from diffusion_kit.errors import UserError, warn
 
@@ -23,6 +22,15 @@ from diffusion_kit.errors import UserError, warn
 CaptionLines = Literal["join", "tags", "choose"]  # what a caption's several lines can mean
 RESAVE = "Save it as plain text in UTF-8 (in Excel: CSV UTF-8)."
 NAME_IT = "If that is wrong, set `encoding` (such as cp932, cp1251, mac_roman or utf-16-le), or save it as UTF-8."
+UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+CODE_PAGES = ["cp1252", "cp932", "gb18030", "cp949", "cp950"]  # with cp1250, many a short Western text would be misread
+ALPHABETS = [
+    "cp1251",
+    "cp1253",
+    "cp1255",
+    "cp1256",
+    "cp874",
+]  # never for lone letters, or the French à would be Russian
 
 
 def require_encoding(name: str) -> None:
@@ -40,19 +48,17 @@ def _quoted(text: str) -> str:
 
 def decode_text(raw: bytes, encoding: str | None = None, remark: Callable[[str], object] = warn) -> str:
     "The text in `raw`, with plain line ends and no byte-order marks."
-    if not raw:
-        return ""
-    order = ["utf-8", encoding] if encoding else ["utf-8", "windows-1252", "iso-8859-1"]  # the last takes any byte
-    if encoding and b"\0" in raw:  # UTF-16 with no mark can pass for UTF-8
-        order.reverse()
-    decoded = UnicodeDammit(raw, user_encodings=order)
-    text, used = decoded.unicode_markup or "", codecs.lookup(decoded.original_encoding or "utf-8").name
-    marked = decoded.detector.sniffed_encoding
-    if (
-        used not in [codecs.lookup(name).name for name in ([marked] if marked else order)]
-        or decoded.contains_replacement_characters
-    ):
-        raise UserError(f"It is damaged, or not in {marked or encoding}. {RESAVE}")
+    import chardet
+
+    known = UNICODE + CODE_PAGES + (ALPHABETS if re.search(rb"[\x80-\xff]{2}", raw) else [])
+    whole = raw + b"\n" * 4 * (b"\0" not in raw)  # or a last é could pass for UTF-8 that was cut short
+    found = chardet.detect(whole, include_encodings=known, max_bytes=len(whole))["encoding"] or "utf-8"
+    is_unicode = found.lower().startswith(("utf", "ascii")) and not (encoding and b"\0" in raw and "16" in encoding)
+    used = encoding if encoding and not is_unicode else found
+    try:
+        text = raw.decode(used)
+    except UnicodeError:
+        raise UserError(f"It is damaged, or not in {used}. {RESAVE} Or name its `encoding`.") from None
     has_zeros = "\0" in text
     text = text.replace("\0", "").replace("\ufeff", "").rstrip("\x1a")  # the last is the end mark of old Windows tools
     if text.startswith("{\\rtf"):
@@ -61,8 +67,8 @@ def decode_text(raw: bytes, encoding: str | None = None, remark: Callable[[str],
         raise UserError(f"It is not plain text. {RESAVE} If it is UTF-16, setting `encoding` to utf-16-le also works.")
     if has_zeros:
         remark(f"It has zero bytes, and was read without them: {_quoted(text)}. {NAME_IT}")
-    elif not used.startswith("utf") and not encoding:
-        remark(f"It is not Unicode, and was read as Windows-1252: {_quoted(text)}. {NAME_IT}")
+    elif not (is_unicode or encoding):
+        remark(f"It is not Unicode, and was read as {used}: {_quoted(text)}. {NAME_IT}")
     return re.sub(r"\r*\n|\r", "\n", text)
 
 # %% ../../nbs/lib/utils/text.ipynb #7f584984
@@ -93,6 +99,50 @@ def typed_path(path: str | Path) -> str:
     bare = re.sub(r"""^["'“‘](.*)["'”’]$""", r"\1", text.strip()).strip()
     return text if bare != text and os.path.lexists(os.path.expanduser(text)) else bare  # noqa: PTH111
 
+# %% ../../nbs/lib/utils/text.ipynb #a1c0b4b8
+MOST_LEVELS, MOST_VALUES = 32, 100_000
+TOO_DEEP = f"It is nested more than {MOST_LEVELS} levels deep, so it cannot be a config."
+
+
+def _parts_of(value: Any) -> Iterable[Any]:
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+
+
+def require_small(root: Any, parts_of: Callable[[Any], Iterable[Any]] = _parts_of, most: float = MOST_VALUES) -> None:
+    level, count = [root], 0
+    for _ in range(MOST_LEVELS):
+        below: list[Any] = []
+        for value in level:
+            below += parts_of(value)
+            if count + len(below) > most:
+                raise UserError(f"It holds more than {most:,} values, with its aliases written out. Simplify it.")
+        if not below:
+            return
+        level, count = below, count + len(below)
+    raise UserError(TOO_DEEP)
+
+
+def read_config_text(path: Path, most_bytes: float) -> str:
+    if path.is_file() and path.stat().st_size > most_bytes:
+        raise UserError(f"It is larger than {most_bytes / 2**10:,.0f} KB, so it cannot be a config.")
+    advice = "If that is wrong, save it as UTF-8."
+    return read_text(path, remark=lambda message: warn(f"{path}: {message.replace(NAME_IT, advice)}"))
+
+
+def parse_json(text: str) -> Any:
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"It is not valid JSON on line {error.lineno}, near character {error.colno}: {error.msg}."
+        ) from None
+    except (RecursionError, ValueError) as error:
+        raise UserError(
+            TOO_DEEP if isinstance(error, RecursionError) else "It has a number of thousands of digits."
+        ) from None
+    require_small(value)
+    return value
+
 # %% ../../nbs/lib/utils/text.ipynb #c0437074
 def _fix_for(line: str) -> str:
     if re.search("[“”‘’]", line):
@@ -102,14 +152,21 @@ def _fix_for(line: str) -> str:
     return 'Write each setting once, on its own line: name = "text", name = 0.5 or name = true.'
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+LONG_KEY = re.compile(
+    rf"""(?m)(?:^|[{{,])[ \t\[]*+(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){{{MOST_LEVELS}}}"""
+)
+
+
+def read_toml(path: Path, most_bytes: float = 4 * 2**20) -> dict[str, Any]:
     "An error does not name the file."
-    text = read_text(
-        path, remark=lambda message: warn(f"{path}: {message.replace(NAME_IT, 'If that is wrong, save it as UTF-8.')}")
-    )
+    text = read_config_text(path, most_bytes)
+    if LONG_KEY.search(text):  # its cost grows with the square of its length
+        raise UserError(TOO_DEEP)
     plain_spaces = re.sub(r"(?m)^[^=\n]*=\s*", lambda start: start[0].replace("\xa0", " "), text)
     try:
-        return tomllib.loads(plain_spaces)
+        values = tomllib.loads(plain_spaces)
+    except RecursionError:
+        raise UserError(TOO_DEEP) from None
     except tomllib.TOMLDecodeError as error:
         number = re.search(r"line (\d+)", str(error))
         line = text.split("\n")[int(number[1]) - 1] if number else text.rstrip().split("\n")[-1]
@@ -117,3 +174,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise UserError(
             f"{error}: {'(a line with a token)' if is_secret else line.strip()}\n{_fix_for(line)}"
         ) from None
+    except ValueError:
+        raise UserError("It has a number of thousands of digits.") from None
+    require_small(values, most=math.inf)  # TOML has no aliases
+    return values

@@ -136,15 +136,18 @@ def read_folder(root: Path, files: list[str], reader: Reader, clips: bool | None
     named = [name for name in found.pictures if not stem_of(name).lower().endswith(MASK_ENDING)]
     listed = listed_captions(root, kinds.metadata, named, reader)
     sidecars = Names(kinds.captions)
+    firsts = (re.match(r"(.*/)0+[01]_[^/]*[^\W\d_][^/]*/", f"/{folder_name}/{name}") for name in kinds.pictures)
+    sorted_homes = tuple({first[1] for first in firsts if first})
     for name in kinds.pictures:
         if name in reader.controls:
             reader.remark(name, CONTROL_ADVICE)
             continue
-        repeats, fallback = kohya_folder(f"{folder_name}/{name}")
+        whole = f"/{folder_name}/{name}"
+        repeats, fallback = (1, None) if whole.startswith(sorted_homes) else kohya_folder(whole)
         item = Item(name, str(root / name), repeats=repeats, mask=masks.get(name))
         is_read = give_caption(item, {file: root / file for file in sidecars.beside(name)}, listed.get(name), reader)
         if is_read and (item.caption or name not in listed):
-            item.caption = item.caption or fallback
+            item.caption = item.caption or (None if reader.has_prompt else fallback)
             reader.report.items.append(item)
     claimed = {file for name in found.pictures for file in sidecars.beside(name)}
     for file in sorted(set(kinds.captions) - claimed):

@@ -143,4 +143,7 @@ def unpack_dataset(dataset: Any, given: Columns, cache: Path) -> Path:
                     picture["bytes"] = Path(picture["path"]).read_bytes()
                 yield row
 
-    return _unpack_rows(dataset._fingerprint, rows(), columns, cache)
+    column = dataset.with_format("arrow")[:][columns.image]
+    paths = column.flatten()[column.type.get_field_index("path")].to_pylist() if column.type.num_fields else []
+    files = [file_digest(path) for path in paths if path and Path(path).is_file()]  # they may have been edited since
+    return _unpack_rows([dataset._fingerprint, files], rows(), columns, cache)

@@ -25,7 +25,9 @@ LINES_ADVICE = (
 
 
 class Reader:
-    def __init__(self, encoding: str | None = None, caption_lines: CaptionLines | None = None) -> None:
+    def __init__(
+        self, encoding: str | None = None, caption_lines: CaptionLines | None = None, has_prompt: bool = False
+    ) -> None:
         if encoding:
             require_encoding(encoding)
         if caption_lines not in (None, *get_args(CaptionLines)):
@@ -34,6 +36,7 @@ class Reader:
             )
         self.encoding = encoding
         self.caption_lines = caption_lines
+        self.has_prompt = has_prompt
         self.report = Report()
         self.controls: set[str] = set()  # pictures that a metadata file names as another's control or mask
         self.remarks: dict[str, list[str]] = defaultdict(list)

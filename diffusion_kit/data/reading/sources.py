@@ -48,9 +48,10 @@ class Search:
     encoding: str | None = None
     caption_lines: CaptionLines | None = None
     columns: Columns = Columns()
+    has_prompt: bool = False  # which then comes before the caption in a folder's name
 
     def reader(self) -> Reader:
-        return Reader(self.encoding, self.caption_lines)
+        return Reader(self.encoding, self.caption_lines, self.has_prompt)
 
 
 def _is_collection(path: Path) -> bool:
@@ -95,7 +96,9 @@ def name_in_list(data: Any, index: int = 0) -> str:
 
 
 def _add_collection(typed: Path, caption: str, times: int, search: Search, reader: Reader) -> None:
-    found = _read_collection(typed.expanduser().absolute(), search)
+    found = _read_collection(
+        typed.expanduser().absolute(), replace(search, has_prompt=search.has_prompt or bool(caption))
+    )
     _add_found(found, typed.as_posix(), reader.report)
     for item in found.items:
         item.repeats *= times
@@ -105,16 +108,15 @@ def _add_collection(typed: Path, caption: str, times: int, search: Search, reade
 
 def _add_subset(subset: Subset, search: Search, reader: Reader) -> None:
     others = [Path(path).expanduser() for path in (*as_list(subset.class_data), *as_list(subset.reference_data))]
-    found = find_items(subset.data, replace(search, without=[*search.without, *others]))
+    has_prompt = search.has_prompt or bool(subset.prompt)
+    found = find_items(subset.data, replace(search, without=[*search.without, *others], has_prompt=has_prompt))
     add_references(found, subset.reference_data, search)
-    name = Path(subset.data).expanduser().absolute().name
     for item in found.items:
         item.subset = subset
         is_under_kohya_folder = kohya_folder(item.path)[1] is not None
         if subset.repeats:
             item.repeats = subset.repeats * (item.repeats if is_under_kohya_folder else 1)
-        has_folders_caption = not is_under_kohya_folder and item.caption == kohya_folder(f"{name}/")[1]
-        if subset.prompt and (not item.caption or has_folders_caption):
+        if subset.prompt and not item.caption:
             reader.set_caption(item, subset.prompt)
     _add_found(found, name_in_list(subset.data), reader.report)
 

@@ -27,23 +27,23 @@ KNOWN_MODELS = [
     KnownModel(
         "Stable Diffusion 1.5",
         "stable-diffusion-v1-5/stable-diffusion-v1-5",
-        {"lora": (3.4, 2), "textual_inversion": (3.9, 18), "dreambooth": (9.1, 5)},
+        {"lora": (3.4, 3), "textual_inversion": (3.9, 28), "dreambooth": (9.1, 6)},
     ),
     KnownModel(
         "SDXL",
         "stabilityai/stable-diffusion-xl-base-1.0",
-        {"lora": (4.4, 15), "textual_inversion": (8.4, 32), "dreambooth": (25.7, 35)},
+        {"lora": (4.4, 22), "textual_inversion": (8.4, 47), "dreambooth": (25.7, 44)},
     ),
     KnownModel(
-        "SD 3.5 medium", "stabilityai/stable-diffusion-3.5-medium", {"lora": (3.9, 27), "dreambooth": (23.4, 42)}
+        "SD 3.5 medium", "stabilityai/stable-diffusion-3.5-medium", {"lora": (3.9, 33), "dreambooth": (23.4, 53)}
     ),
-    KnownModel("FLUX.2 klein 4B", "black-forest-labs/FLUX.2-klein-base-4B", {"lora": (5.4, 25)}),
-    KnownModel("FLUX.1 dev", "black-forest-labs/FLUX.1-dev", {"lora": (9.6, 34)}),
-    KnownModel("Krea 2 Raw", "krea/Krea-2-Raw", {"lora": (11.2, 45)}),
-    KnownModel("Z-Image", "Tongyi-MAI/Z-Image", {"lora": (6.6, 33)}),
-    KnownModel("Z-Image Turbo", "Tongyi-MAI/Z-Image-Turbo", {"lora": (6.6, 33)}),
-    KnownModel("Wan 2.1 1.3B, video", "Wan-AI/Wan2.1-T2V-1.3B-Diffusers", {"lora": (6.4, 140)}),
-    KnownModel("CogVideoX 2B, video", "zai-org/CogVideoX-2b", {"lora": (5.7, 371)}),
+    KnownModel("FLUX.2 klein 4B", "black-forest-labs/FLUX.2-klein-base-4B", {"lora": (5.4, 31)}),
+    KnownModel("FLUX.1 dev", "black-forest-labs/FLUX.1-dev", {"lora": (9.6, 49)}),
+    KnownModel("Krea 2 Raw", "krea/Krea-2-Raw", {"lora": (11.2, 58)}),
+    KnownModel("Z-Image", "Tongyi-MAI/Z-Image", {"lora": (6.6, 46)}),
+    KnownModel("Z-Image Turbo", "Tongyi-MAI/Z-Image-Turbo", {"lora": (6.6, 46)}),
+    KnownModel("Wan 2.1 1.3B, video", "Wan-AI/Wan2.1-T2V-1.3B-Diffusers", {"lora": (6.4, 171)}),
+    KnownModel("CogVideoX 2B, video", "zai-org/CogVideoX-2b", {"lora": (5.7, 414)}),
 ]
 CPU_MODEL, CPU_METHODS = "google/ddpm-cifar10-32", ("lora", "dreambooth")
 T4_ROOM = USABLE * CARDS["T4"].memory
