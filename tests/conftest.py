@@ -12,6 +12,7 @@ import pytest
 import torch
 from huggingface_hub.constants import HF_HOME
 from hypothesis import HealthCheck, settings
+from model_hub import hub  # noqa: F401
 
 from diffusion_kit import practice_path
 
@@ -20,7 +21,7 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("helpers", "checks")
+pytest.register_assert_rewrite("helpers", "checks", "pretend_t4")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -86,8 +87,7 @@ def sd3_with_t5(tmp_path_factory):
 @pytest.fixture
 def loads(monkeypatch):
     "The components whose weights have been loaded, in order."
-    from diffusion_kit.families.parts.streaming import StreamedT5
-    from diffusion_kit.loading.source import ModelSource
+    from internals import ModelSource, StreamedT5
 
     names, load = [], ModelSource.load_model
 

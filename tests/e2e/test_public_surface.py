@@ -1,0 +1,32 @@
+"""The public surface is what the manual shows."""
+
+import importlib
+import re
+import runpy
+
+import pytest
+from helpers import ROOT
+from internals import make_parser
+
+import diffusion_kit
+
+MANUAL = "".join(page.read_text("utf-8") for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
+
+
+@pytest.mark.parametrize(
+    ("module", "names"), sorted(set(re.findall(r"from (diffusion_kit[\w.]*) import (.+)", MANUAL)))
+)
+def test_what_the_manual_imports_is_there(module, names):
+    assert all(hasattr(importlib.import_module(module), name) for name in names.split(", "))
+
+
+def test_the_manual_shows_every_top_level_name_and_command():
+    assert [name for name in dir(diffusion_kit) if name[0] != "_" and not re.search(rf"[`.]{name}[`(]", MANUAL)] == []
+    commands = re.search(r"\{(.*?)\}", make_parser().format_usage().replace("\n", ""))[1].split(",")
+    assert set(commands) == set(re.findall(r"\| `diffusion-kit (\w+)", MANUAL))
+
+
+@pytest.mark.parametrize(("script", "page"), [("settings_page", "settings"), ("translation_page", "coming-from")])
+def test_a_made_page_is_up_to_date(script, page, capsys):
+    runpy.run_path(ROOT / f"scripts/{script}.py", run_name="__main__")
+    assert capsys.readouterr().out == (ROOT / f"docs/{page}.md").read_text("utf-8"), "run `make export`"
