@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['caption']
 
-# %% ../nbs/lib/captioner.ipynb #c06a1e2a
+# %% ../nbs/lib/captioner.ipynb #00deb5c6
 import re
 from collections import Counter
 from collections.abc import Generator, Sequence
@@ -25,7 +25,8 @@ from diffusion_kit.data.check import examine
 from diffusion_kit.data.images import decode
 from diffusion_kit.data.items import Item, problem_notes
 from diffusion_kit.data.reading.names import CAPTION_SUFFIXES, Names, has_own_caption
-from diffusion_kit.data.reading.sources import find_items
+from diffusion_kit.data.reading.sources import find_data
+from diffusion_kit.data.settings import DataSettings
 from diffusion_kit.errors import UserError, a_few, warn
 from diffusion_kit.loading.quiet import quiet
 from diffusion_kit.planning.hardware import find_hardware
@@ -118,7 +119,7 @@ def caption(
         raise UserError(
             f"Captions are written beside the pictures, and {data} is not a folder. If it is a zip, unpack it."
         )
-    report = find_items(data)
+    report = find_data(DataSettings(data=data), clips=None)
     for note in problem_notes([problem for problem in report.problems if problem.level == "warning"], "`check`"):
         warn(note)
     files = _caption_files(report.items)

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/cli.ipynb #df4908f2
+# %% ../nbs/lib/cli.ipynb #7b0e8460
 import argparse
 import io
 import re
 import sys
 import warnings
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,8 +21,6 @@ from tqdm.auto import tqdm
 
 import diffusion_kit
 from diffusion_kit.commands import (
-    LISTS,
-    SEVERAL_PATHS,
     STOPPED,
     cache_command,
     caption_command,
@@ -38,14 +36,16 @@ from diffusion_kit.commands import (
     sweep_command,
     train_command,
 )
-from diffusion_kit.config import Config, about, unknown_setting
+from diffusion_kit.config import SETTINGS, Config, about
+from diffusion_kit.data.settings import DataSettings
 from diffusion_kit.errors import UserError
+from diffusion_kit.settings.declaring import unknown_setting
 from diffusion_kit.utils.text import typed_path
 
 # %% ../nbs/lib/cli.ipynb #071868f1
-def _add_settings(parser: argparse.ArgumentParser, is_sweep: bool) -> None:
+def _add_settings(parser: argparse.ArgumentParser, names: Iterable[str], is_sweep: bool = False) -> None:
     groups: dict[str, Any] = {}
-    for name in Config.model_fields:
+    for name in names:
         facts, flag = about(name), f"--{name.replace('_', '-')}"
         if facts.group not in groups:
             groups[facts.group] = parser.add_argument_group(facts.group)
@@ -54,14 +54,12 @@ def _add_settings(parser: argparse.ArgumentParser, is_sweep: bool) -> None:
         if facts.is_switch:
             options = {"metavar": "true|false"} | ({"nargs": "*"} if is_sweep else {"nargs": "?", "const": True})
             add(f"--no-{flag[2:]}", action="store_false", help=argparse.SUPPRESS)
-        elif name in LISTS:
+        elif facts.kind in ("words", "lines", "edits"):
             options |= {"nargs": "+", "action": "extend"}
-        elif name.endswith("resolution"):
+        elif facts.kind == "size":
             options["nargs"] = "+"
-        elif name in SEVERAL_PATHS:
-            options["action"] = "append"
-        elif name == "data":
-            options |= {"nargs": "+", "action": "append"}
+        elif facts.kind == "paths":
+            options |= {"action": "append"} | ({"nargs": "+"} if name == "data" else {})
         elif is_sweep:
             options["nargs"] = "+"
         add(flag, help=facts.help.replace("%", "%%"), **options)
@@ -98,25 +96,15 @@ def make_parser() -> argparse.ArgumentParser:
     for job in (train, plan, sweep):
         job.usage = f"{job.prog} [CONFIG.toml | RUN] [--any-setting VALUE ...]"
         job.add_argument("config", nargs="?", metavar="CONFIG.toml | RUN")
-        _add_settings(job, is_sweep=job is sweep)
+        _add_settings(job, SETTINGS, is_sweep=job is sweep)
     plan.add_argument("--gpu", metavar="NAME", help="plan for a card that is not here, such as T4")
     plan.add_argument("--vram", type=float, metavar="GB", help="plan for a card with so much memory")
     plan.add_argument("--json", action="store_true", help="print only JSON")
 
     check = command(check_command, "Show what would be trained on, and what is wrong.")
-    check.add_argument("data", metavar="DATA", help="a folder, a zip, or a config file")
+    check.add_argument("source", metavar="DATA", nargs=1, help="a folder, a zip, or a config file")
     check.add_argument("--json", action="store_true", help="print only JSON")
-    check.add_argument("--resolution", type=int, default=512, help="warn of pictures far smaller (default: 512)")
-    check.add_argument("--prompt", help="the caption for pictures that have none")
-    check.add_argument("--masked-loss", action="store_true", help="check the masks too")
-    check.add_argument("--frames", type=int, help="check clips for a video model that takes this many (default: 49)")
-    check.add_argument("--fps", type=float, default=8.0, help="that model's rate (default: 8)")
-    for name in ("trigger", "caption_lines", "encoding", "reference_data"):
-        action = "append" if name in SEVERAL_PATHS else "store"
-        check.add_argument(f"--{name.replace('_', '-')}", action=action, help=about(name).help)
-
-    for name in ("image_column", "caption_column"):
-        check.add_argument(f"--{name.replace('_', '-')}", help=about(name).help)
+    _add_settings(check, [name for name in DataSettings.model_fields if name != "data"])
 
     caption = command(caption_command, "Write a .txt caption beside each picture that has none.")
     caption.add_argument("data", metavar="DATA", help="a folder")

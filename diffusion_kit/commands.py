@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/commands.ipynb #f98875e0
+# %% ../nbs/lib/commands.ipynb #95cc9e04
 import itertools
 import json
 import math
@@ -18,10 +18,11 @@ from pathlib import Path
 from typing import Any
 
 import diffusion_kit
-from diffusion_kit.config import LISTS_IN_TEXT, Config, about, given, load_any_config
+from diffusion_kit.config import Config, about, load_any_config
 from diffusion_kit.data.cache_size import CACHE_KINDS, GIGABYTE, cache_contents, format_bytes, in_use_since, trim_cache
-from diffusion_kit.data.items import Item, Problem, Report
-from diffusion_kit.errors import UserError, plural, validated
+from diffusion_kit.data.check import report_on, timing_of
+from diffusion_kit.data.items import Item, Report
+from diffusion_kit.errors import Problem, UserError, plural, validated, warn
 from diffusion_kit.run import Run
 from diffusion_kit.runs import list_runs
 from diffusion_kit.store.checks import progress_remark
@@ -32,8 +33,6 @@ from diffusion_kit.utils.text import text_table, typed_path
 # %% ../nbs/lib/commands.ipynb #f897d808
 STOPPED = 130
 CONFIG_SUFFIXES = (".toml", ".json", ".yaml", ".yml")
-SEVERAL_PATHS = ("reference_data", "preview_reference")  # whose flags may be given again
-LISTS = ("resolutions", "noise_range", "preview_prompts", "targets", "text_encoder_targets", "captions", "exclude")
 
 
 def _data_and_config(given: list[list[str]], config: str | None) -> tuple[str | list[str], str | None]:
@@ -51,14 +50,12 @@ def config_from(arguments: Namespace) -> Config:
     flags = {name: value for name, value in vars(arguments).items() if name in Config.model_fields}
     file = arguments.config
     for name, words in flags.items():
-        if name.endswith(LISTS_IN_TEXT):
-            flags[name] = ",".join(words)
-        elif name.endswith("resolution"):
-            flags[name] = "x".join(words)
-        elif name in SEVERAL_PATHS:
-            flags[name] = words if words[1:] else words[0]
+        if (kind := about(name).kind) in ("words", "size"):
+            flags[name] = ("," if kind == "words" else "x").join(words)
         elif name == "data":
             flags[name], file = _data_and_config(words, file)
+        elif kind == "paths":
+            flags[name] = words if words[1:] else words[0]
     if not (flags or file):
         raise UserError(
             "Give a config file, or flags such as --model, --data and --prompt. To try things out: diffusion-kit demo"
@@ -115,20 +112,20 @@ def sweep_command(arguments: Namespace) -> int:
     for name, words in list(vars(arguments).items()):
         if (
             name in Config.model_fields
-            and name not in (*LISTS, *SEVERAL_PATHS, "data")
+            and about(name).kind not in ("words", "lines", "edits", "paths")
             and isinstance(words, list)
             and words
         ):
             if len(words) > 1 and not arguments.config and words[-1].lower().endswith(CONFIG_SUFFIXES):
                 arguments.config = words.pop()
             values = _swept_values(name, words)
-            setattr(arguments, name, values[:1] if name.endswith("resolution") else values[0])
+            setattr(arguments, name, values[:1] if about(name).kind == "size" else values[0])
             if len(values) > 1:
                 axes[name] = values
         elif words == []:  # a switch on its own
             setattr(arguments, name, True)
     config = config_from(arguments)
-    result = diffusion_kit.sweep(config, progress=True, **axes)
+    result = diffusion_kit.sweep(config, (), progress=True, loss=None, **axes)
     print(result)
     return 0 if result.is_finished else STOPPED
 
@@ -146,20 +143,28 @@ def _item_line(item: Item) -> str:
     return "  ".join([*facts, " / ".join(item.choices) or item.caption or "(no caption)"])
 
 
-def _check_options(arguments: Namespace) -> dict[str, Any]:
-    "A config file gives the pictures, and whatever of their settings no flag gives."
-    options = _options(arguments, "json")
-    if not str(options["data"]).lower().endswith(CONFIG_SUFFIXES):
-        return options
-    config = load_any_config(options.pop("data"))
-    from_file = {name: value for name, value in given(config).items() if name in (*options, "data", "subsets")}
-    usual = {"resolution": 512, "fps": 8.0}
-    return from_file | {name: value for name, value in options.items() if value and value != usual.get(name)}
+def _report(arguments: Namespace, progress: bool) -> Report:
+    "A config file gives the pictures, their settings, and the model that says whether clips count."
+    is_file = arguments.source[0].lower().endswith(CONFIG_SUFFIXES)
+    where = {"config": arguments.source[0]} if is_file else {"config": None, "data": [arguments.source]}
+    config = config_from(Namespace(**vars(arguments) | where))
+    if config.model:
+        from diffusion_kit.planning.finding import Draft
+        from diffusion_kit.planning.hardware import find_hardware
+        from diffusion_kit.planning.pictures import Inputs
+
+        try:
+            method = Draft(config, None, Inputs(), find_hardware("cpu"), None).method
+        except UserError as error:
+            warn(f"The pictures are checked without the model. {error}")
+        else:
+            return report_on(method.settings, progress, method.family.timing, guess=False)
+    return report_on(config, progress, timing_of(config), guess=True)
 
 
 def check_command(arguments: Namespace) -> int:
     try:
-        report = diffusion_kit.check(progress=sys.stderr.isatty() or not arguments.json, **_check_options(arguments))
+        report = _report(arguments, progress=sys.stderr.isatty() or not arguments.json)
     except UserError as error:
         if not arguments.json:
             raise

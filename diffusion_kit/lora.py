@@ -62,7 +62,8 @@ def require_targets(model: nn.Module, targets: Iterable[str]) -> None:
             ends = sorted({re.sub(r"^.*\.(?=\D)", "", name).lstrip(".") for name in layers})
             raise UserError(
                 f"The LoRA target `{target}` matches no linear or convolution layer of {type(model).__name__}."
-                f"{did_you_mean(target, ends)} Its layers' names end in: {a_few(ends, 30)}."
+                f"{did_you_mean(target, ends)} Its layers' names end in: {a_few(ends, 30)}.",
+                setting="targets",
             )
 
 # %% ../nbs/lib/lora.ipynb #cd09ae1b

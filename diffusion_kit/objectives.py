@@ -134,5 +134,7 @@ class LimitedNoise:
             self.stretches[shape] = self._crossing(zeros, self.low)[1], self._crossing(zeros, self.high)[0]
         first, last = self.stretches[shape]
         if first >= last:
-            raise UserError("`noise_range` holds no noise level that this model trains at. Widen it.")
+            raise UserError(
+                "`noise_range` holds no noise level that this model trains at. Widen it.", setting="noise_range"
+            )
         return self.objective(clean, noise, (first + (last - first) * quantiles).clamp(first, last))

@@ -5,19 +5,20 @@
 # %% auto #0
 __all__ = ['Run']
 
-# %% ../nbs/lib/run.ipynb #a7e79981
+# %% ../nbs/lib/run.ipynb #6c2b95e6
 import itertools
 import math
 import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from PIL import Image
 
-from diffusion_kit.config import Config, Precision, Side
+from diffusion_kit.config import Config, Precision
 from diffusion_kit.data.images import Picture, as_size, load_image
+from diffusion_kit.data.settings import Side
 from diffusion_kit.errors import UserError, validated, warn
 from diffusion_kit.export.advice import recommend
 from diffusion_kit.export.sheet import evenly_spread, labelled_grid, scaled, step_label
@@ -31,13 +32,10 @@ from diffusion_kit.utils.files import short_path
 from diffusion_kit.utils.randomness import GLOBAL_STATE
 from diffusion_kit.utils.text import typed_path
 
-# %% ../nbs/lib/run.ipynb #a67d97cf
-class Run:
-    "The run in a folder. In a notebook it shows itself as a dashboard."
-
+# %% ../nbs/lib/run.ipynb #e2769876
+class RunRecord:
     def __init__(self, path: str | Path) -> None:
         self._folder = RunFolder(typed_path(path))
-        self._folder.repair()
         if by_step(self._folder.checkpoints):
             self._folder.require_ours()
         if not self._folder.is_run:
@@ -58,11 +56,11 @@ class Run:
     @property
     def metrics(self) -> list[Metrics]:
         "One dict for each update."
-        return self._folder.metrics()
+        return [dict(line) for line in self._folder.metrics()]
 
     @property
     def step(self) -> int:
-        return len(self.metrics)
+        return len(self._folder.metrics())
 
     @property
     def state(self) -> str:
@@ -101,7 +99,7 @@ class Run:
         "Ask the trainer to save and stop after its current update. `wait` waits for that."
         self._folder.request("stop")
 
-    def wait(self, timeout: float | None = None) -> "Run":
+    def wait(self, timeout: float | None = None) -> Self:
         "Wait until no trainer is at work here. If the run has failed, warn with its error."
         timeout = None if timeout == math.inf else validated("timeout", timeout, float | None)
         began = time.monotonic()
@@ -113,6 +111,8 @@ class Run:
             warn(f"The run in {short_path(self.path)} has failed. {error}")
         return self
 
+# %% ../nbs/lib/run.ipynb #ef6e8c9c
+class RunExports(RunRecord):
     def export(self, step: int | None = None, *, ema: bool = True) -> Path:
         "The file or folder to load for the run's result, or a kept step. `ema=False` gives the raw weights."
         from diffusion_kit.export.writer import export_newest, export_step
@@ -194,6 +194,18 @@ class Run:
         name, private = validated("name", name, str), validated("private", private, bool)
         overwrite = validated("overwrite", overwrite, bool)
         return publish(saved_method(self._folder), self._folder, self._any_export(step), name, private, overwrite)
+
+    def _any_export(self, step: int | None) -> Path:
+        "The folder with that step's export. If it is the run's result, no copy is made."
+        step = validated("step", step, int | None)
+        folder = (existing_export(self._folder.export, step, self.config.ema) or self.export(step)).parent
+        if message := divergence(self._folder, exported_step(folder)):
+            warn(message)
+        return folder
+
+# %% ../nbs/lib/run.ipynb #a67d97cf
+class Run(RunExports):
+    "The run in a folder. In a notebook it shows itself as a dashboard."
 
     def sample(
         self,
@@ -289,14 +301,6 @@ class Run:
                 wanted.pop(0)
         safe_fp16 = identity.safe_fp16 is not False  # it is right for a run that never checked, too
         return pictures + (sample_exports(method, wanted, identity.trigger, device, safe_fp16) if wanted else [])
-
-    def _any_export(self, step: int | None) -> Path:
-        "The folder with that step's export. If it is the run's result, no copy is made."
-        step = validated("step", step, int | None)
-        folder = (existing_export(self._folder.export, step, self.config.ema) or self.export(step)).parent
-        if message := divergence(self._folder, exported_step(folder)):
-            warn(message)
-        return folder
 
     def _whole_model(self, step: int | None) -> Path:
         "Where to read a step's weights from, without writing gigabytes to export them."

@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/runs.ipynb #2a5e2d7b
+# %% ../nbs/lib/runs.ipynb #fe8c8167
 import os
 import time
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from diffusion_kit.config import about, automatic
-from diffusion_kit.data.subsets import as_list
+from diffusion_kit.config import SETTINGS, about, automatic
+from diffusion_kit.data.settings import as_list
 from diffusion_kit.errors import UserError, plural
 from diffusion_kit.run import Run
 from diffusion_kit.store.checks import FIXED_NOISE_LOSS, HELD_OUT_LOSS, LIKENESS
@@ -30,7 +30,10 @@ def _learning_facts(run: Run) -> dict[str, Any]:
         "model": Path(str(config.model)).name,
         "data": f"{where} ({plural(len(identity.data), 'picture')}, {content})",
     }
-    for name in ("init_lora", "init_embedding", "training_adapter", "class_data", "reference_data"):
+    files = [
+        name for name, each in SETTINGS.items() if each.is_path and each.on_resume == "content" and name not in facts
+    ]
+    for name in files:
         if paths := as_list(getattr(config, name)):
             facts[name] = "+".join(Path(path).name for path in paths)
     if identity.parent:

@@ -5,17 +5,18 @@
 # %% auto #0
 __all__ = ['StepResult', 'Step']
 
-# %% ../nbs/lib/step.ipynb #490e70e9
+# %% ../nbs/lib/step.ipynb #b544a2a0
 import dis
 import inspect
 import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.scheduler import AcceleratedScheduler
 from torch import Tensor, nn
@@ -104,16 +105,34 @@ class _Window:
 
 # %% ../nbs/lib/step.ipynb #9a831448
 def _backend_for(
-    model: nn.Module, optimizer: Any, max_grad_norm: float | None, accelerator: Any, replay: bool
+    model: nn.Module, optimizers: list[Any], max_grad_norm: float | None, accelerator: Any, replay: bool
 ) -> PlainBackend | ZeroBackend:
     kind = accelerator.distributed_type.value if accelerator else "NO"
     if kind in ("FSDP", "MEGATRON_LM", "XLA"):
         raise UserError(f"Step cannot drive {kind}. Use one process, DDP or DeepSpeed.")
     if kind != "DEEPSPEED":
-        return PlainBackend(model, optimizer, max_grad_norm, accelerator, Replay(model) if replay else None)
+        processes = accelerator.num_processes if accelerator else 1
+        return PlainBackend(model, optimizers, max_grad_norm, processes, accelerator, Replay(model) if replay else None)
+    if len(optimizers) > 1:
+        raise UserError("DeepSpeed takes one optimizer. Give it several parameter groups, or use DDP.")
     if replay:
         warn("Passes are not replayed under DeepSpeed. That is slower, and the updates are the same.")
-    return ZeroBackend(max_grad_norm, accelerator)
+    return ZeroBackend(getattr(accelerator.deepspeed_engine_wrapped, "engine", None), max_grad_norm, accelerator)
+
+
+def _listed(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+
+
+def _optimizers(given: Any) -> list[Any]:
+    "accelerate's wrappers decide for themselves when to step, and how often, so they are taken off."
+    optimizers = [each.optimizer if isinstance(each, AcceleratedOptimizer) else each for each in _listed(given)]
+    if not optimizers or not all(hasattr(each, "step") for each in optimizers):
+        raise UserError("Give Step an optimizer, or a list of them.")
+    stepped = [{p for group in getattr(each, "param_groups", []) for p in group["params"]} for each in optimizers]
+    if len(set().union(*stepped)) < sum(map(len, stepped)):
+        raise UserError("Two of the optimizers share a parameter, which would be stepped twice. Give each its own.")
+    return optimizers
 
 # %% ../nbs/lib/step.ipynb #27df896c
 class Step:
@@ -122,10 +141,10 @@ class Step:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],  # several are clipped together
         *,
         max_grad_norm: float | None = None,  # None or 0: no clipping
-        scheduler: Any = None,  # stepped once an update
+        scheduler: Any = None,  # or several; stepped once an update
         after_update: Iterable[Callable[[], object]] = (),  # called in order, once an update
         scaler: torch.amp.GradScaler | None = None,  # for fp16; by default the accelerator's
         accelerator: Any = None,  # brings its autocast, its scaler, its processes and its accumulation
@@ -135,20 +154,19 @@ class Step:
         max_grad_norm = None if max_grad_norm == math.inf else max_grad_norm
         max_grad_norm = validated("max_grad_norm", max_grad_norm, float | None, ge=0)
         self._accelerator = accelerator
-        self._processes: int = accelerator.num_processes if accelerator else 1
         self._max_grad_norm = max_grad_norm
-        # accelerate's wrappers decide for themselves when to step, and how often.
-        optimizer = optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
-        self._scheduler = scheduler.scheduler if isinstance(scheduler, AcceleratedScheduler) else scheduler
+        self._schedulers = [
+            each.scheduler if isinstance(each, AcceleratedScheduler) else each for each in _listed(scheduler)
+        ]
         self._after_update = list(after_update)
         self._window: _Window | None = None
         self._counted = 0  # by `accumulate`, at the last call
-        self._backend = backend or _backend_for(model, optimizer, max_grad_norm, accelerator, replay)
+        self._backend = backend or _backend_for(model, _optimizers(optimizer), max_grad_norm, accelerator, replay)
         needs_scaler = False
         if isinstance(self._backend, ZeroBackend):
             needs_scaler = self._backend.is_fp16
-            if self._scheduler is self._backend.engine.lr_scheduler:  # DeepSpeed steps it
-                self._scheduler = None
+            its_own = self._backend.engine.lr_scheduler  # which DeepSpeed steps
+            self._schedulers = [each for each in self._schedulers if each is not its_own]
         self._scaler = (
             scaler or getattr(accelerator, "scaler", None) or torch.amp.GradScaler("cpu", enabled=needs_scaler)
         )
@@ -157,7 +175,7 @@ class Step:
         "`samples` is a tensor, a list or a dict of them. Several processes may be given the same, or a shard each."
         passes = samples if isinstance(samples, Passes) else self._cut(samples, micro_batch)
         ends = self._ends_update()
-        lr = float(self._backend.inner.param_groups[0]["lr"])
+        lr = self._backend.lr
         scale = LossScale(self._scaler)
         window, self._window = self._window, None  # an error leaves no part of an update behind
         try:
@@ -203,11 +221,11 @@ class Step:
         return _Window(guess=count if ends else count * self._accelerator.gradient_accumulation_steps)
 
     def _add(self, window: _Window, loss_fn: LossFn, passes: Passes, scale: float, ends: bool) -> Tensor:
-        factor = scale * self._processes / window.guess  # the processes' gradients are averaged
+        factor = scale * self._backend.processes / window.guess  # the processes' gradients are averaged
         loss_sum = torch.stack(self._backend.accumulate(loss_fn, passes.own, factor, ends)).sum()
         passes.meanwhile()
-        if self._processes > 1:
-            loss_sum = self._accelerator.reduce(loss_sum, "sum")
+        if self._backend.processes > 1:
+            dist.all_reduce(loss_sum)
         window.loss_sum = window.loss_sum + loss_sum if window.count else loss_sum
         window.count += passes.total
         if self._scaler.is_enabled():
@@ -237,8 +255,8 @@ class Step:
         )
 
     def _after_step(self, adjustment: Adjustment | None, measured: list[float] | None) -> None:
-        if self._scheduler is not None:
-            self._scheduler.step()
+        for scheduler in self._schedulers:
+            scheduler.step()
         if adjustment or self._after_update:
             with self._backend.editing():
                 if adjustment:

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/backends/optimizers.ipynb #eebd79e0
+# %% ../../nbs/lib/backends/optimizers.ipynb #25cd985c
+from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import chain
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -30,10 +30,9 @@ class SavedState(Protocol):
     def load_into(self, groups: Groups) -> None: ...
 
 
-class AdamW:
-    title: ClassVar[str] = "AdamW"
-    state_bytes: ClassVar[float] = 8  # for each weight
-
+class Optimizer(ABC):
+    title: ClassVar[str]
+    state_bytes: ClassVar[float]  # for each weight
     can_be_flat: ClassVar[bool] = True  # whether it treats each number alike, whatever tensor that is in
 
     def __init__(
@@ -57,13 +56,11 @@ class AdamW:
         "To log after an update."
         return {}
 
-    def build(self, groups: list[dict[str, Any]], decay: float) -> Any:
-        return torch.optim.AdamW(groups, weight_decay=decay, fused=True)
+    @abstractmethod
+    def build(self, groups: list[dict[str, Any]], decay: float) -> Any: ...
 
-    def make_state(self, tensors: Iterable[Tensor] | None = None, done: int = 0) -> None:
-        for p in chain(*(group["params"] for group in self.optimizer.param_groups)) if tensors is None else tensors:
-            step = torch.full((), float(done), device=p.device)
-            self.optimizer.state[p] = {"step": step} | {key: torch.zeros_like(p) for key in MOMENTS}
+    @abstractmethod
+    def make_state(self) -> None: ...
 
     def tensors(self) -> dict[str, dict[str, Tensor]]:
         "The live state, as a checkpoint's groups."
@@ -85,8 +82,23 @@ class AdamW:
     def restore(self, checkpoint: SavedState) -> None:
         checkpoint.load_into(self.tensors())
 
+# %% ../../nbs/lib/backends/optimizers.ipynb #0b431ef9
+def adam_state(p: Tensor, done: int = 0) -> dict[str, Tensor]:
+    return {"step": torch.full((), float(done), device=p.device)} | {key: torch.zeros_like(p) for key in MOMENTS}
+
+
+class AdamW(Optimizer):
+    title = "AdamW"
+    state_bytes = 8
+
+    def build(self, groups: list[dict[str, Any]], decay: float) -> Any:
+        return torch.optim.AdamW(groups, weight_decay=decay, fused=True)
+
+    def make_state(self) -> None:
+        self.optimizer.state |= {p: adam_state(p) for group in self.optimizer.param_groups for p in group["params"]}
+
 # %% ../../nbs/lib/backends/optimizers.ipynb #2c67f7ac
-class AdamW8bit(AdamW):
+class AdamW8bit(Optimizer):
     title = "8-bit AdamW"
     state_bytes = 2.03
     can_be_flat = False
@@ -96,7 +108,7 @@ class AdamW8bit(AdamW):
 
         return optim.AdamW8bit(groups, weight_decay=decay)
 
-    def make_state(self, tensors: Iterable[Tensor] | None = None, done: int = 0) -> None:
+    def make_state(self) -> None:
         for number, group in enumerate(self.optimizer.param_groups):
             for index, p in enumerate(group["params"]):
                 self.optimizer.init_state(group, p, number, index)
@@ -111,7 +123,7 @@ class AdamW8bit(AdamW):
             state["step"] = checkpoint.step  # a plain number, so not loaded in place
 
 # %% ../../nbs/lib/backends/optimizers.ipynb #22a73d9a
-class Prodigy(AdamW):
+class Prodigy(Optimizer):
     title = "Prodigy"
     state_bytes = 16
     ESTIMATES = ("d", "d_max", "d_numerator", "k")
@@ -121,7 +133,7 @@ class Prodigy(AdamW):
 
         return prodigyopt.Prodigy([group | {"weight_decay": decay} for group in groups])  # given directly, it prints
 
-    def make_state(self, tensors: Iterable[Tensor] | None = None, done: int = 0) -> None:
+    def make_state(self) -> None:
         for p in self.optimizer.param_groups[0]["params"]:
             start = p.detach().flatten().clone()
             state = {"step": 0, "p0": start, "s": torch.zeros_like(start)}
@@ -144,4 +156,4 @@ class Prodigy(AdamW):
             state["step"] = int(estimates["k"])  # it does not count an update at a rate of 0
 
 
-OPTIMIZERS: dict[str, type[AdamW]] = {"adamw": AdamW, "adamw8bit": AdamW8bit, "prodigy": Prodigy}
+OPTIMIZERS: dict[str, type[Optimizer]] = {"adamw": AdamW, "adamw8bit": AdamW8bit, "prodigy": Prodigy}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/backends/plain.ipynb #c4be2d2f
+# %% ../../nbs/lib/backends/plain.ipynb #af4214c2
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from diffusion_kit.backends.flat import FlatParameters, PinnedGradients
 from diffusion_kit.backends.group import Group
-from diffusion_kit.backends.optimizers import AdamW, Groups, SavedState
+from diffusion_kit.backends.optimizers import Groups, Optimizer, SavedState
 from diffusion_kit.backends.replay import Replay
 from diffusion_kit.errors import UserError
 
@@ -76,29 +76,36 @@ class PlainBackend:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: Any,
+        optimizers: Sequence[Any],
         max_grad_norm: float | None,
+        processes: int = 1,
         accelerator: Any = None,
         replay: Replay | None = None,
         flat_groups: Sequence[FlatParameters] = (),  # if the optimizer steps these in place of the model's own
     ) -> None:
         self.model = model
-        self.optimizer = optimizer
-        self.inner = optimizer if hasattr(optimizer, "param_groups") else optimizer.optimizer  # of a bare wrapper
+        self.optimizers = optimizers
+        self.inners = [
+            each if hasattr(each, "param_groups") else each.optimizer for each in optimizers
+        ]  # of bare wrappers
+        self.processes = processes
         self.max_grad_norm = max_grad_norm
         self.accelerator = accelerator
         self.replay = replay if replay and replay.is_on else None
         has_ddp = any(isinstance(layer, nn.parallel.DistributedDataParallel) for layer in model.modules())
-        is_shared = accelerator and accelerator.num_processes > 1
-        self.averages = is_shared and (self.replay or not has_ddp)
-        self.name = "ddp" if is_shared else "single"
+        self.averages = processes > 1 and (self.replay or not has_ddp)
+        self.name = "ddp" if processes > 1 else "single"
         self.flat_groups = flat_groups
         self.pinned = None
         if (self.replay or self.averages) and not self.flat_groups:
             self.pinned = PinnedGradients([p for p in self._parameters() if p.requires_grad])
 
     def _parameters(self) -> list[Tensor]:
-        return [p for group in self.inner.param_groups for p in group["params"]]
+        return [p for each in self.inners for group in each.param_groups for p in group["params"]]
+
+    @property
+    def lr(self) -> float:
+        return float(self.inners[0].param_groups[0]["lr"])
 
     def begin(self) -> None:
         for group in self.flat_groups:
@@ -112,7 +119,8 @@ class PlainBackend:
     def end(self) -> None:
         "Gradients that are made afresh by each update are freed in between."
         if not self.pinned and not self.flat_groups:
-            self.inner.zero_grad()
+            for each in self.inners:
+                each.zero_grad()
 
     def accumulate(self, loss_fn: LossFn, passes: list[Pass], factor: float, ends: bool) -> list[Tensor]:
         "Adds `factor` times each pass's loss to the gradient. Processes share theirs if this `ends` the update."
@@ -142,22 +150,24 @@ class PlainBackend:
         if self.averages:
             for flat in self.pinned.flats if self.pinned else gradients:
                 dist.all_reduce(flat)
-            divisor *= self.accelerator.num_processes
+            divisor *= self.processes
         norm = nn.utils.get_total_norm(gradients).to(loss_sum) / divisor
         numbers = torch.stack([loss_sum, norm])
-        if measure and self.optimizer.defaults.get("fused"):
+        if measure and all(each.defaults.get("fused") for each in self.inners):
             # A fused optimizer can skip a bad update by itself. So it steps first, and all is read in one wait.
             self._unscale_and_clip(gradients, norm, divisor)
-            self.optimizer.found_inf = 1 - numbers.isfinite().all().float()
-            self.optimizer.step()
-            del self.optimizer.found_inf
+            for each in self.optimizers:
+                each.found_inf = 1 - numbers.isfinite().all().float()
+                each.step()
+                del each.found_inf
             loss, grad_norm, *measured = torch.cat([numbers, measure()]).tolist()
             return Outcome(loss, grad_norm, measured)
         outcome = Outcome(*numbers.tolist())
         if outcome.is_finite:
             if divisor != 1 or outcome.grad_norm > (self.max_grad_norm or math.inf):
                 self._unscale_and_clip(gradients, norm, divisor)
-            self.optimizer.step()
+            for each in self.optimizers:
+                each.step()
         return outcome
 
     def _unscale_and_clip(self, gradients: list[Tensor], norm: Tensor, divisor: float) -> None:
@@ -181,10 +191,10 @@ class PlainBackend:
         "All processes enter this. Inside it, each can run the model without the others."
         return nullcontext()
 
-    def restore(self, adamw: AdamW, checkpoint: SavedState) -> None:
+    def restore(self, optimizer: Optimizer, checkpoint: SavedState) -> None:
         "The optimizer's state. The weights are restored before a backend is made."
-        adamw.restore(checkpoint)
+        optimizer.restore(checkpoint)
 
-    def save(self, adamw: AdamW, done: int, group: Group, write: Callable[[Groups], None]) -> None:
+    def save(self, optimizer: Optimizer, done: int, group: Group, write: Callable[[Groups], None]) -> None:
         "The main process calls `write` with the weights and the optimizer's state."
-        group.on_main(lambda: write({"weights": adamw.parameters, **adamw.tensors()}))
+        group.on_main(lambda: write({"weights": optimizer.parameters, **optimizer.tensors()}))

@@ -5,68 +5,39 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/backends/setup.ipynb #c6b30b4a
+# %% ../../nbs/lib/backends/setup.ipynb #ec444051
 import importlib.metadata
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, DeepSpeedPlugin, InitProcessGroupKwargs
-from accelerate.state import AcceleratorState, GradientState, PartialState
 from packaging.version import Version
 from torch import Tensor, nn
 
 from diffusion_kit.backends.group import Group
-from diffusion_kit.backends.optimizers import AdamW
+from diffusion_kit.backends.optimizers import Optimizer
 from diffusion_kit.backends.plain import PlainBackend
 from diffusion_kit.backends.replay import Replay
 from diffusion_kit.backends.zero import Hooks, ZeroBackend
 from diffusion_kit.errors import UserError
 
-# %% ../../nbs/lib/backends/setup.ipynb #c6cd938f
-@contextmanager
-def own_accelerator(group: Group, device: torch.device, **options: Any) -> Iterator[Any]:
-    states = [kind._shared_state for kind in (AcceleratorState, PartialState, GradientState)]
-    states_before = [dict(state) for state in states]
-    environment = dict(os.environ)
-    try:
-        for state in states:
-            state.clear()
-        for name in environment:
-            if name.startswith("ACCELERATE_"):
-                del os.environ[name]
-        # Without this, each process on a CPU silently believes that it is alone.
-        handlers = [InitProcessGroupKwargs(backend="gloo")] if device.type == "cpu" and group.control else []
-        accelerator = Accelerator(mixed_precision="no", kwargs_handlers=handlers, **options)
-        if accelerator.num_processes != group.size:
-            raise RuntimeError(f"accelerate sees {accelerator.num_processes} of the {group.size} processes.")
-        yield accelerator
-    finally:
-        os.environ.clear()
-        os.environ.update(environment)
-        for state, values in zip(states, states_before, strict=True):
-            state.clear()
-            state.update(values)
-
 # %% ../../nbs/lib/backends/setup.ipynb #e0c7f2d3
-@contextmanager
 def plain_backend(
-    models: nn.Module, adamw: AdamW, max_grad_norm: float, group: Group, device: torch.device, replay: Replay | None
-) -> Iterator[PlainBackend]:
-    is_shared = group.size > 1
-    with own_accelerator(group, device, cpu=device.type == "cpu") if is_shared else nullcontext() as accelerator:
-        if is_shared:  # as DDP does: other machines may have rounded their starting values differently
-            for p in adamw.parameters.values():
-                dist.broadcast(p.data, src=0)
-        adamw.make_state()
-        yield PlainBackend(models, adamw.optimizer, max_grad_norm, accelerator, replay, adamw.flats)
+    models: nn.Module, optimizer: Optimizer, max_grad_norm: float, group: Group, replay: Replay | None
+) -> PlainBackend:
+    if group.size > 1:  # as DDP does: other machines may have rounded their starting values differently
+        for p in optimizer.parameters.values():
+            dist.broadcast(p.data, src=0)
+    optimizer.make_state()
+    return PlainBackend(
+        models, [optimizer.optimizer], max_grad_norm, group.size, replay=replay, flat_groups=optimizer.flats
+    )
 
 # %% ../../nbs/lib/backends/setup.ipynb #23753762
 LOWEST_DEEPSPEED = "0.20.2"
@@ -111,6 +82,7 @@ def zero_config(mode: str) -> dict[str, Any]:
     return {
         "zero_optimization": zero,
         "zero_force_ds_cpu_optimizer": False,  # the same AdamW as everywhere else
+        "zero_allow_untested_optimizer": True,
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,  # the step says where an update ends
     }
@@ -121,15 +93,14 @@ def _hooks(model: nn.Module) -> Hooks:
     return {(id(table), key): (table, hook) for table in tables for key, hook in table.items()}
 
 
-@contextmanager
 def zero_backend(
-    models: nn.Module, adamw: AdamW, max_grad_norm: float, group: Group, device: torch.device, mode: str
-) -> Iterator[ZeroBackend]:
+    models: nn.Module, optimizer: Optimizer, max_grad_norm: float, device: torch.device, mode: str
+) -> ZeroBackend:
     os.environ["PATH"] = build_path()
     os.environ.setdefault("DS_ACCELERATOR", device.type)
-    plugin = DeepSpeedPlugin(hf_ds_config=zero_config(mode), zero3_init_flag=False)
-    with own_accelerator(group, device, deepspeed_plugin=plugin) as accelerator:
-        before = _hooks(models)
-        accelerator.prepare(LossModule(models), adamw.optimizer)
-        added = {key: value for key, value in _hooks(models).items() if key not in before}
-        yield ZeroBackend(max_grad_norm, accelerator, added)
+    import deepspeed
+
+    before = _hooks(models)
+    engine, *_ = deepspeed.initialize(model=LossModule(models), optimizer=optimizer.optimizer, config=zero_config(mode))
+    added = {key: value for key, value in _hooks(models).items() if key not in before}
+    return ZeroBackend(engine, max_grad_norm, hooks=added)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/backends/zero.ipynb #de0caebc
+# %% ../../nbs/lib/backends/zero.ipynb #41f98cf2
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -13,10 +13,11 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from diffusion_kit.backends.group import Group
-from diffusion_kit.backends.optimizers import MOMENTS, AdamW, Groups, SavedState
+from diffusion_kit.backends.optimizers import MOMENTS, Groups, Optimizer, SavedState, adam_state
 from diffusion_kit.backends.plain import LossFn, Outcome, Pass, summed_loss
 from diffusion_kit.errors import UserError
 from diffusion_kit.utils.tensor_files import LazyTensors
@@ -38,13 +39,16 @@ Hooks = dict[tuple[int, int], tuple[Any, Any]]  # by a table of hooks and a key 
 
 
 class ZeroBackend:
-    def __init__(self, max_grad_norm: float | None, accelerator: Any, hooks: Hooks | None = None) -> None:
+    def __init__(
+        self, engine: Any, max_grad_norm: float | None, accelerator: Any = None, hooks: Hooks | None = None
+    ) -> None:
         "`hooks` are those that DeepSpeed has added to the model."
         self.accelerator = accelerator
-        self.engine: Any = getattr(accelerator.deepspeed_engine_wrapped, "engine", None)
+        self.engine = engine
         if self.engine is None or not self.engine.zero_optimization():
             raise UserError("Step needs ZeRO stage 1, 2 or 3, and the model and optimizer prepared together.")
-        self.zero = self.inner = self.engine.optimizer
+        self.zero = self.engine.optimizer
+        self.processes = dist.get_world_size()
         self.zero.clip_grad = max_grad_norm or 0.0  # `clip_grad_norm_` does nothing under DeepSpeed
         self.zero.check_grad_overflow = True
         self.learning = [p for p in self.engine.module.parameters() if p.requires_grad]
@@ -57,6 +61,10 @@ class ZeroBackend:
         autocasts = self.engine.torch_autocast_enabled() and self.engine.torch_autocast_dtype() == torch.float16
         return self.engine.fp16_enabled() or autocasts
 
+    @property
+    def lr(self) -> float:
+        return float(self.zero.param_groups[0]["lr"])
+
     def begin(self) -> None:
         self.zero.override_loss_scale(1.0)
 
@@ -64,12 +72,13 @@ class ZeroBackend:
         "DeepSpeed has freed the gradients when it stepped."
 
     def accumulate(self, loss_fn: LossFn, passes: list[Pass], factor: float, ends: bool) -> list[Tensor]:
-        counts = self.accelerator.gather(torch.tensor([len(passes)], device=self.accelerator.device))
-        passes = padded(passes, int(counts.max()))
+        most = torch.tensor(len(passes), device=self.engine.device)
+        dist.all_reduce(most, dist.ReduceOp.MAX)
+        passes = padded(passes, int(most))
         sums = []
         for one in passes:
             self.engine.set_gradient_accumulation_boundary(ends and one is passes[-1])
-            with self.accelerator.autocast():
+            with self.accelerator.autocast() if self.accelerator else nullcontext():
                 loss = summed_loss(loss_fn(one.make_input()), one.size) * one.weight
             finite = 1 + 0 * loss.detach()  # NaN unless the loss is finite, so that DeepSpeed skips the update
             self.engine.backward(loss * finite * factor, scale_wrt_gas=False)
@@ -112,18 +121,18 @@ class ZeroBackend:
                 for (_, key), (table, hook) in resting.items():
                     table[key] = hook
 
-    def restore(self, adamw: AdamW, checkpoint: SavedState) -> None:
+    def restore(self, adamw: Optimizer, checkpoint: SavedState) -> None:
         from deepspeed import utils
 
-        zero, processes = self.zero, self.accelerator.num_processes
+        zero, processes = self.zero, self.processes
         flat = zero.fp32_partitioned_groups_flat if self.stage == 3 else zero.single_partition_of_fp32_groups
-        adamw.make_state(flat, checkpoint.step)
+        adamw.optimizer.state |= {p: adam_state(p, checkpoint.step) for p in flat}
         self._link_state()
         for key in MOMENTS:
             for name, value in checkpoint.group(f"adam_{key}").items():
                 if self.stage == 3:  # its own `set_full` fails on a size that the processes do not divide
                     slices = nn.functional.pad(value.flatten(), (0, -value.numel() % processes))
-                    own = slices.chunk(processes)[self.accelerator.process_index]
+                    own = slices.chunk(processes)[dist.get_rank()]
                     utils.safe_set_local_optimizer_state(adamw.parameters[name], own, key)
                 else:
                     utils.safe_set_full_optimizer_state(adamw.parameters[name], value, key)
@@ -132,7 +141,7 @@ class ZeroBackend:
         if self.stage < 3:
             self.zero._relink_hp_params_optimizer_state()
 
-    def save(self, adamw: AdamW, done: int, group: Group, write: Callable[[Groups], None]) -> None:
+    def save(self, adamw: Optimizer, done: int, group: Group, write: Callable[[Groups], None]) -> None:
         "The main process asks for one tensor at a time and the others help, so none holds a second copy of the state."
         from deepspeed import utils
 

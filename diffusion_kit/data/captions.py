@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/captions.ipynb #501c018e
+# %% ../../nbs/lib/data/captions.ipynb #fe6f69bd
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,9 +14,9 @@ from itertools import dropwhile, takewhile
 from typing import Any
 
 from diffusion_kit.data.choices import CHOICE, FILLER, all_choices, choice_count, with_choices, without_marks
-from diffusion_kit.data.items import Item, Problem, own_setting
+from diffusion_kit.data.items import Item, own_setting
 from diffusion_kit.data.reading.names import has_own_caption
-from diffusion_kit.errors import UserError, plural
+from diffusion_kit.errors import Problem, UserError, plural
 from diffusion_kit.utils.randomness import python_rng
 
 # %% ../../nbs/lib/data/captions.ipynb #7dc512db
@@ -37,7 +37,9 @@ def fill_placeholder(text: str, trigger: str | None) -> str:
 
 def filled_prompt(prompt: str, trigger: str | None) -> str:
     if not trigger and PLACEHOLDER.search(prompt):
-        raise UserError(f"The prompt {prompt!r} has `[trigger]`, and no `trigger` is set. Write the word itself.")
+        raise UserError(
+            f"The prompt {prompt!r} has `[trigger]`, and no `trigger` is set. Write the word itself.", setting="trigger"
+        )
     return fill_placeholder(prompt, trigger)
 
 
@@ -75,7 +77,9 @@ def captions_of(item: Item, prompt: str | None, trigger: str | None) -> list[str
     if not (captions := written_captions(item, prompt or trigger)):
         raise UserError(
             f"{item.path} has no caption, and there is no `prompt`. Set `prompt` to something like "
-            '"a photo of sks dog", put a .txt file beside each picture, or let `diffusion-kit caption` write them.'
+            '"a photo of sks dog", put a .txt file beside each picture, '
+            "or have them written (`diffusion-kit caption`, or the gallery).",
+            setting="prompt",
         )
     return [with_trigger(caption, trigger) for caption in captions]
 

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['check']
 
-# %% ../../nbs/lib/data/check.ipynb #3b49cf30
+# %% ../../nbs/lib/data/check.ipynb #520c9daf
 import hashlib
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
@@ -18,19 +18,17 @@ from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
-from pydantic import PositiveInt
 from tqdm.auto import tqdm
 
 from diffusion_kit.data.captions import trigger_of_prompt, trigger_problems, with_trigger
 from diffusion_kit.data.clips import Timing, is_clip, survey
 from diffusion_kit.data.images import FORMAT_NAMES, Size, as_size, decode
-from diffusion_kit.data.items import Item, Problem, Report, own_setting
+from diffusion_kit.data.items import Item, Report, own_setting
 from diffusion_kit.data.prepared import buckets_for, nearest_bucket
-from diffusion_kit.data.reading.parquet import Columns
-from diffusion_kit.data.reading.sources import Search, Source, data_or_subsets, find_paired_items
-from diffusion_kit.errors import UserError, validated
+from diffusion_kit.data.reading.sources import Source, find_data, with_edits
+from diffusion_kit.data.settings import DataSettings
+from diffusion_kit.errors import Problem, UserError
 from diffusion_kit.utils.files import file_digest
-from diffusion_kit.utils.text import CaptionLines
 
 # %% ../../nbs/lib/data/check.ipynb #d1c7c884
 THUMBNAIL = 6, 6
@@ -159,16 +157,17 @@ def cannot_train(what: str, errors: Iterable[Problem], fix: str = "") -> UserErr
     return UserError("\n".join(filter(None, [f"Cannot train on {what}:", *listed, fix])))
 
 
-def require_usable(
-    report: Report, what: str, skip_bad: bool, progress: bool, masks: bool = False, timing: Timing | None = None
-) -> None:
-    examine(report, progress, masks, timing)
-    if report.errors and not (skip_bad and report.items):
-        fix = "Fix or remove these files, or set `skip_bad` to train without them." if report.items else ""
+def require_usable(report: Report, settings: DataSettings) -> None:
+    what = settings.data if isinstance(settings.data, str) else "these subsets" if settings.subsets else "this list"
+    if report.errors and not (settings.skip_bad and report.items):
+        fix = "Fix or leave out these files, or set `skip_bad` to train without them." if report.items else ""
         raise cannot_train(what, report.errors, fix)
-    if masks and not any(item.mask_digest for item in report.items):
+    if not report.items:
+        raise UserError("There is nothing to train on here. Give the folder that holds your pictures.")
+    if settings.masked_loss and not any(item.mask_digest or not item.digest for item in report.items):
         raise UserError(
-            "`masked_loss` is on, and no picture has a mask. Add transparency, or NAME-masklabel.png files."
+            "`masked_loss` is on, and no picture has a mask. Add transparency, or NAME-masklabel.png files.",
+            setting="masked_loss",
         )
     report.items.sort(key=lambda item: repr(item.subset and item.subset.teaching()))
     report.items.sort(key=lambda item: [before.digest for before in item.references])
@@ -198,47 +197,51 @@ def advice(
         if not (item.caption or own_setting(item, "trigger")) and (captions_needed or some_captioned):
             yield Problem(item.path, "warning", "It has no caption, so the run's `prompt` will be used.")
 
-# %% ../../nbs/lib/data/check.ipynb #81652321
+# %% ../../nbs/lib/data/check.ipynb #6179a69e
 CLIP_TOKENS = 75  # of 77, between the start and end marks
 
-# %% ../../nbs/lib/data/check.ipynb #87ec3ade
-def check(
-    data: Source | None = None,  # a folder, a zip, or a list of those, of paths or of PIL images
-    *,
-    resolution: int | Size = 512,  # pictures far smaller get a warning
-    prompt: str | None = None,  # the caption for pictures that have none
-    masked_loss: bool = False,  # check the masks too
-    frames: int | None = None,  # check for a video model; unset: only if the data is mostly clips
-    fps: float = 8.0,  # that model's rate
-    progress: bool = True,
-    trigger: str | None = None,  # this and the next three are as in `Config`
-    caption_lines: CaptionLines | None = None,
-    encoding: str | None = None,
-    reference_data: str | Path | Sequence[str | Path] | None = None,
-    subsets: Sequence[Mapping[str, Any]] | None = None,  # in place of `data`
-    image_column: str | None = None,
-    caption_column: str | None = None,
+
+def read_data(
+    settings: DataSettings, progress: bool = False, timing: Timing | None = None, guess: bool = False
 ) -> Report:
-    "What would be trained on, and what is wrong. It needs neither torch nor a model."
-    resolution = validated("resolution", resolution, PositiveInt | tuple[PositiveInt, PositiveInt])
-    frames = validated("frames", frames, int | None, ge=1)
-    fps = validated("fps", fps, float, ge=1)
-    prompt = validated("prompt", prompt, str | None)
-    trigger = validated("trigger", trigger, str | None)
-    search = Search(
-        None, (), True if frames else None, encoding, caption_lines, Columns(image_column, caption_column), bool(prompt)
+    "Clips count if there is a `timing`; or with `guess`, if the data is mostly clips."
+    report = with_edits(settings, find_data(settings, None if guess and not timing else bool(timing)))
+    if not timing and any(is_clip(item.picture) for item in report.items):
+        timing = Timing(rate=settings.fps or Timing().rate)
+    examine(report, progress, settings.masked_loss, timing)
+    return report
+
+
+def timing_of(settings: DataSettings) -> Timing | None:
+    return Timing(settings.frames, settings.fps or Timing().rate) if settings.frames else None
+
+
+def report_on(settings: DataSettings, progress: bool, timing: Timing | None, guess: bool) -> Report:
+    "With its advice, and with the captions as they are trained."
+    report = read_data(settings, progress, timing, guess)
+    size, trigger = (
+        as_size(settings.resolution or 512),
+        settings.trigger or trigger_of_prompt(report.items, settings.prompt),
     )
-    report = find_paired_items(data_or_subsets(data, subsets), reference_data, search)
-    timing = Timing(frames or 49, fps) if frames or any(is_clip(item.picture) for item in report.items) else None
-    examine(report, progress, masked_loss, timing)
-    size, trigger = as_size(resolution), trigger or trigger_of_prompt(report.items, prompt)
-    report.problems += advice(report.items, size, buckets_for(size, 8), captions_needed=not (prompt or trigger))
-    report.problems += trigger_problems(report.items, prompt, trigger)
+    report.problems += advice(
+        report.items, size, buckets_for(size, 8), captions_needed=not (settings.prompt or trigger)
+    )
+    report.problems += trigger_problems(report.items, settings.prompt, trigger)
     for item in report.items:
         own_trigger = own_setting(item, "trigger", trigger)
         item.caption = item.caption and with_trigger(item.caption, own_trigger)
         item.choices = tuple(with_trigger(caption, own_trigger) for caption in item.choices)
-        if not timing and len(re.findall(r"[^\W\d_]+|\d|[^\w\s]+", item.caption or "")) > CLIP_TOKENS:
+        if not item.frames and len(re.findall(r"[^\W\d_]+|\d|[^\w\s]+", item.caption or "")) > CLIP_TOKENS:
             message = f"Its caption is longer than the {CLIP_TOKENS} tokens that CLIP reads. Raise `max_token_length`."
             report.problems.append(Problem(item.path, "warning", message))
     return report
+
+# %% ../../nbs/lib/data/check.ipynb #87ec3ade
+def check(data: Source | None = None, *, progress: bool = True, **settings: Any) -> Report:
+    """What would be trained on, and what is wrong. It needs neither torch nor a model.
+
+    `data` is a folder, a zip, or a list of those, of paths or of PIL images. The `settings` are the data settings of
+    `Config`, such as `resolution`, `prompt` and `trigger`. Clips count with `frames`, or if the data is mostly clips.
+    """
+    described = DataSettings(data=data, **settings)
+    return report_on(described, progress, timing_of(described), guess=True)

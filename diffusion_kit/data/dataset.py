@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ImageDataset']
 
-# %% ../../nbs/lib/data/dataset.ipynb #5dfb2edf
+# %% ../../nbs/lib/data/dataset.ipynb #d141faaa
 import hashlib
 import itertools
 import json
@@ -13,32 +13,29 @@ import math
 import weakref
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import accumulate, chain, islice
-from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.utils.data import Dataset, Sampler
 
 from diffusion_kit.data.cache import Cache
 from diffusion_kit.data.cache_size import mark_in_use
 from diffusion_kit.data.captions import captions_of, find_trigger, prompt_problems, trigger_of_prompt, trigger_problems
-from diffusion_kit.data.check import advice, cannot_train, require_usable
+from diffusion_kit.data.check import advice, cannot_train, read_data, require_usable, timing_of
 from diffusion_kit.data.clips import Timing
 from diffusion_kit.data.images import Size, as_size
 from diffusion_kit.data.items import Item, Report, own_setting, problem_notes
 from diffusion_kit.data.pool import Pool, Sample, make_pool
 from diffusion_kit.data.prepared import Shape, buckets_for, prepared_tensors
-from diffusion_kit.data.reading.parquet import Columns
-from diffusion_kit.data.reading.sources import Search, Source, data_or_subsets, find_paired_items
+from diffusion_kit.data.reading.sources import Source
+from diffusion_kit.data.settings import DataSettings
 from diffusion_kit.errors import UserError, validated, warn
 from diffusion_kit.utils.files import cache_home
 from diffusion_kit.utils.randomness import generator, python_rng, seeded
-from diffusion_kit.utils.text import CaptionLines
 
 # %% ../../nbs/lib/data/dataset.ipynb #d7ee998c
 class _Index(int):
@@ -142,6 +139,33 @@ def _encoder_key(model: str | nn.Module, encode: Callable[[Any], Any], probes: l
         hasher.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
     return hasher.hexdigest()
 
+# %% ../../nbs/lib/data/dataset.ipynb #7b73c43e
+def _read_pool(settings: DataSettings, multiple_of: int) -> Pool:
+    def sizes_at(sides: int | Size) -> list[Size]:
+        if any(side % multiple_of for side in as_size(sides)):
+            raise UserError(f"`resolution` must be a multiple of {multiple_of}.")
+        has_buckets = isinstance(sides, int) if settings.buckets is None else settings.buckets
+        return buckets_for(as_size(sides), multiple_of) if has_buckets else [as_size(sides)]
+
+    resolution, prompt = settings.resolution or 512, settings.prompt
+    sizes, report = sizes_at(resolution), read_data(settings, timing=timing_of(settings))
+    require_usable(report, settings)
+    items = report.items
+    if any(own_setting(item, "class_prompt") or own_setting(item, "class_data") for item in items):
+        warn("`class_prompt` and `class_data` are ignored: class pictures need an `ImageDataset` of their own.")
+    if len({len(item.references) for item in items}) > 1:
+        raise UserError("These subsets differ in their number of references, so they cannot share a batch. Part them.")
+    trigger = settings.trigger or trigger_of_prompt(items, prompt)
+    about_trigger = Report(problems=[*trigger_problems(items, prompt, trigger)])
+    if about_trigger.errors:
+        raise cannot_train("these captions", about_trigger.errors)
+    captions = partial(captions_of, prompt=prompt, trigger=trigger)
+    pool = make_pool(items, [sizes], captions, trigger or find_trigger(items, prompt), settings, sizes_at=sizes_at)
+    problems = [*about_trigger.problems, *report.problems, *pool.problems(), *prompt_problems(items, prompt, trigger)]
+    for note in problem_notes([*problems, *advice(items, as_size(resolution), sizes, False)], "`check`"):
+        warn(note)
+    return pool
+
 # %% ../../nbs/lib/data/dataset.ipynb #79a17586
 class ImageDataset(Dataset[dict[str, Any]]):
     "Each sample has `pixel_values` from -1 to 1, a `caption`, a `seed` for its noise and, with `masks`, a `mask`."
@@ -151,84 +175,24 @@ class ImageDataset(Dataset[dict[str, Any]]):
         data: Source | None = None,  # whatever `check` reads
         resolution: int | Size = 512,
         *,
-        prompt: str | None = None,  # the caption for pictures that have none
-        trigger: str | None = None,
-        buckets: bool | None = None,  # unset: on, unless `resolution` names both sides
         multiple_of: int = 8,  # what the model needs of a side: 16 for most transformers
-        flip: bool = False,
         masks: bool = False,
-        caption_dropout: float = 0.0,
-        shuffle_tags: bool = False,
-        caption_lines: CaptionLines | None = None,
-        encoding: str | None = None,
-        frames: int | None = None,  # read clips too; pixels are then (3, frames, height, width)
-        fps: float = 8.0,
-        skip_bad: bool = False,
-        cache_dir: str | Path | None = None,
-        subsets: Sequence[Mapping[str, Any]] | None = None,  # in place of `data`
-        reference_data: str | Path | Sequence[str | Path] | None = None,  # the pictures before an edit
-        image_column: str | None = None,
-        caption_column: str | None = None,
+        **settings: Any,  # the data settings of `Config`. With `frames`, pixels are (3, frames, height, width).
     ) -> None:
-        resolution = validated("resolution", resolution, PositiveInt | tuple[PositiveInt, PositiveInt])
-        multiple_of = validated("multiple_of", multiple_of, int, ge=1)
-        caption_dropout = validated("caption_dropout", caption_dropout, float, ge=0, le=1)
-        frames = validated("frames", frames or None, int | None, ge=1)
-        fps = validated("fps", fps, float, gt=0)
-        prompt = validated("prompt", prompt, str | None)
-        trigger = validated("trigger", trigger, str | None)
-
-        def sizes_at(sides: int | Size) -> list[Size]:
-            if any(side % multiple_of for side in as_size(sides)):
-                raise UserError(f"`resolution` must be a multiple of {multiple_of}.")
-            has_buckets = isinstance(sides, int) if buckets is None else buckets
-            return buckets_for(as_size(sides), multiple_of) if has_buckets else [as_size(sides)]
-
-        size, sizes = as_size(resolution), sizes_at(resolution)
-        data = data_or_subsets(data, subsets)
-        weakref.finalize(self, mark_in_use(cache_home(cache_dir)))
-        what = str(data) if isinstance(data, str | Path) else "this list"
-        search = Search(
-            cache_dir, (), bool(frames), encoding, caption_lines, Columns(image_column, caption_column), bool(prompt)
-        )
-        report = find_paired_items(data, reference_data, search)
-        if any(own_setting(item, "class_prompt") or own_setting(item, "class_data") for item in report.items):
-            warn("`class_prompt` and `class_data` are ignored: class pictures need an `ImageDataset` of their own.")
-        require_usable(report, what, skip_bad, False, masks, Timing(frames, fps) if frames else None)
-        trigger = trigger or trigger_of_prompt(report.items, prompt)
-        about_trigger = Report(problems=[*trigger_problems(report.items, prompt, trigger)])
-        if about_trigger.errors:
-            raise cannot_train(what, about_trigger.errors)
-        captions = partial(captions_of, prompt=prompt, trigger=trigger)
-        for item in report.items:
-            captions(item)  # raises if it has none
-        self._pool = make_pool(
-            report.items,
-            [sizes],
-            captions,
-            trigger or find_trigger(report.items, prompt),
-            flip=flip,
-            caption_dropout=caption_dropout,
-            shuffle_tags=shuffle_tags,
-            caption_lines=caption_lines,
-            sizes_at=sizes_at,
-        )
-        report.problems += self._pool.problems()
-        if len({len(item.references) for item, _ in self._pool.entries}) > 1:
-            raise UserError(
-                "These subsets differ in their number of references, so they cannot share a batch. Part them."
-            )
-        self._has_weights = any(own_setting(item, "weight") is not None for item in report.items)
-        report.problems += prompt_problems(report.items, prompt, trigger)
-        for note in problem_notes(
-            [*about_trigger.problems, *report.problems, *advice(report.items, size, sizes, False)], "`check`"
-        ):
-            warn(note)
-        self._ends = list(accumulate(item.repeats for item in report.items))
-        self._fps = fps if frames else None
+        settings |= {
+            "masked_loss": masks or settings.get("masked_loss", False),
+            "frames": settings.get("frames") or None,
+        }
+        described = DataSettings(data=data, resolution=resolution, **settings)
+        weakref.finalize(self, mark_in_use(cache_home(described.cache_dir)))
+        self._pool = _read_pool(described, validated("multiple_of", multiple_of, int, ge=1))
+        items, frames, size = self._pool.items, described.frames, as_size(described.resolution or 512)
+        self._has_weights = any(own_setting(item, "weight") is not None for item in items)
+        self._ends = list(accumulate(item.repeats for item in items))
+        self._fps = (described.fps or Timing().rate) if frames else None
         self._probe_shape = (frames, *size[::-1]) if frames else size[::-1]
-        self._masks = masks
-        self._cache = Cache(cache_home(cache_dir))
+        self._masks = described.masked_loss
+        self._cache = Cache(cache_home(described.cache_dir))
         self._cached: dict[str, tuple[str, str]] = {}  # by name: what is encoded, and the encoder's key
         self._has_pixels = True
         self._epoch = torch.tensor(-1).share_memory_()  # so that workers that persist see it change

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/pool.ipynb #f434d946
+# %% ../../nbs/lib/data/pool.ipynb #6bc89530
 import math
 from bisect import bisect_right
 from collections import defaultdict
@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 
 from diffusion_kit.data.captions import Variants, trigger_in_use
 from diffusion_kit.data.images import Size, as_size
-from diffusion_kit.data.items import Item, Problem, own_setting
+from diffusion_kit.data.items import Item, own_setting
 from diffusion_kit.data.prepared import Shape, shape_of
-from diffusion_kit.errors import UserError
+from diffusion_kit.data.settings import DataSettings
+from diffusion_kit.errors import Problem, UserError
 from diffusion_kit.utils.randomness import python_rng
-from diffusion_kit.utils.text import CaptionLines
 
 # %% ../../nbs/lib/data/pool.ipynb #367ba7eb
 def held_out(items: Sequence[Item], share: float, seed: int) -> set[str]:
@@ -29,7 +29,10 @@ def held_out(items: Sequence[Item], share: float, seed: int) -> set[str]:
         return set()
     digests = sorted({item.digest for item in items}, key=lambda name: python_rng(seed, "split", name).random())
     if len(digests) < 2:
-        raise UserError("`validation_split` needs at least two different pictures. Add some, or set it to 0.")
+        raise UserError(
+            "`validation_split` needs at least two different pictures. Add some, or set it to 0.",
+            setting="validation_split",
+        )
     return set(digests[: min(max(1, round(share * len(digests))), len(digests) - 1)])
 
 # %% ../../nbs/lib/data/pool.ipynb #5fac2ec8
@@ -164,15 +167,11 @@ def make_pool(
     sizes: list[list[Size]],
     captions: Callable[[Item], list[str]],
     trigger: str,
+    settings: DataSettings,
     seed: int = 0,
-    *,
-    flip: bool | None = False,
-    caption_dropout: float = 0.0,
-    shuffle_tags: bool = False,
-    caption_lines: CaptionLines | None = None,
-    keep_tokens: int = 1,
     sizes_at: Callable[[Any], list[Size]] = Pool.sizes_at,
 ) -> Pool:
-    "For `ImageDataset` and the trainer alike, from the settings of these names."
-    variants = Variants(trigger, caption_dropout, shuffle_tags, seed, caption_lines == "choose", keep_tokens)
-    return Pool(items, sizes, captions, variants, bool(flip), sizes_at)
+    "For `ImageDataset` and the trainer alike."
+    chooses = settings.caption_lines == "choose"
+    variants = Variants(trigger, settings.caption_dropout, settings.shuffle_tags, seed, chooses, settings.keep_tokens)
+    return Pool(items, sizes, captions, variants, bool(settings.flip), sizes_at)

@@ -5,20 +5,18 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/card.ipynb #cb92d5e0
+# %% ../../nbs/lib/export/card.ipynb #511376da
 import json
 import re
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 from huggingface_hub.utils import yaml_dump
-from safetensors.torch import load
 
 from diffusion_kit.config import Config, about, chosen
-from diffusion_kit.data.subsets import as_list
+from diffusion_kit.data.settings import as_list
 from diffusion_kit.export.loading_lines import load_code, shared_name, shared_prompts
 from diffusion_kit.loading.weights import open_safetensors
 from diffusion_kit.methods.base import Method
@@ -26,19 +24,8 @@ from diffusion_kit.planning.identity import subject_name
 from diffusion_kit.settings.resolved import Settings, learning_settings
 from diffusion_kit.store.identity import Identity, fingerprint
 from diffusion_kit.store.previews import PreviewFolder
-from diffusion_kit.utils.tensor_files import write_tensors
 
 # %% ../../nbs/lib/export/card.ipynb #e08927b0
-SHARED_WORDS = (
-    "trigger",
-    "token",
-    "init_word",
-    "prompt",
-    "class_prompt",
-    "preserve",
-    "targets",
-    "text_encoder_targets",
-)
 SHARED_OF_SUBSET = ("trigger", "class_prompt", "repeats", "flip", "resolution", "caption_dropout", "weight")
 
 
@@ -47,7 +34,7 @@ def shared_settings(settings: Settings, step: int, uses_prompt: bool = True) -> 
 
     def may_go_out(name: str, value: Any) -> bool:
         is_text = any(isinstance(part, str) for part in as_list(value)) and not about(name).choices
-        return (name in SHARED_WORDS or not is_text) and (name != "prompt" or uses_prompt)
+        return (about(name).is_shared or not is_text) and (name != "prompt" or uses_prompt)
 
     shared = {name: value for name, value in learning_settings(settings).items() if may_go_out(name, value)}
     return {"steps": settings.steps if settings.rate_follows_steps else step} | shared
@@ -93,11 +80,6 @@ def current_header(file: Path, method: Method, identity: Identity, step: int) ->
     stored = open_safetensors(file).header
     own = {key: value for key, value in stored.items() if key.startswith(("ss_network_", "modelspec.architecture"))}
     return run_header(method, identity, step) | own
-
-
-def stamp(path: Path, header: Mapping[str, object]) -> None:
-    tensors = sorted(load(path.read_bytes()).items())
-    write_tensors(path, tensors, tensors, torch.float32, header)
 
 # %% ../../nbs/lib/export/card.ipynb #ff3fe735
 def _text(value: object) -> str:

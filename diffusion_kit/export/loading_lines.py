@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/loading_lines.ipynb #94630d84
+# %% ../../nbs/lib/export/loading_lines.ipynb #496ca1d1
+from collections.abc import Callable, Iterable
 from pathlib import Path, PurePosixPath
 
 from diffusion_kit.config import chosen
 from diffusion_kit.data.cache_size import format_bytes
 from diffusion_kit.data.captions import fill_placeholder
-from diffusion_kit.families.base import Family
+from diffusion_kit.families.base import Family, LoadingCode
 from diffusion_kit.families.parts.checkpoint_file import CheckpointFile
 from diffusion_kit.loading.single_file import FP8_ADDITIONS, SCALES, DenoiserFile
 from diffusion_kit.loading.weights import numbers_in
@@ -20,17 +21,15 @@ from diffusion_kit.planning.settings import full_quality_steps
 from diffusion_kit.practice.presets import PRACTICE_MODELS
 from diffusion_kit.store.identity import Identity
 
-# %% ../../nbs/lib/export/loading_lines.ipynb #2fa0b5f3
-def _from_pretrained(family: Family, model: str, arguments: list[str]) -> tuple[str, list[str]]:
-    "An import, and the lines that make `pipe`. The arguments are Python too."
-    lines = [f"    {argument}," for argument in (model, *arguments)]
-    return "import diffusers", [f"pipe = diffusers.{family.stock_pipeline()}.from_pretrained(", *lines, ")"]
+# %% ../../nbs/lib/export/loading_lines.ipynb #bd54fe51
+def _call(function: str, arguments: Iterable[str]) -> str:
+    "On one line if that fits."
+    arguments = list(arguments)
+    line = f"{function}({', '.join(arguments)})"
+    return line if len(line) <= 110 else "\n".join([f"{function}(", *(f"    {each}," for each in arguments), ")"])
 
 
-def _from_denoiser_file(
-    family: Family, file: DenoiserFile, model: str, base: str, more: list[str]
-) -> tuple[str, list[str]]:
-    folder = file.repository.folder_of(family.denoiser).rstrip("/")
+def _denoiser_lines(family: Family, file: DenoiserFile, model: str, base: str) -> list[str]:
     lines = [f"weights = load_file({model})"]
     if any(name.endswith(FP8_ADDITIONS) for name in file.file):
         lines += [
@@ -41,31 +40,47 @@ def _from_denoiser_file(
             "        weights[weight] = (weights[weight].float() * scale).to(dtype)",
             f"weights = {{name: value for name, value in weights.items() if not name.endswith({FP8_ADDITIONS})}}",
         ]
-    lines += [
+    folder = file.repository.folder_of(family.denoiser).rstrip("/")
+    arguments = ["weights", f"config=str({base})", f"subfolder={folder!r}", "torch_dtype=dtype"]
+    return [
+        *lines,
         'weights = {name.rpartition("diffusion_model.")[2]: value for name, value in weights.items()}',
-        f"denoiser = diffusers.{family.denoiser_class}.from_single_file(",
-        f"    weights, config=str({base}), subfolder={folder!r}, torch_dtype=dtype",
-        ")",
+        _call(f"denoiser = diffusers.{family.denoiser_class}.from_single_file", arguments),
     ]
-    imports, making = _from_pretrained(family, base, [f"{folder}=denoiser", *more])
-    return f"{imports}\nfrom safetensors.torch import load_file", lines + making
 
 
-def _from_single_file(
-    family: Family, file: CheckpointFile, model: str, base: str, more: list[str]
-) -> tuple[str, list[str]]:
+def _checkpoint_lines(family: Family, file: CheckpointFile, model: str, base: str, more: list[str]) -> list[str]:
     arguments = [model, f"config=str({base})"]
     for name in family.components:
         if not file.holds(name):
             kind = ".".join(file.index[name])
             arguments.append(f"{name}={kind}.from_pretrained({base}, subfolder={name!r}, torch_dtype=dtype)")
     arguments += [f"{name}=None" for name in ("safety_checker", "feature_extractor") if name in file.index]
-    arguments += more
-    lines = [f"pipe = diffusers.{family.pipeline}.from_single_file(", *(f"    {a}," for a in arguments), ")"]
+    lines = [_call(f"pipe = diffusers.{family.pipeline}.from_single_file", arguments + more)]
     if file.schedule:
-        lines.append(f"pipe.scheduler = {'.'.join(file.index['scheduler'])}.from_config(pipe.scheduler.config,")
-        lines.append(f"    **{file.schedule})")
-    return "import diffusers, transformers", lines
+        scheduler = ".".join(file.index["scheduler"])
+        lines.append(
+            _call(f"pipe.scheduler = {scheduler}.from_config", ["pipe.scheduler.config", f"**{file.schedule}"])
+        )
+    return lines
+
+
+def _pipeline_lines(method: Method, code: LoadingCode, named: Callable[[str], str]) -> list[str]:
+    family, source = method.family, method.family.source
+    model, base = named(method.settings.model), named(method.settings.base_model or source.name)
+    loader = f"pipe = diffusers.{code.pipeline}.from_pretrained"
+    more = [*(f"{name}=None" for name in code.absent), "torch_dtype=dtype"]
+    if method.learns_all:
+        return [_call(loader, [repr(str(code.folder / method.artifact)), *more])]
+    if isinstance(source, DenoiserFile):
+        code.imports.append("from safetensors.torch import load_file")
+        folder = source.repository.folder_of(family.denoiser).rstrip("/")
+        return [*_denoiser_lines(family, source, model, base), _call(loader, [base, f"{folder}=denoiser", *more])]
+    if isinstance(source, CheckpointFile):
+        code.imports.append("import transformers")
+        return _checkpoint_lines(family, source, model, base, more)
+    variant = ['variant="fp16"'] if source.repository.takes_fp16(family.denoiser) else []
+    return [_call(loader, [model, *variant, *more])]
 
 # %% ../../nbs/lib/export/loading_lines.ipynb #74dff0de
 FREE_COLAB_RAM = 10 * 2**30  # of its 12 GB, what Python and the libraries leave
@@ -79,20 +94,22 @@ def shared_prompts(method: Method, identity: Identity) -> list[str]:
     ]
 
 
-def _sampling_lines(method: Method, identity: Identity) -> list[str]:
-    family, settings, trigger = method.family, method.settings, identity.trigger
-    prompt = [*shared_prompts(method, identity), *identity.all_triggers, "a photo"][0]
-    arguments = family.pipeline_arguments() | {"num_inference_steps": full_quality_steps(method)}
-    lines: list[str] = []
-    text: list[str] = []
+def _loading_code(method: Method, folder: str, identity: Identity) -> LoadingCode:
+    family, settings = method.family, method.settings
+    code, values = LoadingCode(PurePosixPath(folder), {}), family.pipeline_arguments()
     if family.reads_text:
-        width, height = settings.size
-        arguments = {"width": width, "height": height} | arguments | {"guidance_scale": settings.preview_guidance}
-        lines, text = family.prompt_lines(fill_placeholder(settings.preview_negative_prompt or "", trigger))
-        arguments = {name: value for name, value in arguments.items() if f"{name}={name}" not in text}
-        lines = [*lines, f"prompt = {prompt!r}"]
-    call = f"pipe({', '.join([*text, *(f'{name}={value!r}' for name, value in arguments.items())])})"
-    return [*lines, family.drawing_lines(call)[0]]
+        code.inputs.append(f"prompt = {[*shared_prompts(method, identity), *identity.all_triggers, 'a photo'][0]!r}")
+        code.arguments["prompt"] = "prompt"
+        if negative := fill_placeholder(settings.preview_negative_prompt or "", identity.trigger):
+            values["negative_prompt"] = negative
+        values |= {"width": settings.size[0], "height": settings.size[1], "guidance_scale": settings.preview_guidance}
+    values["num_inference_steps"] = full_quality_steps(method)
+    code.arguments |= {name: repr(value) for name, value in values.items()}
+    if settings.precision == "bf16" or identity.safe_fp16:
+        code.half = "bfloat16"
+    family.edit_loading_code(code)
+    method.edit_loading_code(code)
+    return code
 
 
 def _memory_remark(family: Family) -> list[str]:
@@ -114,44 +131,33 @@ def shared_name(model: str) -> str:
 
 def load_code(method: Method, folder: str, identity: Identity, shared: bool = False) -> str:
     "`folder` holds the export. If `shared`, they name no other folder of this machine."
-    settings, family, source = method.settings, method.family, method.family.source
 
     def named(model: str) -> str:
         if model in PRACTICE_MODELS:
             return f"practice_path({model!r})"
         return repr(shared_name(model) if shared else model)
 
-    more = [*(f"{name}=None" for name in family.absent_components()), "torch_dtype=dtype"]
-    base = named(settings.base_model or source.name)
-    if method.learns_all:
-        imports, making = _from_pretrained(family, repr(str(PurePosixPath(folder, method.artifact))), more)
-    elif isinstance(source, DenoiserFile):
-        imports, making = _from_denoiser_file(family, source, named(settings.model), base, more)
-    elif isinstance(source, CheckpointFile):
-        imports, making = _from_single_file(family, source, named(settings.model), base, more)
-    else:
-        variant = ['variant="fp16"'] if source.repository.takes_fp16(family.denoiser) else []
-        imports, making = _from_pretrained(family, named(settings.model), variant + more)
+    code = _loading_code(method, folder, identity)
+    making = _pipeline_lines(method, code, named)
     if any("practice_path(" in line for line in making):
-        imports += "\nfrom diffusion_kit import practice_path"
+        code.imports.append("from diffusion_kit import practice_path")
     if shared and any("'base-model" in line for line in making):
         making.insert(0, "# The base model was a local one. Put the path of your copy in place of its name.")
-    needs_bf16 = settings.precision == "bf16" or family.stock_overflows or identity.safe_fp16
-    half = "bfloat16" if needs_bf16 else "float16"
+    call = f"pipe({', '.join(f'{name}={value}' for name, value in code.arguments.items())})"
     lines = [
-        *_memory_remark(family),
-        "import torch",
-        imports,
+        *_memory_remark(method.family),
+        *code.imports,
         "",
-        f'device, dtype = ("cuda", torch.{half}) if torch.cuda.is_available() else ("cpu", torch.float32)',
+        f'device, dtype = ("cuda", torch.{code.half}) if torch.cuda.is_available() else ("cpu", torch.float32)',
         *making,
-        *method.loading_lines(PurePosixPath(folder)),
-        *family.placing_lines(),
-        *_sampling_lines(method, identity),
+        *code.weights,
+        *code.placing,
+        *code.inputs,
+        code.drawing.format(call=call),
     ]
     return "\n".join(lines)
 
 
 def load_script(method: Method, identity: Identity) -> str:
     "It runs in the export's folder, and saves what it draws."
-    return f"{load_code(method, '.', identity, shared=True)}\n{method.family.drawing_lines('')[1]}\n"
+    return f"{load_code(method, '.', identity, shared=True)}\n{_loading_code(method, '.', identity).saving}\n"

@@ -8,20 +8,22 @@ __all__ = []
 # %% ../../nbs/lib/export/saving.ipynb #9ead493b
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from diffusion_kit.config import SETTINGS
 from diffusion_kit.data.cache import DTYPES
 from diffusion_kit.errors import UserError
 from diffusion_kit.export.card import RUN_KEY, current_header, given_name
 from diffusion_kit.loading.weights import open_safetensors
 from diffusion_kit.lora import LORA_FILE
 from diffusion_kit.methods.base import Method
-from diffusion_kit.methods.lora_files import comfy_tensors
+from diffusion_kit.methods.lora_files import write_lora
 from diffusion_kit.settings.resolved import Settings
 from diffusion_kit.store.identity import Identity, fingerprint
 from diffusion_kit.utils.files import replacing, with_retries
@@ -71,7 +73,11 @@ OVERWRITE_ADVICE = "Choose another name, or replace it with overwrite=True (--ov
 
 def inputs_of(settings: Settings) -> list[str]:
     "The models and the files that a run reads."
-    names = ("model", "base_model", "init_lora", "init_embedding", "training_adapter", "start_from", "score_model")
+    names = [
+        name
+        for name, facts in SETTINGS.items()
+        if facts.kind == "model" or (facts.kind, facts.on_resume) == ("path", "content")
+    ]
     return [source for name in names if (source := getattr(settings, name))]
 
 
@@ -100,33 +106,16 @@ class FileWish(NamedTuple):
     overwrite: bool
 
 
-def _write(
-    path: Path,
-    tensors: Mapping[str, Tensor],
-    shapes: Mapping[str, Tensor],
-    wish: FileWish,
-    header: Mapping[str, object],
-) -> None:
-    def write() -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as new:
-            write_tensors(new, shapes.items(), tensors.items(), DTYPES[wish.dtype], header)
-
-    with_retries(write, f"write {path}")
-
-
-def _save_lora(method: Method, exports: Sequence[Path], wish: FileWish, header: dict[str, object]) -> str:
-    family = method.family
+def _save_lora(method: Any, exports: Sequence[Path], wish: FileWish, header: dict[str, object]) -> str:
     if method.settings.dora and (wish.rank or len(exports) > 1):
         raise UserError(
             "A DoRA's change is not a plain product, so it has no mean and no lower rank. Save one step as it is."
         )
     weights, rank, kept = combined_lora([load_file(export / LORA_FILE) for export in exports], wish.rank)
-    if wish.format == "comfyui" and family.runs_in_comfyui:
-        base = family.source.tensors(family.denoiser) if method.settings.dora else {}
-        weights = comfy_tensors(type(family), family.model, weights, lambda _, layer: base[f"{layer}.weight"])
-    header |= {"ss_network_dim": rank, "ss_network_alpha": rank, "diffusion_kit.change_kept": f"{kept:.4f}"}
-    _write(wish.path, weights, weights, wish, header)
+    if wish.format == "comfyui" and method.family.runs_in_comfyui:
+        weights = method.for_comfyui(weights)
+    header["diffusion_kit.change_kept"] = f"{kept:.4f}"
+    with_retries(partial(write_lora, wish.path, weights, header, DTYPES[wish.dtype]), f"write {wish.path}")
     return f"At rank {rank}, it keeps {kept:.1%} of the change's norm." if wish.rank or len(exports) > 1 else ""
 
 
@@ -142,7 +131,11 @@ def _save_mean(files: Sequence[Path], path: Path, wish: FileWish, header: dict[s
             else first
         )
 
-    _write(path, LazyTensors(opened[0], mean), opened[0], wish, header)
+    def write() -> None:
+        with replacing(path) as new:
+            write_tensors(new, opened[0].items(), LazyTensors(opened[0], mean).items(), DTYPES[wish.dtype], header)
+
+    with_retries(write, f"write {path}")
 
 
 def save_file_of(method: Method, identity: Identity, exports: Mapping[int, Path], wish: FileWish) -> str:
@@ -156,6 +149,7 @@ def save_file_of(method: Method, identity: Identity, exports: Mapping[int, Path]
     paths = {ending: wish.path.with_stem(wish.path.stem + ending) for ending in files}
     for path in paths.values():
         _require_replaceable(path, method, fingerprint(method.settings, identity), wish.overwrite)
+    with_retries(lambda: wish.path.parent.mkdir(parents=True, exist_ok=True), f"write {wish.path}")
     remarks = []
     for ending, name in files.items():
         path, stored = paths[ending], folders[-1] / (method.artifact if is_lora and not ending else name)

@@ -69,7 +69,7 @@ def shared_files(method: Method, run: RunFolder, export: Path) -> Iterator[dict[
         previews = previews_of(run).get(step) if manifest["ema"] == method.settings.ema else None
         write_card(method, identity, step, previews, scratch, bool(divergence(run, step)))
         files = {file.relative_to(scratch).as_posix(): file for file in scratch.rglob("*.*")}
-        for file in (export / own for own in {*method.headers(), *method.shared_files().values()}):
+        for file in (export / own for own in {*method.files, *method.shared_files().values()}):
             if file.is_file():
                 files[file.name] = _with_header(file, current_header(file, method, identity, step), scratch)
         if method.learns_all:

@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/writer.ipynb #c709c7a5
+# %% ../../nbs/lib/export/writer.ipynb #8355b95e
 import shutil
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import load_file
 
 from diffusion_kit.errors import UserError, a_few, warn
-from diffusion_kit.export.card import RUN_KEY, file_stem, given_name, run_header, stamp, write_card
+from diffusion_kit.export.card import RUN_KEY, file_stem, given_name, run_header, write_card
 from diffusion_kit.export.saving import is_written_by
 from diffusion_kit.families.registry import open_source
 from diffusion_kit.loading.weights import open_safetensors
@@ -51,8 +52,7 @@ def write_export(
     method: Method, run: RunFolder, source: Checkpoint | Path, step: int, folder: Path, averaged: bool
 ) -> Path:
     "`source` is a checkpoint, or a folder with weights that are already in the exported form."
-    updates = (run.metrics() if isinstance(source, Path) else source.metrics())[:step]
-    if updates and not any(line["lr"] and line["grad_norm"] for line in updates):
+    if (updates := run.metrics()[:step]) and all(0 in (line.get("lr"), line.get("grad_norm")) for line in updates):
         raise UserError(
             f"Nothing was learned by step {step}, so it is not exported: every update had a rate or a gradient of 0. "
             "A warm-up begins at a rate of 0. Choose a later step, or check the loss and the masks."
@@ -69,9 +69,7 @@ def write_export(
                 copy(source / name, new / name)
         else:
             method.write(source.learned(averaged), new)
-        method.write_others(new, header)
-        for name, own in method.headers().items():
-            stamp(new / name, header | own)
+        method.finish_export(new, header)
         _add_named_files(method, new)
         write_card(method, identity, step, previews, new, bool(divergence(run, step)))
         write_manifest(new, step, averaged, method.artifact)
@@ -166,8 +164,8 @@ def export_step(run: RunFolder, step: int, ema: bool = True) -> Path:
 # %% ../../nbs/lib/export/writer.ipynb #22c20ed5
 def write_merged(run: RunFolder, export: Path) -> Path:
     method = saved_method(run)
-    family = method.family
-    if not (family.has_single_file and (export / LORA_FILE).exists()):
+    family: Any = method.family
+    if not (hasattr(family, "single_file") and (export / LORA_FILE).exists()):
         raise UserError(
             "Only a LoRA of SD or SDXL can be merged. Their DreamBooth exports have a model.safetensors already."
         )

@@ -5,19 +5,19 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/base.ipynb #45a5d131
+# %% ../../nbs/lib/families/base.ipynb #62028108
 import inspect
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import PurePosixPath
 from typing import Any, ClassVar
 
 import diffusers
 import torch
-from diffusers.loaders import single_file_utils
 from PIL import Image
 from torch import Tensor, nn
 
@@ -39,11 +39,6 @@ from diffusion_kit.settings.resolved import Settings
 from diffusion_kit.utils.randomness import generator
 
 # %% ../../nbs/lib/families/base.ipynb #b6315963
-UPGRADE = (
-    "pip install -U diffusers transformers"  # a newer diffusers alone brings a hub client that transformers refuses
-)
-
-
 @dataclass(frozen=True)
 class SampleRequest:
     prompt: str
@@ -56,10 +51,31 @@ class SampleRequest:
     frames: int | None = None  # of a clip; None: as many as in training
     more_references: tuple[Image.Image, ...] = ()
 
-# %% ../../nbs/lib/families/base.ipynb #3a89f194
-class Family(ABC):
-    "A kind of model. Subclass it, and give the class to `register_family`."
+# %% ../../nbs/lib/families/base.ipynb #143b69f2
+@dataclass
+class LoadingCode:
+    folder: PurePosixPath  # of the export
+    arguments: dict[str, str]  # of the call that draws, each as Python
+    pipeline: str = "DiffusionPipeline"
+    half: str = "float16"  # the dtype on a GPU
+    imports: list[str] = field(default_factory=lambda: ["import diffusers, torch"])
+    absent: list[str] = field(default_factory=list)  # components that the pipeline must do without
+    lora_call: str = "pipe.load_lora_weights({file})"
+    weights: list[str] = field(default_factory=list)  # the lines that add the export
+    placing: list[str] = field(default_factory=lambda: ["pipe.to(device)"])
+    inputs: list[str] = field(default_factory=list)  # the lines that make the arguments
+    drawing: str = "image = {call}.images[0]"
+    saving: str = "image.save('sample.png')"
 
+    def add_lora(self, name: str) -> None:
+        self.weights.append(self.lora_call.format(file=f"{str(self.folder)!r}, weight_name={name!r}"))
+
+    def offload(self) -> None:
+        "A large text encoder and a denoiser do not fit a small GPU together."
+        self.placing = ['if device == "cuda":', "    pipe.enable_model_cpu_offload()"]
+
+# %% ../../nbs/lib/families/base.ipynb #6276eaa9
+class FamilyParts(ABC):
     title: ClassVar[str]
     pipeline: ClassVar[str]  # the class that a model's index names
     denoiser: ClassVar[str]  # the component that denoises
@@ -71,22 +87,15 @@ class Family(ABC):
     method_defaults: ClassVar[dict[str, dict[str, Any]]] = {}  # by method: those that differ from the method's own
     reads_text: ClassVar[bool] = True  # False for an unconditional model, which needs no prompt or caption
     runs_in_comfyui: ClassVar[bool] = True  # whether a LoRA is exported for it too
-    embedding_keys: ClassVar[dict[str, str] | None] = None  # of a new token's file, by encoder; None: it takes none
-    has_single_file: ClassVar[bool] = False  # whether `single_file` is filled in
-    file_converter: ClassVar[str] = ""  # diffusers' function for a file that holds the denoiser alone
     swapped_layers: ClassVar[tuple[str, ...]] = ()  # whose outputs' two halves change places under `lora_names`
-    stock_overflows: ClassVar[bool] = False  # whether the stock pipeline needs bf16 where we can use fp16
     empty_is_zeros = False  # whether the empty prompt is given as zeros, rather than encoded
     kept_to_learn: ClassVar[float] = 1.7  # how much more a block keeps when its own weights learn
 
     def __init__(self, source: ModelSource, settings: Settings) -> None:
         self.source = source
         self.settings = settings
-        self.denoiser_config = source.config(self.denoiser)
         self.text_encoders = {encoder.name: encoder for encoder in self.make_text_encoders()}
         self.codec = self.make_codec()
-
-    # Its parts
 
     @classmethod
     @abstractmethod
@@ -98,14 +107,6 @@ class Family(ABC):
 
     @abstractmethod
     def make_codec(self) -> Codec: ...
-
-    @abstractmethod
-    def blocks(self, size: Size) -> list[Block]: ...
-
-    def flops(self, size: Size) -> Flops:
-        "Of one forward pass, for the time estimate. This rough count has each patch meet every weight once."
-        patches = math.prod(self.latent_shape(size)[1:]) * (self.codec.factor / self.size_step) ** 2
-        return Flops(2 * patches * numbers_in(self.source.meta_model(self.denoiser)))
 
     @property
     def model(self) -> Any:
@@ -139,24 +140,10 @@ class Family(ABC):
         layers = (layer for name, block in blocks for layer in block.named_modules(prefix=name))
         return [name for name, layer in layers if isinstance(layer, nn.Linear)]
 
-    @classmethod
-    def bases_of_file(cls, shapes: Mapping[str, Sequence[int]]) -> list[str]:
-        "The pipelines that a file of these tensors may belong to. Empty unless it is this family's denoiser."
-        return []
-
-    @classmethod
-    def convert_file(cls, tensors: Tensors) -> Tensors:
-        "From the original names to diffusers'. It may only rename tensors, and split or reorder their rows."
-        if not hasattr(single_file_utils, cls.file_converter):
-            raise UserError(f"A single file of {cls.title} needs a newer diffusers. Run: {UPGRADE}")
-        return getattr(single_file_utils, cls.file_converter)(tensors)
-
-    # What it can take
-
     @property
     def size_step(self) -> int:
         "Sides must be multiples of this."
-        return self.codec.factor * self.denoiser_config.get("patch_size", 1)
+        return self.codec.factor * self.model.get("patch_size", 1)
 
     @property
     def largest(self) -> tuple[float, float]:
@@ -180,12 +167,24 @@ class Family(ABC):
     def check(self) -> None:
         "Raise a `UserError` if this model cannot be trained with these settings."
         if self.settings.train_text_encoder and not any(isinstance(e, Clip) for e in self.text_encoders.values()):
-            raise UserError(f"`train_text_encoder` does not work on {self.title}. Leave it unset.")
+            raise UserError(
+                f"`train_text_encoder` does not work on {self.title}. Leave it unset.", setting="train_text_encoder"
+            )
 
     def warnings(self) -> list[str]:
         return []
 
-    # Training
+# %% ../../nbs/lib/families/base.ipynb #3a89f194
+class Family(FamilyParts):
+    "A kind of model. Subclass it, and give the class to `register_family`."
+
+    @abstractmethod
+    def blocks(self, size: Size) -> list[Block]: ...
+
+    def flops(self, size: Size) -> Flops:
+        "Of one forward pass, for the time estimate. This rough count has each patch meet every weight once."
+        patches = math.prod(self.latent_shape(size)[1:]) * (self.codec.factor / self.size_step) ** 2
+        return Flops(2 * patches * numbers_in(self.source.meta_model(self.denoiser)))
 
     def adapt(self, denoiser: nn.Module, dtype: torch.dtype) -> None:  # noqa: B027
         "Make a denoiser that was just loaded fit to compute in `dtype`."
@@ -213,7 +212,7 @@ class Family(ABC):
 
     def noise_shape(self, size: Size) -> tuple[int, ...]:
         "As the pipeline takes its latents."
-        return 1, self.denoiser_config["in_channels"], size[1] // self.codec.factor, size[0] // self.codec.factor
+        return 1, self.model.in_channels, size[1] // self.codec.factor, size[0] // self.codec.factor
 
     def is_guided(self, guidance: float) -> bool:
         "Whether a sampling step takes a second pass."
@@ -291,37 +290,10 @@ class Family(ABC):
         "What other tools call a layer's adapter. The first goes into the file for ComfyUI; none means diffusers' own."
         return []
 
-    def single_file(self, weights: Mapping[str, Mapping[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        "The components' tensors, under the names that they have in one file."
-        raise NotImplementedError
-
-    def stock_pipeline(self) -> str:
-        "The class in diffusers that the loading lines use."
-        return "DiffusionPipeline"
-
-    def absent_components(self) -> tuple[str, ...]:
-        "Those that `from_pretrained` must be told to do without."
-        return ()
-
-    def lora_lines(self, folder: str, name: str) -> list[str]:
-        "Python that adds the LoRA file `name` in `folder` to the stock `pipe`."
-        return [f"pipe.load_lora_weights({folder!r}, weight_name={name!r})"]
-
-    def placing_lines(self) -> list[str]:
-        "Python that puts the stock `pipe` on its `device`."
-        return ["pipe.to(device)"]
-
-    def prompt_lines(self, negative: str | None) -> tuple[list[str], list[str]]:
-        "Python that gets `prompt` ready, and the arguments that give it to the pipeline."
-        return [], ["prompt=prompt", *([f"negative_prompt={negative!r}"] if negative else [])]
-
-    def drawing_lines(self, call: str) -> tuple[str, str]:
-        "Python that takes the result of `call`, and Python that saves it."
-        return f"image = {call}.images[0]", "image.save('sample.png')"
+    def edit_loading_code(self, code: LoadingCode) -> None:
+        "Where the usual lines would not draw as the previews do."
 
 # %% ../../nbs/lib/families/base.ipynb #5b545121
-# A large text encoder and a denoiser do not fit a small GPU together.
-OFFLOADING_LINES = ['if device == "cuda":', "    pipe.enable_model_cpu_offload()"]
 ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]
 
 

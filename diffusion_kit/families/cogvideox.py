@@ -169,7 +169,8 @@ class CogVideoX(VideoFamily):
         length = self.model.max_text_seq_length
         if self.settings.max_sequence_length != length and not self.model.use_rotary_positional_embeddings:
             raise UserError(
-                f"This CogVideoX has positions for just {length} tokens. Leave `max_sequence_length` unset."
+                f"This CogVideoX has positions for just {length} tokens. Leave `max_sequence_length` unset.",
+                setting="max_sequence_length",
             )
 
     def objective(self) -> Diffusion:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/ddpm.ipynb #b0105379
+# %% ../../nbs/lib/families/ddpm.ipynb #fb8f765c
 import math
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from diffusion_kit.data.cache import Tensors
 from diffusion_kit.data.images import Size, to_image
 from diffusion_kit.errors import UserError
-from diffusion_kit.families.base import ATTENTION, Family, SampleRequest
+from diffusion_kit.families.base import ATTENTION, Family, LoadingCode, SampleRequest
 from diffusion_kit.families.blocks import Block, unet_blocks
 from diffusion_kit.families.codecs import Codec
 from diffusion_kit.families.parts.flops import Flops, unet_flops
@@ -122,15 +122,12 @@ class Ddpm(Family):
     def pipeline_arguments(self) -> dict[str, Any]:
         return {"use_clipped_model_output": True}
 
-    def lora_lines(self, folder: str, name: str) -> list[str]:
-        return [
-            "class UNetWithLora(diffusers.UNet2DModel, diffusers.loaders.PeftAdapterMixin): ...",
-            "pipe.unet.__class__ = UNetWithLora",
-            f'pipe.unet.load_lora_adapter({folder!r}, weight_name={name!r}, prefix="unet")',
-        ]
-
-    def placing_lines(self) -> list[str]:
-        lines = ["pipe = diffusers.DDIMPipeline(pipe.unet, pipe.scheduler).to(device)"]
+    def edit_loading_code(self, code: LoadingCode) -> None:
+        code.lora_call = (
+            "class UNetWithLora(diffusers.UNet2DModel, diffusers.loaders.PeftAdapterMixin): ...\n"
+            "pipe.unet.__class__ = UNetWithLora\n"
+            'pipe.unet.load_lora_adapter({file}, prefix="unet")'
+        )
+        code.placing = ["pipe = diffusers.DDIMPipeline(pipe.unet, pipe.scheduler).to(device)"]
         if self.settings.resolution != self.defaults(self.source)["resolution"]:
-            lines.append(f"pipe.unet.register_to_config(sample_size={self.settings.size[::-1]})")
-        return lines
+            code.placing.append(f"pipe.unet.register_to_config(sample_size={self.settings.size[::-1]})")

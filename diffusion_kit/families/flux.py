@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/flux.ipynb #e1bd49d2
-import math
+# %% ../../nbs/lib/families/flux.ipynb #ee029e44
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -18,14 +17,10 @@ from diffusion_kit.data.cache import Tensors
 from diffusion_kit.data.images import Size
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import SampleRequest, renamed
-from diffusion_kit.families.blocks import Block
-from diffusion_kit.families.codecs import Codec, ImageVae
-from diffusion_kit.families.flux2 import ORIGINAL_NAMES, OUTER_NAMES
-from diffusion_kit.families.parts.flops import Flops, transformer_flops
-from diffusion_kit.families.parts.flow import FLOW_DEFAULTS
+from diffusion_kit.families.parts.flow import FLOW_DEFAULTS, JOINT_ATTENTION
+from diffusion_kit.families.parts.original_names import BFL_NAMES, BFL_OUTER_NAMES
 from diffusion_kit.families.parts.packed import PackedFamily, packed, unpacked
 from diffusion_kit.families.parts.streaming import T5
-from diffusion_kit.families.sd3 import JOINT_ATTENTION
 from diffusion_kit.families.text_encoders import Clip, TextEncoder, causal_mask
 from diffusion_kit.loading.source import ModelSource
 
@@ -50,22 +45,20 @@ FLUX_NAMES = {
     r"^time_text_embed\.text_embedder\.linear_1$": "vector_in.in_layer",
     r"^time_text_embed\.text_embedder\.linear_2$": "vector_in.out_layer",
     r"^time_text_embed": "time_guidance_embed",
-} | ORIGINAL_NAMES
+} | BFL_NAMES
 DOUBLE_TARGETS = [
     *(f"attn.{name}" for name in JOINT_ATTENTION),
     *(f"{stream}.net.{layer}" for stream in ("ff", "ff_context") for layer in ("0.proj", "2")),
 ]
 SINGLE_TARGETS = ["proj_mlp", "single_transformer_blocks.*.proj_out"]  # a bare proj_out would take the last layer too
 FUSED_ROWS = 7 * 3072  # of that matrix in the real model, which diffusers' converter takes for granted
-# How many times its input a block keeps for the backward pass, and how many of those in fp32.
-FLUX_DOUBLE_KEEPS, FLUX_SINGLE_KEEPS, FLUX_KEEPS_IN_FP32 = 19, 18, 2
 
 
 class Flux1(PackedFamily):
     title = "FLUX.1"
     pipeline = "FluxPipeline"
     denoiser_class = "FluxTransformer2DModel"
-    own_settings = ("max_sequence_length", *FLOW_DEFAULTS)
+    keeps_in_fp32 = 2
     method_defaults = {"lora": {"steps": 600, "lr": 3e-4}}
     swapped_layers = ("norm_out.linear",)
     file_converter = "convert_flux_transformer_checkpoint_to_diffusers"
@@ -85,24 +78,16 @@ class Flux1(PackedFamily):
         t5 = T5(self.source, "text_encoder_2", self.settings.max_sequence_length, output="prompt_embeds")
         return [PooledClip(self.source, "text_encoder"), t5]
 
-    def make_codec(self) -> Codec:
-        return ImageVae(self.source, shifted=True)
-
-    def _tokens_and_width(self, size: Size) -> tuple[int, int]:
-        tokens = math.prod(size) // self.size_step**2 + self.settings.max_sequence_length
-        return tokens, self.model.num_attention_heads * self.model.attention_head_dim
-
-    def flops(self, size: Size) -> Flops:
-        return transformer_flops(*self._tokens_and_width(size), self.model.num_layers + self.model.num_single_layers)
-
-    def blocks(self, size: Size) -> list[Block]:
-        keeps = [FLUX_DOUBLE_KEEPS] * self.model.num_layers + [FLUX_SINGLE_KEEPS] * self.model.num_single_layers
-        return [Block(math.prod(self._tokens_and_width(size)), kept, FLUX_KEEPS_IN_FP32) for kept in keeps]
+    def keeps(self, size: Size) -> list[float]:
+        return [19.0] * self.model.num_layers + [18.0] * self.model.num_single_layers
 
     def check(self) -> None:
         super().check()
         if self.settings.preview_negative_prompt:
-            raise UserError("FLUX.1 takes no negative prompt. Leave `preview_negative_prompt` unset.")
+            raise UserError(
+                "FLUX.1 takes no negative prompt. Leave `preview_negative_prompt` unset.",
+                setting="preview_negative_prompt",
+            )
 
     def warnings(self) -> list[str]:
         if self.model.guidance_embeds:
@@ -146,7 +131,7 @@ class Flux1(PackedFamily):
         if component != cls.denoiser:
             return [f"lora_te1_text_model_{layer.removeprefix('text_model.')}".replace(".", "_")]
         original = renamed(layer, FLUX_NAMES)
-        return [f"{component}.{layer}", OUTER_NAMES.get(original, original)]
+        return [f"{component}.{layer}", BFL_OUTER_NAMES.get(original, original)]
 
     @classmethod
     def bases_of_file(cls, shapes: Mapping[str, Sequence[int]]) -> list[str]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/flux2.ipynb #02465638
+# %% ../../nbs/lib/families/flux2.ipynb #10ce9df0
 import math
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
@@ -15,22 +15,19 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from diffusion_kit.config import in_each_subset
 from diffusion_kit.data.cache import Tensors
 from diffusion_kit.data.images import Size
 from diffusion_kit.data.items import Item
 from diffusion_kit.data.prepared import Shape
+from diffusion_kit.data.settings import in_each_subset
 from diffusion_kit.errors import UserError
-from diffusion_kit.families.base import OFFLOADING_LINES, Family, renamed
-from diffusion_kit.families.blocks import Block
+from diffusion_kit.families.base import LoadingCode, renamed
 from diffusion_kit.families.codecs import Codec, ImageVae
-from diffusion_kit.families.parts.flops import Flops, transformer_flops
-from diffusion_kit.families.parts.flow import FLOW_DEFAULTS, shifted_by_size
+from diffusion_kit.families.parts.flow import FLOW_DEFAULTS, JOINT_ATTENTION, FlowTransformer
+from diffusion_kit.families.parts.original_names import BFL_NAMES, BFL_OUTER_NAMES
 from diffusion_kit.families.parts.streaming import Qwen
-from diffusion_kit.families.sd3 import JOINT_ATTENTION
 from diffusion_kit.families.text_encoders import TextEncoder
 from diffusion_kit.loading.source import ModelSource
-from diffusion_kit.objectives import Objective
 
 # %% ../../nbs/lib/families/flux2.ipynb #55aab5c2
 class FoldedVae(ImageVae):
@@ -79,43 +76,15 @@ def positions(first: int = 0, rows: int = 1, columns: int = 1, words: int = 1) -
 TEXT_LAYERS = (9, 18, 27)
 DOUBLE_LAYERS = [*(f"attn.{name}" for name in JOINT_ATTENTION), "linear_in", "linear_out"]
 SINGLE_LAYERS = ["attn.to_qkv_mlp_proj", "single_transformer_blocks.*.attn.to_out"]
-ORIGINAL_NAMES = {  # Black Forest Labs', which most trainers write
-    r"^single_transformer_blocks(\.\d+)\.attn\.to_qkv_mlp_proj": r"single_blocks\1.linear1",
-    r"^single_transformer_blocks(\.\d+)\.attn\.to_out": r"single_blocks\1.linear2",
-    r"^transformer_blocks": "double_blocks",
-    r"attn\.to_[qkv]$": "img_attn.qkv",
-    r"attn\.add_[qkv]_proj$": "txt_attn.qkv",
-    r"attn\.to_out\.0$": "img_attn.proj",
-    r"attn\.to_add_out$": "txt_attn.proj",
-    r"ff\.linear_in$": "img_mlp.0",
-    r"ff\.linear_out$": "img_mlp.2",
-    r"ff_context\.linear_in$": "txt_mlp.0",
-    r"ff_context\.linear_out$": "txt_mlp.2",
-}
-OUTER_NAMES = {  # of the layers outside the blocks. ComfyUI finds most of them only under the original name.
-    "x_embedder": "img_in",
-    "context_embedder": "txt_in",
-    "time_guidance_embed.timestep_embedder.linear_1": "time_in.in_layer",
-    "time_guidance_embed.timestep_embedder.linear_2": "time_in.out_layer",
-    "time_guidance_embed.guidance_embedder.linear_1": "guidance_in.in_layer",
-    "time_guidance_embed.guidance_embedder.linear_2": "guidance_in.out_layer",
-    "double_stream_modulation_img.linear": "double_stream_modulation_img.lin",
-    "double_stream_modulation_txt.linear": "double_stream_modulation_txt.lin",
-    "single_stream_modulation.linear": "single_stream_modulation.lin",
-    "norm_out.linear": "final_layer.adaLN_modulation.1",
-    "proj_out": "final_layer.linear",
-}
 LARGEST_REFERENCE = 1024**2  # pixels; the pipeline shrinks a larger one
-# How many times its input a block keeps for the backward pass, and how many of those in fp32.
-DOUBLE_KEEPS, SINGLE_KEEPS, KEEPS_IN_FP32 = 22, 21, 4
 
 
-class Flux2Klein(Family):
+class Flux2Klein(FlowTransformer):
     title = "FLUX.2 klein"
     pipeline = "Flux2KleinPipeline"
-    denoiser = "transformer"
     denoiser_class = "Flux2Transformer2DModel"
-    own_settings = ("reference_data", "preview_reference", "max_sequence_length", *FLOW_DEFAULTS)
+    own_settings = ("reference_data", "preview_reference", *FlowTransformer.own_settings)
+    keeps_in_fp32 = 4
     first_settings = ("reference_data",)
     swapped_layers = ("norm_out.linear",)  # the original gives the shift first, and diffusers the scale
     file_converter = "convert_flux2_transformer_checkpoint_to_diffusers"
@@ -139,41 +108,34 @@ class Flux2Klein(Family):
     def make_codec(self) -> Codec:
         return FoldedVae(self.source)
 
-    def _tokens_and_width(self, size: Size) -> tuple[int, int]:
-        pictures = 1 + self.settings.reference_count
-        tokens = pictures * math.prod(size) // self.size_step**2 + self.settings.max_sequence_length
-        return tokens, self.model.num_attention_heads * self.model.attention_head_dim
+    def tokens(self, size: Size) -> int:
+        return super().tokens(size) + self.settings.reference_count * self.patches(size)
 
-    def flops(self, size: Size) -> Flops:
-        blocks = self.model.num_layers + self.model.num_single_layers
-        return transformer_flops(*self._tokens_and_width(size), blocks, weights=4 + 3 * self.model.mlp_ratio)
+    @property
+    def matrices(self) -> float:
+        return 4 + 3 * self.model.mlp_ratio
 
-    def blocks(self, size: Size) -> list[Block]:
-        numbers = math.prod(self._tokens_and_width(size))
-        keeps = [DOUBLE_KEEPS] * self.model.num_layers + [SINGLE_KEEPS] * self.model.num_single_layers
-        return [Block(numbers, kept, KEEPS_IN_FP32) for kept in keeps]
+    def keeps(self, size: Size) -> list[float]:
+        return [22.0] * self.model.num_layers + [21.0] * self.model.num_single_layers
 
     def check(self) -> None:
         super().check()
-        if any(
-            map(
-                all,
-                zip(*(in_each_subset(self.settings, name) for name in ("reference_data", "class_prompt")), strict=True),
+        befores, classes = (in_each_subset(self.settings, name) for name in ("reference_data", "class_prompt"))
+        if any(before and prompt for before, prompt in zip(befores, classes, strict=True)):
+            raise UserError(
+                "`class_prompt` does not work with `reference_data`: class pictures have no before.",
+                setting="class_prompt",
             )
-        ):
-            raise UserError("`class_prompt` does not work with `reference_data`: class pictures have no before.")
         if self.settings.reference_count and math.prod(self.settings.sizes[-1]) > LARGEST_REFERENCE:
             raise UserError(
-                "`resolution` can be at most 1024 for editing, since the pipeline shrinks a larger picture."
+                "`resolution` can be at most 1024 for editing, since the pipeline shrinks a larger picture.",
+                setting="resolution",
             )
 
     def warnings(self) -> list[str]:
         if not self.source.index.get("is_distilled"):
             return []
         return ["This `model` is distilled, and training undoes that. Train the one named base: its LoRA fits both."]
-
-    def objective(self) -> Objective:
-        return shifted_by_size(self.settings, self.scheduler.config, patch=1)
 
     def extra_inputs(self, items: Sequence[Item], shape: Shape) -> dict[str, Any]:
         columns, rows = (side // self.size_step for side in shape)
@@ -195,9 +157,6 @@ class Flux2Klein(Family):
         )
         return answer.sample[:, : noisy.shape[2:].numel()].transpose(1, 2).reshape(noisy.shape)
 
-    def pipeline_arguments(self) -> dict[str, Any]:
-        return {"max_sequence_length": self.settings.max_sequence_length}
-
     def pipeline_inputs(self, pipeline: Any, inputs: dict[str, Any]) -> dict[str, Any]:
         references, text = _references_in(inputs), inputs["prompt_embeds"]
         pipeline.vae = AbsentVae(self.model.in_channels, references, text.device)
@@ -215,9 +174,9 @@ class Flux2Klein(Family):
 
     @classmethod
     def lora_names(cls, model: Any, component: str, layer: str) -> list[str]:
-        if layer in OUTER_NAMES:
-            return [f"diffusion_model.{OUTER_NAMES[layer]}"]
-        return [f"{component}.{layer}", renamed(layer, ORIGINAL_NAMES)]
+        if layer in BFL_OUTER_NAMES:
+            return [f"diffusion_model.{BFL_OUTER_NAMES[layer]}"]
+        return [f"{component}.{layer}", renamed(layer, BFL_NAMES)]
 
     @classmethod
     def bases_of_file(cls, shapes: Mapping[str, Sequence[int]]) -> list[str]:
@@ -226,29 +185,24 @@ class Flux2Klein(Family):
         size = "9B" if "double_blocks.5.img_mlp.0.weight" in shapes else "4B"
         return [f"black-forest-labs/FLUX.2-klein-{kind}{size}" for kind in ("base-", "")]
 
-    def placing_lines(self) -> list[str]:
-        return OFFLOADING_LINES
-
-    def prompt_lines(self, negative: str | None) -> tuple[list[str], list[str]]:
-        lines, arguments = [], ["prompt=prompt"]
-        if negative:
-            call = f"pipe.encode_prompt({negative!r}, max_sequence_length={self.settings.max_sequence_length})"
-            lines += ["with torch.no_grad():", f"    negative, _ = {call}"]
-            arguments.append("negative_prompt_embeds=negative")
-        if count := self.settings.reference_count:
-            lines.append('before = None  # the picture to change, such as diffusers.utils.load_image("photo.jpg")')
-            sizes = sorted(self.sizes_at(self.settings.size), key=math.prod, reverse=True)
-            lines += [
-                "import math",
-                "from PIL import ImageOps",
-                f"sizes = {sizes}  # those that it was trained at",
+    def edit_loading_code(self, code: LoadingCode) -> None:
+        super().edit_loading_code(code)
+        if negative := code.arguments.pop("negative_prompt", None):
+            call = f"pipe.encode_prompt({negative}, max_sequence_length={self.settings.max_sequence_length})"
+            code.inputs += ["with torch.no_grad():", f"    negative, _ = {call}"]
+            code.arguments["negative_prompt_embeds"] = "negative"
+        if count := self.settings.reference_count:  # it was trained on pairs of one size, so that the two line up
+            code.imports += ["import math", "from PIL import ImageOps"]
+            code.inputs += [
+                'before = None  # the picture to change, such as diffusers.utils.load_image("photo.jpg")',
+                f"sizes = {sorted(self.sizes_at(self.settings.size), key=math.prod, reverse=True)}  # as in training",
                 f"shape = before.width / before.height if before else {self.settings.size[0] / self.settings.size[1]}",
                 "width, height = min(sizes, key=lambda size: abs(math.log(size[0] / size[1] / shape)))",
+                "before = before and ImageOps.fit(before, (max(width, 64), max(height, 64)))",
             ]
-            # It was trained on pairs of one size, so that the two line up.
-            lines.append("before = before and ImageOps.fit(before, (max(width, 64), max(height, 64)))")
             if count > 1:
-                lines.append(f"others = []  # the further references, of which training had {count - 1}")
-                lines.append("before = before and [before, *(ImageOps.fit(other, before.size) for other in others)]")
-            arguments += ["image=before", "width=width", "height=height"]
-        return lines, arguments
+                code.inputs += [
+                    f"others = []  # the further references, of which training had {count - 1}",
+                    "before = before and [before, *(ImageOps.fit(other, before.size) for other in others)]",
+                ]
+            code.arguments |= {"image": "before", "width": "width", "height": "height"}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/krea2.ipynb #c649908d
+# %% ../../nbs/lib/families/krea2.ipynb #0ee59f59
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -19,16 +19,13 @@ from torch.overrides import TorchFunctionMode
 
 from diffusion_kit.data.cache import Tensors
 from diffusion_kit.data.images import Size
-from diffusion_kit.families.base import ATTENTION, SampleRequest, renamed
-from diffusion_kit.families.blocks import Block
+from diffusion_kit.families.base import ATTENTION, LoadingCode, SampleRequest, renamed
 from diffusion_kit.families.codecs import Codec
 from diffusion_kit.families.parts.causal_vae import CausalVae
-from diffusion_kit.families.parts.flops import Flops, transformer_flops
-from diffusion_kit.families.parts.flow import FLOW_DEFAULTS
+from diffusion_kit.families.parts.flow import FLOW_DEFAULTS, USUAL_TOKENS, FlowTransformer
 from diffusion_kit.families.parts.packed import PackedFamily, packed, unpacked
 from diffusion_kit.families.parts.streaming import Qwen
 from diffusion_kit.families.text_encoders import TextEncoder
-from diffusion_kit.families.zimage import USUAL_TOKENS
 from diffusion_kit.loading.source import ModelSource
 
 # %% ../../nbs/lib/families/krea2.ipynb #5550dd9b
@@ -110,17 +107,16 @@ KREA_NAMES = {
     r"^final_layer\.linear$": "last.linear",
 }
 KREA_TURBO_ADAPTER = "ostris/krea2_turbo_training_adapter/krea2_turbo_training_adapter_v1.safetensors"
-KREA_KEEPS, KREA_KEEPS_IN_FP32 = 23.5, 2
 
 
 class Krea2(PackedFamily):
     title = "Krea 2"
     pipeline = "Krea2Pipeline"
     denoiser_class = "Krea2Transformer2DModel"
-    own_settings = ("training_adapter", "max_sequence_length", *FLOW_DEFAULTS)
+    own_settings = ("training_adapter", *FlowTransformer.own_settings)
     method_defaults = {"lora": {"steps": 500, "lr": 3e-4}}
     file_converter = "convert_krea2_transformer_checkpoint_to_diffusers"
-    stock_overflows = True
+    keeps_in_fp32 = 2
 
     @classmethod
     def defaults(cls, source: ModelSource) -> dict[str, Any]:
@@ -142,17 +138,20 @@ class Krea2(PackedFamily):
     def make_codec(self) -> Codec:
         return CausalVae(self.source)
 
-    def _tokens_and_width(self, size: Size) -> tuple[int, int]:
-        tokens = math.prod(size) // self.size_step**2 + USUAL_TOKENS
-        return tokens, self.model.num_attention_heads * self.model.attention_head_dim
+    def tokens(self, size: Size) -> int:
+        return self.patches(size) + USUAL_TOKENS
 
-    def flops(self, size: Size) -> Flops:
-        model, (tokens, width) = self.model, self._tokens_and_width(size)
-        weights = 3 + 2 * model.num_key_value_heads / model.num_attention_heads + 3 * model.intermediate_size / width
-        return transformer_flops(tokens, width, model.num_layers, weights)
+    @property
+    def matrices(self) -> float:
+        model = self.model
+        return 3 + 2 * model.num_key_value_heads / model.num_attention_heads + 3 * model.intermediate_size / self.width
 
-    def blocks(self, size: Size) -> list[Block]:
-        return [Block(math.prod(self._tokens_and_width(size)), KREA_KEEPS, KREA_KEEPS_IN_FP32)] * self.model.num_layers
+    def keeps(self, size: Size) -> list[float]:
+        return [23.5] * self.model.num_layers
+
+    def edit_loading_code(self, code: LoadingCode) -> None:
+        super().edit_loading_code(code)
+        code.half = "bfloat16"  # the stock pipeline overflows fp16
 
     if Version(diffusers.__version__) < Version("0.43"):
 

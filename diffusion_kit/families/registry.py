@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/registry.ipynb #8a45fa67
+# %% ../../nbs/lib/families/registry.ipynb #b78da884
 from pathlib import Path
 
 from diffusion_kit.errors import UserError
@@ -16,6 +16,7 @@ from diffusion_kit.families.flux import Flux1
 from diffusion_kit.families.flux2 import Flux2Klein
 from diffusion_kit.families.krea2 import Krea2
 from diffusion_kit.families.parts.checkpoint_file import CheckpointFile, is_checkpoint
+from diffusion_kit.families.parts.flow import FlowTransformer
 from diffusion_kit.families.sd import StableDiffusion
 from diffusion_kit.families.sd3 import StableDiffusion3
 from diffusion_kit.families.sdxl import StableDiffusionXL
@@ -67,13 +68,14 @@ def _open_file(path: Path, base: str | None, revision: str | None) -> ModelSourc
         return CheckpointFile(path, base, revision)
     shapes = {name: file.shape(whole) for name, whole in denoiser_names(file).items()}
     for family in FAMILIES.values():
-        if bases := family.bases_of_file(shapes):
+        if issubclass(family, FlowTransformer) and (bases := family.bases_of_file(shapes)):
             if not base and len(bases) > 1:
                 raise needs_a_base(path, f"Its tensors fit {' or '.join(bases)}.")
             return DenoiserFile(path, base or bases[0], revision, family.denoiser, family.convert_file)
     raise UserError(
         f"{path} holds no denoiser that is known here, under its original names. If it is a LoRA or an embedding, give "
-        "it as `init_lora` or `init_embedding`, and the model that it was made for as `model`."
+        "it as `init_lora` or `init_embedding`, and the model that it was made for as `model`.",
+        setting="init_lora",
     )
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/sd.ipynb #910d4e69
+# %% ../../nbs/lib/families/sd.ipynb #4e02527b
 import math
 import re
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from diffusion_kit.data.images import Size
 from diffusion_kit.errors import UserError
-from diffusion_kit.families.base import ATTENTION, Family, native_resolution
+from diffusion_kit.families.base import ATTENTION, Family, LoadingCode, native_resolution
 from diffusion_kit.families.blocks import Block, unet_blocks
 from diffusion_kit.families.codecs import Codec, ImageVae
 from diffusion_kit.families.parts.flops import Flops, unet_flops
@@ -59,8 +59,7 @@ class StableDiffusion(Family):
     denoiser = "unet"
     denoiser_class = "UNet2DConditionModel"
     own_settings = ("min_snr_gamma", "clip_skip", "max_token_length", "prediction_type")
-    embedding_keys = {}  # its one tensor is named by the token
-    has_single_file = True
+    embedding_keys: ClassVar[dict[str, str]] = {}  # in a new token's file, by encoder; unset: the token itself
     kept_to_learn = 1.15
     addition: ClassVar[str | None] = None  # what the UNet is told beside the text
     kohya_prefixes: ClassVar[dict[str, str]] = {"unet": "lora_unet", "text_encoder": "lora_te"}
@@ -99,7 +98,10 @@ class StableDiffusion(Family):
             raise UserError(f"{self.source.name} predicts {kind!r}. Choose a model that predicts epsilon or v.")
         layers = min(self.source.meta_model(name).config.num_hidden_layers for name in self.text_encoders)
         if (self.settings.clip_skip or 0) > layers:
-            raise UserError(f"`clip_skip` is {self.settings.clip_skip}, and CLIP has {layers} layers. 2 is usual.")
+            raise UserError(
+                f"`clip_skip` is {self.settings.clip_skip}, and CLIP has {layers} layers. 2 is usual.",
+                setting="clip_skip",
+            )
 
     def objective(self) -> Diffusion:
         with quiet():
@@ -112,13 +114,14 @@ class StableDiffusion(Family):
 
     @property
     def architecture(self) -> tuple[str, str]:
-        if self.denoiser_config["cross_attention_dim"] != 1024:
+        if self.model.cross_attention_dim != 1024:
             return "stable-diffusion-v1", "sd_v1"
         if self.objective().predicts_v:
             return "stable-diffusion-v2-768-v", "sd_v2_v"
         return "stable-diffusion-v2-512", "sd_v2"
 
     def single_file(self, weights: Mapping[str, Mapping[str, Tensor]]) -> NamedTensors:
+        "The components' tensors, under the names that they have in one file."
         yield from original_unet(weights["unet"], self.model)
         yield from original_vae(weights["vae"], self.source.meta_model("vae").config)
         yield from self._original_encoders(weights)
@@ -131,23 +134,22 @@ class StableDiffusion(Family):
             return original_clip(weights["text_encoder"], "cond_stage_model")
         return original_sd2_clip(weights["text_encoder"], self.source.meta_model("text_encoder").config)
 
-    def placing_lines(self) -> list[str]:
-        kind = self.settings.prediction_type
-        line = f"pipe.scheduler = pipe.scheduler.from_config(pipe.scheduler.config, prediction_type={kind!r})"
-        return [*([line] if kind else []), *super().placing_lines()]
-
-    def prompt_lines(self, negative: str | None) -> tuple[list[str], list[str]]:
+    def edit_loading_code(self, code: LoadingCode) -> None:
+        if kind := self.settings.prediction_type:
+            code.placing.append(
+                f"pipe.scheduler = pipe.scheduler.from_config(pipe.scheduler.config, prediction_type={kind!r})"
+            )
         clip = cast(Clip, self.text_encoders["text_encoder"])
-        if clip.chunks == 1 and clip.skip == clip.usual_skip:
-            return super().prompt_lines(negative)
-        return self._embedding_lines(clip, negative or "")
+        if clip.chunks > 1 or clip.skip != clip.usual_skip:
+            texts = {"": code.arguments.pop("prompt"), "negative_": code.arguments.pop("negative_prompt", "''")}
+            self._give_embeddings(code, clip, texts)
 
-    def _embedding_lines(self, clip: Clip, negative: str) -> tuple[list[str], list[str]]:
+    def _give_embeddings(self, code: LoadingCode, clip: Clip, texts: dict[str, str]) -> None:
         norm = 'getattr(encoder, "text_model", encoder).final_layer_norm'
         states = f"{norm}(output.hidden_states[-{clip.skip}])" if clip.skip > 1 else "output[0]"
-        texts = {"prompt_embeds": "prompt", "negative_prompt_embeds": repr(negative)}
-        arguments = [f"{name}=encode({text}, pipe.tokenizer, pipe.text_encoder)" for name, text in texts.items()]
-        return encoding_lines(clip, f"{states}.flatten(0, 1)[None]"), arguments
+        code.inputs += encoding_lines(clip, f"{states}.flatten(0, 1)[None]")
+        for prefix, text in texts.items():
+            code.arguments[f"{prefix}prompt_embeds"] = f"encode({text}, pipe.tokenizer, pipe.text_encoder)"
 
     @classmethod
     def has_denoiser(cls, denoiser: Any) -> bool:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/sd3.ipynb #16e3cea4
+# %% ../../nbs/lib/families/sd3.ipynb #dcfd782e
 import math
 from typing import Any
 
@@ -14,11 +14,10 @@ from torch import Tensor, nn
 
 from diffusion_kit.data.images import Size
 from diffusion_kit.errors import UserError
-from diffusion_kit.families.base import ATTENTION, OFFLOADING_LINES, Family, native_resolution
+from diffusion_kit.families.base import LoadingCode, native_resolution
 from diffusion_kit.families.blocks import Block
-from diffusion_kit.families.codecs import Codec, ImageVae
 from diffusion_kit.families.parts.flops import Flops, summed_flops, transformer_flops
-from diffusion_kit.families.parts.flow import FLOW_DEFAULTS, flow_matching
+from diffusion_kit.families.parts.flow import FLOW_DEFAULTS, JOINT_ATTENTION, FlowTransformer, flow_matching
 from diffusion_kit.families.parts.streaming import T5
 from diffusion_kit.families.text_encoders import PenultimateClip, TextEncoder
 from diffusion_kit.loading.source import ModelSource
@@ -27,17 +26,15 @@ from diffusion_kit.objectives import FlowMatching
 # %% ../../nbs/lib/families/sd3.ipynb #939ecf24
 CLIPS = ("text_encoder", "text_encoder_2")
 T5_NAME = "text_encoder_3"
-JOINT_ATTENTION = (*ATTENTION, "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
 # How many times its input a block keeps for the backward pass, by part.
 FEED_FORWARD_KEEPS, ATTENTION_KEEPS, QK_NORM_KEEPS = 6, 6, 2
 
 
-class StableDiffusion3(Family):
+class StableDiffusion3(FlowTransformer):
     title = "Stable Diffusion 3 and 3.5"
     pipeline = "StableDiffusion3Pipeline"
-    denoiser = "transformer"
     denoiser_class = "SD3Transformer2DModel"
-    own_settings = ("t5", "max_sequence_length", *FLOW_DEFAULTS)
+    own_settings = ("t5", *FlowTransformer.own_settings)
 
     @classmethod
     def defaults(cls, source: ModelSource) -> dict[str, Any]:
@@ -58,44 +55,39 @@ class StableDiffusion3(Family):
             encoders.append(T5(self.source, T5_NAME, self.settings.max_sequence_length, output="states"))
         return encoders
 
-    def make_codec(self) -> Codec:
-        return ImageVae(self.source, shifted=True)
-
-    def _patches_and_tokens(self, size: Size) -> tuple[int, int]:
-        patches = size[0] * size[1] // self.size_step**2
-        clip_length = self.source.meta_model("text_encoder").config.max_position_embeddings
-        return patches, patches + clip_length + self.settings.max_sequence_length
+    def tokens(self, size: Size) -> int:
+        return super().tokens(size) + self.source.meta_model("text_encoder").config.max_position_embeddings
 
     def flops(self, size: Size) -> Flops:
-        model, (patches, tokens) = self.source.meta_model("transformer"), self._patches_and_tokens(size)
-        joint = transformer_flops(tokens, model.inner_dim, model.config.num_layers)
-        second = transformer_flops(patches, model.inner_dim, len(model.config.dual_attention_layers), weights=4)
-        return summed_flops(joint, second)
+        "SD3.5 has a second attention, over the picture alone."
+        second = transformer_flops(self.patches(size), self.width, len(self.model.dual_attention_layers), weights=4)
+        return summed_flops(super().flops(size), second)
+
+    def keeps(self, size: Size) -> list[float]:
+        each = ATTENTION_KEEPS + (QK_NORM_KEEPS if self.model.qk_norm else 0)
+        second, dual = self.patches(size) / self.tokens(size), self.model.dual_attention_layers
+        return [FEED_FORWARD_KEEPS + each * (1 + second * (index in dual)) for index in range(self.model.num_layers)]
 
     def blocks(self, size: Size) -> list[Block]:
-        model, (patches, tokens) = self.source.meta_model("transformer"), self._patches_and_tokens(size)
-        norms = QK_NORM_KEEPS if model.config.qk_norm else 0
-        blocks = []
-        for block in model.transformer_blocks:
-            attentions = 1 + patches / tokens if block.attn2 else 1  # SD3.5's second is over the picture alone
-            kept = FEED_FORWARD_KEEPS + attentions * (ATTENTION_KEEPS + norms)
-            blocks.append(Block(tokens * model.inner_dim, kept, attentions * norms))
-        return blocks
+        in_norms = QK_NORM_KEEPS / (ATTENTION_KEEPS + QK_NORM_KEEPS) if self.model.qk_norm else 0
+        return [
+            block._replace(kept_in_fp32=(block.kept - FEED_FORWARD_KEEPS) * in_norms) for block in super().blocks(size)
+        ]
 
     @property
     def largest(self) -> tuple[float, float]:
-        side = (self.denoiser_config.get("pos_embed_max_size") or math.inf) * self.size_step
+        side = (self.model.pos_embed_max_size or math.inf) * self.size_step
         return side, side
 
     def check(self) -> None:
         if self.settings.t5 and not self.source.has(T5_NAME):
-            raise UserError(f"`t5` is on, and {self.settings.model} has no T5 encoder. Leave `t5` unset.")
+            raise UserError(f"`t5` is on, and {self.settings.model} has no T5 encoder. Leave `t5` unset.", setting="t5")
 
     def objective(self) -> FlowMatching:
         return flow_matching(self.settings, self.scheduler.config.shift, self.scheduler.config.num_train_timesteps)
 
     def join_text(self, parts: dict[str, Any]) -> dict[str, Any]:
-        width = self.denoiser_config["joint_attention_dim"]
+        width = self.model.joint_attention_dim
         clip = torch.cat([parts[name]["states"] for name in CLIPS], dim=-1)
         clip = nn.functional.pad(clip, (0, width - clip.shape[-1]))
         if T5_NAME in parts:
@@ -111,22 +103,19 @@ class StableDiffusion3(Family):
         text = {"encoder_hidden_states": inputs["prompt_embeds"], "pooled_projections": inputs["pooled_prompt_embeds"]}
         return denoiser(noisy, timestep=timesteps, **text).sample
 
-    def pipeline_arguments(self) -> dict[str, Any]:
-        return {"max_sequence_length": self.settings.max_sequence_length}
-
     @property
     def architecture(self) -> tuple[str, str]:
-        if not self.denoiser_config.get("qk_norm"):
+        if not self.model.qk_norm:
             return "stable-diffusion-v3-medium", "sd3_3-medium"
-        size = "large" if self.denoiser_config["num_layers"] > 24 else "medium"
+        size = "large" if self.model.num_layers > 24 else "medium"
         return f"stable-diffusion-v3.5-{size}", f"sd3_5-{size}"
 
     @classmethod
     def lora_names(cls, model: Any, component: str, layer: str) -> list[str]:
         return [f"lora_te{CLIPS.index(component) + 1}_text_projection"] if layer == "text_projection" else []
 
-    def absent_components(self) -> tuple[str, ...]:
-        return () if self.settings.t5 else (T5_NAME, "tokenizer_3")
-
-    def placing_lines(self) -> list[str]:
-        return OFFLOADING_LINES if self.settings.t5 else super().placing_lines()
+    def edit_loading_code(self, code: LoadingCode) -> None:
+        if self.settings.t5:
+            code.offload()
+        else:
+            code.absent += [T5_NAME, "tokenizer_3"]

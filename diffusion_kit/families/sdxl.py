@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from diffusion_kit.data.items import Item
 from diffusion_kit.data.prepared import Shape
 from diffusion_kit.errors import UserError
+from diffusion_kit.families.base import LoadingCode
 from diffusion_kit.families.parts.original_names import NamedTensors, original_clip, original_name, original_open_clip
 from diffusion_kit.families.sd import LONGER, StableDiffusion, encoding_lines
 from diffusion_kit.families.text_encoders import Clip, PenultimateClip, TextEncoder
@@ -89,21 +90,16 @@ class StableDiffusionXL(StableDiffusion):
         yield f"{first}.transformer.text_model.embeddings.position_ids", positions[None]
         yield from original_open_clip(weights["text_encoder_2"], "conditioner.embedders.1")
 
-    def _embedding_lines(self, clip: Clip, negative: str) -> tuple[list[str], list[str]]:
-        lines = encoding_lines(clip, f"output.hidden_states[-{clip.skip}].flatten(0, 1)[None], output[0][:1]")
-        lines += [
-            "def embeddings(text, prefix):",
-            "    first, _ = encode(text, pipe.tokenizer, pipe.text_encoder)",
-            "    second, pooled = encode(text, pipe.tokenizer_2, pipe.text_encoder_2)",
-            (
-                '    return {f"{prefix}prompt_embeds": '
-                'torch.cat([first, second], -1), f"{prefix}pooled_prompt_embeds": pooled}'
-            ),
-        ]
-        arguments = ['**embeddings(prompt, "")']
-        if negative or not self.empty_is_zeros:
-            arguments.append(f'**embeddings({negative!r}, "negative_")')
-        return lines, arguments
+    def _give_embeddings(self, code: LoadingCode, clip: Clip, texts: dict[str, str]) -> None:
+        code.inputs += encoding_lines(clip, f"output.hidden_states[-{clip.skip}].flatten(0, 1)[None], output[0][:1]")
+        for prefix, text in texts.items():
+            if text != "''" or not self.empty_is_zeros:
+                code.inputs.append(f"{prefix}first, _ = encode({text}, pipe.tokenizer, pipe.text_encoder)")
+                code.inputs.append(
+                    f"{prefix}second, {prefix}pooled = encode({text}, pipe.tokenizer_2, pipe.text_encoder_2)"
+                )
+                code.arguments[f"{prefix}prompt_embeds"] = f"torch.cat([{prefix}first, {prefix}second], -1)"
+                code.arguments[f"{prefix}pooled_prompt_embeds"] = f"{prefix}pooled"
 
     @classmethod
     def lora_names(cls, model: Any, component: str, layer: str) -> list[str]:

@@ -130,7 +130,8 @@ class Clip(TextEncoder):
             )
         if vectors > self.room:
             raise UserError(
-                f"`vectors` is {vectors}, and the text encoder reads only {self.room} tokens. 1 to 8 is usual."
+                f"`vectors` is {vectors}, and the text encoder reads only {self.room} tokens. 1 to 8 is usual.",
+                setting="vectors",
             )
         tokenizer.add_tokens([token, *(f"{token}_{i}" for i in range(1, vectors))])
         self.has_new_token = True

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/wan.ipynb #eedd11a3
+# %% ../../nbs/lib/families/wan.ipynb #7ce26b7f
 import html
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -20,12 +20,12 @@ from torch import Tensor, nn
 from diffusion_kit.data.cache import Tensors
 from diffusion_kit.data.images import Size, to_image
 from diffusion_kit.errors import UserError
-from diffusion_kit.families.base import ATTENTION, SampleRequest, renamed
+from diffusion_kit.families.base import ATTENTION, LoadingCode, SampleRequest, renamed
 from diffusion_kit.families.blocks import Block
 from diffusion_kit.families.codecs import Codec
 from diffusion_kit.families.parts.causal_vae import CausalVae
-from diffusion_kit.families.parts.flops import Flops, summed_flops, transformer_flops
-from diffusion_kit.families.parts.flow import FLOW_DEFAULTS, flow_matching
+from diffusion_kit.families.parts.flops import Flops, summed_flops
+from diffusion_kit.families.parts.flow import FLOW_DEFAULTS, FlowTransformer, flow_matching
 from diffusion_kit.families.parts.streaming import T5, T5_TABLES, StreamedUmt5
 from diffusion_kit.families.parts.video import VideoFamily
 from diffusion_kit.families.text_encoders import TextEncoder
@@ -95,7 +95,7 @@ def without_first_frame(objective: Objective) -> Objective:
 
     return noised
 
-# %% ../../nbs/lib/families/wan.ipynb #7f603caf
+# %% ../../nbs/lib/families/wan.ipynb #c16e0b5c
 EXPERTS = {"high": "transformer", "low": "transformer_2"}
 WAN_LAYERS = [*(f"{kind}.{name}" for kind in ("attn1", "attn2") for name in ATTENTION), "ffn.net.0.proj", "ffn.net.2"]
 WAN_NAMES = {  # ComfyUI knows only these
@@ -119,30 +119,31 @@ BASES = {  # by the width and the input channels
     (5120, 36): ["2.1-I2V-14B-480P", "2.1-I2V-14B-720P", "2.2-I2V-A14B"],
 }
 TEXT_BESIDE_CLIP = 512  # tokens: attention finds CLIP's features by counting that many from the end
-WAN_KEEPS, WAN_KEEPS_IN_FP32 = 18, 3
 
 
-class Wan(VideoFamily):
+class WanParts(VideoFamily, FlowTransformer):
     title = "Wan 2.1 and 2.2"
     pipeline = "WanPipeline"
-    denoiser = "transformer"
     denoiser_class = "WanTransformer3DModel"
     own_settings = (
-        *("frames", "preview_frames", "fps", "max_sequence_length", "expert", "first_frame", "preview_reference"),
-        *FLOW_DEFAULTS,
+        *("frames", "preview_frames", "fps", "expert", "first_frame", "preview_reference"),
+        *FlowTransformer.own_settings,
     )
     first_settings = ("frames", "first_frame", "expert")
     method_defaults = {"lora": {"steps": 600, "lr": 2e-4}}
     file_converter = "convert_wan_transformer_to_diffusers"
+    keeps_in_fp32 = 3
     codec: WanVae
 
     def __init__(self, source: ModelSource, settings: Settings) -> None:
         self.boundary = source.index.get("boundary_ratio") or 0.0
         self.is_5b = bool(source.index.get("expand_timesteps"))
         if self.boundary and not settings.expert:
-            raise UserError("This model has two denoisers, and a run trains one. Set `expert` to high or low.")
+            raise UserError(
+                "This model has two denoisers, and a run trains one. Set `expert` to high or low.", setting="expert"
+            )
         if settings.expert and not self.boundary:
-            raise UserError("This model has only one denoiser. Leave `expert` unset.")
+            raise UserError("This model has only one denoiser. Leave `expert` unset.", setting="expert")
         if settings.expert:
             source = source.with_folder(self.denoiser, EXPERTS[settings.expert])
         super().__init__(source, settings)
@@ -179,38 +180,47 @@ class Wan(VideoFamily):
     def size_step(self) -> int:
         return self.codec.factor * self.model.patch_size[1]
 
-    def _tokens_and_width(self, size: Size) -> tuple[int, int]:
-        tokens = self.noise_shape(size)[2] * math.prod(size) // self.size_step**2
-        return tokens, self.model.num_attention_heads * self.model.attention_head_dim
+    def tokens(self, size: Size) -> int:
+        return self.noise_shape(size)[2] * self.patches(size)
+
+    @property
+    def matrices(self) -> float:
+        return 6 + 2 * self.model.ffn_dim / self.width
 
     def flops(self, size: Size) -> Flops:
-        (tokens, width), blocks = self._tokens_and_width(size), self.model.num_layers
-        text = self.settings.max_sequence_length
-        own = transformer_flops(tokens, width, blocks, weights=6 + 2 * self.model.ffn_dim / width)
-        return summed_flops(own, Flops(blocks * 4 * text * width**2, blocks * 4 * tokens * text * width))
+        "With the attention to the caption."
+        each = self.model.num_layers * 4 * self.settings.max_sequence_length * self.width
+        return summed_flops(super().flops(size), Flops(each * self.width, each * self.tokens(size)))
 
     @property
     def replaces_first_frame(self) -> bool:
         "The 5B has no channels for a picture, which takes the place of the noisy clip's first frame."
         return bool(self.settings.first_frame and not self.codec.has_channels)
 
+    def keeps(self, size: Size) -> list[float]:
+        return [12 + self.matrices] * self.model.num_layers
+
     def blocks(self, size: Size) -> list[Block]:
-        tokens, width = self._tokens_and_width(size)
         tables = 6 if self.replaces_first_frame else 0  # of the 5B's timestep a token
-        kept = WAN_KEEPS + 2 * self.model.ffn_dim / width + tables
-        return [Block(tokens * width, kept, WAN_KEEPS_IN_FP32 + tables)] * self.model.num_layers
+        return [Block(inputs, kept + tables, in_fp32 + tables) for inputs, kept, in_fp32 in super().blocks(size)]
 
     def check(self) -> None:
         super().check()
         settings, has_channels = self.settings, self.codec.has_channels
         if bool(settings.first_frame) != has_channels and not self.is_5b:
             raise UserError(
-                f"This Wan makes video only from {'a picture' if has_channels else 'text'}. Leave `first_frame` unset."
+                f"This Wan makes video only from {'a picture' if has_channels else 'text'}. Leave `first_frame` unset.",
+                setting="first_frame",
             )
         if settings.first_frame and 1 in (settings.frames, settings.preview_frames):
-            raise UserError("Image to video needs more than one frame. Raise `frames` and `preview_frames`.")
+            raise UserError(
+                "Image to video needs more than one frame. Raise `frames` and `preview_frames`.", setting="frames"
+            )
         if self.codec.has_clip and settings.max_sequence_length != TEXT_BESIDE_CLIP:
-            raise UserError(f"This Wan needs just {TEXT_BESIDE_CLIP} tokens. Leave `max_sequence_length` unset.")
+            raise UserError(
+                f"This Wan needs just {TEXT_BESIDE_CLIP} tokens. Leave `max_sequence_length` unset.",
+                setting="max_sequence_length",
+            )
         if self.model.pos_embed_seq_len:
             raise UserError("This `model` makes video from a first and a last frame, which is not trained here.")
 
@@ -222,6 +232,8 @@ class Wan(VideoFamily):
             "They show what it learns, and are rougher than what the two draw together."
         ]
 
+# %% ../../nbs/lib/families/wan.ipynb #7f603caf
+class Wan(WanParts):
     def objective(self) -> Objective:
         config = self.scheduler.config
         objective: Objective = flow_matching(self.settings, config.get("flow_shift") or config.shift)
@@ -272,12 +284,12 @@ class Wan(VideoFamily):
         other = type(self)(self.source, Settings(self.settings.replace(first_frame=has_picture)))
         return other.denoise(denoiser, text, negative, request, on_step)
 
-    def stock_pipeline(self) -> str:
+    def _stock_pipeline(self) -> str:
         return WanFromPicture.pipeline if self.settings.first_frame else Wan.pipeline
 
     def make_pipeline(self, denoiser: nn.Module) -> Any:
         scheduler = type(self.scheduler).from_config(self.scheduler.config)
-        kind = getattr(diffusers, self.stock_pipeline())
+        kind = getattr(diffusers, self._stock_pipeline())
         pipeline = kind(None, None, None, scheduler, transformer=denoiser, expand_timesteps=self.replaces_first_frame)
         pipeline.vae_scale_factor_spatial = self.codec.factor
         pipeline.set_progress_bar_config(disable=True)
@@ -319,20 +331,19 @@ class Wan(VideoFamily):
         width, channels, *_ = shapes["patch_embedding.weight"]
         return [f"Wan-AI/Wan{name}-Diffusers" for name in BASES.get((width, channels), chain(*BASES.values()))]
 
-    def lora_lines(self, folder: str, name: str) -> list[str]:
-        into = ", load_into_transformer_2=True" if self.settings.expert == "low" else ""
-        return [f"pipe.load_lora_weights({folder!r}, weight_name={name!r}{into})"]
-
-    def placing_lines(self) -> list[str]:
-        return ["pipe.vae.to(torch.float32)", *super().placing_lines()]
-
-    def prompt_lines(self, negative: str | None) -> tuple[list[str], list[str]]:
-        lines, arguments = super().prompt_lines(negative)
+    def edit_loading_code(self, code: LoadingCode) -> None:
+        super().edit_loading_code(code)
+        code.pipeline = self._stock_pipeline()
+        code.placing.insert(0, "pipe.vae.to(torch.float32)")
+        code.arguments["output_type"] = '"pil"'
+        if self.settings.expert == "low":
+            code.lora_call = "pipe.load_lora_weights({file}, load_into_transformer_2=True)"
         if self.settings.first_frame:
-            lines.append("from PIL import Image, ImageOps  # this pipeline also needs: pip install ftfy")
-            lines.append('first_frame = Image.new("RGB", (64, 64), "gray")  # put yours here: Image.open("photo.jpg")')
-            arguments.append(f"image=ImageOps.fit(first_frame, {self.settings.size})")
-        return lines, [*arguments, 'output_type="pil"']
+            code.imports.append("from PIL import Image, ImageOps  # this pipeline also needs: pip install ftfy")
+            code.inputs.append(
+                'first_frame = Image.new("RGB", (64, 64), "gray")  # put yours here: Image.open("photo.jpg")'
+            )
+            code.arguments["image"] = f"ImageOps.fit(first_frame, {self.settings.size})"
 
 
 class WanFromPicture(Wan):

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/zimage.ipynb #fd9527a6
-import math
+# %% ../../nbs/lib/families/zimage.ipynb #fb127f38
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,15 +16,13 @@ from torch import Tensor, nn
 
 from diffusion_kit.data.cache import Tensors
 from diffusion_kit.data.images import Size
-from diffusion_kit.families.base import ATTENTION, OFFLOADING_LINES, Family
+from diffusion_kit.families.base import ATTENTION, LoadingCode
 from diffusion_kit.families.blocks import Block
-from diffusion_kit.families.codecs import Codec, ImageVae
 from diffusion_kit.families.parts.flops import Flops, summed_flops, transformer_flops
-from diffusion_kit.families.parts.flow import FLOW_DEFAULTS, shifted_by_size
+from diffusion_kit.families.parts.flow import FLOW_DEFAULTS, USUAL_TOKENS, FlowTransformer
 from diffusion_kit.families.parts.streaming import Qwen
 from diffusion_kit.families.text_encoders import TextEncoder
 from diffusion_kit.loading.source import ModelSource
-from diffusion_kit.objectives import Objective
 
 # %% ../../nbs/lib/families/zimage.ipynb #7851a896
 class UnpaddedQwen(Qwen):
@@ -40,19 +37,16 @@ class UnpaddedQwen(Qwen):
 # %% ../../nbs/lib/families/zimage.ipynb #4c12c0c0
 LAYERS = [*(f"attention.{name}" for name in ATTENTION), *(f"feed_forward.w{number}" for number in (1, 2, 3))]
 TURBO_ADAPTER = "ostris/zimage_turbo_training_adapter/zimage_turbo_training_adapter_v2.safetensors"
-USUAL_TOKENS = 128  # of a caption, for the memory estimate
-BLOCK_KEEPS, BLOCK_KEEPS_IN_FP32 = 27, 8
 
 
-class ZImage(Family):
+class ZImage(FlowTransformer):
     title = "Z-Image"
     pipeline = "ZImagePipeline"
-    denoiser = "transformer"
     denoiser_class = "ZImageTransformer2DModel"
-    own_settings = ("training_adapter", "max_sequence_length", *FLOW_DEFAULTS)
+    own_settings = ("training_adapter", *FlowTransformer.own_settings)
     file_converter = "convert_z_image_transformer_checkpoint_to_diffusers"
     kept_to_learn = 1.2
-    stock_overflows = True
+    keeps_in_fp32 = 8
 
     @classmethod
     def defaults(cls, source: ModelSource) -> dict[str, Any]:
@@ -74,21 +68,30 @@ class ZImage(Family):
         last_but_one = self.source.config("text_encoder")["num_hidden_layers"] - 1
         return [UnpaddedQwen(self.source, self.settings.max_sequence_length, [last_but_one], thinks=True)]
 
-    def make_codec(self) -> Codec:
-        return ImageVae(self.source, shifted=True)
+    @property
+    def width(self) -> int:
+        return self.model.dim
+
+    def tokens(self, size: Size) -> int:
+        return self.patches(size) + USUAL_TOKENS
+
+    def keeps(self, size: Size) -> list[float]:
+        return [27.0] * self.model.n_layers
 
     def flops(self, size: Size) -> Flops:
-        patches, model = math.prod(size) // self.size_step**2, self.model
-        refiners = (transformer_flops(tokens, model.dim, model.n_refiner_layers) for tokens in (patches, USUAL_TOKENS))
-        return summed_flops(transformer_flops(patches + USUAL_TOKENS, model.dim, model.n_layers), *refiners)
+        "The picture and the caption first go through refiners of their own."
+        lengths = self.patches(size), USUAL_TOKENS
+        return summed_flops(
+            super().flops(size), *(transformer_flops(n, self.width, self.model.n_refiner_layers) for n in lengths)
+        )
 
     def blocks(self, size: Size) -> list[Block]:
         "Before the first layer that learns, nothing is kept."
-        patches = math.prod(size) // self.size_step**2
-        lengths = [patches + USUAL_TOKENS] * self.model.n_layers
+        blocks = super().blocks(size)
         if not self.settings.targets or not all(target.startswith("layers.") for target in self.settings.targets):
-            lengths += [patches, USUAL_TOKENS] * self.model.n_refiner_layers
-        return [Block(tokens * self.model.dim, BLOCK_KEEPS, BLOCK_KEEPS_IN_FP32) for tokens in lengths]
+            lengths = [self.patches(size), USUAL_TOKENS] * self.model.n_refiner_layers
+            blocks += [blocks[0]._replace(inputs=length * self.width) for length in lengths]
+        return blocks
 
     @property
     def size_step(self) -> int:
@@ -99,16 +102,9 @@ class ZImage(Family):
         _, rows, columns = self.model.axes_lens
         return columns * self.size_step, rows * self.size_step
 
-    def objective(self) -> Objective:
-        # About 2 at 512 pixels and 3 at 1024. The scheduler's fixed `shift` is for sampling.
-        return shifted_by_size(self.settings, self.scheduler.config, self.model.all_patch_size[0])
-
     def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, inputs: dict[str, Any]) -> Tensor:
         answers = denoiser(list(noisy.unsqueeze(2)), (1000 - timesteps) / 1000, inputs["prompt_embeds"]).sample
         return -torch.stack(answers).squeeze(2)
-
-    def pipeline_arguments(self) -> dict[str, Any]:
-        return {"max_sequence_length": self.settings.max_sequence_length}
 
     @property
     def architecture(self) -> tuple[str, str]:
@@ -123,5 +119,6 @@ class ZImage(Family):
     def bases_of_file(cls, shapes: Mapping[str, Sequence[int]]) -> list[str]:
         return ["Tongyi-MAI/Z-Image", "Tongyi-MAI/Z-Image-Turbo"] if "cap_pad_token" in shapes else []
 
-    def placing_lines(self) -> list[str]:
-        return OFFLOADING_LINES
+    def edit_loading_code(self, code: LoadingCode) -> None:
+        super().edit_loading_code(code)
+        code.half = "bfloat16"  # the stock pipeline overflows fp16

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/importers/ai_toolkit.ipynb #63641896
+# %% ../../nbs/lib/importers/ai_toolkit.ipynb #3c996357
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from diffusion_kit.data.subsets import as_list
+from diffusion_kit.data.settings import as_list
 from diffusion_kit.errors import UserError
 from diffusion_kit.importers.names import ALL_BLOCKS
 from diffusion_kit.importers.translation import PRODIGY_RATE, Table, Translation, carry_prompts, read_their_file

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/importers/kohya.ipynb #4134981f
+# %% ../../nbs/lib/importers/kohya.ipynb #a74c85be
 import posixpath
 import re
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from typing import Any
 
 from diffusion_kit.data.captions import trigger_pattern
 from diffusion_kit.data.reading.names import CAPTION_SUFFIXES, PICTURE_SUFFIXES, kohya_folder
-from diffusion_kit.data.subsets import as_list
+from diffusion_kit.data.settings import as_list
 from diffusion_kit.importers.kohya_settings import (
     FLOW_KEYS,
     GUI_NAMES,

@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/base.ipynb #827959e0
-from abc import ABC, abstractmethod
+# %% ../../nbs/lib/methods/base.ipynb #ed68fd3c
 from collections.abc import Mapping, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -23,27 +22,22 @@ from diffusion_kit.data.captions import (
     trigger_problems,
     with_trigger_in_reach,
 )
-from diffusion_kit.data.items import Item, Problem
-from diffusion_kit.errors import a_few
-from diffusion_kit.families.base import Family
+from diffusion_kit.data.items import Item
+from diffusion_kit.errors import Problem, a_few
+from diffusion_kit.families.base import Family, LoadingCode
 from diffusion_kit.families.text_encoders import Clip
 from diffusion_kit.practice.presets import PRACTICE_DATA
 from diffusion_kit.runtime.components import Components
 
-# %% ../../nbs/lib/methods/base.ipynb #6a9523fc
-class Method(ABC):
+# %% ../../nbs/lib/methods/base.ipynb #0b1919c7
+class PlannedMethod:
     defaults: ClassVar[dict[str, Any]]  # what practitioners use on the real models
     first_settings: ClassVar[tuple[str, ...]] = ("trigger", "prompt", "class_prompt")  # those that the form shows first
-    artifact: str  # the file or folder that it exports
-    tag: str  # the hub's word for it
     learns_all = False  # otherwise, what learns is small enough to keep with each preview
-    adjusts = False  # whether it looks at the weights after each update
 
     def __init__(self, family: Family) -> None:
         self.family = family
         self.settings = family.settings
-
-    # Before any weights are loaded
 
     @property
     def clips(self) -> dict[str, Clip]:
@@ -51,9 +45,14 @@ class Method(ABC):
         return {name: encoder for name, encoder in self.family.text_encoders.items() if isinstance(encoder, Clip)}
 
     @property
+    def trained_models(self) -> list[str]:
+        "Those whose layers a LoRA or DreamBooth changes."
+        return [self.family.denoiser, *(self.clips if self.settings.train_text_encoder else ())]
+
+    @property
     def tuned(self) -> list[str]:
         "The components that take part in learning."
-        return [self.family.denoiser, *(self.clips if self.settings.train_text_encoder else ())]
+        return []
 
     @property
     def trigger(self) -> str | None:
@@ -74,12 +73,11 @@ class Method(ABC):
             exact = [self.family.codec.component, *(self.tuned if self.learns_all else ())]
             self.family.source.repository.fp16_variants = set(self.family.components).difference(exact)
 
-    def prepare(self) -> None:  # noqa: B027
+    def prepare(self) -> None:
         "Set up, or refuse, what both training and sampling need."
 
-    def check(self) -> list[str]:
-        "Refuse what cannot be trained, and return any warnings."
-        return []
+    def check(self) -> None:
+        "Refuse what cannot be trained."
 
     def data_defaults(self, items: Sequence[Item]) -> dict[str, Any]:
         "Defaults that follow from a new run's captions."
@@ -113,17 +111,20 @@ class Method(ABC):
             return [Problem(".", "warning", message)] if captioned and self.settings.data not in PRACTICE_DATA else []
         return list(trigger_problems(items, self.settings.prompt, self.trigger))
 
-    @abstractmethod
     def learning_count(self, name: str) -> int:
         "How many numbers learn in one of the `tuned` components."
+        return 0
 
     def lighter_ways(self) -> dict[str, dict[str, Any]]:
         "Changes of settings that need less memory, by how to suggest them."
         return {"`train_text_encoder` off": {"train_text_encoder": False}} if self.settings.train_text_encoder else {}
 
-    # Training
+# %% ../../nbs/lib/methods/base.ipynb #6a9523fc
+class Method(PlannedMethod):
+    artifact: str  # the file or folder that it exports
+    tag: str  # the hub's word for it
+    adjusts = False  # whether it looks at the weights after each update
 
-    @abstractmethod
     def attach(self, components: Components) -> None:
         "Make models live, with `requires_grad` on just what learns."
 
@@ -137,12 +138,8 @@ class Method(ABC):
             if not self.is_used(name):
                 p.requires_grad_(False)
 
-    def start(self, components: Components) -> None:  # noqa: B027
+    def start(self, components: Components) -> None:
         "Take the values of a file to start from, if there is one."
-
-    def owns(self, name: str) -> bool:
-        "Whether a trainable parameter is this method's, where several work together."
-        return True
 
     def rate_of(self, name: str) -> float:
         if name.startswith(f"{self.family.denoiser}."):
@@ -157,19 +154,16 @@ class Method(ABC):
         "Runs once an update, before EMA, and returns figures to log. `lr_share` is the update's rate over `lr`."
         return {}
 
-    # Exporting
-
     @property
     def files(self) -> list[str]:
         "All that `write` makes."
-        return [self.artifact]
+        return []
 
-    @abstractmethod
     def write(self, weights: Mapping[str, Tensor], folder: Path) -> None:
         "Export `weights`, which are named as in a checkpoint."
 
-    def write_others(self, folder: Path, header: Mapping[str, object]) -> None:  # noqa: B027
-        "Add the files for other tools to an export."
+    def finish_export(self, folder: Path, header: Mapping[str, object]) -> None:
+        "Give those files the run's header, and add the ones for other tools."
 
     def card_notes(self) -> list[str]:
         "What the model card says about those."
@@ -177,10 +171,6 @@ class Method(ABC):
 
     def shared_files(self) -> dict[str, str]:
         "Of an export, those that people pass on, by the endings that they get after a name."
-        return {"": self.artifact}
-
-    def headers(self) -> dict[str, dict[str, object]]:
-        "For each exported file, what its header says beside the run's facts."
         return {}
 
     def export_bytes(self, previews: int) -> float:
@@ -192,10 +182,8 @@ class Method(ABC):
         self.attach(components)
         self.take_export(components, folder, strength)
 
-    @abstractmethod
     def take_export(self, components: Components, folder: Path, strength: float) -> None:
         "The same, in models that are attached already. It overwrites what they have learned."
 
-    def loading_lines(self, folder: PurePosixPath) -> list[str]:
-        "Python that adds the export to a stock `pipe`. None are needed if the export is a whole pipeline."
-        return []
+    def edit_loading_code(self, code: LoadingCode) -> None:
+        "Add the export to a stock pipeline."

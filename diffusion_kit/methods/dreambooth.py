@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from diffusion_kit.families.sd import StableDiffusion
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.loading.weights import numbers_in
 from diffusion_kit.methods.base import Method
@@ -34,6 +35,18 @@ class DreamBooth(Method):
     artifact = "pipeline"
     tag = "dreambooth"
     learns_all = True
+
+    @property
+    def tuned(self) -> list[str]:
+        return self.trained_models
+
+    @property
+    def files(self) -> list[str]:
+        return [self.artifact]
+
+    @property
+    def has_single_file(self) -> bool:
+        return isinstance(self.family, StableDiffusion)
 
     def learning_count(self, name: str) -> int:
         return sum(p.numel() for p in self.family.source.meta_model(name).parameters())
@@ -58,20 +71,20 @@ class DreamBooth(Method):
     def write(self, weights: Mapping[str, Tensor], folder: Path) -> None:
         write_pipeline(self.family, partial(self._weights_of, weights), folder / self.artifact)
 
-    def write_others(self, folder: Path, header: Mapping[str, object]) -> None:
-        if self.family.has_single_file:
+    def finish_export(self, folder: Path, header: Mapping[str, object]) -> None:
+        if isinstance(self.family, StableDiffusion):
             write_single_file(
                 self.family, ModelSource(str(folder / self.artifact)).tensors, folder / SINGLE_FILE, header
             )
 
     def card_notes(self) -> list[str]:
-        return [f"For ComfyUI and Forge, use {SINGLE_FILE}."] if self.family.has_single_file else []
+        return [f"For ComfyUI and Forge, use {SINGLE_FILE}."] if self.has_single_file else []
 
     def shared_files(self) -> dict[str, str]:
-        return {"": SINGLE_FILE} if self.family.has_single_file else {}
+        return {"": SINGLE_FILE} if self.has_single_file else {}
 
     def export_bytes(self, previews: int) -> float:
-        each = 4 + (single_file_dtype(self.settings).itemsize if self.family.has_single_file else 0)
+        each = 4 + (single_file_dtype(self.settings).itemsize if self.has_single_file else 0)
         return each * sum(numbers_in(self.family.source.meta_model(name)) for name in self.family.components)
 
     def attach_export(self, components: Components, folder: Path, strength: float) -> None:

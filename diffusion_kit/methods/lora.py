@@ -5,25 +5,26 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/lora.ipynb #6b653d1c
+# %% ../../nbs/lib/methods/lora.ipynb #277af0e5
 import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from safetensors.torch import load_file, save
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from diffusion_kit.data.cache import Tensors
 from diffusion_kit.errors import UserError, a_few
-from diffusion_kit.families.base import Family
+from diffusion_kit.families.base import Family, LoadingCode
 from diffusion_kit.importers.names import ALL_BLOCKS
 from diffusion_kit.lora import ADAPTABLE, LORA_FILE, MaxNorm, add_lora, expanded_targets, require_targets
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.fast_lora import use_fast_lora
-from diffusion_kit.methods.lora_files import COMFY_FILE, MAGNITUDE, Adapters, comfy_tensors, read_lora
+from diffusion_kit.methods.lora_files import COMFY_FILE, MAGNITUDE, Adapters, comfy_tensors, read_lora, write_lora
 from diffusion_kit.runtime.components import Components
 from diffusion_kit.utils.randomness import seeded
 
@@ -34,28 +35,19 @@ def _targets_covering(layers: Iterable[str], is_whole: bool = False) -> list[str
         return sorted({re.sub(r"^(\w+)\.\d+\.(?=\D)", r"\1.*.", layer) for layer in layers})
     return sorted({re.sub(r"^.*(blocks|layers|attentions|resnets|samplers)\.\d+\.", "", layer) for layer in layers})
 
-# %% ../../nbs/lib/methods/lora.ipynb #329215f8
+# %% ../../nbs/lib/methods/lora.ipynb #dcbe48b8
 CLIP_TARGETS = ["q_proj", "k_proj", "v_proj", "out_proj"]
 
 
-class Lora(Method):
-    defaults = {"steps": 1000, "batch_size": 1, "lr": 1e-4, "weight_decay": 1e-4, "rank": 16}
-    artifact = LORA_FILE
-    tag = "lora"
-
-    def __init__(self, family: Family) -> None:
-        super().__init__(family)
-        self.adjusts = bool(self.settings.max_norm)
-        self.max_norms = WeakKeyDictionary[nn.Module, MaxNorm]()  # a method outlives the models
+class LoraTargets(Method):
+    @property
+    def tuned(self) -> list[str]:
+        return self.trained_models
 
     @cached_property
     def initial(self) -> Adapters:
         path = self.settings.init_lora
         return read_lora(Path(path).expanduser(), self.family) if path else {}
-
-    @property
-    def scale(self) -> float:
-        return self.settings.alpha / self.settings.rank
 
     def _layers_for(self, target: str) -> list[str]:
         "A UNet's attention stages count as its blocks, with the projections that lead in and out of them."
@@ -84,7 +76,7 @@ class Lora(Method):
         "By tuned component."
         return {
             name: expanded_targets(self.family.source.meta_model(name), self._named_targets(name))
-            for name in self.tuned
+            for name in self.trained_models
         }
 
     @cached_property
@@ -111,14 +103,16 @@ class Lora(Method):
         return {"alpha": settings["rank"]}
 
     def prepare(self) -> None:
-        for name in self.tuned:
+        for name in self.trained_models:
             require_targets(self.family.source.meta_model(name), self.targets[name])
 
-    def check(self) -> list[str]:
+    def check(self) -> None:
         if self.settings.preserve and self.settings.has_class_pictures:
-            raise UserError("`preserve` and `class_prompt` are two ways to do one thing. Set one of the two.")
+            raise UserError(
+                "`preserve` and `class_prompt` are two ways to do one thing. Set one of the two.", setting="preserve"
+            )
         if self.initial and self.settings.dora:
-            raise UserError("`init_lora` cannot start a DoRA. Turn `dora` off.")
+            raise UserError("`init_lora` cannot start a DoRA. Turn `dora` off.", setting="init_lora")
         for name, layers in self.initial.items():
             dropped = [
                 layer
@@ -128,18 +122,33 @@ class Lora(Method):
             if dropped:
                 raise UserError(
                     f"These settings would drop part of `init_lora`, in {name}: {a_few(dropped, 3)}. Leave `rank`, "
-                    "`targets`, `text_encoder_targets` and `train_text_encoder` unset, to follow the file."
+                    "`targets`, `text_encoder_targets` and `train_text_encoder` unset, to follow the file.",
+                    setting="init_lora",
                 )
-        return []
 
     def learning_count(self, name: str) -> int:
         layers = self.family.source.meta_model(name).named_modules()
         weights = [layer.weight for key, layer in layers if self.is_target(name, key) and hasattr(layer, "weight")]
         return self.settings.rank * sum(len(weight) + weight[0].numel() for weight in weights)
 
+# %% ../../nbs/lib/methods/lora.ipynb #329215f8
+class Lora(LoraTargets):
+    defaults = {"steps": 1000, "batch_size": 1, "lr": 1e-4, "weight_decay": 1e-4, "rank": 16}
+    artifact = LORA_FILE
+    tag = "lora"
+
+    def __init__(self, family: Family) -> None:
+        super().__init__(family)
+        self.adjusts |= bool(self.settings.max_norm)
+        self.max_norms = WeakKeyDictionary[nn.Module, MaxNorm]()  # a method outlives the models
+
+    @property
+    def scale(self) -> float:
+        return self.settings.alpha / self.settings.rank
+
     def attach(self, components: Components) -> None:
         settings = self.settings
-        for name in self.tuned:
+        for name in self.trained_models:
             model = components.load(name)
             # Stock diffusers drops a text encoder's DoRA magnitudes when it loads them, so those get plain LoRA.
             dora = settings.dora and name == self.family.denoiser
@@ -158,9 +167,6 @@ class Lora(Method):
                     ours[f"{name}.{layer}.lora_A.weight"].flatten(1)[: len(down)].copy_(down)
                     ours[f"{name}.{layer}.lora_B.weight"].flatten(1)[:, : len(down)].copy_(up / self.scale)
 
-    def owns(self, name: str) -> bool:
-        return ".lora_" in name
-
     def measure(self, components: Components) -> Tensor:
         if not self.settings.max_norm:
             return super().measure(components)
@@ -174,22 +180,35 @@ class Lora(Method):
         scaled, mean, largest = self.max_norms[components.models].shrink(measured)
         return {"max_norm_scaled": scaled, "max_norm_mean": mean, "max_norm_largest": largest}
 
-    def write(self, weights: Mapping[str, Tensor], folder: Path) -> None:
-        folded = {key: value * self.scale if ".lora_B." in key else value for key, value in weights.items()}
-        (folder / LORA_FILE).write_bytes(save(folded, {"format": "pt"}))
+    @property
+    def files(self) -> list[str]:
+        return [LORA_FILE]
 
-    def write_others(self, folder: Path, header: Mapping[str, object]) -> None:
+    def write(self, weights: Mapping[str, Tensor], folder: Path) -> None:
+        own = {key: weights[key] for key in weights if ".lora_" in key}
+        write_lora(
+            folder / LORA_FILE, {key: value * self.scale if ".lora_B." in key else value for key, value in own.items()}
+        )
+
+    def for_comfyui(self, weights: Mapping[str, Tensor]) -> Tensors:
+        family = self.family
+        base = family.source.tensors(family.denoiser) if self.settings.dora else {}
+        return comfy_tensors(type(family), family.model, weights, lambda _, layer: base[f"{layer}.weight"])
+
+    def finish_export(self, folder: Path, header: Mapping[str, object]) -> None:
+        weights = load_file(folder / LORA_FILE)
+        header = {**header, "modelspec.architecture": f"{self.family.architecture[0]}/lora"}
         if self.family.runs_in_comfyui:
-            family, weights = self.family, load_file(folder / LORA_FILE)
-            base = family.source.tensors(family.denoiser) if self.settings.dora else {}
-            tensors = comfy_tensors(type(family), family.model, weights, lambda _, layer: base[f"{layer}.weight"])
-            (folder / COMFY_FILE).write_bytes(save(tensors))
+            write_lora(folder / COMFY_FILE, self.for_comfyui(weights), header)
+        write_lora(folder / LORA_FILE, weights, header)
 
     def card_notes(self) -> list[str]:
         family = self.family
         if not family.runs_in_comfyui:
             return []
-        layers = [(name, layer) for name in self.tuned for layer, _ in family.source.meta_model(name).named_modules()]
+        layers = [
+            (name, layer) for name in self.trained_models for layer, _ in family.source.meta_model(name).named_modules()
+        ]
         names = (
             (f"{name}.{layer}", family.lora_names(family.model, name, layer))
             for name, layer in layers
@@ -201,15 +220,6 @@ class Lora(Method):
 
     def shared_files(self) -> dict[str, str]:
         return {"": COMFY_FILE if self.family.runs_in_comfyui else LORA_FILE}
-
-    def headers(self) -> dict[str, dict[str, object]]:
-        header: dict[str, object] = {
-            "modelspec.architecture": f"{self.family.architecture[0]}/lora",
-            "ss_network_module": "networks.lora",
-            "ss_network_dim": self.settings.rank,
-            "ss_network_alpha": self.settings.rank,
-        }
-        return dict.fromkeys([LORA_FILE, COMFY_FILE] if self.family.runs_in_comfyui else [LORA_FILE], header)
 
     @torch.no_grad()
     def take_export(self, components: Components, folder: Path, strength: float) -> None:
@@ -223,5 +233,5 @@ class Lora(Method):
                 value = rows.norm(dim=1).view_as(value).lerp(value, strength)
             ours[key].copy_(value)
 
-    def loading_lines(self, folder: PurePosixPath) -> list[str]:
-        return self.family.lora_lines(str(folder), LORA_FILE)
+    def edit_loading_code(self, code: LoadingCode) -> None:
+        code.add_lora(LORA_FILE)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/lora_files.ipynb #cc281c09
+# %% ../../nbs/lib/methods/lora_files.ipynb #8310476b
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -22,6 +22,8 @@ from diffusion_kit.errors import UserError, a_few
 from diffusion_kit.families.base import Family
 from diffusion_kit.families.text_encoders import Clip
 from diffusion_kit.loading.weights import open_safetensors
+from diffusion_kit.utils.files import replacing
+from diffusion_kit.utils.tensor_files import write_tensors
 from diffusion_kit.utils.text import parse_json
 
 # %% ../../nbs/lib/methods/lora_files.ipynb #aa6d31bb
@@ -58,6 +60,17 @@ def comfy_tensors(
             parts |= {part: _swapped(parts[part]) for part in ("lora_up.weight", "dora_scale") if part in parts}
         tensors |= {f"{name}.{part}": value for part, value in parts.items()}
     return tensors
+
+
+def write_lora(
+    path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, object] = {}, dtype: torch.dtype = torch.float32
+) -> None:
+    "In either spelling. Every LoRA that is meant for other programs is written here."
+    rank = max(len(tensor) for key, tensor in tensors.items() if key.endswith((".lora_A.weight", ".lora_down.weight")))
+    own = {"ss_network_module": "networks.lora", "ss_network_dim": rank, "ss_network_alpha": rank}
+    ordered = sorted(tensors.items())
+    with replacing(path) as new:
+        write_tensors(new, ordered, ordered, dtype, {**header, **own})
 
 # %% ../../nbs/lib/methods/lora_files.ipynb #fe1f5f6a
 class Layer(NamedTuple):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['save_lora']
 
-# %% ../../nbs/lib/methods/own_lora.ipynb #ab9b3176
+# %% ../../nbs/lib/methods/own_lora.ipynb #1ecc846f
 from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
@@ -15,15 +15,14 @@ import torch
 import torch.distributed as dist
 from accelerate.utils import extract_model_from_parallel
 from peft.tuners.lora import LoraLayer
-from safetensors.torch import save
 from torch import Tensor, nn
 
 from diffusion_kit.backends.zero import gathered
 from diffusion_kit.errors import UserError, a_few, warn
 from diffusion_kit.families.registry import FAMILIES
 from diffusion_kit.lora import LORA_FILE
-from diffusion_kit.methods.lora_files import COMFY_FILE, MAGNITUDE, comfy_tensors
-from diffusion_kit.utils.files import with_retries, write_file
+from diffusion_kit.methods.lora_files import COMFY_FILE, MAGNITUDE, comfy_tensors, write_lora
+from diffusion_kit.utils.files import with_retries
 
 # %% ../../nbs/lib/methods/own_lora.ipynb #09acd400
 def _adapter_tensors(name: str, model: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -76,7 +75,7 @@ def save_lora(
     def write() -> None:
         Path(folder).mkdir(parents=True, exist_ok=True)
         for name, tensors in files.items():
-            write_file(Path(folder, name), save(tensors, {"format": "pt"}))
+            write_lora(Path(folder, name), tensors)
 
     if not dist.is_initialized() or dist.get_rank() == 0:
         with_retries(write, f"write to {folder}")

@@ -5,18 +5,21 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/registry.ipynb #e2734ef9
-from diffusion_kit.config import Config, in_each_subset, used_by
+# %% ../../nbs/lib/methods/registry.ipynb #e3ec0ff3
 from diffusion_kit.families.registry import family_class
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.dreambooth import DreamBooth
 from diffusion_kit.methods.lora import Lora
-from diffusion_kit.methods.pivotal import Pivotal
 from diffusion_kit.methods.textual_inversion import TextualInversion
 from diffusion_kit.settings.resolved import Settings
 
-# %% ../../nbs/lib/methods/registry.ipynb #f3f8f258
+# %% ../../nbs/lib/methods/registry.ipynb #94d7ff26
+class Pivotal(TextualInversion, Lora):
+    artifact = Lora.artifact
+    tag = Lora.tag
+
+
 METHODS: dict[str, type[Method]] = {"textual_inversion": TextualInversion, "dreambooth": DreamBooth, "lora": Lora}
 
 
@@ -27,17 +30,3 @@ def method_class(method: str, token_lr: float | None) -> type[Method]:
 def make_method(source: ModelSource, settings: Settings) -> Method:
     "With its family."
     return method_class(settings.method, settings.token_lr)(family_class(source)(source, settings))
-
-# %% ../../nbs/lib/methods/registry.ipynb #c10ff0b5
-def unused_by_method(config: Config) -> dict[str, str]:
-    "Each such setting, with the reason."
-    unused: dict[str, str] = {}
-    if config.method == "lora" and not config.token_lr:
-        names = ("token", "init_word", "init_embedding", "vectors", "norm_decay", "pool_at_token")
-        unused |= dict.fromkeys(names, "there is no `token_lr`")
-    if not (has_class_pictures := any(in_each_subset(config, "class_prompt"))):
-        unused["class_images"] = "there is no `class_prompt`"
-    if not (has_class_pictures or config.preserve):
-        unused["prior_weight"] = "there is no `class_prompt`"
-    others = [name for name, _ in config if not used_by(name, config.method)]
-    return unused | dict.fromkeys(others, f"{config.method} has no use for it")

@@ -8,12 +8,12 @@ __all__ = []
 # %% ../../nbs/lib/methods/textual_inversion.ipynb #d0eb5815
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from statistics import fmean
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import torch
-from safetensors.torch import load_file, save
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from diffusion_kit.config import about, chosen
@@ -26,12 +26,14 @@ from diffusion_kit.data.captions import (
     words_of,
     written_captions,
 )
-from diffusion_kit.data.items import Item, Problem, own_setting
-from diffusion_kit.errors import UserError, plural
-from diffusion_kit.families.base import Family
+from diffusion_kit.data.items import Item, own_setting
+from diffusion_kit.errors import Problem, UserError, plural
+from diffusion_kit.families.base import Family, LoadingCode
+from diffusion_kit.families.sd import StableDiffusion
 from diffusion_kit.loading.weights import open_safetensors
 from diffusion_kit.methods.base import Method
 from diffusion_kit.runtime.components import Components
+from diffusion_kit.utils.tensor_files import write_tensors
 
 # %% ../../nbs/lib/methods/textual_inversion.ipynb #b58fd88c
 class NewRows(nn.Module):
@@ -55,7 +57,7 @@ def decay_norms(rows: Tensor, target: float, share: float) -> None:
     norms = rows.norm(dim=-1, keepdim=True)
     rows.mul_((norms + share * (target - norms)) / norms.clamp(min=1e-12))
 
-# %% ../../nbs/lib/methods/textual_inversion.ipynb #31fb4d6e
+# %% ../../nbs/lib/methods/textual_inversion.ipynb #de403206
 OPENINGS = ("a photo of", "a picture of", "an image of", "a good photo of", "a close photo of")
 WORKS = ("a picture", "a painting", "a drawing", "an illustration", "an artwork", "a detailed picture", "a scene")
 TEMPLATES = {
@@ -64,62 +66,14 @@ TEMPLATES = {
 }
 
 
-class TextualInversion(Method):
-    defaults = {"steps": 3000, "batch_size": 4, "lr": 2e-3, "weight_decay": 0.0}
-    first_settings = ("token", "init_word")
-    artifact = "learned_embeds.safetensors"
-    tag = "textual_inversion"
-    adjusts = True
-
-    def __init__(self, family: Family) -> None:
-        super().__init__(family)
-        if family.embedding_keys is None:
-            raise UserError(
-                f"Textual inversion does not work on {family.title}. Use the method lora with no `token_lr`, "
-                "or an SD 1.x, 2.x or XL model."
-            )
-        self.file_keys = family.embedding_keys
-        self.token = self.settings.token
-        self.initial_ids: dict[str, list[int]] = {}
-        self.first_rows: dict[str, Tensor] = {}
-        self.usual_norms: dict[str, float] = {}
-
+class TokenCaptions(Method):
     @property
-    def tuned(self) -> list[str]:
-        return list(self.clips)
+    def token(self) -> str:
+        return self.settings.token
 
     @property
     def trigger(self) -> str:
         return self.token
-
-    def width(self, name: str) -> int:
-        return self.family.source.meta_model(name).config.hidden_size
-
-    @cached_property
-    def initial(self) -> dict[str, Tensor]:
-        "The vectors to start from, by encoder."
-        if not (path := self.settings.init_embedding):
-            return {}
-        file = open_safetensors(Path(path).expanduser())
-        if len(file) > 2 * len(self.tuned):
-            raise UserError(f"{path} has {len(file)} tensors: it is a LoRA, a bundle or a model, and not an embedding.")
-        # Tools name the tensors in many ways. The encoders' widths tell them apart, and otherwise their order.
-        named = [key for key in self.file_keys.values() if key in file]
-        rows = [torch.atleast_2d(file[key]).float() for key in (named if len(named) == len(file) else sorted(file))]
-        rows.sort(key=lambda one: one.shape[-1] != self.width(self.tuned[0]))
-        found = dict(zip(self.tuned, rows, strict=False))
-        count = min(map(len, found.values()), default=0)
-        wanted = {name: (count, self.width(name)) for name in self.tuned}
-        if len(file) != len(wanted) or {name: rows.shape for name, rows in found.items()} != wanted:
-            widths = " and ".join(str(self.width(name)) for name in self.tuned)
-            raise UserError(
-                f"{path} matches no text encoder of this {self.family.title} model, which needs "
-                f"vectors of {widths} numbers. Give an embedding that was made for it."
-            )
-        return found
-
-    def file_defaults(self) -> dict[str, Any]:
-        return {"vectors": len(self.initial["text_encoder"])} if self.initial else {}
 
     @classmethod
     def derived_defaults(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -127,7 +81,7 @@ class TextualInversion(Method):
         words = words_of((settings.get("trigger") or "").lower())
         token = next((word for word in words if word.startswith("<")), f"<{'-'.join(words) or 'concept'}>")
         kind = words[-1] if words[1:] else settings.get("template", about("template").default)
-        return {"token": token, "init_word": kind}
+        return super().derived_defaults(settings) | {"token": token, "init_word": kind}
 
     def data_defaults(self, items: Sequence[Item]) -> dict[str, Any]:
         "The captions' rare word is learned, and the word after it is its class."
@@ -138,19 +92,7 @@ class TextualInversion(Method):
         is_followed = phrase.lower().startswith(f"{self.settings.trigger} ".lower())
         return {"trigger": phrase or None} | ({"init_word": words_of(phrase)[-1]} if is_followed else {})
 
-    def prepare(self) -> None:
-        for name, clip in self.clips.items():
-            self.initial_ids[name] = clip.tokenizer.encode(self.settings.init_word, add_special_tokens=False)
-            clip.add_token(self.token, self.settings.vectors)
-
-    def check(self) -> list[str]:
-        vectors = self.settings.vectors
-        if (count := self.file_defaults().get("vectors", vectors)) != vectors:
-            raise UserError(f"`vectors` is {vectors}, and `init_embedding` has {count}. Leave `vectors` unset.")
-        return []
-
     def _with_token(self, item: Item, caption: str) -> str:
-        "Captions that were written for another method serve too: the token takes the trigger's place."
         trigger = own_setting(item, "trigger", self.settings.trigger)
         if trigger and self.token not in caption:
             caption = trigger_pattern(trigger).sub(lambda _: self.token, caption)
@@ -183,11 +125,86 @@ class TextualInversion(Method):
         )
         return [Problem(led[0].path, "warning", message)] if led else []
 
+# %% ../../nbs/lib/methods/textual_inversion.ipynb #21d5d009
+EMBEDDING_FILE = "learned_embeds.safetensors"
+
+
+class TokenVectors(TokenCaptions):
+    def __init__(self, family: Family) -> None:
+        super().__init__(family)
+        if not isinstance(family, StableDiffusion):
+            raise UserError(
+                f"Textual inversion does not work on {family.title}. Use the method lora with no `token_lr`, "
+                "or an SD 1.x, 2.x or XL model.",
+                setting="token_lr",
+            )
+        self.file_keys = family.embedding_keys or {"text_encoder": self.token}
+        self.initial_ids: dict[str, list[int]] = {}
+
+    @property
+    def tuned(self) -> list[str]:
+        return list(dict.fromkeys([*super().tuned, *self.clips]))
+
+    def width(self, name: str) -> int:
+        return self.family.source.meta_model(name).config.hidden_size
+
+    @cached_property
+    def initial_rows(self) -> dict[str, Tensor]:
+        "The vectors to start from, by encoder."
+        if not (path := self.settings.init_embedding):
+            return {}
+        file = open_safetensors(Path(path).expanduser())
+        if len(file) > 2 * len(self.clips):
+            raise UserError(f"{path} has {len(file)} tensors: it is a LoRA, a bundle or a model, and not an embedding.")
+        # Tools name the tensors in many ways. The encoders' widths tell them apart, and otherwise their order.
+        named = [key for key in self.file_keys.values() if key in file]
+        rows = [torch.atleast_2d(file[key]).float() for key in (named if len(named) == len(file) else sorted(file))]
+        rows.sort(key=lambda one: one.shape[-1] != self.width("text_encoder"))
+        found = dict(zip(self.clips, rows, strict=False))
+        count = min(map(len, found.values()), default=0)
+        wanted = {name: (count, self.width(name)) for name in self.clips}
+        if len(file) != len(wanted) or {name: rows.shape for name, rows in found.items()} != wanted:
+            widths = " and ".join(str(self.width(name)) for name in self.clips)
+            raise UserError(
+                f"{path} matches no text encoder of this {self.family.title} model, which needs "
+                f"vectors of {widths} numbers. Give an embedding that was made for it."
+            )
+        return found
+
+    def file_defaults(self) -> dict[str, Any]:
+        own = {"vectors": len(self.initial_rows["text_encoder"])} if self.initial_rows else {}
+        return super().file_defaults() | own
+
+    def prepare(self) -> None:
+        super().prepare()
+        for name, clip in self.clips.items():
+            self.initial_ids[name] = clip.tokenizer.encode(self.settings.init_word, add_special_tokens=False)
+            clip.add_token(self.token, self.settings.vectors)
+
+    def check(self) -> None:
+        super().check()
+        vectors = self.settings.vectors
+        if (count := self.file_defaults().get("vectors", vectors)) != vectors:
+            raise UserError(
+                f"`vectors` is {vectors}, and `init_embedding` has {count}. Leave `vectors` unset.", setting="vectors"
+            )
+
     def learning_count(self, name: str) -> int:
-        return self.settings.vectors * self.width(name)
+        return super().learning_count(name) + (self.settings.vectors * self.width(name) if name in self.clips else 0)
+
+# %% ../../nbs/lib/methods/textual_inversion.ipynb #31fb4d6e
+class TextualInversion(TokenVectors):
+    defaults = {"steps": 3000, "batch_size": 4, "lr": 2e-3, "weight_decay": 0.0}
+    first_settings: ClassVar[tuple[str, ...]] = ("token", "init_word")
+    artifact = EMBEDDING_FILE
+    tag = "textual_inversion"
+    adjusts = True
 
     def attach(self, components: Components) -> None:
+        super().attach(components)  # any adapters go on first, because adding them freezes all else
         components.load(self.family.denoiser)
+        self.first_rows: dict[str, Tensor] = {}
+        self.usual_norms: dict[str, float] = {}
         vectors = self.settings.vectors
         for name, clip in self.clips.items():
             model: Any = components.load(name)
@@ -207,57 +224,73 @@ class TextualInversion(Method):
         return self.clips[name].pooled and not self.settings.pool_at_token
 
     def _rows(self, components: Components) -> dict[str, Tensor]:
-        return {name: cast(Any, components.models[name]).get_input_embeddings().rows.data for name in self.tuned}
+        return {name: cast(Any, components.models[name]).get_input_embeddings().rows.data for name in self.clips}
 
     def start(self, components: Components) -> None:
-        for name, rows in self.initial.items():
+        super().start(components)
+        for name, rows in self.initial_rows.items():
             self._rows(components)[name].copy_(rows)
 
-    def owns(self, name: str) -> bool:
-        return name.endswith(".rows")
-
     def rate_of(self, name: str) -> float:
-        return self.settings.token_lr or self.settings.lr
+        return self.settings.token_lr or self.settings.lr if name.endswith(".rows") else super().rate_of(name)
 
     def measure(self, components: Components) -> Tensor:
-        return torch.cat([rows.norm(dim=-1) for rows in self._rows(components).values()])
+        return torch.cat(
+            [super().measure(components), *(rows.norm(dim=-1) for rows in self._rows(components).values())]
+        )
 
     def adjust(self, components: Components, measured: list[float], lr_share: float) -> dict[str, float]:
-        share = min(1.0, self.settings.norm_decay * lr_share)
-        if share:
+        count = self.settings.vectors * len(self.clips)
+        figures = super().adjust(components, measured[:-count], lr_share)
+        if share := min(1.0, self.settings.norm_decay * lr_share):
             for name, rows in self._rows(components).items():
                 decay_norms(rows, self.usual_norms[name], share)
-        return {"embedding_norm": (1 - share) * fmean(measured) + share * fmean(self.usual_norms.values())}
+        norm = (1 - share) * fmean(measured[-count:]) + share * fmean(self.usual_norms.values())
+        return figures | {"embedding_norm": norm}
 
-    def _file_key(self, name: str) -> str:
-        return self.file_keys.get(name, self.token)
+    @property
+    def files(self) -> list[str]:
+        return [*super().files, EMBEDDING_FILE]
 
     def write(self, weights: Mapping[str, Tensor], folder: Path) -> None:
-        tensors = {self._file_key(key.split(".")[0]): rows for key, rows in weights.items()}
-        (folder / self.artifact).write_bytes(save(tensors, {"format": "pt"}))
+        super().write(weights, folder)
+        tensors = [(self.file_keys[key.split(".")[0]], weights[key]) for key in weights if key.endswith(".rows")]
+        write_tensors(folder / EMBEDDING_FILE, tensors, tensors, torch.float32, {})
+
+    def finish_export(self, folder: Path, header: Mapping[str, object]) -> None:
+        super().finish_export(folder, header)
+        tensors = sorted(open_safetensors(folder / EMBEDDING_FILE).items())
+        header = {**header, "modelspec.architecture": f"{self.family.architecture[0]}/textual-inversion"}
+        write_tensors(folder / EMBEDDING_FILE, tensors, tensors, torch.float32, header)
 
     def card_notes(self) -> list[str]:
-        return [f"In ComfyUI, write embedding:learned_embeds for {self.token}, or whatever you rename the file to."]
+        note = f"In ComfyUI, write embedding:learned_embeds for {self.token}, or whatever you rename the file to."
+        return [*super().card_notes(), note]
 
-    def headers(self) -> dict[str, dict[str, object]]:
-        return {self.artifact: {"modelspec.architecture": f"{self.family.architecture[0]}/textual-inversion"}}
+    def shared_files(self) -> dict[str, str]:
+        others = super().shared_files()
+        return others | {"_embedding" if others else "": EMBEDDING_FILE}
 
     def take_export(self, components: Components, folder: Path, strength: float) -> None:
-        saved = load_file(folder / self.artifact)
+        super().take_export(components, folder, strength)
+        saved = load_file(folder / EMBEDDING_FILE)
         for name, rows in self._rows(components).items():
-            rows.copy_(self.first_rows[name].lerp(saved[self._file_key(name)], strength))
+            rows.copy_(self.first_rows[name].lerp(saved[self.file_keys[name]], strength))
 
-    def loading_lines(self, folder: PurePosixPath) -> list[str]:
-        path = str(folder / self.artifact)
-        if not self.file_keys:
-            return [f"pipe.load_textual_inversion({path!r})"]
-        lines = ["from safetensors.torch import load_file", f"vectors = load_file({path!r})"]
-        for name, key in self.file_keys.items():
-            parts = f"pipe.{self.clips[name].tokenizer_name}, pipe.{name}"
-            lines.append(f"pipe.load_textual_inversion(vectors[{key!r}], {self.token!r}, {parts})")
-            if self._pools_at_end(name):
-                lines.append("# Pool at the end token, as in training.")
-                lines.append(
-                    f"pipe.{name}.text_model.eos_token_id = pipe.{self.clips[name].tokenizer_name}.eos_token_id"
+    def edit_loading_code(self, code: LoadingCode) -> None:
+        path = str(code.folder / EMBEDDING_FILE)
+        if len(self.clips) == 1:
+            code.weights.append(f"pipe.load_textual_inversion({path!r})")
+        else:
+            code.imports.append("from safetensors.torch import load_file")
+            code.weights.append(f"vectors = load_file({path!r})")
+            for name, key in self.file_keys.items():
+                tokenizer = f"pipe.{self.clips[name].tokenizer_name}"
+                code.weights.append(
+                    f"pipe.load_textual_inversion(vectors[{key!r}], {self.token!r}, {tokenizer}, pipe.{name})"
                 )
-        return lines
+                if self._pools_at_end(name):
+                    code.weights.append(
+                        f"pipe.{name}.text_model.eos_token_id = {tokenizer}.eos_token_id  # as in training"
+                    )
+        super().edit_loading_code(code)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/whole_model.ipynb #5827efe1
+# %% ../../nbs/lib/methods/whole_model.ipynb #89c10ceb
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from diffusion_kit.families.base import Family
+from diffusion_kit.families.sd import StableDiffusion
 from diffusion_kit.loading.repository import INDEX
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.methods.lora_files import MAGNITUDE
@@ -66,7 +67,7 @@ def single_file_dtype(settings: Settings) -> torch.dtype:
     return torch.float32 if settings.precision == "fp32" else torch.float16
 
 
-def write_single_file(family: Family, weights_of: WeightsOf, path: Path, header: Mapping[str, object]) -> None:
+def write_single_file(family: StableDiffusion, weights_of: WeightsOf, path: Path, header: Mapping[str, object]) -> None:
     meta_models = {name: family.source.meta_model(name).state_dict() for name in family.components}
     weights = {name: LazyTensors(meta_model, weights_of(name).__getitem__) for name, meta_model in meta_models.items()}
     header = {**header, "modelspec.architecture": family.architecture[0]}

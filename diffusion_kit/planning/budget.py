@@ -5,29 +5,33 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/budget.ipynb #a6023db4
+# %% ../../nbs/lib/planning/budget.ipynb #b1f3fc40
 import math
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from diffusion_kit.backends.optimizers import OPTIMIZERS
+from diffusion_kit.config import SETTINGS
 from diffusion_kit.data.cache import DTYPES
 from diffusion_kit.data.cache_size import format_bytes
-from diffusion_kit.errors import UserError
+from diffusion_kit.errors import Problem, UserError, warning
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.registry import make_method
 from diffusion_kit.planning.dataset import TrainingData
 from diffusion_kit.planning.hardware import Hardware, require_bitsandbytes
 from diffusion_kit.planning.memory import FP32_BYTES, MemoryEstimate, Placement
-from diffusion_kit.planning.placement import PLACED, USABLE, fits, place, placements, wants_replay
+from diffusion_kit.planning.placement import USABLE, fits, place, placements, wants_replay
 from diffusion_kit.runtime.sampling import with_frames
 from diffusion_kit.settings.resolved import Settings
 from diffusion_kit.utils.files import cache_home
 from diffusion_kit.utils.machine import total_ram
 
 # %% ../../nbs/lib/planning/budget.ipynb #97419bcf
+PLACED = [name for name, facts in SETTINGS.items() if facts.is_placed]
+
+
 def _ways_out(estimate: MemoryEstimate, placement: Placement) -> Iterator[str]:
     settings, family, hardware = estimate.settings, estimate.family, placement.hardware
 
@@ -59,49 +63,63 @@ def _ways_out(estimate: MemoryEstimate, placement: Placement) -> Iterator[str]:
     ways = placements(estimate.method, hardware, placement.precision, placement.processes)
     yield f"a device with about {format_bytes(min(map(estimate.peak, ways)) / USABLE)}"
 
-# %% ../../nbs/lib/planning/budget.ipynb #dd5daf9c
+# %% ../../nbs/lib/planning/budget.ipynb #e7b2cc3c
 OFFLOAD_BYTES = 20  # of RAM under zero2-offload, for each weight that learns
 
 
-def _require_prodigy(settings: Settings, note: Callable[[str], object]) -> None:
+def _prodigy_problems(settings: Settings) -> Iterator[Problem]:
     if settings.deepspeed:
-        raise UserError("Prodigy needs whole gradients, which DeepSpeed slices. Leave `deepspeed` unset.")
+        raise UserError(
+            "Prodigy needs whole gradients, which DeepSpeed slices. Leave `deepspeed` unset.", setting="deepspeed"
+        )
     for name in ("text_encoder_lr", "token_lr"):
         if getattr(settings, name) not in (None, settings.lr):
-            raise UserError(f"Prodigy has one rate for all that learns. Set `{name}` to {settings.lr:g}, like `lr`.")
+            raise UserError(
+                f"Prodigy has one rate for all that learns. Set `{name}` to {settings.lr:g}, like `lr`.", setting=name
+            )
     if settings.lr < 0.1:
-        note(f"`lr` is {settings.lr:g}, and with Prodigy it only scales the rate that is found. Leave it unset, for 1.")
+        yield warning(
+            "lr",
+            f"`lr` is {settings.lr:g}, and with Prodigy it only scales the rate that is found. Leave it unset, for 1.",
+        )
 
 
-def require_fit(estimate: MemoryEstimate, placement: Placement, note: Callable[[str], object]) -> None:
+def fit_problems(estimate: MemoryEstimate, placement: Placement) -> Iterator[Problem]:
     settings, hardware = estimate.settings, placement.hardware
     if placement.optimizer == "prodigy":
-        _require_prodigy(settings, note)
+        yield from _prodigy_problems(settings)
     if placement.optimizer == "adamw8bit":
         require_bitsandbytes("8-bit AdamW", hardware, settings.deepspeed)
     if placement.quantize == 4:
         require_bitsandbytes("`quantize` to 4 bits", hardware, settings.deepspeed)
     if placement.quantize and settings.deepspeed:
-        raise UserError("`quantize` does not work with `deepspeed`. Start a run without one of the two.")
+        raise UserError(
+            "`quantize` does not work with `deepspeed`. Start a run without one of the two.", setting="quantize"
+        )
     if placement.quantize and not estimate.quantizable:
-        raise UserError(f"`quantize` finds no layer of {estimate.family.title} to hold in fewer bits. Turn it off.")
+        raise UserError(
+            f"`quantize` finds no layer of {estimate.family.title} to hold in fewer bits. Turn it off.",
+            setting="quantize",
+        )
     offloaded = OFFLOAD_BYTES * estimate.learning
     ram = total_ram()
     if settings.deepspeed == "zero2-offload" and offloaded > USABLE * ram:
-        note(
+        yield warning(
+            "deepspeed",
             f"zero2-offload needs an estimated {format_bytes(offloaded)} of RAM, "
-            f"and there is {format_bytes(ram)}. Try zero2."
+            f"and there is {format_bytes(ram)}. Try zero2.",
         )
     if settings.batch_size * (2 if settings.has_class_pictures else 1) < placement.processes:
-        note(
+        yield warning(
+            "batch_size",
             f"Some of the {placement.processes} processes have no picture to work on. "
-            "Raise `batch_size` to gain from them."
+            "Raise `batch_size` to gain from them.",
         )
     if not placement.replay and (settings.replay or wants_replay(settings, hardware, placement.processes)):
         reason = "the estimate leaves no room for their pool"
         if not wants_replay(settings, hardware, placement.processes):
             reason = "DeepSpeed does not allow it" if settings.deepspeed else "that needs a CUDA GPU"
-        note(f"Passes are not replayed, because {reason}. The updates are the same.")
+        yield warning("replay", f"Passes are not replayed, because {reason}. The updates are the same.")
     if not fits(estimate, placement):
         message = (
             f"This job needs an estimated {format_bytes(estimate.peak(placement))} and some room to spare, and "
@@ -110,7 +128,7 @@ def require_fit(estimate: MemoryEstimate, placement: Placement, note: Callable[[
         )
         if estimate.resident(placement) + estimate.gradients(placement) > hardware.memory:
             raise UserError(message)
-        note(message)
+        yield warning("model", message)
 
 # %% ../../nbs/lib/planning/budget.ipynb #00a0b005
 FREE_DRIVE = 15 * 2**30
@@ -152,24 +170,33 @@ def _free(path: Path) -> int:
     return shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free
 
 
-def check_disk(needs: dict[str, float], settings: Settings, note: Callable[[str], object]) -> None:
+def disk_problems(needs: dict[str, float], settings: Settings) -> Iterator[Problem]:
     from huggingface_hub.constants import HF_HUB_CACHE
 
     out, cache = Path(settings.out), cache_home(settings.cache_dir).absolute()
     if needs["cache"] > (free := _free(cache)):
-        note(
+        yield warning(
+            "cache_dir",
             f"The cache needs up to {format_bytes(needs['cache'])}, "
             f"and the disk of {cache} has {format_bytes(free)} free. "
-            "Move `cache_dir`, set `cache_precision` to bf16, or run `diffusion-kit cache --trim 0`."
+            "Move `cache_dir`, lower `cache_limit`, or set `cache_precision` to bf16.",
         )
     if needs["download"] > (free := _free(Path(HF_HUB_CACHE))):
-        note(f"The download is {format_bytes(needs['download'])}, and its disk has {format_bytes(free)} free.")
+        yield warning(
+            "model", f"The download is {format_bytes(needs['download'])}, and its disk has {format_bytes(free)} free."
+        )
     written = needs["checkpoints"] + needs["exports"]
     fix = "Lower `keep_checkpoints`, or set `checkpoint_every` to 0."
     if written > (free := _free(out)):
-        note(f"This run writes an estimated {format_bytes(written)}, and its disk has {format_bytes(free)} free. {fix}")
+        yield warning(
+            "keep_checkpoints",
+            f"This run writes an estimated {format_bytes(written)}, and its disk has {format_bytes(free)} free. {fix}",
+        )
     elif written > FREE_DRIVE and "MyDrive" in out.parts:
-        note(f"This run writes an estimated {format_bytes(written)}, and a free Google Drive holds 15 GB. {fix}")
+        yield warning(
+            "keep_checkpoints",
+            f"This run writes an estimated {format_bytes(written)}, and a free Google Drive holds 15 GB. {fix}",
+        )
 
 # %% ../../nbs/lib/planning/budget.ipynb #6266609e
 COMPILE_PAYS = 2000  # pictures for each shape: 11 s of compiling saved SDXL 8 ms a picture on an H100

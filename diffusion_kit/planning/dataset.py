@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/dataset.ipynb #96c7fb1c
+# %% ../../nbs/lib/planning/dataset.ipynb #8873310f
 import math
 import posixpath
 from dataclasses import dataclass, replace
@@ -28,11 +28,11 @@ from diffusion_kit.data.captions import (
 from diffusion_kit.data.check import advice, cannot_train
 from diffusion_kit.data.choices import with_choices, without_marks
 from diffusion_kit.data.images import Picture, Size, as_size, decode
-from diffusion_kit.data.items import MOST_NOTES, Item, Problem, Report, own_setting
+from diffusion_kit.data.items import MOST_NOTES, Item, Report, own_setting
 from diffusion_kit.data.pool import Pool, held_out, make_pool
 from diffusion_kit.data.prepared import view
-from diffusion_kit.data.subsets import as_list
-from diffusion_kit.errors import UserError, a_few
+from diffusion_kit.data.settings import DataSettings, as_list
+from diffusion_kit.errors import Problem, UserError, a_few
 from diffusion_kit.families.base import Family
 from diffusion_kit.methods.base import Method
 from diffusion_kit.planning.pictures import ClassSet, class_set_of
@@ -45,10 +45,12 @@ def require_size(size: Size, family: Family, name: str) -> None:
     step = family.size_step
     if any(side % step for side in size):
         near = "x".join(str(max(step, round(side / step) * step)) for side in size)
-        raise UserError(f"`{name}` is {size[0]}x{size[1]}, and this model needs multiples of {step}. Try {near}.")
+        raise UserError(
+            f"`{name}` is {size[0]}x{size[1]}, and this model needs multiples of {step}. Try {near}.", setting=name
+        )
     if size[0] > family.largest[0] or size[1] > family.largest[1]:
         most = "x".join(map(str, family.largest))
-        raise UserError(f"`{name}` is {size[0]}x{size[1]}. Lower it: this model takes at most {most}.")
+        raise UserError(f"`{name}` is {size[0]}x{size[1]}. Lower it: this model takes at most {most}.", setting=name)
 
 
 def training_sizes(family: Family) -> list[list[Size]]:
@@ -100,7 +102,7 @@ def _class_problems(method: Method, report: Report, sizes: list[Size]) -> list[P
 
 # %% ../../nbs/lib/planning/dataset.ipynb #11134fbc
 def steps_for(epochs: int, settings: Settings, items: list[Item]) -> int:
-    held = held_out(items, settings.validation_split, settings.seed)
+    held = held_out(items, settings.validation_split, settings.seed) if items[0].digest else set()  # not in the form
     resolutions = len(set(settings.resolutions or [0]))
     trained = (item for item in items if item.digest not in held)
     samples = sum(item.repeats * (1 if own_setting(item, "resolution") else resolutions) for item in trained)
@@ -163,94 +165,94 @@ def _preview_references(settings: Settings, pairs: list[Item]) -> list[list[Pict
         try:
             decode(path, at_least=96)
         except (UserError, OSError) as error:
-            raise UserError(f"`preview_reference` {path} cannot be read. {error}") from None
+            raise UserError(
+                f"`preview_reference` {path} cannot be read. {error}", setting="preview_reference"
+            ) from None
     if settings.reference_count <= 1:  # several are then for several previews
         return [[path] for path in paths]
     if len(paths) != settings.reference_count:
         raise UserError(
-            f"`preview_reference` needs {settings.reference_count} pictures, one for each `reference_data`."
+            f"`preview_reference` needs {settings.reference_count} pictures, one for each `reference_data`.",
+            setting="preview_reference",
         )
     return [paths]
 
 
-def make_dataset(method: Method, report: Report, class_report: Report, trigger: str) -> TrainingData:
-    settings, items = method.settings, report.items
-    sizes = training_sizes(method.family)
+def dataset_problems(method: Method, report: Report, class_report: Report, trigger: str) -> list[Problem]:
+    settings, items, sizes = method.settings, report.items, training_sizes(method.family)[-1]
     about_trigger = Report(problems=method.trigger_problems(items))
     if about_trigger.errors:
         raise cannot_train("these captions", about_trigger.errors[:MOST_NOTES])
+    if settings.first_frame and (stills := [item.path for item in items if item.frames == 1]):
+        raise UserError(
+            f"Image to video learns nothing from a still picture. Remove or `exclude`: {a_few(stills)}.",
+            setting="exclude",
+        )
     uncaptioned = (replace(item, caption=None) for item in items)
-    problems = [
+    return [
         *report.errors,
         *class_report.errors,
         *about_trigger.problems,
         *(prompt_problems(items, settings.prompt, trigger) if "prompt" in chosen(settings) else []),
         *length_problems(method, items),
         *(problem for problem in report.problems if problem.level == "warning"),
-        *advice(items if method.family.reads_text else [*uncaptioned], settings.size, sizes[-1], captions_needed=False),
-        *_class_problems(method, class_report, sizes[-1]),
+        *advice(items if method.family.reads_text else [*uncaptioned], settings.size, sizes, captions_needed=False),
+        *_class_problems(method, class_report, sizes),
     ]
-    held = held_out(items, settings.validation_split, settings.seed)
-    conditioned = [item for item in items if item.reference or settings.first_frame]
-    pairs = sorted(conditioned, key=lambda item: item.digest not in held)[:2]
-    if settings.first_frame and (stills := [item.path for item in items if item.frames == 1]):
-        raise UserError(f"Image to video learns nothing from a still picture. Remove or `exclude`: {a_few(stills)}.")
-    prompts = settings.preview_prompts
+
+
+def prompts_to_preview(method: Method, items: list[Item], pairs: list[Item], trigger: str) -> list[str]:
+    prompts = method.settings.preview_prompts
     if not method.family.reads_text:
         prompts = [""] * UNCONDITIONAL_PREVIEWS
-    elif prompts is None and pairs:
-        prompts = [_first_caption(method, item) for item in pairs]
     elif prompts is None:
-        prompts = _default_prompts(method, items)
+        prompts = [_first_caption(method, item) for item in pairs] or _default_prompts(method, items)
     triggers = triggers_of(method, items, trigger)
-    prompts = [
+    return [
         method.read_prompt(filled_prompt(prompt, word))
         for prompt in prompts
         for word in (triggers if triggers and PLACEHOLDER.search(prompt) else [trigger])
     ]
-    negative_prompt = filled_prompt(settings.preview_negative_prompt or "", trigger)
-    sets = dict.fromkeys(filter(None, (class_set_of(item, settings) for item in items)))
-    class_prompts = {each: filled_prompt(each.prompt, trigger) for each in sets}
-    pool = make_pool(
-        [item for item in items if item.digest not in held],
-        sizes,
-        method.captions,
-        trigger,
-        settings.seed,
-        flip=settings.flip,
-        caption_dropout=settings.caption_dropout,
-        shuffle_tags=settings.shuffle_tags,
-        caption_lines=settings.caption_lines,
-        keep_tokens=settings.keep_tokens,
-        sizes_at=partial(subset_sizes, method.family),
-    )
-    problems += pool.problems()
+
+
+def _preserved_prompt(word: str | None, prompts: list[str], triggers: list[str]) -> str | None:
+    if word and not triggers:
+        raise UserError(
+            "`preserve` puts its word in the trigger's place. Set `trigger` to the subject's word.", setting="preserve"
+        )
+    if word and word.lower() in map(str.lower, triggers):
+        raise UserError("`preserve` is the trigger itself. Give the subject's class, such as dog.", setting="preserve")
+    return with_article(with_class_word(prompts[0], triggers, word), word) if word and prompts else None
+
+# %% ../../nbs/lib/planning/dataset.ipynb #75095325
+def make_dataset(method: Method, report: Report, class_report: Report, trigger: str) -> TrainingData:
+    settings, items = method.settings, report.items
+    problems = dataset_problems(method, report, class_report, trigger)
+    sizes, sizes_at = training_sizes(method.family), partial(subset_sizes, method.family)
+    held = held_out(items, settings.validation_split, settings.seed)
+    conditioned = [item for item in items if item.reference or settings.first_frame]
+    pairs = sorted(conditioned, key=lambda item: item.digest not in held)[:2]
+    prompts, triggers = prompts_to_preview(method, items, pairs, trigger), triggers_of(method, items, trigger)
+    trained = [item for item in items if item.digest not in held]
+    pool = make_pool(trained, sizes, method.captions, trigger, settings, settings.seed, sizes_at)
     validation = make_pool(
         [item for item in items if item.digest in held],
         sizes[-1:],
         lambda item: method.captions(item)[:1],
         trigger="",
-        caption_lines=settings.caption_lines,
-        sizes_at=pool.sizes_at,
+        settings=DataSettings(caption_lines=settings.caption_lines),
+        sizes_at=sizes_at,
     )
-    references = _preview_references(settings, pairs)
-    class_items = class_report.items
-    if settings.preserve and not triggers:
-        raise UserError("`preserve` puts its word in the trigger's place. Set `trigger` to the subject's word.")
-    if settings.preserve and settings.preserve.lower() in map(str.lower, triggers):
-        raise UserError("`preserve` is the trigger itself. Give the subject's class, such as dog.")
-    preserved = None
-    if settings.preserve and prompts:
-        preserved = with_article(with_class_word(prompts[0], triggers, settings.preserve), settings.preserve)
+    sets = filter(None, (class_set_of(item, settings) for item in items))
     return TrainingData(
         pool,
         validation,
-        class_items,
-        class_prompts,
-        prompts,
-        negative_prompt,
-        references,
-        triggers,
-        problems,
-        preserved,
+        class_items=class_report.items,
+        class_prompts={each: filled_prompt(each.prompt, trigger) for each in sets},
+        preview_prompts=prompts,
+        negative_prompt=filled_prompt(settings.preview_negative_prompt or "", trigger),
+        preview_references=_preview_references(settings, pairs),
+        triggers=triggers,
+        problems=problems + pool.problems(),
+        preserved_prompt=_preserved_prompt(settings.preserve, prompts, triggers),
     )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/duration.ipynb #a06d2048
+# %% ../../nbs/lib/planning/duration.ipynb #b4175d35
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ from torch import nn
 
 from diffusion_kit.data.cache import DTYPES
 from diffusion_kit.data.images import Size
-from diffusion_kit.errors import plural
+from diffusion_kit.errors import Problem, plural, warning
 from diffusion_kit.families.base import Family
 from diffusion_kit.families.parts.flops import summed_flops
 from diffusion_kit.loading.weights import numbers_in
@@ -199,10 +199,11 @@ def describe_duration(duration: Duration, placement: Placement) -> str:
     return " · ".join([f"{total} at an assumed {rate:g} TFLOP a second", *parts])
 
 
-def duration_notes(duration: Duration, placement: Placement) -> Iterator[str]:
+def duration_problems(duration: Duration, placement: Placement) -> Iterator[Problem]:
     is_free = card_named(placement.hardware.name) in FREE_CARDS or host() != "Jupyter"
     if is_free and sum(duration) > FREE_RUNTIME:
-        yield (
+        yield warning(
+            "steps",
             f"This run takes an estimated {format_seconds(sum(duration))}, and may outlast a free runtime. Lower "
-            "`steps` or `resolution`, or keep the run on a lasting disk such as Google Drive, and resume it."
+            "`steps` or `resolution`, or keep the run on a lasting disk such as Google Drive, and resume it.",
         )

@@ -5,20 +5,17 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/finding.ipynb #ef27d538
+# %% ../../nbs/lib/planning/finding.ipynb #3416e540
 import itertools
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
 
-from diffusion_kit.config import IN_EPOCHS, Config, about, chosen, with_automatic, without
-from diffusion_kit.data.clips import is_clip
-from diffusion_kit.data.items import Item, Report
-from diffusion_kit.errors import UserError
-from diffusion_kit.families.registry import family_class, open_source
+from diffusion_kit.config import ALTERNATIVES, Config, about, chosen, with_automatic, without
+from diffusion_kit.data.items import Report
+from diffusion_kit.errors import Problem, UserError
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.registry import make_method
@@ -34,97 +31,101 @@ from diffusion_kit.planning.identity import (
     subject_name,
 )
 from diffusion_kit.planning.loss import LossProbe, probe_loss
-from diffusion_kit.planning.parent import with_inherited
-from diffusion_kit.planning.pictures import find_data, read_class_data, read_data, with_pinned_datasets
+from diffusion_kit.planning.parent import Parent, find_parent, with_inherited
+from diffusion_kit.planning.pictures import Inputs, with_pinned_datasets
 from diffusion_kit.planning.settings import resolve_settings
 from diffusion_kit.settings.resolved import Settings
 from diffusion_kit.store.folder import LAUNCH_LOG, RunFolder
 from diffusion_kit.store.identity import Identity, fingerprint
 from diffusion_kit.utils.files import RUN_MARKER
 
-# %% ../../nbs/lib/planning/finding.ipynb #a58d6a29
-class FoundRun(NamedTuple):
-    request: Config  # with its datasets pinned, and the defaults that follow from the data
-    saved: SavedRun | None
-    method: Method
-    pictures: Report
-    class_pictures: Report
-    loss: LossProbe
+# %% ../../nbs/lib/planning/finding.ipynb #19660b2a
+class Draft:
+    "A config with its inputs, as a saved run would take them, or else as a new one. Each part is read on demand."
 
-    @property
-    def items(self) -> list[list[Item]]:
-        return [self.pictures.items, self.class_pictures.items]
-
-    def identity(self, method: Method) -> Identity:
-        return make_identity(method, self.pictures.items, self.class_pictures.items, self.saved, self.loss)
-
-# %% ../../nbs/lib/planning/finding.ipynb #fde9260c
-class RunFinder:
-    def __init__(self, request: Config, loss: Loss | None, hardware: Hardware, progress: bool) -> None:
+    def __init__(
+        self, request: Config, saved: SavedRun | None, inputs: Inputs, hardware: Hardware, loss: Loss | None
+    ) -> None:
         self.request = request
-        self.loss = loss
+        self.saved = saved
+        self.inputs = inputs
         self.hardware = hardware
-        self.progress = progress
-        self._source = cache(self._open_model)
-        self._keys: list[object] = []
-        self._reports: list[tuple[Report, Report]] = []
+        self.loss = loss
 
-    def _open_model(self, revision: str | None) -> ModelSource:
-        try:
-            source = open_source(str(self.request.model), revision, self.request.base_model)
-            family_class(source)
-            return source
-        except UserError:  # bad pictures are still named first
-            if not any(is_clip(item.picture) for item in find_data(self.request, clips=None).items):
-                read_data(self.request, self.progress)
-            raise
+    @cached_property
+    def parent(self) -> Parent | None:
+        return find_parent(self.request.start_from) if self.request.start_from and not self.saved else None
 
-    def _settings(self, request: Config, saved: SavedRun | None) -> tuple[ModelSource, Settings]:
-        model = str(request.model)
+    @cached_property
+    def source(self) -> ModelSource:
+        model, saved = str(self.request.model), self.saved
         is_same = saved and saved.settings.model in (model, str(Path(model).expanduser().resolve()))
-        source = self._source(saved.identity.revision if saved and is_same else None)
-        kept: Config | None = saved.settings if saved else None
+        return self.inputs.source(self.request, saved.identity.revision if saved and is_same else None)
+
+    def resolve(self, request: Config) -> tuple[Settings, list[Problem]]:
+        kept: Config | None = self.saved.settings if self.saved else None
         if kept and not request.out:  # a choice that has been taken out of the config is a change
             kept = without(kept, [name for name in chosen(kept) if about(name).on_resume == "fixed"])
-        return source, resolve_settings(with_inherited(request, None, saved), source, kept, self.hardware.precisions)
+        return resolve_settings(
+            with_inherited(request, self.parent, self.saved), self.source, kept, self.hardware.precisions
+        )
 
-    def _read(self, method: Method) -> tuple[Report, Report]:
-        settings, timing = method.settings, method.family.timing
-        key = settings.data, settings.subsets, settings.prompt, settings.class_images, timing
-        if key not in self._keys:
-            self._reports.append((read_data(settings, self.progress, timing), read_class_data(settings, self.progress)))
-            self._keys.append(key)
-        return self._reports[self._keys.index(key)]
+    @cached_property
+    def pinned(self) -> Config:
+        saved = self.saved.settings if self.saved else None
+        return with_pinned_datasets(self.request, saved) if self.inputs.decodes else self.request
 
-    def load(self, saved: SavedRun | None) -> FoundRun:
-        "The config's inputs, as `saved` would take them."
-        request = with_pinned_datasets(self.request, saved.settings if saved else None)
-        method = make_method(*self._settings(request, saved))
+    @cached_property
+    def method(self) -> Method:
+        "Before the data has had its say."
+        method = make_method(self.source, self.resolve(self.pinned)[0])
         method.family.check()
-        pictures, class_pictures = self._read(method)
-        epochs = {name: getattr(request, other) for name, other in IN_EPOCHS.items()}
-        derived = {name: steps_for(count, method.settings, pictures.items) for name, count in epochs.items() if count}
-        derived |= {} if saved else method.data_defaults(pictures.items)
-        probe = probe_loss(self.loss, method.family, self.hardware.device)
-        return FoundRun(with_automatic(request, derived), saved, method, pictures, class_pictures, probe)
+        return method
 
-    def differences(self, saved: SavedRun) -> Iterator[str]:
-        "The quickest to find come first."
-        settings = self._settings(self.request, saved)[1]
-        yield from setting_changes(saved.settings, settings)
-        if saved.identity.parent and not (settings.start_from or self.request.out):
-            yield "start_from: now unset"
-        found = self.load(saved)
-        yield from input_changes(saved, settings, found.identity(found.method), found.items, found.loss)
+    @cached_property
+    def pictures(self) -> Report:
+        return self.inputs.pictures(self.method.settings, self.method.family.timing)
 
-    def matching(self, path: Path) -> SavedRun | None:
-        "The run in `path`, if it does not differ."
-        with suppress(UserError):  # it is damaged, or is of another kind altogether
-            saved = saved_run(RunFolder(path))
-            is_named_so = saved and self.request.name in (None, saved.settings.name, subject_name(self.request))
-            if saved and is_named_so and not any(self.differences(saved)):
-                return saved
-        return None
+    @cached_property
+    def class_pictures(self) -> Report:
+        return self.inputs.class_pictures(self.method.settings)
+
+    @cached_property
+    def with_data_defaults(self) -> Config:
+        settings, items = self.method.settings, self.pictures.items
+        epochs = {other: getattr(self.request, name) for name, other in ALTERNATIVES.items() if name.endswith("epochs")}
+        derived = {name: steps_for(count, settings, items) for name, count in epochs.items() if count}
+        return with_automatic(self.pinned, derived | ({} if self.saved else self.method.data_defaults(items)))
+
+    @cached_property
+    def probe(self) -> LossProbe:
+        return probe_loss(self.loss, self.method.family, self.hardware.device)
+
+    def identity(self, method: Method) -> Identity:
+        return make_identity(method, self.pictures.items, self.class_pictures.items, self.saved, self.probe)
+
+# %% ../../nbs/lib/planning/finding.ipynb #87dbd4f4
+def differences(draft: Draft, saved: SavedRun) -> Iterator[str]:
+    settings = draft.resolve(draft.request)[0]
+    yield from setting_changes(saved.settings, settings)
+    if saved.identity.parent and not (settings.start_from or draft.request.out):
+        yield "start_from: now unset"
+    items = [draft.pictures.items, draft.class_pictures.items]
+    yield from input_changes(saved, settings, draft.identity(draft.method), items, draft.probe)
+
+
+def as_saved(new: Draft, saved: SavedRun) -> Draft:
+    return Draft(new.request, saved, new.inputs, new.hardware, new.loss)
+
+
+def matching(new: Draft, path: Path) -> Draft | None:
+    "If the run in `path` does not differ."
+    with suppress(UserError):  # it is damaged, or is of another kind altogether
+        saved = saved_run(RunFolder(path))
+        is_named_so = saved and new.request.name in (None, saved.settings.name, subject_name(new.request))
+        if saved and is_named_so and not any(differences(draft := as_saved(new, saved), saved)):
+            return draft
+    return None
 
 # %% ../../nbs/lib/planning/finding.ipynb #fdf3aae1
 def _is_free(path: Path) -> bool:
@@ -133,8 +134,8 @@ def _is_free(path: Path) -> bool:
     return not path.is_file() and all(entry.name == LAUNCH_LOG for entry in path.glob("[!.]*"))
 
 
-def _new_folder(found: FoundRun) -> Path:
-    request, mark = found.request, fingerprint(found.method.settings, found.identity(found.method))[:8]
+def _new_folder(draft: Draft) -> Path:
+    request, mark = draft.request, fingerprint(draft.method.settings, draft.identity(draft.method))[:8]
     marked = f"{request.name or request.method}-{mark}"
     names = chain(filter(None, [request.name, marked]), (f"{marked}-{number}" for number in itertools.count(2)))
     return next(filter(_is_free, (runs_folder(request) / name for name in names)))
@@ -144,22 +145,22 @@ def runs_folder(config: Config) -> Path:
     return Path(config.runs_dir or "runs").expanduser()
 
 
-def find_run(request: Config, loss: Loss | None, hardware: Hardware, progress: bool) -> tuple[RunFolder, FoundRun]:
-    finder = RunFinder(request, loss, hardware, progress)
+def find_run(new: Draft) -> tuple[RunFolder, Draft]:
+    request = new.request
     if request.out:
-        folder = RunFolder(request.out)
-        if (saved := saved_run(folder)) and (changes := list(finder.differences(saved))):
+        if not (saved := saved_run(folder := RunFolder(request.out))):
+            return folder, new
+        if changes := list(differences(draft := as_saved(new, saved), saved)):
             raise UserError(
                 f"{folder.path} holds a run that differs from this one:\n"
                 + "".join(f"  {change}\n" for change in changes)
                 + "Nothing was changed. To resume it, put these back. To start a new run, choose another `out`. "
                 + f"To go on from its weights with these changes, also set `start_from` to {folder.path}"
             )
-        return folder, finder.load(saved)
+        return folder, draft
     own = (request.name or request.method, subject_name(request) or request.method)
     paths = [marker.parent for marker in runs_folder(request).glob(f"[!.]*/{RUN_MARKER}")]
     for path in sorted(paths, key=lambda path: (not path.name.startswith(own), len(path.name), path)):  # copies last
-        if saved := finder.matching(path):
-            return RunFolder(path), finder.load(saved)
-    found = finder.load(None)
-    return RunFolder(_new_folder(found)), found
+        if found := matching(new, path):
+            return RunFolder(path), found
+    return RunFolder(_new_folder(new)), new

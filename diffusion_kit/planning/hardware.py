@@ -111,7 +111,10 @@ def find_hardware(name: str | None) -> Hardware:
     present = [*gpus, "mps", "cpu"] if torch.backends.mps.is_available() else [*gpus, "cpu"]
     device = {None: present[0], "cuda": "cuda:0"}.get(name, name)
     if device not in present:
-        raise UserError(f"There is no device {name} here. Leave `device` unset, or choose from: {', '.join(present)}.")
+        raise UserError(
+            f"There is no device {name} here. Leave `device` unset, or choose from: {', '.join(present)}.",
+            setting="device",
+        )
     has_bitsandbytes = find_spec("bitsandbytes") is not None
     if device in gpus:
         gpu = torch.cuda.get_device_properties(device)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/identity.ipynb #530146af
+# %% ../../nbs/lib/planning/identity.ipynb #006e5e00
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -13,19 +13,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from diffusion_kit.config import Config, in_each_subset
+from diffusion_kit.config import Config
 from diffusion_kit.data.captions import shared_rare_phrase, uses_prompt
 from diffusion_kit.data.items import Item
+from diffusion_kit.data.settings import in_each_subset
 from diffusion_kit.errors import a_few
 from diffusion_kit.methods.base import Method
 from diffusion_kit.planning.dataset import trigger_of, triggers_of
 from diffusion_kit.planning.loss import LossProbe
 from diffusion_kit.planning.settings import base_defaults, idle_settings
 from diffusion_kit.settings.resolved import Settings, learning_settings
+from diffusion_kit.store.checkpoints import Checkpoint
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.store.identity import Identity, Listing, listing
 from diffusion_kit.store.migrate import migrate_listing
-from diffusion_kit.utils.files import file_digest, read_json
+from diffusion_kit.utils.files import file_digest
 
 # %% ../../nbs/lib/planning/identity.ipynb #4e2266fa
 class SavedRun(NamedTuple):
@@ -95,11 +97,15 @@ def is_parent(start_from: str, child: RunFolder, identity: Identity) -> bool:
     if not identity.parent:
         return False
     path, step = Path(start_from).expanduser(), identity.parent["step"]
-    in_checkpoint = read_json(path / "metrics.json")
-    if in_checkpoint and len(in_checkpoint) != step:
-        return False
-    pairs = list(zip(in_checkpoint or RunFolder(path).metrics(), child.metrics()[:step], strict=False))
-    if any(theirs[key] != ours[key] for theirs, ours in pairs for key in ("loss", "grad_norm", "lr")):
+    if (path / "checkpoint.json").exists():
+        checkpoint = Checkpoint(path)
+        if checkpoint.step != step or "digest" in identity.parent:
+            return checkpoint.digest == identity.parent.get("digest")
+        theirs = checkpoint.metrics()
+    else:
+        theirs = RunFolder(path).metrics()
+    pairs = [pair for pair in zip(theirs, child.metrics()[:step], strict=False) if all("loss" in line for line in pair)]
+    if any(one[key] != other[key] for one, other in pairs for key in ("loss", "grad_norm", "lr")):
         return False
     return len(pairs) == step or path.name == Path(identity.parent["path"]).name  # one that has gone has only its name
 

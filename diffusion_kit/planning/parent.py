@@ -5,51 +5,46 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/parent.ipynb #88280385
-from collections.abc import Callable
+# %% ../../nbs/lib/planning/parent.ipynb #95f430f4
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from diffusion_kit.config import Config, automatic, with_automatic
-from diffusion_kit.errors import UserError
+from diffusion_kit.config import SETTINGS, Config, about, automatic, with_automatic
+from diffusion_kit.errors import Problem, UserError, warning
 from diffusion_kit.planning.identity import SavedRun, setting_change, setting_changes
 from diffusion_kit.settings.resolved import Settings
 from diffusion_kit.store.checkpoints import Checkpoint, newest_checkpoint
 from diffusion_kit.store.folder import RunFolder
-from diffusion_kit.store.identity import Identity
 
 # %% ../../nbs/lib/planning/parent.ipynb #4e56d0d8
 class Parent(NamedTuple):
     checkpoint: Checkpoint
     saved: SavedRun | None  # None for a checkpoint on its own, or if the run's records are damaged
+    passed_over: list[str]  # why any newer checkpoints were
 
     @property
     def step(self) -> int:
         return self.checkpoint.step
 
 
-def find_parent(start_from: str, note: Callable[[str], object]) -> Parent:
+def find_parent(start_from: str) -> Parent:
+    damaged: list[str] = []
     path = Path(start_from).expanduser().absolute()
     is_checkpoint = (path / "checkpoint.json").exists()
     folder = RunFolder(path.parent.parent if is_checkpoint else path)
-    checkpoint = Checkpoint(path) if is_checkpoint else newest_checkpoint(folder.checkpoints, note)
+    checkpoint = Checkpoint(path) if is_checkpoint else newest_checkpoint(folder.checkpoints, damaged.append)
     if not checkpoint:
         raise UserError(
             f"There is no checkpoint in {start_from}. `start_from` takes a run's folder, or one of its checkpoints. "
-            "For an exported file, use `init_lora` or `init_embedding`."
+            "For an exported file, use `init_lora` or `init_embedding`.",
+            setting="start_from",
         )
     with suppress(UserError):
-        return Parent(checkpoint, SavedRun(folder.settings(), folder.identity()))
-    return Parent(checkpoint, None)
+        return Parent(checkpoint, SavedRun(folder.settings(), folder.identity()), damaged)
+    return Parent(checkpoint, None, damaged)
 
 # %% ../../nbs/lib/planning/parent.ipynb #b3a977e1
-SHAPING = ("rank", "alpha", "targets", "dora", "train_text_encoder", "text_encoder_targets", "token", "vectors")
-MUST_STAY = ("method", *SHAPING, "optimizer", "expert")
-READING = ("prediction_type", "clip_skip", "max_token_length", "t5", "max_sequence_length", "training_adapter")
-INHERITED = (*SHAPING, *READING, "optimizer", "quantize", "token_lr", "first_frame", "pool_at_token")
-
-
 def with_inherited(request: Config, parent: Parent | None, saved: SavedRun | None) -> Config:
     "A child that resumes has its own record of what it inherited."
     values = {}
@@ -57,30 +52,37 @@ def with_inherited(request: Config, parent: Parent | None, saved: SavedRun | Non
         values = automatic(saved.settings)
     elif parent and parent.saved and parent.saved.settings.method == request.method:
         values = dict(parent.saved.settings)
-    return with_automatic(request, {name: value for name, value in values.items() if name in INHERITED})
+    return with_automatic(request, {name: value for name, value in values.items() if about(name).in_child})
 
 
-def parent_notes(parent: Parent, settings: Settings) -> list[str]:
+def parent_problems(parent: Parent, settings: Settings) -> list[Problem]:
     "A setting that was only left out is a change too."
     changes = setting_changes(parent.saved.settings, settings) if parent.saved else []
-    return [f"These differ from the run in `start_from`: {'; '.join(changes)}."] if changes else []
+    messages = [f"These differ from the run in `start_from`: {'; '.join(changes)}."] if changes else []
+    return [warning("start_from", message) for message in parent.passed_over + messages]
 
 
-def require_same_weights(parent: Parent, settings: Settings, identity: Identity) -> None:
+def require_same_weights(parent: Parent, settings: Settings, model: str) -> None:
+    "`model` is the family's identity."
     if settings.steps <= parent.step:
         raise UserError(
             f"`start_from` has done {parent.step} updates, and the count goes on from there. "
-            f"Raise `{'epochs' if settings.epochs else 'steps'}`: this run would end at {settings.steps}."
+            f"Raise `{'epochs' if settings.epochs else 'steps'}`: this run would end at {settings.steps}.",
+            setting="start_from",
         )
     if not parent.saved:
         return
     old = parent.saved.settings
+    must_stay = ["method", *(name for name, facts in SETTINGS.items() if facts.in_child == "same")]
     changes = [
-        setting_change(name, old, settings) for name in MUST_STAY if getattr(old, name) != getattr(settings, name)
+        setting_change(name, old, settings) for name in must_stay if getattr(old, name) != getattr(settings, name)
     ]
     if bool(old.token_lr) != bool(settings.token_lr):
         changes.append(setting_change("token_lr", old, settings))
-    if parent.saved.identity.model != identity.model:
+    if parent.saved.identity.model != model:
         changes.append(f"model: was {old.model}")
     if changes:
-        raise UserError(f"The weights of `start_from` do not fit these settings. Put these back: {'; '.join(changes)}.")
+        raise UserError(
+            f"The weights of `start_from` do not fit these settings. Put these back: {'; '.join(changes)}.",
+            setting="start_from",
+        )

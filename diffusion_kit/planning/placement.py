@@ -20,7 +20,6 @@ from diffusion_kit.settings.resolved import Settings, bits_of
 
 # %% ../../nbs/lib/planning/placement.ipynb #d6e26cc7
 USABLE = 0.9  # of the device: the rest is for fragmentation, and for what the estimate misses
-PLACED = ("micro_batch", "gradient_checkpointing", "recompute_share", "offload_ema", "optimizer", "quantize")
 
 
 def placements(method: Method, hardware: Hardware, precision: str, processes: int) -> list[Placement]:

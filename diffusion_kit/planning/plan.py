@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/plan.ipynb #94766c5b
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+# %% ../../nbs/lib/planning/plan.ipynb #01adf236
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -15,63 +15,193 @@ import torch
 from diffusion_kit.backends.group import Group, uses_gpus
 from diffusion_kit.config import Config, used_by, with_automatic
 from diffusion_kit.data.cache_size import format_bytes
-from diffusion_kit.data.items import problem_notes
-from diffusion_kit.errors import UserError, plural
+from diffusion_kit.data.check import read_data, require_usable
+from diffusion_kit.data.items import Item, problem_notes
+from diffusion_kit.errors import Problem, UserError, plural, warning
 from diffusion_kit.families.base import training_objective
-from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.registry import make_method
 from diffusion_kit.methods.training_adapter import check_training_adapter
 from diffusion_kit.objectives import Loss
-from diffusion_kit.planning.budget import cache_bytes, check_disk, describe_placement, disk_needs, require_fit
-from diffusion_kit.planning.dataset import TrainingData, make_dataset, require_size
-from diffusion_kit.planning.duration import Duration, TimeEstimate, Workload, describe_duration, duration_notes
+from diffusion_kit.planning.budget import cache_bytes, describe_placement, disk_needs, disk_problems, fit_problems
+from diffusion_kit.planning.dataset import make_dataset, require_size, training_sizes
+from diffusion_kit.planning.duration import Duration, TimeEstimate, Workload, describe_duration, duration_problems
 from diffusion_kit.planning.fallback import MicroBatching
-from diffusion_kit.planning.finding import FoundRun, find_run
+from diffusion_kit.planning.finding import Draft, find_run, runs_folder
 from diffusion_kit.planning.hardware import Hardware, find_hardware
 from diffusion_kit.planning.identity import data_changes
 from diffusion_kit.planning.memory import MemoryEstimate, Placement
-from diffusion_kit.planning.parent import Parent, find_parent, parent_notes, require_same_weights, with_inherited
+from diffusion_kit.planning.parent import Parent, find_parent, parent_problems, require_same_weights
+from diffusion_kit.planning.pictures import Inputs
 from diffusion_kit.planning.placement import place, place_safe_fp16
-from diffusion_kit.planning.settings import read_request, resolve_settings, with_absolute_paths
+from diffusion_kit.planning.settings import read_request, with_absolute_paths
 from diffusion_kit.planning.summary import describe_training
 from diffusion_kit.settings.resolved import Settings, learning_settings
 from diffusion_kit.store.checks import finished_step, measure_of
 from diffusion_kit.store.exports import existing_export, exported_step
 from diffusion_kit.store.folder import RunFolder, by_step
-from diffusion_kit.store.identity import Identity
 from diffusion_kit.utils.files import digest
 
-# %% ../../nbs/lib/planning/plan.ipynb #8615790b
-@dataclass(frozen=True)
-class Plan:
-    settings: Settings
-    dataset: TrainingData
-    identity: Identity
-    placement: Placement
-    safe_placement: Placement | None  # in fp16: for when the plain way overflows
-    method: Method  # with its family, and no weights
-    saved: Settings | None  # of the run that this one continues
-    parent: Parent | None  # if its checkpoint is still to be copied
-    loss: Loss | None  # the user's own
-    needs: dict[str, float]  # bytes on the disk, by kind
-    workload: Workload
-    notes: list[str]
+# %% ../../nbs/lib/planning/plan.ipynb #19dfb7ff
+def _require_sane_rates(settings: Settings) -> None:
+    for name in ("lr", "text_encoder_lr", "token_lr"):
+        if (rate := getattr(settings, name) or 0) > 1 and settings.optimizer != "prodigy":
+            digits, _, exponent = f"{rate:.0e}".partition("e+")
+            meant = f"{digits}e-{int(exponent)}" if 100 <= rate < 1e8 else "1e-4"
+            raise UserError(
+                f"`{name}` is {rate:g}, and AdamW would ruin the model at any rate over 1. Did you mean {meant}?",
+                setting=name,
+            )
+    if settings.steps == 1 and settings.warmup:
+        raise UserError(
+            "The first update of a warm-up has a rate of 0, so nothing would be learned. Raise `steps`.",
+            setting="steps",
+        )
+
+
+def method_problems(method: Method) -> list[Problem]:
+    family, settings = method.family, method.settings
+    _require_sane_rates(settings)
+    training_sizes(family)
+    if settings.preview_resolution:
+        require_size(settings.preview_size, family, "preview_resolution")
+    if settings.noise_range:  # an empty one is refused now
+        zeros = torch.zeros(1, *family.latent_shape(settings.size))
+        training_objective(family)(zeros, zeros, torch.zeros(1))
+    method.prepare()
+    method.check()
+    check_training_adapter(family)
+    return [warning("model", message) for message in family.warnings()]
+
+# %% ../../nbs/lib/planning/plan.ipynb #e11ff9e6
+def _resume_problems(
+    request: Config, settings: Settings, saved: Settings | None, placement: Placement
+) -> Iterator[Problem]:
+    best = placement.hardware.precisions[0]
+    if request.processes not in (None, placement.processes):
+        yield warning("processes", f"`processes` is ignored: this group was started with {placement.processes}.")
+    if placement.precision != settings.precision:
+        instead = f"so the run goes on in {placement.precision}. Its rounding will differ."
+        yield warning("precision", f"This device has no {settings.precision}, {instead}")
+    elif saved and not request.precision and placement.precision == "fp32" != best:
+        yield warning("precision", f"This run began in fp32, and stays so. A new `out` would use {best}: far quicker.")
+    if saved and settings.patience and saved.steps != settings.steps:
+        every = plural(measure_of(settings).interval(settings), "update")
+        yield warning(
+            "patience",
+            f"`patience` still checks every {every}. A run that began with these `steps` might end elsewhere.",
+        )
+
+# %% ../../nbs/lib/planning/plan.ipynb #b377e155
+def _parent_of(folder: RunFolder, draft: Draft) -> Parent | None:
+    request, saved = draft.request, draft.saved
+    if not saved:
+        return draft.parent
+    if not saved.identity.parent or by_step(folder.checkpoints) or exported_step(folder.export) == request.steps:
+        return None
+    parent = find_parent(request.start_from or saved.identity.parent["path"])
+    if parent.step != saved.identity.parent["step"]:
+        raise UserError(
+            f"{folder.path} has no checkpoint left, and the one that it started from has gone. Choose another `out`."
+        )
+    return parent
+
+# %% ../../nbs/lib/planning/plan.ipynb #82a3d012
+class Planner:
+    def __init__(self, request: Config, hardware: Hardware, inputs: Inputs, loss: Loss | None = None) -> None:
+        self.draft = Draft(request, None, inputs, hardware, loss)
+        self.loss = loss  # the user's own
+        self.processes = request.processes or 1
+        self.folder = RunFolder(request.out or runs_folder(request))  # until the run is found
+        self.problems: list[Problem] = []
 
     @property
-    def folder(self) -> RunFolder:
-        return RunFolder(self.settings.out)
+    def saved(self) -> Settings | None:
+        "Of the run that this one continues."
+        return self.draft.saved.settings if self.draft.saved else None
+
+    def find(self) -> None:
+        "The run, and so the folder. This needs the pictures' digests."
+        self.folder, self.draft = find_run(self.draft)
+
+    def resolve(self, with_data: bool = True) -> None:
+        "The settings, and the method with its family."
+        draft = self.draft
+        request = draft.with_data_defaults if with_data else draft.request
+        self.settings, ignored = draft.resolve(with_absolute_paths(request, draft.source, self.folder.path))
+        self.problems += ignored
+        self.method = make_method(draft.source, self.settings)
+        self.method.choose_files()
+
+    def check(self) -> None:
+        "That they can be trained, and that they fit any parent."
+        self.method.family.check()
+        self.parent = _parent_of(self.folder, self.draft)  # if its checkpoint is still to be copied
+        if self.parent:
+            require_same_weights(self.parent, self.settings, self.method.family.identity())
+            self.problems += parent_problems(self.parent, self.settings)
+        self.problems += method_problems(self.method)
+
+    def place(self, items: Sequence[Item], previews: int, held_out: int = 0) -> None:
+        "How it runs on this device, and how long that takes."
+        method, request, hardware = self.method, self.draft.request, self.draft.hardware
+        done = (
+            self.parent.step if self.parent else max(by_step(self.folder.checkpoints), default=0) if self.saved else 0
+        )
+        download = method.family.source.download_bytes(method.family.components)
+        lengths = [item.frames or None for item in items] or [None]
+        self.workload = Workload(len(items) - held_out, previews, done, download, held_out, lengths)
+        self.estimate = MemoryEstimate(method, self.workload.longest)
+        precision = hardware.nearest(str(request.precision or self.settings.precision))
+        self.placement = place(self.estimate, hardware, precision, self.processes, self.saved)
+        # In fp16: for when the plain way overflows.
+        self.safe_placement = place_safe_fp16(self.estimate, self.placement) if precision == "fp16" else None
+        self.problems += _resume_problems(request, self.settings, self.saved, self.placement)
+        self.problems += duration_problems(TimeEstimate(method, self.placement)(self.workload), self.placement)
+
+    def placement_for(self, safe_fp16: bool | None) -> Placement:
+        return self.safe_placement if self.safe_placement and safe_fp16 else self.placement
+
+# %% ../../nbs/lib/planning/plan.ipynb #8615790b
+class Plan(Planner):
+    def complete(self) -> None:
+        self.find()
+        self.resolve()
+        draft = self.draft
+        self.identity = draft.identity(self.method)
+        self.check()
+        if self.parent:
+            self.identity = replace(
+                self.identity,
+                parent=self.identity.parent | {"step": self.parent.step, "digest": self.parent.checkpoint.digest},
+            )
+        if draft.saved and (changes := "; ".join(data_changes(draft.saved.identity.data, self.identity.data))):
+            message = (
+                f"Some files are now read differently than when this run began, and it goes on with them ({changes})."
+            )
+            self.problems.append(warning("data", message))
+        self.dataset = dataset = make_dataset(self.method, draft.pictures, draft.class_pictures, self.identity.trigger)
+        self.place(draft.pictures.items, len(dataset.preview_prompts), len(dataset.validation.items))
+        self.needs = disk_needs(self.estimate, self.placement) | {"cache": cache_bytes(self.method, dataset)}
+        if not self.is_finished:
+            self.problems += fit_problems(self.estimate, self.placement_for(self.identity.safe_fp16))
+        if not self.saved:
+            self.problems += disk_problems(self.needs, self.settings)
+
+    @property
+    def notes(self) -> list[str]:
+        "Every warning, less most of those about single files."
+        return [
+            *map(str, self.problems),
+            *problem_notes(self.dataset.problems, "data-warnings.txt in the run's folder"),
+        ]
 
     @cached_property
     def config(self) -> Settings:
         "What the run's folder records: the settings, with what the dataset and the placement have added."
         placed = self.placement.settings()
         added = {name: value for name, value in placed.items() if used_by(name, self.settings.method)}
-        added["preview_prompts"] = self.dataset.preview_prompts
-        return Settings(with_automatic(self.settings, added))
-
-    def placement_for(self, safe_fp16: bool | None) -> Placement:
-        return self.safe_placement if self.safe_placement and safe_fp16 else self.placement
+        return Settings(with_automatic(self.settings, added | {"preview_prompts": self.dataset.preview_prompts}))
 
     @property
     def duration(self) -> Duration:
@@ -80,22 +210,19 @@ class Plan:
 
     @property
     def peak_memory(self) -> float:
-        return MemoryEstimate(self.method, self.workload.longest).peak(self.placement_for(self.identity.safe_fp16))
+        return self.estimate.peak(self.placement_for(self.identity.safe_fp16))
 
     def describe(self, safe_fp16: bool | None) -> dict[str, str]:
         "How it will run, and what it will need."
-        estimate = MemoryEstimate(self.method, self.workload.longest)
-        shapes = len({shape for _, shape in self.dataset.pool.entries})
+        placement, shapes = self.placement_for(safe_fp16), len({shape for _, shape in self.dataset.pool.entries})
         summary = describe_training(self.settings, self.dataset, self.identity)
-        summary |= describe_placement(estimate, self.placement_for(safe_fp16), self.needs, shapes)
-        summary["Estimated time"] = describe_duration(
-            TimeEstimate(self.method, self.placement_for(safe_fp16))(self.workload), self.placement
-        )
+        summary |= describe_placement(self.estimate, placement, self.needs, shapes)
+        summary["Estimated time"] = describe_duration(TimeEstimate(self.method, placement)(self.workload), placement)
         if self.safe_placement and safe_fp16:
             summary["fp16"] = "The model overflows plain fp16, so its activations are kept in fp32. That is slower."
         elif self.safe_placement:
             checked = "It is checked before the first preview." if safe_fp16 is None else "Plain fp16 passed its check."
-            memory = format_bytes(estimate.peak(self.safe_placement))
+            memory = format_bytes(self.estimate.peak(self.safe_placement))
             summary["fp16"] = f"{checked} If it overflows, the run goes on in safe fp16, in about {memory}."
         return summary
 
@@ -105,153 +232,37 @@ class Plan:
 
     @property
     def is_finished(self) -> bool:
-        return _is_finished(self.settings, self.saved)
-
-
-def _is_finished(settings: Settings, saved: Settings | None) -> bool:
-    folder = RunFolder(settings.out)
-    is_as_long = saved and (saved.steps == settings.steps or (settings.patience and not settings.rate_follows_steps))
-    return bool(
-        is_as_long
-        and len(folder.metrics()) <= settings.steps
-        and existing_export(folder.export, finished_step(folder, settings), settings.ema)
-    )
-
-# %% ../../nbs/lib/planning/plan.ipynb #b377e155
-def _parent_of(folder: RunFolder, found: FoundRun, note: Callable[[str], object]) -> Parent | None:
-    request, saved = found.request, found.saved
-    if not saved:
-        return find_parent(request.start_from, note) if request.start_from else None
-    if not saved.identity.parent or by_step(folder.checkpoints) or exported_step(folder.export) == request.steps:
-        return None
-    parent = find_parent(request.start_from or saved.identity.parent["path"], note)
-    if parent.step != saved.identity.parent["step"]:
-        raise UserError(
-            f"{folder.path} has no checkpoint left, and the one that it started from has gone. Choose another `out`."
+        folder, settings, saved = self.folder, self.settings, self.saved
+        is_as_long = saved and (
+            saved.steps == settings.steps or (settings.patience and not settings.rate_follows_steps)
         )
-    return parent
-
-
-def _plan_identity(method: Method, found: FoundRun, parent: Parent | None, notes: list[str]) -> Identity:
-    settings, saved = method.settings, found.saved
-    identity = found.identity(method)
-    if saved and (changes := "; ".join(data_changes(saved.identity.data, identity.data))):
-        notes.append(
-            f"Some files are now read differently than when this run began, and it goes on with them ({changes})."
+        return bool(
+            is_as_long
+            and len(folder.metrics()) <= settings.steps
+            and existing_export(folder.export, finished_step(folder, settings), settings.ema)
         )
-    if parent:
-        identity = replace(identity, parent=identity.parent | {"step": parent.step})
-        require_same_weights(parent, settings, identity)
-        notes += parent_notes(parent, settings)
-    return identity
 
-# %% ../../nbs/lib/planning/plan.ipynb #8cffdac1
-def plan_method(
-    request: Config,
-    source: ModelSource,
-    hardware: Hardware,
-    note: Callable[[str], object],
-    saved: Settings | None = None,
-) -> Method:
-    method = make_method(source, resolve_settings(request, source, saved, hardware.precisions, note))
-    method.choose_files()
-    return method
-
-
-def _require_sane_rates(settings: Settings) -> None:
-    for name in ("lr", "text_encoder_lr", "token_lr"):
-        if (rate := getattr(settings, name) or 0) > 1 and settings.optimizer != "prodigy":
-            digits, _, exponent = f"{rate:.0e}".partition("e+")
-            meant = f"{digits}e-{int(exponent)}" if 100 <= rate < 1e8 else "1e-4"
-            raise UserError(
-                f"`{name}` is {rate:g}, and AdamW would ruin the model at any rate over 1. Did you mean {meant}?"
-            )
-
-
-def check_method(method: Method, note: Callable[[str], object]) -> None:
-    _require_sane_rates(method.settings)
-    if method.settings.steps == 1 and method.settings.warmup:
-        raise UserError("The first update of a warm-up has a rate of 0, so nothing would be learned. Raise `steps`.")
-    if method.settings.preview_resolution:
-        require_size(method.settings.preview_size, method.family, "preview_resolution")
-    if method.settings.noise_range:  # an empty one is refused now
-        zeros = torch.zeros(1, *method.family.latent_shape(method.settings.size))
-        training_objective(method.family)(zeros, zeros, torch.zeros(1))
-    method.prepare()
-    check_training_adapter(method.family)
-    for message in method.check() + method.family.warnings():
-        note(message)
-
-
-def plan_placement(
-    estimate: MemoryEstimate, request: Config, hardware: Hardware, processes: int, saved: Settings | None = None
-) -> Placement:
-    precision = hardware.nearest(str(request.precision or estimate.settings.precision))
-    return place(estimate, hardware, precision, processes, saved)
-
-# %% ../../nbs/lib/planning/plan.ipynb #6a5fe2d9
-def _device_notes(request: Config, settings: Settings, placement: Placement, resumes: bool) -> Iterator[str]:
-    best = placement.hardware.precisions[0]
-    if request.processes not in (None, placement.processes):
-        yield f"`processes` is ignored: this group was started with {placement.processes}."
-    if placement.precision != settings.precision:
-        yield (
-            f"This device has no {settings.precision}, so the run goes on in {placement.precision}. "
-            "Its rounding will differ."
-        )
-    elif resumes and not request.precision and placement.precision == "fp32" != best:
-        yield f"This run began in fp32, and stays so. A new `out` would use {best}: far quicker."
-
-
-def _hardware_of(request: Config, group: Group) -> Hardware:
-    has_own_gpu = group.local_size > 1 and uses_gpus(request.device)
-    return find_hardware(f"cuda:{group.local_rank}" if has_own_gpu else request.device)
-
-
+# %% ../../nbs/lib/planning/plan.ipynb #06a7d186
 def make_plan(
     config: Config,
     progress: bool = False,
     group: Group = Group(),  # noqa: B008
     hardware: Hardware | None = None,  # unset: what is here
     loss: Loss | None = None,
+    inputs: Inputs | None = None,  # to share between plans
 ) -> Plan:
-    notes: list[str] = []
-    request = read_request(config)
-    machine = hardware or _hardware_of(request, group)
-    folder, found = find_run(request, loss, machine, progress)
-    saved = found.saved.settings if found.saved else None
-    parent = _parent_of(folder, found, notes.append)
-
-    source = found.method.family.source
-    inherited = with_inherited(with_absolute_paths(found.request, source, folder.path), parent, found.saved)
-    method = plan_method(inherited, source, machine, notes.append, saved)
-    settings = method.settings
-    identity = _plan_identity(method, found, parent, notes)
-    check_method(method, notes.append)
-    dataset = make_dataset(method, found.pictures, found.class_pictures, identity.trigger)
-
-    lengths = [item.frames or None for item in dataset.pool.items]
-    estimate = MemoryEstimate(method, max(item.frames for item in dataset.own_items) or None)
-    processes = group.size if group.control else request.processes or 1
-    placement = plan_placement(estimate, request, machine, processes, saved)
-    safe = place_safe_fp16(estimate, placement) if placement.precision == "fp16" else None
-    needs = disk_needs(estimate, placement) | {"cache": cache_bytes(method, dataset)}
-    if saved and settings.patience and saved.steps != settings.steps:
-        every = plural(measure_of(settings).interval(settings), "update")
-        notes.append(f"`patience` still checks every {every}. A run that began with these `steps` might end elsewhere.")
-    notes += _device_notes(request, settings, placement, resumes=bool(saved))
-    if not _is_finished(settings, saved):
-        require_fit(estimate, safe if safe and identity.safe_fp16 else placement, notes.append)
-    if not saved:
-        check_disk(needs, settings, notes.append)
-    notes += problem_notes(dataset.problems, "data-warnings.txt in the run's folder")
-    done = parent.step if parent else max(by_step(folder.checkpoints), default=0)
-    held_out = len(dataset.validation.items)
-    workload = Workload(
-        len(dataset.pool.items), len(dataset.preview_prompts), done, needs["download"], held_out, lengths
-    )
-    notes += duration_notes(TimeEstimate(method, placement)(workload), placement)
-    return Plan(settings, dataset, identity, placement, safe, method, saved, parent, loss, needs, workload, notes)
+    request, inputs = read_request(config), inputs or Inputs(progress)
+    has_own_gpu = group.local_size > 1 and uses_gpus(request.device)
+    hardware = hardware or find_hardware(f"cuda:{group.local_rank}" if has_own_gpu else request.device)
+    plan = Plan(request, hardware, inputs, loss)
+    plan.processes = group.size if group.control else plan.processes
+    try:
+        plan.complete()
+    except UserError:  # bad pictures are named before a bad model
+        if "source" not in vars(plan.draft) and not (plan.saved or request.out and plan.folder.is_run):
+            require_usable(read_data(request, progress, guess=True), request)
+        raise
+    return plan
 
 # %% ../../nbs/lib/planning/plan.ipynb #aea867ad
 def make_shared_plan(
@@ -263,17 +274,18 @@ def make_shared_plan(
             if group.is_main == mains_turn:
                 own = make_plan(config, progress and group.is_main, group, loss=loss)
     placement, safe = group.broadcast((own.placement, own.safe_placement))
-    notes = list(own.notes)
+    own_precision = own.placement.precision
     if fallback:
         change = fallback.change_from(placement.micro_batching)
-        notes.append(f"Out of memory: started again from the last checkpoint with {change}. The updates stay the same.")
+        message = f"Out of memory: started again from the last checkpoint with {change}. The updates stay the same."
+        own.problems.append(warning("micro_batch", message))
         placement = replace(placement, micro_batching=fallback)
         safe = safe and replace(safe, micro_batching=fallback)
-    plan = replace(own, placement=replace(placement, hardware=own.placement.hardware), safe_placement=safe, notes=notes)
-    facts = digest([learning_settings(plan.config), vars(plan.identity), plan.settings.steps, own.placement.precision])
+    own.placement, own.safe_placement = replace(placement, hardware=own.placement.hardware), safe
+    facts = digest([learning_settings(own.config), vars(own.identity), own.settings.steps, own_precision])
     if len(set(group.gather(facts))) > 1:
         raise UserError(
             "The processes do not all see the same settings, data, model and run folder. Give every machine the "
             "same command and files, and an `out` on a disk that they share."
         )
-    return plan
+    return own

@@ -5,22 +5,32 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/settings.ipynb #74751133
+# %% ../../nbs/lib/planning/settings.ipynb #b5fe5ca0
 import math
 from collections import ChainMap
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from diffusion_kit.config import ALTERNATIVES, Config, about, automatic, chosen, given, with_automatic
+from diffusion_kit.config import (
+    ALTERNATIVES,
+    SETTINGS,
+    Config,
+    about,
+    automatic,
+    chosen,
+    given,
+    used_by,
+    with_automatic,
+)
 from diffusion_kit.data.reading.hub_datasets import hub_dataset
-from diffusion_kit.data.subsets import SUBSET_PATHS
-from diffusion_kit.errors import UserError
+from diffusion_kit.data.settings import SUBSET_PATHS
+from diffusion_kit.errors import Problem, UserError, warning
 from diffusion_kit.families.registry import FAMILIES, family_class
 from diffusion_kit.loading.single_file import SingleFile
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.methods.base import Method
-from diffusion_kit.methods.registry import METHODS, make_method, method_class, unused_by_method
+from diffusion_kit.methods.registry import METHODS, make_method, method_class
 from diffusion_kit.practice.presets import (
     DEFAULT_MODEL,
     PRACTICE_DATA,
@@ -41,13 +51,9 @@ def require_config(config: object) -> None:
 def read_request(config: Config) -> Config:
     require_config(config)
     request = Config(**chosen(config))
-    if request.steps and request.epochs:
-        raise UserError("`steps` and `epochs` both say how long to train. Set one of the two.")
-    if request.data and request.subsets:
-        raise UserError("`data` and `subsets` both name the pictures. Make `data` one more subset, or unset it.")
-    for one, other in ALTERNATIVES:
+    for other, one in ALTERNATIVES.items():
         if getattr(request, one) != about(one).default and getattr(request, other):
-            raise UserError(f"`{one}` and `{other}` say the same thing in two ways. Set one of the two.")
+            raise UserError(f"`{one}` and `{other}` say the same thing in two ways. Set one of the two.", setting=one)
     if request.data == IN_MEMORY:
         raise UserError(
             "This config's pictures were given from Python as PIL images, which a file cannot hold. "
@@ -69,15 +75,6 @@ def read_request(config: Config) -> Config:
     return with_automatic(request, subject)
 
 # %% ../../nbs/lib/planning/settings.ipynb #7b6baba2
-TEXT_SETTINGS = (
-    *("prompt", "trigger", "captions", "caption_lines", "caption_dropout", "shuffle_tags", "keep_tokens"),
-    *("class_prompt", "class_data", "class_images", "preserve", "prior_weight"),
-    *("train_text_encoder", "text_encoder_lr", "text_encoder_targets"),
-    *("token_lr", "token", "init_word", "init_embedding", "vectors", "norm_decay", "pool_at_token"),
-    *("preview_prompts", "preview_negative_prompt", "preview_guidance"),
-)
-
-
 def families_own_settings() -> set[str]:
     return {name for family in FAMILIES.values() for name in family.own_settings}
 
@@ -91,35 +88,25 @@ def unused_settings(config: Config, source: ModelSource) -> dict[str, str]:
         unused["base_model"] = "`model` is not a single file"
     unused |= unused_by_method(config)
     if not family.reads_text:
-        unused |= dict.fromkeys(TEXT_SETTINGS, f"{family.title} reads no text")
+        unused |= {name: f"{family.title} reads no text" for name, facts in SETTINGS.items() if facts.reads_text}
     return unused
 
 
+def unused_by_method(config: Config) -> dict[str, str]:
+    values, needs = dict(config), {name: facts.needs for name, facts in SETTINGS.items()}
+    unmet = {name: need.otherwise for name, need in needs.items() if need and not need.is_met(values)}
+    return unmet | {name: f"{config.method} has no use for it" for name in SETTINGS if not used_by(name, config.method)}
+
+
 def idle_settings(values: Mapping[str, Any]) -> dict[str, str]:
-    idle: dict[str, str] = {}
-    if not values.get("train_text_encoder"):
-        idle |= dict.fromkeys(("text_encoder_lr", "text_encoder_targets"), "`train_text_encoder` is off")
-    if values.get("timestep_sampling") != "logit_normal":
-        idle |= dict.fromkeys(("logit_mean", "logit_std"), "`timestep_sampling` is not logit_normal")
-    if values.get("resolutions"):
-        idle["resolution"] = "`resolutions` is set"
-    if values.get("optimizer") != "prodigy":
-        idle["d_coef"] = "`optimizer` is not prodigy"
-    if not values.get("shuffle_tags"):
-        idle["keep_tokens"] = "`shuffle_tags` is off"
-    has_pairs = any(subset.get("reference_data") for subset in (values, *(values.get("subsets") or [])))
-    if not has_pairs and not values.get("first_frame"):
-        idle["preview_reference"] = "there is no `reference_data` or `first_frame`"
-    if values.get("init_embedding"):
-        idle["init_word"] = "the token starts from `init_embedding`"
-    return idle
+    needs = {name: facts.waits_for for name, facts in SETTINGS.items()}
+    return {name: need.otherwise for name, need in needs.items() if need and not need.is_met(values)}
 
 
-def _drop(choices: dict[str, Any], reasons: dict[str, str], note: Callable[[str], object]) -> None:
-    for name in [name for name in choices if name in reasons]:
-        value = choices.pop(name)
-        if value is not False and value != about(name).default:
-            note(f"`{name}` is ignored: {reasons[name]}.")
+def _drop(choices: dict[str, Any], reasons: dict[str, str]) -> list[Problem]:
+    dropped = {name: choices.pop(name) for name in list(choices) if name in reasons}
+    mattered = [name for name, value in dropped.items() if value is not False and value != about(name).default]
+    return [warning(name, f"`{name}` is ignored: {reasons[name]}.") for name in mattered]
 
 # %% ../../nbs/lib/planning/settings.ipynb #c3fb765d
 GENERAL_DEFAULTS = {
@@ -162,15 +149,14 @@ def resolve_settings(
     source: ModelSource,
     saved: Config | None = None,  # of the run that this one continues
     precisions: tuple[str, ...] = ("fp32",),  # that the device has, the best first
-    note: Callable[[str], object] = lambda _: None,
-) -> Settings:
+) -> tuple[Settings, list[Problem]]:
     unused = unused_settings(request, source)
     choices = chosen(request)
-    _drop(choices, unused, note)
+    problems = _drop(choices, unused)
     if request.subsets:
         choices["subsets"] = [dict(subset) for subset in request.subsets]
         for subset in choices["subsets"]:
-            _drop(subset, unused, note)
+            problems += _drop(subset, unused)
     if saved and saved.precision not in (
         None,
         *precisions,
@@ -202,8 +188,8 @@ def resolve_settings(
         from_file = make_method(source, settings()).file_defaults()
         filled.update({name: value for name, value in from_file.items() if name not in filled and value is not None})
     idle = idle_settings(values)
-    _drop(choices, idle, note)
-    _drop(filled, idle, note=lambda _: None)
+    problems += _drop(choices, idle)
+    _drop(filled, idle)
 
     derived = method_class(request.method, values.get("token_lr")).derived_defaults(values)
     derived["buckets"] = isinstance(values["resolution"], int)
@@ -212,7 +198,7 @@ def resolve_settings(
     derived["validate_every"] = max(1, values["steps"] // 20)
     derived["preview_frames"] = min(values.get("frames") or 1, MOST_PREVIEW_FRAMES)
     add_defaults(derived | defaults)
-    return settings()
+    return settings(), problems
 
 # %% ../../nbs/lib/planning/settings.ipynb #81858e52
 def with_absolute_paths(request: Config, source: ModelSource, out: Path) -> Config:
@@ -223,15 +209,14 @@ def with_absolute_paths(request: Config, source: ModelSource, out: Path) -> Conf
             return str(Path(entry).expanduser().absolute())
         return entry
 
-    paths = {
-        name: absolute(getattr(request, name))
-        for name in ("init_lora", "init_embedding", "class_data", "cache_dir", "start_from")
-    }
-
     def each_absolute(value: Any) -> Any:
         return [*map(absolute, value)] if isinstance(value, list) else absolute(value)
 
-    paths |= {name: each_absolute(getattr(request, name)) for name in ("data", "reference_data", "preview_reference")}
+    paths = {}
+    for name, value in chosen(request).items():
+        is_on_hub = about(name).kind == "model" and not Path(value).expanduser().exists()
+        if about(name).is_path and not is_on_hub:
+            paths[name] = each_absolute(value)
     paths["subsets"] = [
         {name: each_absolute(value) if name in SUBSET_PATHS else value for name, value in subset.items()}
         for subset in request.subsets or []
@@ -240,8 +225,4 @@ def with_absolute_paths(request: Config, source: ModelSource, out: Path) -> Conf
         paths["model"] = source.location
     if request.base_model not in (None, *PRACTICE_MODELS):
         paths["base_model"] = source.name
-    if Path(request.score_model).expanduser().is_dir():  # otherwise it is a name on the hub
-        paths["score_model"] = absolute(request.score_model)
-    if request.training_adapter and Path(request.training_adapter).expanduser().exists():
-        paths["training_adapter"] = absolute(request.training_adapter)
-    return request.replace(out=out, runs_dir=None, **paths)
+    return request.replace(**paths | {"out": out, "runs_dir": None})

@@ -8,10 +8,9 @@ __all__ = []
 # %% ../../nbs/lib/planning/summary.ipynb #350c7923
 from collections import Counter
 
-from diffusion_kit.config import in_each_subset
 from diffusion_kit.data.captions import NO_TRIGGER
 from diffusion_kit.data.reading.hub_datasets import hub_dataset
-from diffusion_kit.data.subsets import as_list
+from diffusion_kit.data.settings import as_list, in_each_subset
 from diffusion_kit.errors import a_few, plural
 from diffusion_kit.planning.dataset import TrainingData
 from diffusion_kit.settings.resolved import Settings

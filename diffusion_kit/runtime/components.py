@@ -188,15 +188,18 @@ class Components:
 
     @contextmanager
     def without_adapters(self) -> Iterator[None]:
-        "peft's own switch would also turn their gradients off, which a pass under way still needs."
+        "peft's switch also sets which of them learn, so that is put back."
         layers = [layer for layer in self.models.modules() if isinstance(layer, LoraLayer)]
+        flags = [(p, p.requires_grad) for p in self.models.parameters()]
         try:
             for layer in layers:
-                layer._disable_adapters = True
+                layer.enable_adapters(False)
             yield
         finally:
             for layer in layers:
-                layer._disable_adapters = False
+                layer.enable_adapters(True)
+            for p, flag in flags:
+                p.requires_grad_(flag)
 
     def compile(self, on: bool = True) -> None:
         "Each repeated block by itself, so that one compilation serves them all."

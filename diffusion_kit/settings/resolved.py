@@ -5,45 +5,26 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/settings/resolved.ipynb #82dbae6f
+# %% ../../nbs/lib/settings/resolved.ipynb #22260260
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import ConfigDict
 
-from diffusion_kit.config import Config, about, automatic, given, in_each_subset
+from diffusion_kit.config import Config, about, automatic, given
 from diffusion_kit.data.images import as_size
-from diffusion_kit.data.subsets import as_list
+from diffusion_kit.data.settings import as_list, in_each_subset
 
 # %% ../../nbs/lib/settings/resolved.ipynb #949d971f
 PRESERVE_EVERY = 2  # updates. `preserve` more than doubles an update's cost, so it skips some and weighs more.
 
 
-class Settings(Config):
-    model_config = ConfigDict(frozen=True)
+# To a type checker, a filled-in value must not look optional.
+Resolved: Any = Config
 
-    if TYPE_CHECKING:  # the settings that are no longer optional
-        model: str
-        out: str
-        resolution: int | tuple[int, int]
-        steps: int
-        batch_size: int
-        lr: float
-        weight_decay: float
-        preview_steps: int
-        preview_guidance: float
-        class_images: int
-        frames: int
-        fps: float
-        max_sequence_length: int
-        timestep_sampling: Any
-        loss_weighting: Any
-        logit_mean: float
-        logit_std: float
-        token: str
-        rank: int
-        alpha: float
-        targets: list[str]
+
+class Settings(Resolved):
+    model_config = ConfigDict(frozen=True)
 
     def __init__(self, config: Config) -> None:
         super().__init__(**given(config))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/checkpoints.ipynb #d7498d77
+# %% ../../nbs/lib/store/checkpoints.ipynb #18c1b78f
 import hashlib
 import json
 import os
@@ -13,7 +13,6 @@ import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,17 +24,9 @@ from torch import Tensor
 from diffusion_kit.backends.optimizers import Groups
 from diffusion_kit.errors import NotFinite, UserError, a_few, warn
 from diffusion_kit.loading.weights import Shards
-from diffusion_kit.store.folder import Metrics, RunFolder, by_step, step_name
-from diffusion_kit.store.migrate import VERSIONS, require_format
-from diffusion_kit.utils.files import (
-    digest,
-    file_digest,
-    json_bytes,
-    remove_folder,
-    with_retries,
-    write_file,
-    write_folder,
-)
+from diffusion_kit.store.folder import Metrics, RunFolder, by_step, filled_up, step_name
+from diffusion_kit.store.migrate import VERSIONS, migrate_checkpoint, require_format
+from diffusion_kit.utils.files import digest, file_digest, flush, json_bytes, remove_folder, with_retries, write_folder
 from diffusion_kit.utils.machine import free_ram
 
 # %% ../../nbs/lib/store/checkpoints.ipynb #a9ca75c3
@@ -57,9 +48,7 @@ def _shards(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
         yield shard
 
 # %% ../../nbs/lib/store/checkpoints.ipynb #a173fa0c
-def save_checkpoint(
-    folder: Path, step: int, groups: Groups, state: dict[str, Any], metrics: list[Metrics], keep: int, best: int = 0
-) -> None:
+def save_checkpoint(folder: Path, step: int, groups: Groups, state: dict[str, Any], keep: int, best: int = 0) -> None:
     def fill(new: Path) -> None:
         checksums = {}
 
@@ -70,16 +59,17 @@ def save_checkpoint(
         for group, tensors in groups.items():
             for number, shard in enumerate(_shards(tensors)):
                 put(f"{group}-{number:03d}.safetensors", save(shard))
-        put("metrics.json", json.dumps(metrics).encode())
         manifest = {"format": VERSIONS["checkpoint"], "step": step, "state": state, "files": checksums}
         (new / "checkpoint.json").write_bytes(json_bytes(manifest | {"checksum": digest(manifest)}))
 
     def write() -> None:
         folder.mkdir(exist_ok=True)
+        if (log := RunFolder(folder.parent).metrics_file).exists():
+            flush(log)  # so that it reaches as far as the checkpoint
         write_folder(folder / step_name(step), fill)
 
     with_retries(write, f"save step {step} (earlier checkpoints are intact)")
-    for earlier, path in list(by_step(folder).items())[:-keep]:  # so 0 keeps them all
+    for earlier, path in list(by_step(folder).items())[:-keep] if keep else []:
         if earlier != best:
             with_retries(partial(_discard, path), f"remove {path}")
 
@@ -103,6 +93,7 @@ class Checkpoint:
         self.step: int = manifest["step"]
         self.state: dict[str, Any] = manifest["state"]
         self.files = list(manifest["files"])
+        self.digest = digest(manifest["files"])[:16]
 
     def _verified(self) -> dict[str, Any]:
         name = "checkpoint.json"
@@ -111,7 +102,7 @@ class Checkpoint:
             if manifest.pop("checksum") != digest(manifest):
                 raise ValueError
             require_format(manifest["format"], "checkpoint", self.path)
-            self._repair_metrics(manifest["step"], manifest["files"]["metrics.json"])
+            manifest = migrate_checkpoint(manifest)
             for name, checksum in manifest["files"].items():
                 if file_digest(self.path / name) != checksum:
                     raise ValueError
@@ -122,19 +113,9 @@ class Checkpoint:
             raise DamagedCheckpoint(message) from None
         return manifest
 
-    def _repair_metrics(self, step: int, checksum: str) -> None:
-        "The run's log holds the same lines, so a truncated copy need not cost the weights."
-        file = self.path / "metrics.json"
-        if file.exists() and file_digest(file) == checksum:
-            return
-        with suppress(OSError, ValueError):
-            lines = RunFolder(self.path.parent.parent).metrics_file.read_bytes().splitlines()
-            content = json.dumps([json.loads(line) for line in lines[:step]]).encode()
-            if hashlib.sha256(content).hexdigest() == checksum:
-                write_file(file, content)
-
     def metrics(self) -> list[Metrics]:
-        return json.loads((self.path / "metrics.json").read_bytes())
+        "Up to its step, from the log of the run that it lies in."
+        return filled_up(RunFolder(self.path.parent.parent).metrics(), self.path, self.step)[: self.step]
 
     def group(self, name: str) -> Mapping[str, Tensor]:
         return Shards([self.path / file for file in self.files if file.startswith(f"{name}-")])
@@ -208,20 +189,20 @@ class CheckpointWriter:
     def is_due(self) -> bool:
         return not self.pending and time.monotonic() >= self.due_at
 
-    def write(self, step: int, groups: Groups, state: dict[str, Any], metrics: list[Metrics], behind: bool) -> None:
+    def write(self, step: int, groups: Groups, state: dict[str, Any], behind: bool) -> None:
         self.wait()
         if not (behind and SMALL_BYTES < self.size < RAM_SHARE * free_ram()):
-            self._save(step, groups, state, metrics)
+            self._save(step, groups, state)
             return
         copies = {
             group: {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
             for group, tensors in groups.items()
         }
-        self.pending = self.pool.submit(self._save, step, copies, state, list(metrics))
+        self.pending = self.pool.submit(self._save, step, copies, state)
 
-    def _save(self, step: int, groups: Groups, state: dict[str, Any], metrics: list[Metrics]) -> None:
+    def _save(self, step: int, groups: Groups, state: dict[str, Any]) -> None:
         began = time.monotonic()
-        save_checkpoint(self.folder, step, groups, state, metrics, self.keep, self.best)
+        save_checkpoint(self.folder, step, groups, state, self.keep, self.best)
         self.due_at = began + max(LEAST_INTERVAL, INTERVAL_FACTOR * (time.monotonic() - began))
 
     def poll(self) -> None:

@@ -5,24 +5,26 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/folder.ipynb #654b3585
+# %% ../../nbs/lib/store/folder.ipynb #10a1d25b
 import json
 import os
 import sys
 import tempfile
+import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from diffusion_kit.config import Config
-from diffusion_kit.errors import UserError, warn
+from diffusion_kit.errors import UserError
 from diffusion_kit.settings.resolved import Settings
 from diffusion_kit.store.identity import WAY_OUT, Identity, is_identity, read_identity, write_identity
+from diffusion_kit.store.migrate import metrics_in
 from diffusion_kit.utils.files import (
     RUN_MARKER,
     StorageError,
@@ -33,30 +35,6 @@ from diffusion_kit.utils.files import (
     with_retries,
     write_file,
 )
-
-# %% ../../nbs/lib/store/folder.ipynb #4a5075d0
-BACKUPS = ".spare"
-
-
-def backup_of(path: Path) -> Path:
-    return path.parent / BACKUPS / path.name
-
-
-def write_with_backup(path: Path, write: Callable[[Path], object]) -> None:
-    write(path)
-    backup_of(path).parent.mkdir(exist_ok=True)
-    write(backup_of(path))
-
-
-def repair(path: Path, is_sound: Callable[[Path], bool] = lambda path: True) -> None:
-    "`is_sound` is for a file that nobody edits."
-    with suppress(OSError):
-        backup = backup_of(path).read_bytes()
-        content = path.read_bytes() if path.exists() else b""
-        is_truncated = content.rstrip() != backup.rstrip() and backup.startswith(content.rstrip(b"\0"))
-        if is_truncated or (not is_sound(path) and is_sound(backup_of(path))):
-            write_file(path, backup)
-            warn(f"{path} was damaged, and has been put back from its backup.")
 
 # %% ../../nbs/lib/store/folder.ipynb #587d25c2
 LAUNCH_LOG = "launch.log"
@@ -71,6 +49,40 @@ def step_name(step: int) -> str:
 def by_step(folder: Path) -> dict[int, Path]:
     "The `step-000100` folders in `folder`, oldest first."
     return dict(sorted((int(path.name[5:]), path) for path in folder.glob("step-*") if path.name[5:].isdigit()))
+
+# %% ../../nbs/lib/store/folder.ipynb #54f256de
+class _Log:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.lock = threading.Lock()
+        self.lines: list[Metrics] = []
+        self.last, self.end = b"", 0  # the last line that was read, and where it ends
+
+    def read(self) -> list[Metrics]:
+        with self.lock, suppress(ValueError), self.path.open("rb") as file:  # the last line may be half written
+            file.seek(self.end - len(self.last))
+            if file.read(len(self.last)) != self.last:  # the run has been rewound
+                self.lines, self.last, self.end = [], b"", file.seek(0)
+            for line in file:
+                if line.endswith(b"\n"):
+                    self.lines.append(json.loads(line))
+                    self.last, self.end = line, self.end + len(line)
+        return list(self.lines)
+
+
+_log_at = lru_cache(64)(_Log)
+
+
+def _json_lines(metrics: list[Metrics]) -> bytes:
+    return "".join(json.dumps(line) + "\n" for line in metrics).encode()
+
+
+def filled_up(lines: list[Metrics], checkpoint: Path, step: int) -> list[Metrics]:
+    "At least `step` lines. A lost log does not cost the weights: its lines then say only which update they were."
+    if len(lines) >= step:
+        return lines
+    lines = lines + metrics_in(checkpoint)[len(lines) :]
+    return lines + [{"step": number} for number in range(len(lines) + 1, step + 1)]
 
 # %% ../../nbs/lib/store/folder.ipynb #f5b0eea6
 def _lock_in(folder: Path) -> FileLock:
@@ -108,10 +120,6 @@ class RunFolder:
         "Whether there is anything to lose. A run that failed before its first update may be tried with other settings."
         return bool(by_step(self.checkpoints) or self.export.exists() or self.metrics())
 
-    def repair(self) -> None:
-        repair(self.identity_file, is_identity)
-        repair(self.config_file)
-
     def require_there(self) -> None:
         if not self.path.exists():
             raise StorageError(
@@ -121,20 +129,16 @@ class RunFolder:
 
     def identity(self) -> Identity:
         self.require_there()
-        self.repair()
         return read_identity(self.identity_file)
 
     def config(self) -> Config:
         self.require_there()
-        self.repair()
-        backup = backup_of(self.config_file)
-        way_out = f"{backup} has it as it was." if backup.exists() else WAY_OUT
         try:
             config = Config.load(self.config_file)
         except UserError as error:
-            raise UserError(f"{error}\n{way_out}") from None
+            raise UserError(f"{error}\n{WAY_OUT}") from None
         if None in (config.model, config.steps, config.lr, config.preview_steps):  # a run's own has them all
-            raise UserError(f"{self.config_file} lacks some of the run's settings. {way_out}")
+            raise UserError(f"{self.config_file} lacks some of the run's settings. {WAY_OUT}")
         return config
 
     def settings(self) -> Settings:
@@ -143,14 +147,13 @@ class RunFolder:
     def record(self, config: Config, identity: Identity) -> None:
         def write() -> None:
             if self.is_run:  # an older config is read with the run.json of its own time
-                write_with_backup(self.config_file, config.save)
-            write_with_backup(self.identity_file, partial(write_identity, identity))
-            write_with_backup(self.config_file, config.save)
+                config.save(self.config_file)
+            write_identity(identity, self.identity_file)
+            config.save(self.config_file)
 
         with_retries(write, f"write to {self.path}")
 
     def require_ours(self) -> None:
-        self.repair()
         is_foreign = read_json(self.identity_file) and not is_identity(self.identity_file)
         if self.path.exists() and (is_foreign or not self.is_run):
             visible = [entry.name for entry in self.path.glob("[!.]*") if entry.name != LAUNCH_LOG]
@@ -175,7 +178,7 @@ class RunFolder:
 
         with_retries(acquire, f"write to {self.path}")
         try:
-            for folder in (self.checkpoints, self.previews, self.path / BACKUPS):
+            for folder in (self.checkpoints, self.previews):
                 remove_unfinished(folder, everyones=True)
             for folder in (self.path, self.exports):  # where another process may be writing an export
                 remove_unfinished(folder)
@@ -209,13 +212,10 @@ class RunFolder:
         return ERROR_LOG
 
     def metrics(self) -> list[Metrics]:
-        lines = []
-        with suppress(FileNotFoundError, ValueError):  # the last line may be half written
-            for line in self.metrics_file.read_bytes().splitlines():
-                lines.append(json.loads(line))
-        if (saved := by_step(self.checkpoints)) and len(lines) < max(saved):  # the file has lost its end
-            return list(read_json(saved[max(saved)] / "metrics.json") or lines)
-        return lines
+        "The lines are shared with other readers: do not change them."
+        lines = _log_at(self.metrics_file).read() if self.metrics_file.exists() else []
+        saved = by_step(self.checkpoints)
+        return filled_up(lines, saved[max(saved)], max(saved)) if saved else lines
 
     def log(self, metrics: list[Metrics], rewrite: bool = False) -> None:
         "Append the last of `metrics`. If that fails, the file may end anywhere, so it is written again whole."
@@ -226,7 +226,3 @@ class RunFolder:
                 file.flush()
                 return
         with_retries(lambda: write_file(self.metrics_file, _json_lines(metrics)), f"write {self.metrics_file}")
-
-
-def _json_lines(metrics: list[Metrics]) -> bytes:
-    return "".join(json.dumps(line) + "\n" for line in metrics).encode()

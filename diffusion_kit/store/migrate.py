@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/migrate.ipynb #7e7441d2
+# %% ../../nbs/lib/store/migrate.ipynb #1311d653
 import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -13,9 +13,10 @@ from typing import Any
 
 from diffusion_kit.data.items import Item
 from diffusion_kit.errors import UserError
+from diffusion_kit.utils.files import read_json
 
 # %% ../../nbs/lib/store/migrate.ipynb #adf0f86a
-VERSIONS = {"config": 4, "run": 4, "checkpoint": 1, "export": 1, "form": 1}
+VERSIONS = {"config": 4, "run": 4, "checkpoint": 2, "export": 1, "form": 1}
 IN_MEMORY = "(pictures given from Python)"  # stands for `data` that no file can hold
 
 
@@ -85,3 +86,11 @@ def migrate_listing(
     return [row for row in stored if row[0] not in unsure and row[2] not in set_aside] + [
         row for row in rows if row[0] in unsure
     ]
+
+# %% ../../nbs/lib/store/migrate.ipynb #34813212
+def migrate_checkpoint(manifest: dict[str, Any]) -> dict[str, Any]:
+    return manifest | {"files": {name: value for name, value in manifest["files"].items() if name != "metrics.json"}}
+
+
+def metrics_in(checkpoint: Path) -> list[dict[str, Any]]:
+    return list(read_json(checkpoint / "metrics.json"))

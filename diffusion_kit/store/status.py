@@ -42,6 +42,7 @@ class Progress(TypedDict, total=False):
     notes: list[str]
     error: str | None
     has_diverged: bool
+    scorer_error: str
     plan: dict[str, str]
     engine: str
     processes: int

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['SweepResult', 'sweep']
 
-# %% ../../nbs/lib/sweeps/halving.ipynb #05603ad0
+# %% ../../nbs/lib/sweeps/halving.ipynb #3a732b04
 import signal
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -20,16 +20,14 @@ from diffusion_kit.backends.group import Group, is_launched
 from diffusion_kit.config import Config
 from diffusion_kit.data.cache_size import cache_in_use
 from diffusion_kit.errors import NotFinite, UserError, warn
+from diffusion_kit.objectives import Loss
 from diffusion_kit.planning.plan import make_plan
 from diffusion_kit.planning.settings import require_config
 from diffusion_kit.run import Run, in_notebook
 from diffusion_kit.runtime.shared_models import SharedModels
-from diffusion_kit.store.checks import HELD_OUT_LOSS, LIKENESS, measure_of
 from diffusion_kit.store.status import Progress, Watcher
 from diffusion_kit.sweeps.trials import ROUNDS, Standings, Trial, make_trials
-from diffusion_kit.training.builtin_callbacks import all_callbacks
-from diffusion_kit.training.callbacks import Callback, Trainer
-from diffusion_kit.training.learner import Learner
+from diffusion_kit.training.callbacks import Callback, Trainer, as_callback
 from diffusion_kit.training.open_run import open_run
 from diffusion_kit.training.preparing import prepare_run
 from diffusion_kit.training.progress_bar import ProgressBar
@@ -37,37 +35,23 @@ from diffusion_kit.training.trainer import fit
 from diffusion_kit.utils.files import cache_home
 from diffusion_kit.utils.text import text_table
 
-# %% ../../nbs/lib/sweeps/halving.ipynb #07b8395e
-@dataclass
-class Scoring(Callback):
-    learner: Learner
-    trial: Trial
-
-    def on_start(self, trainer: Trainer) -> None:
-        if trainer.step in self.trial.round_ends and measure_of(trainer.config) == LIKENESS:
-            self.trial.folder.request("preview")
-
-    def on_update(self, trainer: Trainer) -> None:
-        self.on_start(trainer)
-        measure, examples = measure_of(trainer.config), self.learner.examples
-        if trainer.step in self.trial.round_ends and measure != LIKENESS and measure.key not in trainer.record:
-            judged = examples.for_validation() if measure == HELD_OUT_LOSS else examples.at_fixed_noise()
-            trainer.record[measure.key] = self.learner.mean_loss(judged)
-
-
+# %% ../../nbs/lib/sweeps/halving.ipynb #8731f7ac
 def _has_done(trial: Trial, round_: int) -> bool:
     end = trial.round_ends[round_]
     is_past = len(trial.folder.metrics()) > end or (end < trial.steps and trial.score(round_) is not None)
     return is_past or trial.is_finished or trial.has_diverged
 
 
-def train_round(trial: Trial, round_: int, shared: SharedModels, watcher: Watcher) -> bool:
+def train_round(trial: Trial, round_: int, shared: SharedModels, watcher: Watcher, callbacks: list[Callback]) -> bool:
     "False if it was interrupted."
-    with suppress(NotFinite), open_run(make_plan(trial.config), Group(), False, watcher=watcher) as run:
-        run.last_step = trial.round_ends[round_]
+    with (
+        suppress(NotFinite),
+        open_run(make_plan(trial.config, loss=trial.loss), Group(), False, watcher=watcher) as run,
+    ):
+        run.last_step, run.extra_checks = trial.round_ends[round_], trial.round_ends
         with prepare_run(run, shared) as (learner, previews):
             previews.require_scorer()
-            fit(learner, all_callbacks(run, learner, previews, [Scoring(learner, trial)]), run)
+            fit(run, learner, previews, callbacks)
         if not run.status.is_stopping():
             run.export()
     if signal.SIGTERM in run.status.signals:
@@ -119,11 +103,13 @@ class SweepResult:
         return f"{self.table}\n\n{self.verdict}"
 
 # %% ../../nbs/lib/sweeps/halving.ipynb #4874489c
-def _play(standings: Standings, watcher: SweepWatcher) -> None:
+def _play(standings: Standings, watcher: SweepWatcher, callbacks: list[Callback]) -> None:
     shared = SharedModels()
     while (round_ := standings.rounds_done) < ROUNDS:
         for trial in standings.remaining:
-            if not _has_done(trial, round_) and not train_round(trial, round_, shared, watcher.of(trial, round_)):
+            if not _has_done(trial, round_) and not train_round(
+                trial, round_, shared, watcher.of(trial, round_), callbacks
+            ):
                 return
         standings.end_round()
         if not standings.remaining:
@@ -133,16 +119,24 @@ def _play(standings: Standings, watcher: SweepWatcher) -> None:
             )
 
 # %% ../../nbs/lib/sweeps/halving.ipynb #767e83c8
-def sweep(config: Config, *, progress: bool = True, **values: Iterable[Any]) -> SweepResult:
+def sweep(
+    config: Config,
+    callbacks: Iterable[Callback | Callable[[Trainer], object]] = (),  # as for `train`, in each round of each trial
+    *,
+    progress: bool = True,
+    loss: Loss | None = None,
+    **values: Iterable[Any],
+) -> SweepResult:
     "Find the best of every combination of `values`. An interrupt saves and stops, and the same call resumes."
     require_config(config)
     if (config.processes or 1) > 1 or config.deepspeed or is_launched():
         raise UserError("A sweep trains in one process. Leave `processes` and `deepspeed` unset.")
-    standings = Standings(make_trials(config, values))
+    hooks = [as_callback(callback) for callback in callbacks]
+    standings = Standings(make_trials(config, values, loss))
     watcher = SweepWatcher(standings, progress)
     try:
         with cache_in_use(cache_home(config.cache_dir)):
-            _play(standings, watcher)
+            _play(standings, watcher, hooks)
     finally:
         clear_device_cache(garbage_collection=True)
         if watcher.table:

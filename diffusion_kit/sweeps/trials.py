@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/sweeps/trials.ipynb #35341db7
+# %% ../../nbs/lib/sweeps/trials.ipynb #ed865964
 import glob
 import itertools
 import math
@@ -19,10 +19,11 @@ from typing import Any
 
 from diffusion_kit.config import Config, about, chosen
 from diffusion_kit.errors import UserError
+from diffusion_kit.objectives import Loss
 from diffusion_kit.planning.duration import format_seconds
-from diffusion_kit.planning.finding import RunFinder, runs_folder
+from diffusion_kit.planning.finding import Draft, matching, runs_folder
 from diffusion_kit.planning.hardware import find_hardware
-from diffusion_kit.planning.pictures import with_pinned_datasets
+from diffusion_kit.planning.pictures import Inputs, with_pinned_datasets
 from diffusion_kit.planning.plan import Plan, make_plan
 from diffusion_kit.planning.settings import read_request
 from diffusion_kit.store.checks import FIXED_NOISE_LOSS, LIKENESS, Measure, finished_step, measure_of
@@ -36,13 +37,14 @@ ROUNDS = 3
 MOST_TRIALS = 256
 
 
-@dataclass
+@dataclass(eq=False)
 class Trial:
     values: dict[str, Any]  # of the settings that are swept
     config: Config
     steps: int
     seconds: float  # estimated, for all of them
     start: int = 0  # the step of `start_from`
+    loss: Loss | None = None
     lost_in: int | None = None  # the round, from 0
 
     @property
@@ -74,13 +76,10 @@ class Trial:
         return scores.get(end)
 
 # %% ../../nbs/lib/sweeps/trials.ipynb #50b10e67
-WHAT_IS_MEASURED = ("model", "base_model", "training_adapter", "prediction_type", "data", "subsets")
-
-
 def _require_comparable(config: Config, name: str) -> None:
     if about(name).on_resume == "free":
         raise UserError(f"`{name}` cannot be swept: trials must differ in what they learn, and have one length.")
-    changes_the_loss = about(name).group in ("Data", "Loss") or name in WHAT_IS_MEASURED
+    changes_the_loss = about(name).group in ("What", "Data", "Loss") and name not in ("method", "start_from")
     if measure_of(config) != LIKENESS and (changes_the_loss or (name == "seed" and config.validation_split)):
         raise UserError(f"`{name}` changes what the loss measures, so it cannot rank these trials. Turn `score` on.")
 
@@ -124,7 +123,7 @@ def _key(values: Mapping[str, Any]) -> str:
     return repr(sorted(values.items()))
 
 
-def _find_sweep(config: Config, grid: list[dict[str, Any]]) -> Path | None:
+def _find_sweep(config: Config, grid: list[dict[str, Any]], inputs: Inputs, loss: Loss | None) -> Path | None:
     "The folder in `runs_dir` whose runs are trials of this sweep."
     by_key = {_key(values): values for values in grid}
     for home in sorted(runs_folder(config).glob(f"{glob.escape(config.name + '-') if config.name else ''}sweep-*")):
@@ -132,8 +131,8 @@ def _find_sweep(config: Config, grid: list[dict[str, Any]]) -> Path | None:
             if (stored := _stored_trials(home, grid[0])) and stored.keys() <= by_key.keys():
                 key, path = next(iter(stored.items()))
                 first = config.replace(**by_key[key], name=None)
-                if RunFinder(read_request(first), None, find_hardware(config.device), False).matching(path):
-                    _require_same_sweep(make_plan(first.replace(out=path)))
+                if matching(Draft(read_request(first), None, inputs, find_hardware(config.device), loss), path):
+                    _require_same_sweep(make_plan(first.replace(out=path), loss=loss, inputs=inputs))
                     return home
     return None
 
@@ -143,19 +142,21 @@ def _new_sweep(config: Config) -> Path:
     return unused_name(runs_folder(config) / name)
 
 
-def make_trials(config: Config, axes: Mapping[str, Any]) -> list[Trial]:
-    grid = combinations(config, axes)
+def make_trials(config: Config, axes: Mapping[str, Any], loss: Loss | None = None) -> list[Trial]:
+    grid, inputs = combinations(config, axes), Inputs()
     if config.out and RunFolder(config.out).is_run:
         raise UserError(f"{config.out} is a run's folder, and a sweep needs one of its own. Choose another `out`.")
-    home = Path(config.out).expanduser() if config.out else _find_sweep(config, grid) or _new_sweep(config)
+    home = (
+        Path(config.out).expanduser() if config.out else _find_sweep(config, grid, inputs, loss) or _new_sweep(config)
+    )
     stored = _stored_trials(home, axes)
     config = with_pinned_datasets(config, next((RunFolder(path).config() for path in stored.values()), None))
     trials = []
     for values in grid:
         own = config.replace(**values, out=stored.get(_key(values), home / _folder_name(values)))
-        _require_same_sweep(plan := make_plan(own))
+        _require_same_sweep(plan := make_plan(own, loss=loss, inputs=inputs))
         seconds, start = plan.duration.training + plan.duration.previews, plan.identity.parent.get("step", 0)
-        trial = Trial(values, own, plan.settings.steps, seconds, start)
+        trial = Trial(values, own, plan.settings.steps, seconds, start, loss)
         if "preview_every" not in chosen(config) and not (config.patience or config.preview_epochs):
             trial.config = trial.config.replace(preview_every=trial.round_ends[0])
         trials.append(trial)

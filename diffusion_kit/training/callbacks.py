@@ -9,12 +9,16 @@ __all__ = ['Callback']
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from diffusion_kit.config import Config
-from diffusion_kit.errors import UserError
-from diffusion_kit.store.folder import Metrics
+from diffusion_kit.data.images import load_image
+from diffusion_kit.errors import UserError, warn
+from diffusion_kit.store.folder import Metrics, RunFolder, step_name
+from diffusion_kit.store.previews import PreviewFolder
 from diffusion_kit.training.learner import Learner
+from diffusion_kit.utils.files import explained
 
 # %% ../../nbs/lib/training/callbacks.ipynb #55b008a8
 class Trainer:
@@ -80,3 +84,47 @@ def as_callback(given: Any) -> Callback:
     if isinstance(given, type) or not (isinstance(given, Callback) or callable(given)):
         raise UserError(f"{given!r} is not a callback. Give a function of the trainer, or an instance of Callback.")
     return given if isinstance(given, Callback) else _Function(given)
+
+# %% ../../nbs/lib/training/callbacks.ipynb #904b9f60
+class TensorBoard(Callback):
+    def __init__(self) -> None:
+        self.has_failed = False
+
+    def _try(self, action: Callable[[Trainer], None], trainer: Trainer) -> None:
+        try:
+            if not self.has_failed:
+                action(trainer)
+        except Exception as error:
+            self.has_failed = True
+            warn(f"TensorBoard could not write, and training goes on without it: {explained(error)}")
+
+    def on_start(self, trainer: Trainer) -> None:
+        self._try(self._open, trainer)
+
+    def on_update(self, trainer: Trainer) -> None:
+        self._try(self._log, trainer)
+
+    def on_end(self, trainer: Trainer) -> None:
+        self._try(self._close, trainer)
+
+    def _open(self, trainer: Trainer) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self.folder = RunFolder(str(trainer.config.out))
+        # With a full queue, a writer whose thread has died would wait for ever.
+        options = {"purge_step": trainer.step + 1, "flush_secs": 10, "max_queue": 100_000}
+        self.writer = SummaryWriter(self.folder.path / "tensorboard", **options)
+
+    def _log(self, trainer: Trainer) -> None:
+        for name, value in trainer.record.items():
+            if name != "step" and isinstance(value, int | float):
+                self.writer.add_scalar(name, value, trainer.step)
+        self._add_previews(trainer.step - 1)  # they are drawn after the callbacks
+
+    def _close(self, trainer: Trainer) -> None:
+        self._add_previews(trainer.step)
+        self.writer.close()
+
+    def _add_previews(self, step: int) -> None:
+        for path in PreviewFolder(self.folder.previews / step_name(step)).pictures:
+            self.writer.add_image(f"previews/{path.stem}", np.array(load_image(path)), step, dataformats="HWC")

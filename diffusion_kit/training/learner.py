@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/learner.ipynb #08889410
+# %% ../../nbs/lib/training/learner.ipynb #bc3d6fc0
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -34,7 +34,6 @@ from diffusion_kit.runtime.encodings import Encodings
 from diffusion_kit.settings.resolved import Settings
 from diffusion_kit.step import Step
 from diffusion_kit.store.checkpoints import Checkpoint, CheckpointWriter
-from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.training.batches import DIVERGED, Batches, Example, Examples, losses, micro_batches, probed_loss
 from diffusion_kit.utils.files import StorageError
 
@@ -70,8 +69,8 @@ def make_scheduler(settings: Settings, optimizer: torch.optim.Optimizer, done: i
         name, optimizer, num_warmup_steps=settings.warmup, num_training_steps=settings.steps, last_epoch=done - 1
     )
 
-# %% ../../nbs/lib/training/learner.ipynb #e1660494
-class Learner:
+# %% ../../nbs/lib/training/learner.ipynb #69ccf12f
+class TrainingState:
     def __init__(
         self,
         plan: Plan,
@@ -81,77 +80,74 @@ class Learner:
         checkpoint: Checkpoint | None,
         note: Callable[[str], object],
     ) -> None:
-        self.method = method = plan.method
-        self.settings = settings = plan.settings
-        self.encodings = encodings
-        self.components = encodings.components
-        self.examples = examples
+        self.plan, self.method, self.settings = plan, plan.method, plan.settings
+        self.encodings, self.components, self.examples = encodings, encodings.components, examples
+        self.group, self.note = group, note
         self.placement = placement = plan.placement_for(self.components.is_safe_fp16)
-        self.safe_placement = plan.placement_for(safe_fp16=True)
-        self.group = group
-        self.note = note
         self.batches = Batches(encodings)
         self.losses = partial(losses, self.components, loss=plan.loss)
         self.parameters = self.components.trainable()
         self.metrics = checkpoint.metrics() if checkpoint else []
         self.saved_at = len(self.metrics)
         self.is_consistent = True  # False while the weights are moving
-        self.figures: dict[str, float] = {}
-        self.lr_share = 1.0
         self.ema: EMA | None = None
         # A loss of the user's own may well raise the usual one.
         self.untrained_loss = None if plan.loss else group.on_main(partial(probed_loss, encodings, examples))
         with group.barrier():
-            if checkpoint:
-                checkpoint.load_into({"weights": self.parameters})
-            if settings.ema and group.is_main:
-                self.ema = EMA(self.parameters.values(), device="cpu" if placement.offload_ema else None)
-            if checkpoint and self.ema and checkpoint.group("ema"):  # a parent may have had none
-                checkpoint.load_into(self._average())
-            if checkpoint and self.ema:
-                self.ema.load_state_dict(self.ema.state_dict() | {"updates": checkpoint.step})
-        each = FP32_BYTES * (2 if settings.ema else 1) + OPTIMIZERS[placement.optimizer].state_bytes
+            self._restore_weights(checkpoint)
+        each = FP32_BYTES * (2 if self.settings.ema else 1) + OPTIMIZERS[placement.optimizer].state_bytes
         size = each * sum(p.numel() for p in self.parameters.values())
-        self.writer = CheckpointWriter(RunFolder(settings.out).checkpoints, settings.keep_checkpoints, size)
-        if settings.compile:
+        self.writer = CheckpointWriter(plan.folder.checkpoints, self.settings.keep_checkpoints, size)
+        if self.settings.compile:
             self.components.compile()
         self.replay = Replay(self.components.models, note) if placement.replay else None
-        if self.replay and plan.loss and settings.replay is None:
+        if self.replay and plan.loss and self.settings.replay is None:
             self.replay.give_up("a replay would freeze any Python value that your loss reads; `replay = true` insists")
-
-        # A whole model's gradients are better made afresh: they then take the place of the activations.
-        is_flat = not method.learns_all and not settings.deepspeed
-        self.adamw = OPTIMIZERS[placement.optimizer](self.parameters, method.rate_of, settings.weight_decay, is_flat)
-        self.optimizer = self.adamw.optimizer
-        if placement.optimizer == "prodigy":
-            self.optimizer.param_groups[0]["d_coef"] = settings.d_coef
-        self.optimizer.register_step_pre_hook(lambda *_: setattr(self, "is_consistent", False))
-        self.exits = ExitStack()
-        self.backend = self.exits.enter_context(self._open_backend())
-        self.optimizer_step = Step(
-            self.components.models,
-            self.optimizer,
-            max_grad_norm=settings.max_grad_norm,
-            scheduler=make_scheduler(settings, self.optimizer, len(self.metrics)),
-            after_update=[self._update_average] if settings.ema else [],
-            scaler=torch.amp.GradScaler(self.components.device.type, enabled=placement.precision == "fp16"),
-            accelerator=self.backend.accelerator,
-            backend=self.backend,
-        )
+        self._make_step()
         if checkpoint:
-            self.optimizer_step.load_state_dict(checkpoint.state)
+            self.step.load_state_dict(checkpoint.state)
             with group.barrier():
-                self.backend.restore(self.adamw, checkpoint)
+                self.backend.restore(self.optimizer, checkpoint)
         self._take(placement.micro_batching)
 
-    def _open_backend(self) -> AbstractContextManager[PlainBackend | ZeroBackend]:
-        models, device, limit = self.components.models, self.components.device, self.settings.max_grad_norm
+    def _restore_weights(self, checkpoint: Checkpoint | None) -> None:
+        if checkpoint:
+            checkpoint.load_into({"weights": self.parameters})
+        if self.settings.ema and self.group.is_main:
+            self.ema = EMA(self.parameters.values(), device="cpu" if self.placement.offload_ema else None)
+        if checkpoint and self.ema:
+            if checkpoint.group("ema"):  # a parent may have had none
+                checkpoint.load_into(self._average())
+            self.ema.load_state_dict(self.ema.state_dict() | {"updates": checkpoint.step})
+
+    def _make_step(self) -> None:
+        settings, kind = self.settings, self.placement.optimizer
+        # A whole model's gradients are better made afresh: they then take the place of the activations.
+        is_flat = not self.method.learns_all and not settings.deepspeed
+        self.optimizer = OPTIMIZERS[kind](self.parameters, self.method.rate_of, settings.weight_decay, is_flat)
+        inner = self.optimizer.optimizer
+        if kind == "prodigy":
+            inner.param_groups[0]["d_coef"] = settings.d_coef
+        inner.register_step_pre_hook(lambda *_: setattr(self, "is_consistent", False))
+        self.backend = self._make_backend()
+        self.step = Step(
+            self.components.models,
+            inner,
+            max_grad_norm=settings.max_grad_norm,
+            scheduler=make_scheduler(settings, inner, len(self.metrics)),
+            after_update=[lambda: self.ema and self.ema.update()] if settings.ema else [],
+            scaler=torch.amp.GradScaler(self.components.device.type, enabled=self.placement.precision == "fp16"),
+            backend=self.backend,
+        )
+
+    def _make_backend(self) -> PlainBackend | ZeroBackend:
+        models, limit = self.components.models, self.settings.max_grad_norm
         if not self.settings.deepspeed:
-            return plain_backend(models, self.adamw, limit, self.group, device, self.replay)
+            return plain_backend(models, self.optimizer, limit, self.group, self.replay)
         # transformers hooks an encoder when it first runs, and stage 3 needs the same hooks on every process.
         with self.components.evaluating():
             self.encodings.conditioning([self.examples.of_update(0)[0].sample.caption])
-        return zero_backend(models, self.adamw, limit, self.group, device, self.settings.deepspeed)
+        return zero_backend(models, self.optimizer, limit, self.components.device, self.settings.deepspeed)
 
     def _take(self, micro_batching: MicroBatching) -> None:
         own_share = math.ceil(self.settings.batch_size / self.group.size)
@@ -159,91 +155,45 @@ class Learner:
         if micro_batching.recompute_share:
             self.components.recompute(micro_batching.recompute_share)
 
-    # Updating
+    def _average(self) -> Groups:
+        return {"ema": dict(zip(self.parameters, self.ema.state_dict()["shadows"], strict=True))} if self.ema else {}
 
-    def update(self) -> None:
-        "Do the next update, and add its line to the metrics."
-        began = time.perf_counter()
-        number = len(self.metrics) + 1
-        rates = self.optimizer.param_groups[0]
-        self.lr_share = rates["lr"] / rates["initial_lr"]
-        for redraw in self._attempts(number):
-            examples = self.examples.of_update(number - 1, redraw)
-            while True:
-                try:
-                    result = self.optimizer_step(self._passes(examples), self.backend.wrapped(self.losses))
-                    break
-                except Exception as error:
-                    remedy = self._remedy_for(error)
-                remedy()  # outside the `except`, whose traceback would keep the activations alive
-            self.is_consistent = True
-            if result.updated:
-                break
-        else:
-            raise NotFinite(_diagnosis(number, examples, self.settings.lr, self.placement))
-        line = {"step": number, "loss": result.loss, "lr": result.lr, "grad_norm": result.grad_norm}
-        line |= {"clipped_grad_norm": result.clipped_grad_norm} | self.figures | self.adamw.figures()
-        if scaler := self.optimizer_step.state_dict()["scaler"]:
-            line |= {"loss_scale": scaler["scale"], "overflows": result.overflows}
-        if redraw:
-            line["redraws"] = redraw
-            self.note(f"Update {number} gave a loss that is not finite, and was done again with other noise.")
-        self.metrics.append(line | {"seconds": round(time.perf_counter() - began, 4)})
+    def save(self, behind: bool = False) -> None:
+        "A checkpoint, unless this step has one. It is on the disk afterwards, unless it may be written `behind`."
 
-    def _attempts(self, number: int) -> Iterator[int]:
-        "Which draw of the noise each attempt at an update takes."
-        yield from (0, 0)
-        if self.components.is_plain_fp16:
-            self._switch_to_safe_fp16(number)
-            yield 0
-        yield from (1, 2)
+        def write(groups: Groups) -> None:
+            state = self.step.state_dict()
+            if self.placement.precision == "fp16":
+                state["safe_fp16"] = self.components.is_safe_fp16
+            self.writer.write(done, {**groups, **self._average()}, state, behind)
 
-    def _switch_to_safe_fp16(self, number: int) -> None:
-        self.note(
-            f"Update {number} overflowed in plain fp16. It is done again in safe fp16, and the run stays in that."
-        )
-        with self.backend.unsharded():
-            self.components.set_safe_fp16(True)
-        safe = self.safe_placement
-        if self.replay:
-            self.replay.forget()
-        if not safe.replay:
-            self.free_replays_memory()
-        if (
-            safe.micro_batching != self.placement.micro_batching
-        ):  # otherwise any fallback that running out of memory led to is kept
-            self._take(safe.micro_batching)
+        if (done := len(self.metrics)) > self.saved_at:
+            self.backend.save(self.optimizer, done, self.group, write)
+            self.saved_at = done
+        if not behind:
+            with self.group.barrier():
+                self.writer.wait()
 
-    def _own_batches(self, examples: list[Example]) -> list[list[Example]]:
-        "Class pictures are shared out like the others, so that even a batch of one keeps two processes busy."
-        share = share_of(len(examples), self.group.rank, self.group.size)
-        size = (
-            1
-            if self.micro_batching.class_apart
-            else self.micro_batching.micro_batch * (1 + bool(self.examples.class_pools))
-        )
-        return list(micro_batches(examples[share.start : share.stop], size))
+    @contextmanager
+    def saving_on_error(self) -> Iterator[None]:
+        "After a failure between updates, such as a callback's, the state is sound. A group must all have met it."
+        try:
+            yield
+        except Exception as error:
+            is_sound = self.is_consistent and (self.group.size == 1 or self.group.shared_error == id(error))
+            if is_sound and not isinstance(error, StorageError | NotFinite):
+                with suppress(UserError):
+                    self.save()
+            raise
 
-    def _prepare_next(self) -> None:
-        following = len(self.metrics) + 1
-        if following < self.settings.steps and (batches := self._own_batches(self.examples.of_update(following))):
-            self.batches.prepare(batches[0])
+    def close(self) -> None:
+        "Let go of the tensors now: a notebook keeps a failed cell's traceback, and with it this object."
+        self.writer.close()
+        vars(self).update(dict.fromkeys(["backend", "optimizer", "step", "ema", "replay"]))
+        self.parameters = {}
 
-    def _passes(self, examples: list[Example]) -> Passes:
-        own = [Pass(partial(self.batches, batch), len(batch)) for batch in self._own_batches(examples)]
-        own = own or [Pass(partial(self.batches, examples[:1]), 1, weight=0.0)]
-        adjustment = Adjustment(partial(self.method.measure, self.components), self._adjust)
-        return Passes(own, self.settings.batch_size, self._prepare_next, adjustment if self.method.adjusts else None)
-
-    def _adjust(self, measured: list[float]) -> None:
-        self.figures = self.method.adjust(self.components, measured, self.lr_share)
-
-    def _update_average(self) -> None:
-        if self.ema:
-            self.ema.update()
-
-    # Recovering
-
+# %% ../../nbs/lib/training/learner.ipynb #5a802f08
+class Recovering(TrainingState):
     def _remedy_for(self, error: Exception) -> Callable[[], object]:
         "What to do before an update is tried again. An error that has no remedy is raised."
         if isinstance(error, BackendCompilerFailed):
@@ -281,44 +231,6 @@ class Learner:
         )
         self._take(fallback)
 
-    # Saving and evaluating
-
-    def _average(self) -> Groups:
-        return {"ema": dict(zip(self.parameters, self.ema.state_dict()["shadows"], strict=True))} if self.ema else {}
-
-    def save(self, behind: bool = False) -> None:
-        "A checkpoint, unless this step has one. It is on the disk afterwards, unless it may be written `behind`."
-
-        def write(groups: Groups) -> None:
-            state = self.optimizer_step.state_dict()
-            if self.placement.precision == "fp16":
-                state["safe_fp16"] = self.components.is_safe_fp16
-            self.writer.write(done, {**groups, **self._average()}, state, self.metrics, behind)
-
-        if (done := len(self.metrics)) > self.saved_at:
-            self.backend.save(self.adamw, done, self.group, write)
-            self.saved_at = done
-        if not behind:
-            with self.group.barrier():
-                self.writer.wait()
-
-    @contextmanager
-    def saving_on_error(self) -> Iterator[None]:
-        "After a failure between updates, such as a callback's, the state is sound. A group must all have met it."
-        try:
-            yield
-        except Exception as error:
-            is_sound = self.is_consistent and (self.group.size == 1 or self.group.shared_error == id(error))
-            if is_sound and not isinstance(error, StorageError | NotFinite):
-                with suppress(UserError):
-                    self.save()
-            raise
-
-    def evaluate(self, action: Callable[[], T]) -> T:
-        "The main process does `action` with the whole model, averaged if there is an average. All get the answer."
-        with self.backend.unsharded(), self.ema.applied() if self.ema else nullcontext():
-            return self.group.on_main(action)
-
     def with_room(self, action: Callable[[], T]) -> T:
         "If `action` runs out of memory beside the replays' pool, the pool goes, and it is tried again."
         try:
@@ -328,6 +240,89 @@ class Learner:
                 raise
         self.free_replays_memory()
         return action()
+
+    def _switch_to_safe_fp16(self, number: int) -> None:
+        self.note(
+            f"Update {number} overflowed in plain fp16. It is done again in safe fp16, and the run stays in that."
+        )
+        with self.backend.unsharded():
+            self.components.set_safe_fp16(True)
+        safe = self.plan.placement_for(safe_fp16=True)
+        if self.replay:
+            self.replay.forget()
+        if not safe.replay:
+            self.free_replays_memory()
+        if safe.micro_batching != self.placement.micro_batching:  # otherwise any earlier fallback is kept
+            self._take(safe.micro_batching)
+
+# %% ../../nbs/lib/training/learner.ipynb #e1660494
+class Learner(Recovering):
+    def update(self) -> None:
+        "Do the next update, and add its line to the metrics."
+        began = time.perf_counter()
+        number = len(self.metrics) + 1
+        rates = self.optimizer.optimizer.param_groups[0]
+        self.lr_share = rates["lr"] / rates["initial_lr"]
+        self.figures: dict[str, float] = {}
+        for redraw in self._attempts(number):
+            examples = self.examples.of_update(number - 1, redraw)
+            while True:
+                try:
+                    result = self.step(self._passes(examples), self.backend.wrapped(self.losses))
+                    break
+                except Exception as error:
+                    remedy = self._remedy_for(error)
+                remedy()  # outside the `except`, whose traceback would keep the activations alive
+            self.is_consistent = True
+            if result.updated:
+                break
+        else:
+            raise NotFinite(_diagnosis(number, examples, self.settings.lr, self.placement))
+        line = {"step": number, "loss": result.loss, "lr": result.lr, "grad_norm": result.grad_norm}
+        line |= {"clipped_grad_norm": result.clipped_grad_norm} | self.figures | self.optimizer.figures()
+        if scaler := self.step.state_dict()["scaler"]:
+            line |= {"loss_scale": scaler["scale"], "overflows": result.overflows}
+        if redraw:
+            line["redraws"] = redraw
+            self.note(f"Update {number} gave a loss that is not finite, and was done again with other noise.")
+        self.metrics.append(line | {"seconds": round(time.perf_counter() - began, 4)})
+
+    def _attempts(self, number: int) -> Iterator[int]:
+        "Which draw of the noise each attempt at an update takes."
+        yield from (0, 0)
+        if self.components.is_plain_fp16:
+            self._switch_to_safe_fp16(number)
+            yield 0
+        yield from (1, 2)
+
+    def _own_batches(self, examples: list[Example]) -> list[list[Example]]:
+        "Class pictures are shared out like the others, so that even a batch of one keeps two processes busy."
+        share = share_of(len(examples), self.group.rank, self.group.size)
+        size = (
+            1
+            if self.micro_batching.class_apart
+            else self.micro_batching.micro_batch * (1 + bool(self.examples.class_pools))
+        )
+        return list(micro_batches(examples[share.start : share.stop], size))
+
+    def _prepare_next(self) -> None:
+        following = len(self.metrics) + 1
+        if following < self.settings.steps and (batches := self._own_batches(self.examples.of_update(following))):
+            self.batches.prepare(batches[0])
+
+    def _passes(self, examples: list[Example]) -> Passes:
+        own = [Pass(partial(self.batches, batch), len(batch)) for batch in self._own_batches(examples)]
+        own = own or [Pass(partial(self.batches, examples[:1]), 1, weight=0.0)]
+        adjustment = Adjustment(partial(self.method.measure, self.components), self._adjust)
+        return Passes(own, self.settings.batch_size, self._prepare_next, adjustment if self.method.adjusts else None)
+
+    def _adjust(self, measured: list[float]) -> None:
+        self.figures = self.method.adjust(self.components, measured, self.lr_share)
+
+    def evaluate(self, action: Callable[[], T]) -> T:
+        "The main process does `action` with the whole model, averaged if there is an average. All get the answer."
+        with self.backend.unsharded(), self.ema.applied() if self.ema else nullcontext():
+            return self.group.on_main(action)
 
     def mean_loss(self, examples: list[Example]) -> float | None:
         "Without learning. None if it is not finite."
@@ -347,10 +342,3 @@ class Learner:
             return False
         loss = self.evaluate(partial(probed_loss, self.encodings, self.examples))
         return loss is not None and not loss <= DIVERGED * self.untrained_loss
-
-    def close(self) -> None:
-        "Let go of the tensors now: a notebook keeps a failed cell's traceback, and with it this object."
-        self.writer.close()
-        self.exits.close()
-        vars(self).update(dict.fromkeys(["backend", "adamw", "optimizer", "optimizer_step", "ema", "replay"]))
-        self.parameters = {}

@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/lib/training/open_run.ipynb #2daa5cdd
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -27,7 +27,7 @@ from diffusion_kit.settings.resolved import Settings
 from diffusion_kit.store.checkpoints import Checkpoint, copy_checkpoint, newest_checkpoint
 from diffusion_kit.store.checks import divergence, measure_of, result_step
 from diffusion_kit.store.exports import exported_step, retire_export, unused_name
-from diffusion_kit.store.folder import Metrics, RunFolder, by_step
+from diffusion_kit.store.folder import RunFolder, by_step
 from diffusion_kit.store.identity import Identity
 from diffusion_kit.store.previews import previews_of
 from diffusion_kit.store.status import Status, Watcher, read_progress, write_progress
@@ -96,6 +96,7 @@ class OpenRun:
     step: int  # how many updates are done and saved
     last_step: int  # where this start is to end: `patience` and a sweep lower it
     is_exported: bool = False
+    extra_checks: Collection[int] = ()  # the steps at which a sweep wants a score
 
     @property
     def needs_models(self) -> bool:
@@ -106,10 +107,6 @@ class OpenRun:
         "Change what `run.json` says."
         folder = self.plan.folder
         self.group.on_main(lambda: folder.record(self.plan.config, replace(folder.identity(), **changes)))
-
-    def log(self, metrics: list[Metrics]) -> None:
-        if self.group.is_main:
-            self.status.folder.log(metrics)
 
     def _result(self) -> int | None:
         folder, config = self.plan.folder, self.plan.config
@@ -137,14 +134,16 @@ def require_packages(plan: Plan) -> None:
 def report_finished(plan: Plan, is_shown: bool) -> None:
     "If it `is_shown` in a dashboard, that says so, and nothing is warned of."
     plan.folder.record(plan.config, plan.identity)  # the model or the data may have moved
-    plan.folder.log(plan.folder.metrics(), rewrite=True)  # from the checkpoint, if the file was truncated
     if plan.saved and given_name(plan.saved) != given_name(plan.config):  # the old name is in its files
         method = make_method(plan.method.family.source, plan.config)
         export_result(method, plan.folder, exported_step(plan.folder.export))
     failures: list[str] = []
     if plan.settings.score:
         score_earlier_previews(plan.folder, partial(load_scorer, plan.settings, plan.dataset, failures.append))
-        write_progress(plan.folder, read_progress(plan.folder) | {"notes": plan.notes + failures})
+        write_progress(
+            plan.folder,
+            read_progress(plan.folder) | {"notes": plan.notes + failures, "scorer_error": "".join(failures)},
+        )
     if not is_shown:
         done = f"The run in {plan.folder.path} has already finished its {plan.settings.steps} steps."
         advice = "To continue it, raise `steps`."
@@ -164,6 +163,7 @@ def _claim(plan: Plan, lock: ExitStack, job: Job | None) -> None:
 def _write_start(plan: Plan, note: Callable[[str], object]) -> Checkpoint | None:
     if plan.parent:
         plan.folder.record(plan.config, plan.identity)
+        plan.folder.log(plan.parent.checkpoint.metrics(), rewrite=True)
         copy_checkpoint(plan.parent.checkpoint, plan.folder.checkpoints)
     checkpoint = rewind(plan.config, plan.saved, plan.identity, note)
     lines = "".join(f"{problem}\n" for problem in plan.dataset.problems)

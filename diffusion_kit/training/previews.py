@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/previews.ipynb #f4ac4925
+# %% ../../nbs/lib/training/previews.ipynb #83c1e9e2
 import itertools
 import operator
 from collections.abc import Callable
@@ -26,7 +26,7 @@ from diffusion_kit.runtime.encodings import Encodings
 from diffusion_kit.runtime.sampling import preview_request, sample
 from diffusion_kit.settings.resolved import Settings
 from diffusion_kit.store.checks import LIKENESS, measure_of
-from diffusion_kit.store.folder import RunFolder, by_step, step_name
+from diffusion_kit.store.folder import RunFolder, step_name
 from diffusion_kit.store.previews import PreviewFolder, previews_of
 from diffusion_kit.store.sample_requests import LiveRequest
 from diffusion_kit.store.status import Status
@@ -77,7 +77,11 @@ class Previews:
 
     @cached_property
     def scorer(self) -> Scorer | None:
-        return load_scorer(self.settings, self.dataset, self.status.note) if self.settings.score else None
+        def fail(message: str) -> None:
+            self.status.progress["scorer_error"] = message
+            self.status.note(message)
+
+        return load_scorer(self.settings, self.dataset, fail) if self.settings.score else None
 
     def require_scorer(self) -> None:
         "Where scores decide the result, going on without them would change it."
@@ -85,7 +89,7 @@ class Previews:
             raise UserError(f"The scorer {self.settings.score_model} is needed. Connect, or turn `score` off.")
 
     def exist(self, step: int) -> bool:
-        return step in by_step(self.status.folder.previews)
+        return (self.status.folder.previews / step_name(step)).exists()
 
     def draw(self, step: int, run: Callable[[Callable[[], None]], None] = operator.call) -> None:
         "`run` may try the drawing more than once."

@@ -5,9 +5,12 @@
 # %% auto #0
 __all__ = ['train', 'Trainer']
 
-# %% ../../nbs/lib/training/trainer.ipynb #ffee15b7
+# %% ../../nbs/lib/training/trainer.ipynb #301a2362
+import json
+import math
 import signal
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from diffusion_kit.backends.group import find_group, is_launched
 from diffusion_kit.config import Config
@@ -19,31 +22,126 @@ from diffusion_kit.objectives import Loss
 from diffusion_kit.planning.plan import make_shared_plan
 from diffusion_kit.planning.settings import require_config
 from diffusion_kit.run import Run
-from diffusion_kit.training.builtin_callbacks import all_callbacks
-from diffusion_kit.training.callbacks import Callback, Trainer, as_callback
+from diffusion_kit.store.checks import FIXED_NOISE_LOSS, HELD_OUT_LOSS, best_check, measure_of
+from diffusion_kit.store.sample_requests import answer, pending_requests
+from diffusion_kit.training.callbacks import Callback, TensorBoard, Trainer, as_callback
 from diffusion_kit.training.interrupts import gentle_interrupts
 from diffusion_kit.training.learner import Learner
 from diffusion_kit.training.open_run import OpenRun, open_run
 from diffusion_kit.training.preparing import prepare_run
+from diffusion_kit.training.previews import Previews
 from diffusion_kit.utils.files import cache_home
 
 # %% ../../nbs/lib/training/trainer.ipynb #95672d51
 _all_ = ["Trainer"]  # its public home is here
 
+# %% ../../nbs/lib/training/trainer.ipynb #ba52e05e
+def _plain(value: object) -> object:
+    "A callback may log a tensor or a numpy number."
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+class Chores:
+    def __init__(self, run: OpenRun, learner: Learner, previews: Previews, callbacks: list[Callback]) -> None:
+        self.run, self.learner, self.previews = run, learner, previews
+        self.config, self.status, self.group = run.plan.config, run.status, run.group
+        self.trainer = Trainer(self.config, learner, run.status.stop)
+        self.callbacks = [*callbacks, *([TensorBoard()] if self.config.tensorboard and run.group.is_main else [])]
+        self.was_safe_fp16: bool | None = None
+
+    def is_due(self, every: int | None) -> bool:
+        step = self.trainer.step
+        return bool(every and (step % every == 0 or step == self.config.steps or step in self.run.extra_checks))
+
+    def measure(self) -> None:
+        record, examples = self.trainer.record, self.learner.examples
+        is_judged = self.config.patience or self.trainer.step in self.run.extra_checks
+        if self.is_due(self.config.validate_every):
+            if examples.held_out.items:
+                record[HELD_OUT_LOSS.key] = self.learner.mean_loss(examples.for_validation())
+            elif is_judged and measure_of(self.config) == FIXED_NOISE_LOSS:
+                record[FIXED_NOISE_LOSS.key] = self.learner.mean_loss(examples.at_fixed_noise())
+        if self.trainer.step == self.config.steps and self.learner.has_diverged():
+            record["diverged"] = True
+
+    def call(self, event: str) -> None:
+        with self.group.barrier():
+            try:
+                for callback in self.callbacks:
+                    getattr(callback, event)(self.trainer)
+            finally:
+                if event == "on_update":  # with what the callbacks have added, even if one has failed
+                    self._log()
+
+    def _log(self) -> None:
+        self.trainer.record.update(json.loads(json.dumps(self.trainer.record, default=_plain)))
+        if self.group.is_main:
+            self.status.folder.log(self.learner.metrics)
+
+    def report(self) -> None:
+        learner, step, steps, every = self.learner, self.trainer.step, self.config.steps, self.config.preview_every
+        if learner.placement.precision == "fp16" and learner.components.is_safe_fp16 != self.was_safe_fp16:
+            self.was_safe_fp16 = learner.components.is_safe_fp16
+            self.run.record(safe_fp16=self.was_safe_fp16)
+            self.status.publish(plan=self.run.plan.describe(self.was_safe_fp16))
+        previews_left = math.ceil(steps / every) - max(0, step - 1) // every if every else 0
+        facts = {
+            "step": step,
+            "loss": self.trainer.record.get("loss"),
+            "replays": getattr(learner.replay, "replays", 0),
+        }
+        self.status.report("training", step, steps, previews_left, **facts)
+
+    def save(self) -> None:
+        every, writer, step = self.config.checkpoint_every, self.learner.writer, self.trainer.step
+        with self.group.barrier():
+            writer.poll()
+        is_due = writer.is_due if every is None else every and (step % every == 0 or step == self.config.steps)
+        if self.group.broadcast(self.status.requested("save") or is_due):
+            self.learner.save(behind=step < self.config.steps)
+
+    def preview(self) -> None:
+        learner, previews, step, every = self.learner, self.previews, self.trainer.step, self.config.preview_every
+        is_wanted = (self.status.requested("preview") or self.is_due(every)) and every and not previews.exist(step)
+        has_preview, asked = self.group.broadcast((is_wanted, pending_requests(self.status.folder)))
+        if has_preview:
+            learner.evaluate(lambda: previews.draw(step, learner.with_room))
+        for folder in asked:
+            learner.evaluate(
+                partial(answer, folder, lambda live: learner.with_room(partial(previews.draw_from_export, live)))
+            )
+
+    def judge(self, always: bool = False) -> None:
+        "With `patience`, the best step keeps its checkpoint, and the run ends when enough checks have passed since."
+        if not (self.config.patience and (always or self.is_due(measure_of(self.config).interval(self.config)))):
+            return
+        if best := self.group.on_main(partial(best_check, self.run.plan.folder, self.config)):
+            if best.step == self.trainer.step:
+                self.learner.save()
+            self.learner.writer.best = best.step
+            if best.checks_since >= self.config.patience:
+                self.run.last_step = self.trainer.step
+
 # %% ../../nbs/lib/training/trainer.ipynb #11c07638
-def fit(learner: Learner, callbacks: list[Callback], run: OpenRun) -> None:
-    status = run.status
-    trainer = Trainer(run.plan.config, learner, status.stop)
+def fit(run: OpenRun, learner: Learner, previews: Previews, callbacks: list[Callback]) -> None:
+    status, chores = run.status, Chores(run, learner, previews, callbacks)
     with gentle_interrupts(status.stop, status.signals), learner.saving_on_error():
-        for callback in callbacks:
-            callback.on_start(trainer)
-        while trainer.step < run.last_step and not any(run.group.gather(status.is_stopping())):
+        chores.call("on_start")
+        chores.report()
+        chores.preview()  # a resume draws the preview that its stop cut short
+        chores.judge(always=True)
+        while len(learner.metrics) < run.last_step and not any(run.group.gather(status.is_stopping())):
             learner.update()
-            for callback in callbacks:
-                callback.on_update(trainer)
-        for callback in reversed(callbacks):
-            callback.on_end(trainer)
-    run.step = trainer.step
+            chores.measure()
+            chores.call("on_update")
+            chores.report()
+            chores.save()
+            chores.preview()
+            chores.judge()
+        status.report("saving")
+        learner.save()
+        chores.call("on_end")
+    run.step = len(learner.metrics)
 
 # %% ../../nbs/lib/training/trainer.ipynb #3ee711ea
 def train_here(
@@ -56,7 +154,7 @@ def train_here(
         with open_run(plan, group, progress, job) as run:
             if run.needs_models:
                 with prepare_run(run) as (learner, previews):
-                    fit(learner, all_callbacks(run, learner, previews, callbacks), run)
+                    fit(run, learner, previews, callbacks)
             run.export()
     if signal.SIGTERM in run.status.signals and not job:
         raise SystemExit(128 + signal.SIGTERM)  # the process was told to end: a script must not start its next run
@@ -67,10 +165,16 @@ def train(
     config: Config,
     callbacks: Iterable[Callback | Callable[[Trainer], object]] = (),
     *,
-    progress: bool = True,  # the dashboard in a notebook, and a bar elsewhere
-    loss: Loss | None = None,  # takes the prediction, the target and the timesteps
+    progress: bool = True,
+    loss: Loss | None = None,
 ) -> Run:
-    "Train, or resume the run that `config.out` holds, and wait for it. An interrupt saves and returns the stopped run."
+    """Train, or resume, and wait for the run. An interrupt saves and returns the stopped run.
+
+    config: the settings, which `help(Config)` explains. A run with the same settings and data is resumed.
+    callbacks: functions of the trainer that are called after each update, or instances of `Callback`.
+    progress: whether to show the dashboard in a notebook, and a bar elsewhere.
+    loss: a function of the prediction, the target and the timesteps, in place of the squared error.
+    """
     require_config(config)
     hooks = [as_callback(callback) for callback in callbacks]
     needs_processes = (config.processes or 1) > 1 or config.deepspeed

@@ -98,8 +98,8 @@ def advice_on(run: Run) -> str:
         return f"<b>Step {best[0]} is recommended.</b> {escape(best[1])}"
     if not run.config.score:
         return small(prose("For advice on which step is best, turn on `score` and run the training cell again."))
-    if failures := [note for note in read_progress(RunFolder(run.path)).get("notes", []) if "The scorer" in note]:
-        return notice(failures[-1])
+    if failure := read_progress(RunFolder(run.path)).get("scorer_error"):
+        return notice(failure)
     return small("Advice comes once a kept step has previews to score.")
 
 # %% ../../nbs/lib/ui/choose.ipynb #89f0236c

@@ -102,7 +102,7 @@ PHASE_COLOURS = {"finished": GOOD, "failed": ALARM, "stopped": WARM}
 
 def _numbers(status: Progress, metrics: list[Metrics]) -> str:
     numbers = dict.fromkeys(("Loss", "Speed", "Elapsed", "Time left"), "–")
-    if recent := metrics[-WINDOW:]:
+    if recent := [line for line in metrics[-WINDOW:] if "loss" in line]:
         seconds = max(1e-4, median(line.get("seconds", 0) for line in recent))
         numbers["Loss"] = f"{fmean(line['loss'] for line in recent):.4f}"
         numbers["Speed"] = f"{seconds:.1f} s/step" if seconds > 1 else f"{1 / seconds:.1f} steps/s"

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Form']
 
-# %% ../../nbs/lib/ui/form.ipynb #ed3aa8db
+# %% ../../nbs/lib/ui/form.ipynb #7ca4b345
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -17,12 +17,13 @@ from weakref import WeakKeyDictionary
 import ipywidgets as widgets
 from IPython.display import display
 
-from diffusion_kit.config import Config, ConfigError, about, chosen, load_any_config
+from diffusion_kit.config import Config, about, chosen, load_any_config
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.registry import FAMILIES
 from diffusion_kit.methods.registry import METHODS
 from diffusion_kit.planning.settings import families_own_settings
 from diffusion_kit.practice.presets import PRACTICE_DATA, PRACTICE_MODELS, UNTRAINED
+from diffusion_kit.settings.declaring import ConfigError
 from diffusion_kit.ui.controls import (
     WIDE,
     button,

@@ -79,31 +79,13 @@ def escape(text: object) -> str:
 def prose(text: object) -> str:
     return re.sub(r"`([^`\n]+)`", r"<code>\1</code>", escape(text))
 
-# %% ../../nbs/lib/ui/html.ipynb #7ae76156
-NOTEBOOK_WORDS = {
-    r"let `diffusion-kit caption` write them": "press Write missing captions in the gallery",
-    r", set `cache_precision` to bf16, or run `diffusion-kit cache --trim 0`": ", or set `cache_precision` to bf16",
-    r" `diffusion-kit train --help` lists them\.": "",
-    r"[Rr]un: (pip install(?: -U)?(?: [\w'>=-]+(?:\.\d+'?)*)+)": r"Run `%\1` in a cell",
-    r"`pip install": "`%pip install",
-    r"with `hf auth login`": "in the set-up cell",
-    r"\b(use|run) `hf auth login`": "log in in the set-up cell",
-    r"Run `hf auth login`": "Log in in the set-up cell,",
-}
-
-
-def for_a_notebook(message: str) -> str:
-    for pattern, words in NOTEBOOK_WORDS.items():
-        message = re.sub(pattern, words, message)
-    return message
-
 # %% ../../nbs/lib/ui/html.ipynb #e3b4cb54
 def small(markup: str) -> str:
     return f'<div class="dk-small">{markup}</div>'
 
 
 def notice(text: str, colour: str = WARM) -> str:
-    words = prose(for_a_notebook(text))
+    words = prose(text)
     return f'<div class="dk-notice" style="border-color:{colour};background:{colour}1a">{words}</div>'
 
 

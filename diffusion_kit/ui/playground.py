@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['try_prompt', 'compare']
 
-# %% ../../nbs/lib/ui/playground.ipynb #4a1c6900
+# %% ../../nbs/lib/ui/playground.ipynb #54dec9a5
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -15,8 +15,9 @@ from typing import Any
 import ipywidgets as widgets
 from PIL import Image
 
-from diffusion_kit.config import about, in_each_subset
+from diffusion_kit.config import about
 from diffusion_kit.data.images import fit, load_image
+from diffusion_kit.data.settings import in_each_subset
 from diffusion_kit.errors import UserError, a_few, plural
 from diffusion_kit.run import Run
 from diffusion_kit.store.folder import RunFolder

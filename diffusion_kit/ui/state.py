@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/state.ipynb #f1a80bfd
+# %% ../../nbs/lib/ui/state.ipynb #b315f030
 import json
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,7 +14,7 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from diffusion_kit.config import Config, about, chosen, used_by, without
+from diffusion_kit.config import SETTINGS, Config, about, chosen, used_by, without
 from diffusion_kit.data.reading.sources import name_in_list
 from diffusion_kit.practice.presets import PRACTICE_DATA, PRACTICE_MODELS
 from diffusion_kit.store.form import Edits, read_form, write_form
@@ -39,13 +39,7 @@ def as_typed(name: str, value: Any) -> Any:
         return ""
     if name == "subsets":
         return json.dumps(value, ensure_ascii=False)
-    separator = {
-        "reference_data": "\n",
-        "preview_reference": "\n",
-        "preview_prompts": "\n",
-        "resolution": "x",
-        "preview_resolution": "x",
-    }.get(name, ", ")
+    separator = {"paths": "\n", "lines": "\n", "size": "x"}.get(about(name).kind, ", ")
     return separator.join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 # %% ../../nbs/lib/ui/state.ipynb #c2f57049
@@ -81,7 +75,6 @@ def merged(older: Edits, newer: Edits) -> Edits:
     }
 
 # %% ../../nbs/lib/ui/state.ipynb #14104624
-EDITS = ("captions", "exclude")  # made in the gallery
 PRESETS: dict[str, dict[str, Any]] = {
     "Subject": {"flip": False},
     "Style": {"flip": True, "template": "style", "shuffle_tags": True, "caption_dropout": 0.05},
@@ -97,7 +90,11 @@ class FormState:
         self.practice_model = start.model if start.model in PRACTICE_MODELS else None
         self.runs = Path(start.runs_dir or "runs").expanduser().absolute()
         self.file = self.runs / f".form-{start.method}-{self.practice_model or 'own'}.json"
-        self.names = [n for n, _ in start if n not in ("method", "runs_dir", *EDITS) and used_by(n, start.method)]
+        self.names = [
+            n
+            for n, facts in SETTINGS.items()
+            if n not in ("method", "runs_dir") and facts.kind != "edits" and used_by(n, start.method)
+        ]
         self.listeners: list[Callable[[], object]] = []
         self.kept = kept = read_form(self.file)
         self.said = ""  # of the last change that the user did not type

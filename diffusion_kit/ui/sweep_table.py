@@ -36,7 +36,7 @@ def trial_row(standings: Standings, trial: Trial, doing: str = "") -> str:
     facts = f'<b>{escape(trial.label)}</b><div style="color:{colour}">{escape(doing or fate)}</div>'
     facts += small(f"{measure.title}: {numbers}") if numbers else ""
 
-    losses = [line["loss"] for line in folder.metrics()]
+    losses = [line["loss"] for line in folder.metrics() if "loss" in line]
     steps = range(1, len(losses) + 1)
     curve = chart("Loss", [Curve(steps, smoothed(losses), colour)], trial.steps)
     newest = next(reversed(pictures_of(folder).values()), [])[:PREVIEWS_IN_A_ROW]

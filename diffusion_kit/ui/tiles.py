@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/tiles.ipynb #ad9b88f3
+# %% ../../nbs/lib/ui/tiles.ipynb #cc0db49b
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,11 +17,11 @@ from PIL import Image
 from diffusion_kit.data.check import advice, examine
 from diffusion_kit.data.choices import without_marks
 from diffusion_kit.data.clips import Timing, is_clip
-from diffusion_kit.data.items import Item, Problem, Report, own_setting
+from diffusion_kit.data.items import Item, Report, own_setting
 from diffusion_kit.data.prepared import shape_of, view
-from diffusion_kit.errors import UserError
+from diffusion_kit.data.reading.sources import with_edits
+from diffusion_kit.errors import Problem, UserError
 from diffusion_kit.planning.dataset import length_problems, subset_sizes
-from diffusion_kit.planning.pictures import with_edits
 from diffusion_kit.ui.controls import column, make, markup, show_if
 from diffusion_kit.ui.html import ALARM, WARM, abreast, escape, framed, notice, small
 from diffusion_kit.ui.review import Review

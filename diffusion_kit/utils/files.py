@@ -115,7 +115,7 @@ def _partial(path: Path) -> Path:
     return path.with_name(f"{PARTIAL}{process_tag(os.getpid())}-{uuid.uuid4().hex[:8]}")
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     with suppress(PermissionError):  # Windows cannot open a folder
         descriptor = os.open(path, os.O_RDWR if path.is_file() else os.O_RDONLY)
         try:
@@ -134,7 +134,7 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
     try:
         yield partial
         if durable:
-            _flush(partial)
+            flush(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -207,11 +207,11 @@ def write_folder(path: Path, fill: Callable[[Path], object]) -> None:
         partial.mkdir()  # never its parents: if they are gone, a mount has dropped
         fill(partial)
         for entry in [*partial.rglob("*"), partial]:
-            _flush(entry)
+            flush(entry)
         with suppress(FileNotFoundError):
             path.rename(old)
         partial.rename(path)
-        _flush(path.parent)
+        flush(path.parent)
     finally:
         with suppress(OSError):
             remove_folder(partial)

@@ -23,7 +23,7 @@ def _advice(name: str, action: str, error: BaseException) -> str:
         causes.append(cause)
     status = next((each.response.status_code for each in causes if isinstance(each, HfHubHTTPError)), None)
     said = " ".join(map(str, causes)).lower()
-    log_in = "log in with `hf auth login`" if host() == "Jupyter" else "add a secret named HF_TOKEN"
+    log_in = "log in (`hf auth login`, or the set-up cell)" if host() == "Jupyter" else "add a secret named HF_TOKEN"
     if status == 429:
         return f"The hub has had too many requests from here (its rate limit). Wait a few minutes, or {log_in}."
     if status in (401, 403) and "expired" in said:

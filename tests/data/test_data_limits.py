@@ -66,7 +66,7 @@ WRONG = {
     "a PIL image": lambda run: run.sample("a", reference=np.zeros((8, 8, 3))),
     "`timeout`": lambda run: run.wait("soon"),
     "`resolution`": lambda _: check(dataset(1), resolution=0),
-    "`data` is a NoneType": lambda _: check(None),
+    "Set `data`": lambda _: check(None),
     "`batch_size`": lambda _: ImageDataset(dataset(1), 32).batches(2.5),
     "`rank`": lambda _: add_lora(nn.Sequential(nn.Linear(2, 2)), "0", rank=0),
     "`max_decay`": lambda _: EMA(nn.Linear(1, 1).parameters(), max_decay=2),

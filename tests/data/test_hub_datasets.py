@@ -85,8 +85,8 @@ def test_what_cannot_be_read_is_named(rows):
 def test_memory_does_not_grow_with_the_rows():
     script = """
 import re, sys, pathlib
-from diffusion_kit.data.reading.sources import find_items
-print(len(find_items(sys.argv[1]).items), re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+from diffusion_kit import check
+print(len(check(sys.argv[1], progress=False).errors), re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
     peaks = {}
     for count in (200, 1500):  # of 100 KB each, in one row group

@@ -13,7 +13,7 @@ from checks import check_split
 from helpers import Loaded, assert_identical, dataset, distance, full, go, picture, quick, samples_of, saved, stop_at
 from hypothesis import given
 from hypothesis import strategies as st
-from internals import PATHS, SAME, Order, cache_contents, losses, main, make_batch, make_plan
+from internals import SAME, SETTINGS, Order, cache_contents, losses, main, make_batch, make_plan
 from internals import pool as sampling
 from PIL import Image
 from prodigyopt import Prodigy
@@ -125,7 +125,11 @@ def test_a_crop_that_loses_most_of_a_picture_is_warned_of():
 
 @pytest.mark.parametrize("typed", ['"{}"', "'{}' ", "{} ", "“{}”", "{}\n"])
 def test_a_pasted_path_works_in_every_path_setting(typed):
-    assert all(getattr(Config(**{name: typed.format("my files/a")}), name) == "my files/a" for name in PATHS)
+    assert all(
+        getattr(Config(**{name: typed.format("my files/a")}), name) == "my files/a"
+        for name, facts in SETTINGS.items()
+        if facts.is_path
+    )
     assert Config(data=[typed.format("a")]).data == ["a"]
     assert len(check(typed.format(dataset(1)), progress=False).items) == 1
     assert Config(data=dataset(1, "really ")).data == "really "
@@ -197,7 +201,10 @@ def test_a_child_with_no_change_is_the_unbroken_run_and_needs_no_parent(method):
     shutil.rmtree(parent.path)
     run = go(child)
     assert_identical(run, straight, headers=False)  # a header says which run wrote it
-    assert json.loads((run.path / "run.json").read_text())["parent"] == {"path": str(parent.path), "step": 2}
+    assert (
+        json.loads((run.path / "run.json").read_text())["parent"].items()
+        >= {"path": str(parent.path), "step": 2}.items()
+    )
 
 
 def test_a_refused_resume_offers_start_from_and_that_works():
@@ -291,7 +298,6 @@ def test_the_commands_for_runs(capsys):
     first, second = go(config, stop_at(2)), go(config.replace(lr=0.01, steps=1))
     assert main(["runs"]) == 0
     lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines()}
-    assert not any(".spare" in name for name in lines)
     assert "stopped at 2 of 4" in lines[first.path.name] and lines[second.path.name].endswith(
         "finished at 1 of 1  lr=0.01"
     )

@@ -156,7 +156,7 @@ def test_in_toml_check_the_form_and_a_dataset(capsys):
         (TOML + "resolution = 33", "multiples of"),
         (TOML + "class_data = 'red'", "needs a `class_prompt`"),
         (TOML.replace('"blue"', '"nowhere"'), "no folder or zip nowhere"),
-        ("data = 'red'" + TOML, "both name the pictures"),
+        ("data = 'red'" + TOML, "`data` and `subsets`"),
         ("[subsets]\ndata = 'red'", "double brackets"),
     ],
 )

@@ -16,7 +16,7 @@ TREES = {
     for path in sorted(PACKAGE.rglob("[!_]*.py"))
 }
 LAYERS = [
-    {"errors", "utils", "importers.names"},
+    {"errors", "utils", "importers.names", "settings.declaring"},
     {"practice.presets", "practice.shapes"},
     {"data", "step", "backends", "ema", "lora", "objectives"},
     {"config", "settings", "importers", "store.migrate"},  # above the reusable parts, which must not know them

@@ -106,7 +106,7 @@ def test_an_sdxl_embedding_is_read_under_other_names(names):
     rows = [torch.randn(2, source.meta_model(name).config.hidden_size) for name in ("text_encoder", "text_encoder_2")]
     save_file(dict(zip(names, rows, strict=True)), "token.safetensors")
     method = make_plan(quick("textual_inversion", model="untrained-sdxl", init_embedding="token.safetensors")).method
-    torch.testing.assert_close(list(method.initial.values()), rows)
+    torch.testing.assert_close(list(method.initial_rows.values()), rows)
 
 
 @pytest.mark.parametrize(

@@ -95,10 +95,9 @@ def test_the_form_asks_for_the_expert_and_a_child_run_keeps_it():
         make_plan(config.replace(start_from=go(config).path, out="child", steps=2, expert="low"))
 
 
-def test_a_sweep_does_not_share_one_expert_with_the_other():
-    config = quick(**wan("high"), steps=3)
-    low = sweep(config, expert=["high", "low"], progress=False).runs[1]
-    assert low.metrics[0]["loss"] == go(config.replace(expert="low", out="alone")).metrics[0]["loss"]
+def test_a_sweep_does_not_rank_one_expert_against_the_other():
+    with pytest.raises(UserError, match="`expert`"):
+        sweep(quick(**wan("high"), steps=3), expert=["high", "low"], progress=False)
 
 
 def test_stills_and_clips_train_together_and_comfyui_gets_its_own_names():

@@ -1,7 +1,5 @@
 """A config without `out` stands for the run that does not differ from it."""
 
-import shutil
-
 import pytest
 from helpers import dataset, go, quick, stop_at
 from internals import Lora, make_plan
@@ -41,7 +39,6 @@ def test_a_name_of_the_users_gets_its_own_folder():
 def test_a_damaged_run_is_named_and_not_trained_again_beside_it():
     config = quick(out=None, steps=1)
     run = go(config)
-    shutil.rmtree(run.path / ".spare")
     (run.path / "run.json").write_text("{")
     with pytest.raises(UserError, match="damaged"):
         make_plan(config)

@@ -48,7 +48,9 @@ def carry_on(config):
 
 def check_nothing_is_lost(run, made, damaged=None):
     _, original, further = made
-    assert distance(saved(run), saved(further)) == 0 and without_time(run.metrics) == without_time(further.metrics)
+    logged = slice(2 if damaged == "metrics.jsonl" else 0, None)
+    assert distance(saved(run), saved(further)) == 0 and [line["step"] for line in run.metrics] == [1, 2, 3, 4]
+    assert without_time(run.metrics[logged]) == without_time(further.metrics[logged])
     for step in (1, 2):
         assert distance(load_file(run.export(step)), load_file(original.export(step))) == 0
     kept = {path.read_bytes() for path in run.path.rglob("*") if path.is_file()}
@@ -61,6 +63,7 @@ def check_nothing_is_lost(run, made, damaged=None):
     ]
 
 
+RECORDS = ("run.json", "config.toml")  # which have a test of their own
 DAMAGE = {
     "emptied": lambda content, draw: b"",
     "torn": lambda content, draw: content[: draw.randrange(len(content) - 1)],
@@ -76,7 +79,7 @@ def test_any_one_file_may_be_damaged(made, subtests):
         path.relative_to(original.path) for path in original.path.rglob("*") if path.is_file() and path.stat().st_size
     )
     assert len(names) > 40
-    for name in names:
+    for name in (name for name in names if name.name not in RECORDS):
         kind = draw.choice(list(DAMAGE))
         with subtests.test(f"{name} {kind}"):
             shutil.rmtree("run", ignore_errors=True)
@@ -135,7 +138,7 @@ def test_any_one_write_may_fail(made, subtests, monkeypatch):
 
 def test_the_only_checkpoint_outlives_its_torn_log():
     run = go(CONFIG.replace(keep_checkpoints=1))
-    (run.path / "checkpoints/step-000002/metrics.json").write_text("")
+    (run.path / "metrics.jsonl").write_text("")
     steps = []
     go(CONFIG.replace(keep_checkpoints=1, steps=3), lambda trainer: steps.append(trainer.step))
     assert steps == [3]
@@ -176,14 +179,15 @@ def test_a_mended_export_is_the_one_that_is_kept():
     assert distance(load_file(run.export(1) / "unet/diffusion_pytorch_model.safetensors"), good) == 0
 
 
-@pytest.mark.parametrize("name", ["run.json", "config.toml"])
-def test_with_no_spare_the_message_names_the_file_and_a_way_that_works(name):
+@pytest.mark.parametrize("name", RECORDS)
+def test_a_torn_record_is_named_with_a_way_out_that_works(name):
     config = quick()
     straight, run = go(config.replace(out="straight")), go(config, stop_at(2))
-    shutil.rmtree(run.path / ".spare")
-    (run.path / name).write_text("")
-    with pytest.raises(UserError, match=f"{name}.*`start_from`"):
-        go(config)
+    whole, draw = (run.path / name).read_bytes(), random.Random(0)
+    for damage in [*DAMAGE.values()] * 10:
+        (run.path / name).write_bytes(damage(whole, draw))
+        with pytest.raises(UserError, match=f"(?s){name}.*`start_from`"):
+            go(config)
     assert distance(saved(go(config.replace(start_from=run.path, out="next"))), saved(straight)) == 0
 
 

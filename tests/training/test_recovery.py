@@ -160,10 +160,12 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage):
 
 
 @pytest.mark.parametrize("rest", [b"", b'{"step": 1, "loss": 0.1}\n{"step": 2, "lo', b"\0" * 50])
-def test_metrics_come_back_whole_whatever_was_left_of_them(rest):
+def test_a_lost_log_costs_only_its_own_lines(rest):
     config = quick()
     (go(config, stop_at(3)).path / "metrics.jsonl").write_bytes(rest)
-    assert_identical(go(config), go(quick()))
+    run, straight = go(config), go(quick())
+    assert distance(saved(run), saved(straight)) == 0 and [line["step"] for line in run.metrics] == [1, 2, 3, 4]
+    assert without_time(run.metrics[3:]) == without_time(straight.metrics[3:])
 
 
 def test_checkpoints_are_plain_sharded_files(monkeypatch):

@@ -17,7 +17,6 @@ from internals import (
     Status,
     choose_step,
     explaining,
-    for_a_notebook,
     make_plan,
     markup,
     model_options,
@@ -149,15 +148,7 @@ def test_uploads_fill_a_subsets_row_and_a_saved_set_keeps_its_name():
     assert form.config.subsets == [{"data": "runs/uploads/pictures"}, second] and Path(second["data"], "b.txt").exists()
 
 
-def test_messages_name_no_shell_command_and_no_librarys_words():
-    for message, words in {
-        "PyAV is not installed. Run: pip install av": "Run `%pip install av` in a cell",
-        "Run: pip install deepspeed. Or do not.": "`%pip install deepspeed` in a cell. Or do not.",
-        "Run: pip install -U 'deepspeed>=0.20.2'": "`%pip install -U 'deepspeed>=0.20.2'` in a cell",
-        "or let `diffusion-kit caption` write them.": "press Write missing captions",
-        "then log in with `hf auth login`, or": "then log in in the set-up cell, or",
-    }.items():
-        assert words in for_a_notebook(message)
+def test_a_librarys_error_is_folded_away():
     with explaining(result := markup()):
         raise KeyError("weight")
     assert (

@@ -77,7 +77,7 @@ def _json_caption(file: Path, name: str, reader: Reader) -> str:
         if not column_among(record, CAPTION_COLUMNS):
             reader.remark(name, "It has no `caption`, `text`, `prompt` or `tags`, and is not read.")
             return ""
-    return record_row(name, record, "its start", reader.caption_lines == "choose").caption
+    return record_row(name, record, "its start", reader.settings.caption_lines == "choose").caption
 
 
 def give_caption(item: Item, beside: Mapping[str, Path], listed: str | None, reader: Reader) -> bool:

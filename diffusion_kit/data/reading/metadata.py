@@ -57,7 +57,7 @@ def read_metadata(path: Path, name: str, reader: Reader) -> Iterator[Row]:
             raise UserError("It is a workbook under another name. In Excel, use Save As and choose CSV UTF-8.")
     text = reader.text(path, name).rstrip()
     if "json" in path.suffix.lower() or not text:
-        return json_rows(text, reader.caption_lines == "choose")
+        return json_rows(text, reader.settings.caption_lines == "choose")
     return table_rows(text, partial(reader.warn, name))
 
 # %% ../../../nbs/lib/data/reading/metadata.ipynb #0b0ba3b0

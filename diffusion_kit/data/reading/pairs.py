@@ -11,9 +11,9 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
-from diffusion_kit.data.items import Problem, Report
+from diffusion_kit.data.items import Report
 from diffusion_kit.data.reading.names import Names, stem_of
-from diffusion_kit.errors import a_few
+from diffusion_kit.errors import Problem, a_few
 
 # %% ../../../nbs/lib/data/reading/pairs.ipynb #b192ed8a
 class _Match(NamedTuple):

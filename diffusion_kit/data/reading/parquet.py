@@ -121,11 +121,7 @@ def _reading(file: Path, errors: type[Exception]) -> Iterator[None]:
     except (errors, OSError) as error:
         raise UserError(f"{file} is not a whole parquet file ({error}). Download it again.") from None
 
-# %% ../../../nbs/lib/data/reading/parquet.ipynb #d54fa83c
-def is_datasets_object(data: object) -> bool:
-    return any(kind.__module__.startswith("datasets.") for kind in type(data).__mro__)
-
-
+# %% ../../../nbs/lib/data/reading/parquet.ipynb #22259662
 def unpack_dataset(dataset: Any, given: Columns, cache: Path) -> Path:
     if isinstance(dataset, Mapping):
         if "train" not in dataset:

@@ -9,12 +9,12 @@ __all__ = []
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
-from typing import get_args
 
 from diffusion_kit.data.choices import CHOICE, are_tags, joined_lines, with_choices, without_marks
-from diffusion_kit.data.items import Item, Problem, Report, clean_caption
-from diffusion_kit.errors import UserError, a_few
-from diffusion_kit.utils.text import CaptionLines, read_text, require_encoding
+from diffusion_kit.data.items import Item, Report, clean_caption
+from diffusion_kit.data.settings import DataSettings
+from diffusion_kit.errors import Problem, a_few
+from diffusion_kit.utils.text import read_text
 
 # %% ../../../nbs/lib/data/reading/reader.ipynb #62d477fe
 LINES_ADVICE = (
@@ -25,17 +25,8 @@ LINES_ADVICE = (
 
 
 class Reader:
-    def __init__(
-        self, encoding: str | None = None, caption_lines: CaptionLines | None = None, has_prompt: bool = False
-    ) -> None:
-        if encoding:
-            require_encoding(encoding)
-        if caption_lines not in (None, *get_args(CaptionLines)):
-            raise UserError(
-                f"`caption_lines` cannot be {caption_lines!r}. Choose from {', '.join(get_args(CaptionLines))}."
-            )
-        self.encoding = encoding
-        self.caption_lines = caption_lines
+    def __init__(self, settings: DataSettings | None = None, has_prompt: bool = False) -> None:
+        self.settings = settings or DataSettings()
         self.has_prompt = has_prompt
         self.report = Report()
         self.controls: set[str] = set()  # pictures that a metadata file names as another's control or mask
@@ -53,20 +44,20 @@ class Reader:
     def text(self, file: Path, name: str) -> str:
         "`name` is what to call the file."
 
-        return read_text(file, self.encoding, partial(self.warn, name))
+        return read_text(file, self.settings.encoding, partial(self.warn, name))
 
     def set_caption(self, item: Item, text: str) -> None:
         "`caption` is the first of the captions that `text` holds, and `choices` has them as written, if that is more."
         plain = clean_caption(text)
         lines = [line for line in map(clean_caption, text.split("\n")) if line]
-        written = joined_lines(lines, self.caption_lines) if lines else [""]
+        written = joined_lines(lines, self.settings.caption_lines) if lines else [""]
         first = written[0]
-        if self.caption_lines == "choose":
+        if self.settings.caption_lines == "choose":
             first = with_choices(first, lambda options: options[0])
         item.caption = without_marks(first) or None
         item.choices = tuple(written) if plain and written != [item.caption] else ()
         is_unclear = not are_tags(lines) and not all(line.endswith(",") for line in lines[:-1])
-        if self.caption_lines is None and (is_unclear or CHOICE.search(first) or item.choices):
+        if self.settings.caption_lines is None and (is_unclear or CHOICE.search(first) or item.choices):
             self.remark(item.path, LINES_ADVICE)
 
     def finish(self) -> Report:

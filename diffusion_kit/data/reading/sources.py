@@ -5,34 +5,35 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/lib/data/reading/sources.ipynb #121a44f1
+# %% ../../../nbs/lib/data/reading/sources.ipynb #f8217a41
 import os
 import sys
 import zipfile
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence, Sized
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from PIL import Image
 
 from diffusion_kit.data.clips import is_clip
 from diffusion_kit.data.images import looks_like_picture
-from diffusion_kit.data.items import Item, Problem, Report, own_setting
+from diffusion_kit.data.items import Item, Report, own_setting
 from diffusion_kit.data.reading.auxiliary import MASK_ENDING
 from diffusion_kit.data.reading.folders import give_caption, read_folder, without_companions
 from diffusion_kit.data.reading.hub_datasets import download_dataset, hub_dataset
 from diffusion_kit.data.reading.names import CAPTION_SUFFIXES, PICTURE_SUFFIXES, Names, kohya_folder, stem_of
 from diffusion_kit.data.reading.pairs import pair_up
-from diffusion_kit.data.reading.parquet import Columns, is_datasets_object, train_files, unpack_dataset, unpack_parquet
+from diffusion_kit.data.reading.parquet import Columns, train_files, unpack_dataset, unpack_parquet
 from diffusion_kit.data.reading.reader import Reader
 from diffusion_kit.data.reading.tree import LITTER, MAX_FILES, TOO_MANY, unpack, walk
-from diffusion_kit.data.subsets import Subset, as_list, read_subset
-from diffusion_kit.errors import UserError
+from diffusion_kit.data.settings import DataSettings, Subset, as_list, is_datasets_object, read_subset
+from diffusion_kit.errors import Problem, UserError
+from diffusion_kit.practice.presets import PRACTICE_DATA, practice_path
 from diffusion_kit.utils.files import cache_home
-from diffusion_kit.utils.text import CaptionLines, typed_path
+from diffusion_kit.utils.text import typed_path
 
 # %% ../../../nbs/lib/data/reading/sources.ipynb #33e30106
 Source = str | Path | Sequence[Any]
@@ -42,16 +43,17 @@ Source = str | Path | Sequence[Any]
 class Search:
     "How to look for a dataset's items."
 
-    cache_dir: str | Path | None = None
+    settings: DataSettings
     without: Collection[Path] = ()  # folders to pass over
     clips: bool | None = False  # whether they count; None: if the data is mostly clips
-    encoding: str | None = None
-    caption_lines: CaptionLines | None = None
-    columns: Columns = Columns()
     has_prompt: bool = False  # which then comes before the caption in a folder's name
 
+    @property
+    def columns(self) -> Columns:
+        return Columns(self.settings.image_column, self.settings.caption_column)
+
     def reader(self) -> Reader:
-        return Reader(self.encoding, self.caption_lines, self.has_prompt)
+        return Reader(self.settings, self.has_prompt)
 
 
 def _is_collection(path: Path) -> bool:
@@ -61,7 +63,7 @@ def _is_collection(path: Path) -> bool:
 def _read_collection(path: Path, search: Search) -> Report:
     reader = search.reader()
     problems = reader.report.problems
-    home = cache_home(search.cache_dir)
+    home = cache_home(search.settings.cache_dir)
     if path.is_dir():
         files = walk(path, problems, search.without)
         has_pictures = any(name.lower().endswith(PICTURE_SUFFIXES) or is_clip(name) for name in files)
@@ -187,14 +189,12 @@ def _read_list(entries: Sequence[Any], search: Search) -> Report:
     return reader.finish()
 
 # %% ../../../nbs/lib/data/reading/sources.ipynb #110bb2cd
-def find_items(data: Source, search: Search = Search()) -> Report:  # noqa: B008
+def find_items(data: Source, search: Search) -> Report:
     if is_datasets_object(data):
-        data = unpack_dataset(data, search.columns, cache_home(search.cache_dir))
+        data = unpack_dataset(data, search.columns, cache_home(search.settings.cache_dir))
     elif dataset := hub_dataset(data):
         data = download_dataset(dataset)
     if not isinstance(data, str | Path):
-        if not isinstance(data, Sized) or isinstance(data, Mapping | bytes):
-            raise UserError(f"`data` is a {type(data).__name__}. Give a folder, a zip, or a list of pictures.")
         return _read_list(data, search)
     path = Path(typed_path(data)).expanduser().absolute()
     if not path.exists():
@@ -216,16 +216,39 @@ def add_references(report: Report, reference_data: Any, search: Search) -> None:
     report.items += paired
 
 
-def find_paired_items(data: Source, reference_data: Any, search: Search) -> Report:
-    others = [Path(typed_path(folder)).expanduser() for folder in as_list(reference_data)]
-    report = find_items(data, replace(search, without=[*search.without, *others]))
-    add_references(report, reference_data, search)
+def find_data(settings: DataSettings, clips: bool | None = False, without: Iterable[str | None] = ()) -> Report:
+    "The items that the settings name, not yet decoded. `without` are folders to pass over."
+    if settings.data and settings.subsets:
+        raise UserError("`data` and `subsets` both name the pictures. Make `data` one more subset, or unset it.")
+    if (data := settings.subsets or settings.data) is None:
+        raise UserError("Set `data` to a folder or a zip of your pictures.")
+    others = [Path(folder).expanduser() for folder in (*without, *as_list(settings.reference_data)) if folder]
+    search = Search(settings, others, clips, bool(settings.prompt))
+    report = find_items(practice_path(str(data)) if data in PRACTICE_DATA else data, search)
+    add_references(report, settings.reference_data, search)
     return report
 
+# %% ../../../nbs/lib/data/reading/sources.ipynb #81a0df5c
+def _known_name(name: str, known: Collection[str]) -> str:
+    "A run's own config lists its pictures by absolute paths, while the edits keep the names that were typed."
+    if name in known:
+        return name
+    ending = "/" + Path(name).expanduser().as_posix().lstrip("/")
+    longer = sorted((path for path in known if Path(path).is_absolute() and path.endswith(ending)), key=len)
+    return longer[0] if longer and all(path.startswith(longer[0][: -len(ending)] + "/") for path in longer) else name
 
-def data_or_subsets(data: Source | None, subsets: Sequence[Any] | None) -> Source:
-    if data is not None and subsets is not None:
-        raise UserError("Give `data` or `subsets`, and not both. One more folder is one more subset.")
-    if subsets is None:
-        return cast(Source, data)  # `find_items` refuses None
-    return [read_subset(values, number).model_dump() for number, values in enumerate(as_list(subsets), 1)]
+
+def with_edits(settings: DataSettings, found: Report) -> Report:
+    known = {item.path for item in found.items} | {problem.path for problem in found.problems}
+    captions = {_known_name(name, known): caption for name, caption in (settings.captions or {}).items()}
+    excluded = {_known_name(name, known) for name in settings.exclude or []}
+    problems = [problem for problem in found.problems if problem.path not in excluded]
+    for path in sorted((captions.keys() | excluded) - known):
+        problems.append(Problem(path, "warning", "`captions` or `exclude` names it, and there is no such picture."))
+    reader = Reader(settings)
+    edited = Report([replace(item) for item in found.items if item.path not in excluded], problems)
+    for item in edited.items:
+        if item.path in captions:
+            text = captions[item.path]
+            reader.set_caption(item, text if settings.caption_lines else " ".join(text.split()))
+    return edited

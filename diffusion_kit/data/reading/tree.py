@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/lib/data/reading/tree.ipynb #9be3bd55
+# %% ../../../nbs/lib/data/reading/tree.ipynb #3d0a638a
 import os
 import re
 import shutil
@@ -15,8 +15,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from diffusion_kit.data.items import Problem
-from diffusion_kit.errors import UserError
+from diffusion_kit.errors import Problem, UserError
 from diffusion_kit.utils.files import digest, is_run_folder, remove_unfinished, with_retries, write_folder
 
 # %% ../../../nbs/lib/data/reading/tree.ipynb #e63b8d21

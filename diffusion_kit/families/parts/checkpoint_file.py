@@ -80,7 +80,8 @@ def _require_readable(path: Path, file: Shards, base: str | None) -> None:
     if not (base or _predicts_v(file)) and any(name.startswith("cond_stage_model.model.") for name in file):
         raise UserError(
             f"{path.name} is an SD 2 model, and does not say whether it is the 512 or the 768 kind, which train "
-            "differently. Set `base_model` to a pipeline of its kind."
+            "differently. Set `base_model` to a pipeline of its kind.",
+            setting="base_model",
         )
 
 # %% ../../../nbs/lib/families/parts/checkpoint_file.ipynb #bceeb52d

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/lib/families/parts/packed.ipynb #f4a3e5df
-import math
+# %% ../../../nbs/lib/families/parts/packed.ipynb #e007188a
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,9 +15,8 @@ from torch import Tensor, nn
 from diffusion_kit.data.images import Size
 from diffusion_kit.data.items import Item
 from diffusion_kit.data.prepared import Shape
-from diffusion_kit.families.base import OFFLOADING_LINES, Family, SampleRequest, require_lora
-from diffusion_kit.families.parts.flow import shifted_by_size
-from diffusion_kit.objectives import Objective
+from diffusion_kit.families.base import SampleRequest, require_lora
+from diffusion_kit.families.parts.flow import FlowTransformer
 
 # %% ../../../nbs/lib/families/parts/packed.ipynb #227dd331
 def packed(latents: Tensor) -> Tensor:
@@ -30,9 +28,7 @@ def unpacked(tokens: Tensor, shape: Sequence[int]) -> Tensor:
     return nn.functional.pixel_shuffle(tokens.transpose(1, 2).unflatten(2, (shape[-2] // 2, shape[-1] // 2)), 2)
 
 # %% ../../../nbs/lib/families/parts/packed.ipynb #67d14308
-class PackedFamily(Family):
-    denoiser = "transformer"
-
+class PackedFamily(FlowTransformer):
     @property
     def size_step(self) -> int:
         return 2 * self.codec.factor
@@ -41,22 +37,16 @@ class PackedFamily(Family):
         require_lora(self)
         super().check()
 
-    def objective(self) -> Objective:
-        return shifted_by_size(self.settings, self.scheduler.config, patch=2)
-
     def latent_shape(self, size: Size) -> tuple[int, ...]:
         return self.model.in_channels // 4, size[1] // self.codec.factor, size[0] // self.codec.factor
 
     def noise_shape(self, size: Size) -> tuple[int, ...]:
-        return 1, math.prod(size) // self.size_step**2, self.model.in_channels
+        return 1, self.patches(size), self.model.in_channels
 
     def extra_inputs(self, items: Sequence[Item], shape: Shape) -> dict[str, Any]:
         "A token's position is 0, its row and its column."
         columns, rows = (side // self.size_step for side in shape)
         return {"positions": torch.cartesian_prod(torch.arange(1), torch.arange(rows), torch.arange(columns)).float()}
-
-    def pipeline_arguments(self) -> dict[str, Any]:
-        return {"max_sequence_length": self.settings.max_sequence_length}
 
     def denoise(
         self,
@@ -67,6 +57,3 @@ class PackedFamily(Family):
         on_step: Callable[[], object],
     ) -> Tensor:
         return unpacked(super().denoise(denoiser, text, negative, request, on_step), self.latent_shape(request.size))
-
-    def placing_lines(self) -> list[str]:
-        return OFFLOADING_LINES

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/lib/families/parts/video.ipynb #f9de5769
+# %% ../../../nbs/lib/families/parts/video.ipynb #a9625a84
 from typing import Any, ClassVar
 
-from diffusion_kit.config import in_each_subset
 from diffusion_kit.data.clips import Timing, pyav
+from diffusion_kit.data.settings import in_each_subset
 from diffusion_kit.errors import UserError
-from diffusion_kit.families.base import OFFLOADING_LINES, Family, require_lora
+from diffusion_kit.families.base import Family, LoadingCode, require_lora
 
 # %% ../../../nbs/lib/families/parts/video.ipynb #2688e032
 class VideoFamily(Family):
@@ -26,19 +26,21 @@ class VideoFamily(Family):
         require_lora(self)
         for name in ("train_text_encoder", "class_prompt", "masked_loss"):
             if any(in_each_subset(self.settings, name)):
-                raise UserError(f"`{name}` does not work on {self.title}. Leave it unset.")
+                raise UserError(f"`{name}` does not work on {self.title}. Leave it unset.", setting=name)
         for name in ("frames", "preview_frames"):
             if (frames := getattr(self.settings, name) or 1) % 4 != 1:
                 near = round(frames / 8) * 8 + 1
-                raise UserError(f"`{name}` is {frames}, and {self.title} needs 4k + 1; 8k + 1 is best. Try {near}.")
+                raise UserError(
+                    f"`{name}` is {frames}, and {self.title} needs 4k + 1; 8k + 1 is best. Try {near}.", setting=name
+                )
         pyav()
 
     def pipeline_arguments(self) -> dict[str, Any]:
         return {"num_frames": self.settings.frames, "max_sequence_length": self.settings.max_sequence_length}
 
-    def placing_lines(self) -> list[str]:
-        return ["pipe.vae.enable_tiling()", *OFFLOADING_LINES]
-
-    def drawing_lines(self, call: str) -> tuple[str, str]:
+    def edit_loading_code(self, code: LoadingCode) -> None:
+        code.offload()
+        code.placing.append("pipe.vae.enable_tiling()")
+        code.drawing = "frames = {call}.frames[0]"
         options = f"save_all=True, append_images=frames[1:], duration={1000 / self.settings.fps:.0f}"
-        return f"frames = {call}.frames[0]", f"frames[0].save('sample.webp', {options})"
+        code.saving = f"frames[0].save('sample.webp', {options})"

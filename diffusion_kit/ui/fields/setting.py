@@ -17,50 +17,11 @@ from diffusion_kit.ui.html import ALARM, notice, prose, small
 from diffusion_kit.ui.state import as_typed, choices_of
 
 # %% ../../../nbs/lib/ui/fields/setting.ipynb #d06d99f7
-LABELS = {
-    "data": "Your pictures",
-    "out": "Run folder",
-    "reference_data": "Before pictures",
-    "captions": "Edited captions",
-    "exclude": "Left out",
-    "flip": "Mirror",
-    "buckets": "Keep shapes",
-    "trigger": "Trigger word",
-    "max_token_length": "Caption length",
-    "clip_skip": "CLIP layer",
-    "skip_bad": "Skip bad files",
-    "fps": "Frame rate",
-    "t5": "Use T5",
-    "max_sequence_length": "Text length",
-    "cache_dir": "Cache folder",
-    "lr": "Learning rate",
-    "lr_schedule": "Schedule",
-    "max_grad_norm": "Gradient clipping",
-    "ema": "Moving average",
-    "quantize": "Frozen model's bits",
-    "min_snr_gamma": "Min-SNR weighting",
-    "token": "New word",
-    "token_lr": "New word's rate",
-    "init_word": "Starting word",
-    "init_embedding": "Starting embedding",
-    "init_lora": "Starting LoRA",
-    "preserve": "Class word to preserve",
-    "class_data": "Class pictures",
-    "class_images": "Class picture count",
-    "text_encoder_lr": "Text encoder's rate",
-    "dora": "DoRA",
-    "score": "Score previews",
-    "offload_ema": "Average in RAM",
-    "deepspeed": "DeepSpeed",
-    "tensorboard": "TensorBoard",
-}
-
-
 SEVERAL_LINES = ("preview_prompts", "subsets", "reference_data", "preview_reference")
 
 
 def label_of(name: str) -> str:
-    return LABELS.get(name) or name.replace("_", " ").capitalize()
+    return about(name).label
 
 # %% ../../../nbs/lib/ui/fields/setting.ipynb #c6134484
 FULL_WIDTH = {"width": "auto", "margin": "0"}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/lib/ui/fields/uploads.ipynb #7a8ede73
+# %% ../../../nbs/lib/ui/fields/uploads.ipynb #5cf04cc1
 import re
 import tempfile
 from collections.abc import Iterable
@@ -16,11 +16,10 @@ from typing import Any
 import ipywidgets as widgets
 
 from diffusion_kit.config import Config, chosen
-from diffusion_kit.data.items import Problem
 from diffusion_kit.data.reading.metadata import METADATA_FILES
 from diffusion_kit.data.reading.names import CAPTION_SUFFIXES
 from diffusion_kit.data.reading.tree import unpack, walk
-from diffusion_kit.errors import UserError, a_few, plural
+from diffusion_kit.errors import Problem, UserError, a_few, plural
 from diffusion_kit.planning.identity import subject_words
 from diffusion_kit.store.exports import unused_name
 from diffusion_kit.ui.controls import button, explaining, line, make, markup, show_if
