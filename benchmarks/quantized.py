@@ -7,7 +7,7 @@ import transformers
 
 from diffusion_kit import practice_path
 from diffusion_kit.data.images import load_image, to_tensor
-from diffusion_kit.loading.quantized import dense_weight, quantized_layer
+from diffusion_kit.loading.weights import dense_weight, quantized_layer
 
 torch.set_grad_enabled(False)
 exact = transformers.AutoModel.from_pretrained("facebook/dinov2-small")

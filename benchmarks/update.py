@@ -16,7 +16,7 @@ import torch
 from bench import prepare
 
 from diffusion_kit import Config, train
-from diffusion_kit.backends.plain import PlainBackend
+from diffusion_kit.backends.passes import PlainBackend
 from diffusion_kit.ema import EMA
 from diffusion_kit.methods.lora import Lora
 from diffusion_kit.store.status import Status

@@ -19,12 +19,12 @@ if TYPE_CHECKING:
     from diffusion_kit.data.check import check as check
     from diffusion_kit.errors import UserError as UserError
     from diffusion_kit.families.registry import register_family as register_family
-    from diffusion_kit.methods.own_lora import save_lora as save_lora
+    from diffusion_kit.methods.lora_files import save_lora as save_lora
     from diffusion_kit.practice.presets import practice_path as practice_path
     from diffusion_kit.run import Run as Run
-    from diffusion_kit.sweeps.halving import sweep as sweep
-    from diffusion_kit.training.callbacks import Callback as Callback
-    from diffusion_kit.training.launch import launch as launch
+    from diffusion_kit.training.sweep import sweep as sweep
+    from diffusion_kit.training.trainer import Callback as Callback
+    from diffusion_kit.training.trainer import launch as launch
     from diffusion_kit.training.trainer import train as train
 
 __version__ = "0.1.0"
@@ -34,17 +34,17 @@ os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 for _name in ("bitsandbytes.backends.cpu.ops", "kernels._internals.hf_hub"):
     logging.getLogger(_name).addFilter(lambda log: not re.search("gemm_4bit|quantization-bitsandbytes", str(log.msg)))
 _HOMES = {
-    "Callback": "training.callbacks",
+    "Callback": "training.trainer",
     "Config": "config",
     "Run": "run",
     "UserError": "errors",
     "caption": "captioner",
     "check": "data.check",
-    "launch": "training.launch",
+    "launch": "training.trainer",
     "practice_path": "practice.presets",
     "register_family": "families.registry",
-    "save_lora": "methods.own_lora",
-    "sweep": "sweeps.halving",
+    "save_lora": "methods.lora_files",
+    "sweep": "training.sweep",
     "train": "training.trainer",
 }
 _all_ = [

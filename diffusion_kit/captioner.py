@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['caption']
 
-# %% ../nbs/lib/captioner.ipynb #00deb5c6
+# %% ../nbs/lib/captioner.ipynb #a40455d0
 import re
 from collections import Counter
 from collections.abc import Generator, Sequence
@@ -22,13 +22,13 @@ from tqdm.auto import tqdm
 from diffusion_kit.data.cache import DTYPES
 from diffusion_kit.data.captions import with_trigger
 from diffusion_kit.data.check import examine
+from diffusion_kit.data.files import CAPTION_SUFFIXES, Names, has_own_caption
 from diffusion_kit.data.images import decode
 from diffusion_kit.data.items import Item, problem_notes
-from diffusion_kit.data.reading.names import CAPTION_SUFFIXES, Names, has_own_caption
-from diffusion_kit.data.reading.sources import find_data
 from diffusion_kit.data.settings import DataSettings
+from diffusion_kit.data.sources import find_data
 from diffusion_kit.errors import UserError, a_few, warn
-from diffusion_kit.loading.quiet import quiet
+from diffusion_kit.loading.source import quiet
 from diffusion_kit.planning.hardware import find_hardware
 from diffusion_kit.utils.files import with_retries, write_file
 from diffusion_kit.utils.text import one_line, typed_path

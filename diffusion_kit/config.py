@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Config']
 
-# %% ../nbs/lib/config.ipynb #213ff553
+# %% ../nbs/lib/config.ipynb #d6724ed5
 import math
 import re
 import warnings
@@ -15,15 +15,15 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import tomli_w
-from pydantic import Field, PrivateAttr, field_validator
+from pydantic import ConfigDict, Field, PrivateAttr, field_validator
 
-from diffusion_kit.data.settings import DataSettings, Side
+from diffusion_kit.data.images import as_size
+from diffusion_kit.data.settings import DataSettings, Side, as_list, in_each_subset
+from diffusion_kit.declarations import Declared, Need, Setting, declaration, equal, on, setting, unset
 from diffusion_kit.errors import UserError
 from diffusion_kit.importers.ai_toolkit import translate_ai_toolkit
-from diffusion_kit.importers.kohya import translate_kohya
-from diffusion_kit.importers.kohya_settings import KohyaRun, flattened
+from diffusion_kit.importers.kohya import KohyaRun, flattened, translate_kohya
 from diffusion_kit.importers.translation import read_their_file
-from diffusion_kit.settings.declaring import Declared, Need, Setting, declaration, equal, on, setting, unset
 from diffusion_kit.store.migrate import IN_MEMORY, VERSIONS, migrate_config, require_format
 from diffusion_kit.utils.files import RUN_MARKER, digest, read_json, with_retries, write_file
 from diffusion_kit.utils.text import read_toml, typed_path
@@ -727,7 +727,7 @@ def _is_kohyas(path: Path) -> bool:
     }
     return "format" not in keys and len(keys & (theirs - ours)) > len(keys & (ours - theirs))
 
-
+# %% ../nbs/lib/config.ipynb #320efae6
 def _read_config(path: Path) -> tuple[dict[str, Any], frozenset[str]]:
     "The values, and the names of the automatic ones."
     is_runs_own = path.name == "config.toml" and path.with_name(RUN_MARKER).exists()
@@ -758,3 +758,65 @@ def load_any_config(path: str | Path) -> Config:
     if suffix in (".yaml", ".yml") or (suffix == ".json" and "job" in read_their_file(file)):
         return Config.from_ai_toolkit(file)
     return Config.from_kohya(file) if suffix == ".json" or _is_kohyas(file) else Config.load(file)
+
+# %% ../nbs/lib/config.ipynb #949d971f
+PRESERVE_EVERY = 2  # updates. `preserve` more than doubles an update's cost, so it skips some and weighs more.
+
+
+# To a type checker, a filled-in value must not look optional.
+Resolved: Any = Config
+
+
+class Settings(Resolved):
+    model_config = ConfigDict(frozen=True)
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(**given(config))
+        self._automatic = frozenset(automatic(config))
+
+    @property
+    def size(self) -> tuple[int, int]:
+        "`resolution`, as width and height."
+        return as_size(self.resolution)
+
+    @property
+    def sizes(self) -> list[tuple[int, int]]:
+        "Of every resolution that some picture is trained at, the largest last."
+        own = [subset.get("resolution") for subset in self.subsets or [{}]]
+        usual: list[Any] = (self.resolutions or [self.resolution]) if None in own else []
+        return sorted({as_size(resolution) for resolution in (*usual, *filter(None, own))}, key=math.prod)
+
+    @property
+    def warmup(self) -> int:
+        "In updates."
+        return self.warmup_steps or int((self.warmup_share or 0) * self.steps)
+
+    @property
+    def rate_follows_steps(self) -> bool:
+        "Whether another `steps` would give the same update another rate."
+        return self.lr_schedule != "constant" or bool(self.warmup_share)
+
+    @property
+    def has_class_pictures(self) -> bool:
+        return any(in_each_subset(self, "class_prompt"))
+
+    @property
+    def reference_count(self) -> int:
+        "The most that one picture has."
+        return max(len(as_list(folders)) for folders in in_each_subset(self, "reference_data"))
+
+    @property
+    def preview_size(self) -> tuple[int, int]:
+        return as_size(self.preview_resolution or self.resolution)
+
+# %% ../nbs/lib/config.ipynb #1bb086e8
+def bits_of(quantize: int | None) -> int:
+    "0 if it is off."
+    return 4 if quantize is True else int(quantize or 0)
+
+
+def learning_settings(config: Config) -> dict[str, Any]:
+    "Those at their default are left out."
+    fixed = {name: value for name, value in config if about(name).on_resume == "fixed"}
+    fixed["quantize"] = bits_of(config.quantize) or None
+    return {name: value for name, value in fixed.items() if value != about(name).default}

@@ -84,7 +84,7 @@ def validated(name: str, value: object, kind: Any, **limits: float) -> Any:
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-
+# %% ../nbs/lib/errors.ipynb #1440435c
 def checked(function: Function) -> Function:
     "Holds a public function's arguments to their annotations."
     call = validate_call(config={"arbitrary_types_allowed": True, "allow_inf_nan": False})(function)

@@ -5,30 +5,29 @@
 # %% auto #0
 __all__ = ['Run']
 
-# %% ../nbs/lib/run.ipynb #6c2b95e6
+# %% ../nbs/lib/run.ipynb #2281892f
 import itertools
 import math
+import os
 import sys
 import time
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from PIL import Image
 
-from diffusion_kit.config import Config, Precision
+from diffusion_kit.config import SETTINGS, Config, Precision, about, automatic
 from diffusion_kit.data.images import Picture, as_size, load_image
-from diffusion_kit.data.settings import Side
-from diffusion_kit.errors import UserError, validated, warn
-from diffusion_kit.export.advice import recommend
+from diffusion_kit.data.settings import Side, as_list
+from diffusion_kit.errors import UserError, plural, validated, warn
 from diffusion_kit.export.sheet import evenly_spread, labelled_grid, scaled, step_label
-from diffusion_kit.store.checks import divergence, finished_step
-from diffusion_kit.store.exports import existing_export, exported_step, kept_steps
+from diffusion_kit.store.checks import FIXED_NOISE_LOSS, HELD_OUT_LOSS, LIKENESS, divergence, finished_step, recommend
+from diffusion_kit.store.exports import Scores, existing_export, exported_step, kept_steps, pictures_of, scores_of
 from diffusion_kit.store.folder import Metrics, RunFolder, by_step
-from diffusion_kit.store.previews import Scores, pictures_of, scores_of
-from diffusion_kit.store.sample_requests import LiveRequest, ask, takes_requests
-from diffusion_kit.store.status import read_progress, run_state
-from diffusion_kit.utils.files import short_path
+from diffusion_kit.store.status import LiveRequest, ask, read_progress, run_state, takes_requests
+from diffusion_kit.utils.files import RUN_MARKER, digest, short_path
 from diffusion_kit.utils.randomness import GLOBAL_STATE
 from diffusion_kit.utils.text import typed_path
 
@@ -123,7 +122,7 @@ class RunExports(RunRecord):
 
     def load_code(self, step: int | None = None) -> str:
         "The Python that loads this run's export with stock diffusers."
-        from diffusion_kit.export.loading_lines import load_code
+        from diffusion_kit.export.card import load_code
         from diffusion_kit.export.writer import saved_method
 
         is_to_come = step is None and self._folder.is_live and not by_step(self._folder.checkpoints)
@@ -266,8 +265,7 @@ class Run(RunExports):
         guidance: float | None,
         negative_prompt: str | None,
     ) -> list[Image.Image]:
-        from diffusion_kit.export.sampler import sample_exports
-        from diffusion_kit.export.writer import saved_method
+        from diffusion_kit.export.writer import sample_exports, saved_method
         from diffusion_kit.planning.dataset import require_size
         from diffusion_kit.planning.settings import full_quality_steps
 
@@ -331,3 +329,61 @@ def show_dashboard(run: Run, live: bool = False) -> Any:
     from diffusion_kit.ui.dashboard import Dashboard
 
     return Dashboard(run.path).show(live)
+
+# %% ../nbs/lib/run.ipynb #b7187eb4
+def _learning_facts(run: Run) -> dict[str, Any]:
+    config, identity = run.config, RunFolder(run.path).identity()
+    content = digest([row[:2] for row in identity.data])[:4]
+    where = Path(config.data).name if isinstance(config.data, str) else "a list"
+    where = "+".join(Path(subset["data"]).name for subset in config.subsets or []) or where
+    facts = {
+        "model": Path(str(config.model)).name,
+        "data": f"{where} ({plural(len(identity.data), 'picture')}, {content})",
+    }
+    files = [
+        name for name, each in SETTINGS.items() if each.is_path and each.on_resume == "content" and name not in facts
+    ]
+    for name in files:
+        if paths := as_list(getattr(config, name)):
+            facts[name] = "+".join(Path(path).name for path in paths)
+    if identity.parent:
+        facts["start_from"] = f"{Path(identity.parent['path']).name} at step {identity.parent['step']}"
+    worked_out = {name for name in automatic(config) if name not in ("lr", "rank", "resolution")}
+    fixed = {name: value for name, value in config if about(name).on_resume == "fixed" and name not in worked_out}
+    return facts | fixed
+
+
+def _scores(run: Run) -> str:
+    "The best of each kind that it has."
+    parts = []
+    for measure in (LIKENESS, HELD_OUT_LOSS, FIXED_NOISE_LOSS):
+        if scores := {step: score for step, score in measure.read(RunFolder(run.path)).items() if step}:
+            step = max(scores, key=lambda step: measure.merit(scores[step]))
+            parts.append(f"{measure.title} {measure.format(scores[step])} at {step}")
+    return ", ".join(parts)
+
+
+def list_runs(folder: Path) -> list[list[str]]:
+    "The newest first: name, date, state, scores, and what sets it apart."
+    if not folder.is_dir():
+        raise UserError(f"There is no folder {folder}. Give the folder that holds your runs.")
+    markers = [*folder.glob(RUN_MARKER), *folder.glob(f"[!.]*/{RUN_MARKER}"), *folder.glob(f"*/[!.]*/{RUN_MARKER}")]
+    rows, facts = [], []
+    for path in (marker.parent for marker in markers):
+        changed = max(entry.lstat().st_mtime for entry in path.glob("[!.]*"))
+        try:
+            run = Run(path)
+            state = [f"{run.state} at {run.step} of {run.config.steps}", _scores(run)]
+            facts.append(_learning_facts(run))
+        except UserError as error:
+            state = [f"unreadable: {error}", ""]
+            facts.append({})
+        date = time.strftime("%Y-%m-%d %H:%M", time.localtime(changed))
+        rows.append((changed, [os.path.relpath(path, folder), date, *state]))
+    readable = list(filter(None, facts))
+    differing = [name for name in dict.fromkeys(chain(*readable)) if len({repr(own.get(name)) for own in readable}) > 1]
+    for (_, row), own in zip(rows, facts, strict=True):
+        row.append(
+            ", ".join(f"{name}={own[name]}" for name in differing or ["model", "data"] if own.get(name) is not None)
+        )
+    return [row for _, row in sorted(rows, reverse=True)]

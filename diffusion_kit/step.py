@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['StepResult', 'Step']
 
-# %% ../nbs/lib/step.ipynb #b544a2a0
+# %% ../nbs/lib/step.ipynb #121373a3
 import dis
 import inspect
 import math
@@ -21,9 +21,18 @@ from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.scheduler import AcceleratedScheduler
 from torch import Tensor, nn
 
-from diffusion_kit.backends.plain import Adjustment, LossFn, Passes, PlainBackend
+from diffusion_kit.backends.passes import (
+    COLUMNS_ADVICE,
+    Adjustment,
+    LossFn,
+    Passes,
+    PlainBackend,
+    cut,
+    looks_like_columns,
+    own_share,
+    sample_count,
+)
 from diffusion_kit.backends.replay import Replay
-from diffusion_kit.backends.samples import COLUMNS_ADVICE, cut, looks_like_columns, own_share, sample_count
 from diffusion_kit.backends.zero import ZeroBackend
 from diffusion_kit.errors import UserError, validated, warn
 

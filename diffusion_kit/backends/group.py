@@ -41,7 +41,7 @@ def _picklable(error: Exception) -> Exception:
     except Exception:
         return RuntimeError(f"{type(error).__name__}: {error}")
 
-
+# %% ../../nbs/lib/backends/group.ipynb #e6f46c18
 @dataclass
 class Group:
     rank: int = 0

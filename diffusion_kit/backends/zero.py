@@ -5,20 +5,27 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/backends/zero.ipynb #41f98cf2
+# %% ../../nbs/lib/backends/zero.ipynb #e5c05955
+import importlib.metadata
 import math
+import os
+import shutil
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from packaging.version import Version
 from torch import Tensor, nn
 
 from diffusion_kit.backends.group import Group
 from diffusion_kit.backends.optimizers import MOMENTS, Groups, Optimizer, SavedState, adam_state
-from diffusion_kit.backends.plain import LossFn, Outcome, Pass, summed_loss
+from diffusion_kit.backends.passes import LossFn, Outcome, Pass, summed_loss
 from diffusion_kit.errors import UserError
 from diffusion_kit.utils.tensor_files import LazyTensors
 
@@ -164,3 +171,69 @@ class ZeroBackend:
             else:
                 while wanted := group.broadcast(list[str]()):
                     assemble(*wanted)
+
+# %% ../../nbs/lib/backends/zero.ipynb #23753762
+LOWEST_DEEPSPEED = "0.20.2"
+
+
+def build_path() -> str:
+    return os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)])
+
+
+def require_deepspeed(device: torch.device) -> None:
+    instead = "Or leave `deepspeed` unset: several processes work without it."
+    if device.type == "mps":
+        raise UserError("DeepSpeed does not run on Apple's GPU here. Leave `deepspeed` unset.")
+    if device.index and "LOCAL_RANK" not in os.environ:
+        raise UserError("DeepSpeed takes the first GPUs. Leave `device` unset, and choose with CUDA_VISIBLE_DEVICES.")
+    if not find_spec("deepspeed"):
+        raise UserError(f"`deepspeed` is set, and DeepSpeed is not installed. Run: pip install deepspeed. {instead}")
+    if Version(found := importlib.metadata.version("deepspeed")) < Version(LOWEST_DEEPSPEED):
+        raise UserError(
+            f"DeepSpeed {found} cannot save our checkpoints. Run: pip install -U 'deepspeed>={LOWEST_DEEPSPEED}'"
+        )
+    if not shutil.which(os.environ.get("CXX", "c++"), path=build_path()):
+        raise UserError(f"DeepSpeed needs a C++ compiler, and none was found. Run: apt install g++. {instead}")
+    if not shutil.which("ninja", path=build_path()):
+        raise UserError(f"DeepSpeed needs ninja to compile, and it was not found. Run: pip install ninja. {instead}")
+
+# %% ../../nbs/lib/backends/zero.ipynb #1f8258fe
+class LossModule(nn.Module):
+    def __init__(self, models: nn.Module) -> None:
+        super().__init__()
+        self.models = models
+
+    def forward(self, losses: Callable[[], Tensor]) -> Tensor:
+        return losses()  # the batch stays behind a function, or wrappers would search it for tensors
+
+
+def zero_config(mode: str) -> dict[str, Any]:
+    zero: dict[str, Any] = {"stage": int(mode[4])}
+    zero |= {"reduce_bucket_size": 50_000_000, "allgather_bucket_size": 50_000_000}  # its own are 2 GB each
+    if mode.endswith("offload"):
+        zero["offload_optimizer"] = {"device": "cpu"}
+    return {
+        "zero_optimization": zero,
+        "zero_force_ds_cpu_optimizer": False,  # the same AdamW as everywhere else
+        "zero_allow_untested_optimizer": True,
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,  # the step says where an update ends
+    }
+
+
+def _hooks(model: nn.Module) -> Hooks:
+    tables = [table for m in model.modules() for table in (m._forward_pre_hooks, m._forward_hooks)]
+    return {(id(table), key): (table, hook) for table in tables for key, hook in table.items()}
+
+
+def zero_backend(
+    models: nn.Module, optimizer: Optimizer, max_grad_norm: float, device: torch.device, mode: str
+) -> ZeroBackend:
+    os.environ["PATH"] = build_path()
+    os.environ.setdefault("DS_ACCELERATOR", device.type)
+    import deepspeed
+
+    before = _hooks(models)
+    engine, *_ = deepspeed.initialize(model=LossModule(models), optimizer=optimizer.optimizer, config=zero_config(mode))
+    added = {key: value for key, value in _hooks(models).items() if key not in before}
+    return ZeroBackend(engine, max_grad_norm, hooks=added)

@@ -5,12 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/cache.ipynb #a78e0d9b
+# %% ../../nbs/lib/data/cache.ipynb #e5bdf5ed
 import hashlib
+import math
 import os
+import uuid
 from collections import OrderedDict
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +22,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from diffusion_kit.errors import UserError
-from diffusion_kit.utils.files import digest, with_retries, write_file
+from diffusion_kit.utils.files import digest, is_living, process_tag, remove_folder, with_retries, write_file
 
 # %% ../../nbs/lib/data/cache.ipynb #c2f03bb8
 Tensors = dict[str, Tensor]
@@ -102,3 +104,78 @@ def _loaded(content: bytes) -> Tensors:
 
 def _bytes_of(tensors: Tensors) -> int:
     return sum(tensor.nbytes + 1024 for tensor in tensors.values())  # Python's own share matters for tiny tensors
+
+# %% ../../nbs/lib/data/cache.ipynb #13fb4a9c
+HEX = "[0-9a-f]"  # only names that we make count: `cache_dir` may hold the user's own files too
+CACHE_KINDS = {
+    "latents and text embeddings": f"tensors/{HEX * 2}/{HEX * 32}",
+    "unpacked zips and datasets": f"zips/{HEX * 32}",
+}
+
+
+class Stored(NamedTuple):
+    used_at: float
+    size: int
+    kind: str
+    path: Path
+
+
+def cache_contents(folder: Path) -> list[Stored]:
+    "The oldest first."
+    found = []
+    for kind, pattern in CACHE_KINDS.items():
+        for path in folder.glob(pattern):
+            with suppress(OSError):  # another process may be trimming
+                files = filter(Path.is_file, path.rglob("*")) if path.is_dir() else [path]
+                found.append(Stored(path.stat().st_mtime, sum(file.stat().st_size for file in files), kind, path))
+    return sorted(found)
+
+# %% ../../nbs/lib/data/cache.ipynb #ab19c457
+def mark_in_use(folder: Path) -> Callable[[], None]:
+    "Returns the function that takes the mark away."
+    pid = os.getpid()
+    mark = folder / "in-use" / f"{process_tag(pid)}-{uuid.uuid4().hex[:8]}"
+    with suppress(OSError):  # a cache that cannot be written is reported when it is needed
+        mark.parent.mkdir(parents=True, exist_ok=True)
+        mark.touch()
+
+    def unmark() -> None:
+        with suppress(OSError):
+            if os.getpid() == pid:  # not in a loader's forked worker
+                mark.unlink()
+
+    return unmark
+
+
+@contextmanager
+def cache_in_use(folder: Path) -> Iterator[None]:
+    unmark = mark_in_use(folder)
+    try:
+        yield
+    finally:
+        unmark()
+
+
+def in_use_since(folder: Path) -> float:
+    since = math.inf
+    for mark in folder.glob(f"in-use/[0-9]*.[0-9]*-{HEX * 8}"):
+        with suppress(OSError):
+            if is_living(mark.name):
+                since = min(since, mark.stat().st_mtime)
+            else:
+                mark.unlink()
+    return since
+
+
+def trim_cache(folder: Path, limit: float, keep_since: float = math.inf) -> int:
+    "Returns the bytes freed."
+    contents = cache_contents(folder)
+    keep_since = min(keep_since, in_use_since(folder))
+    excess = sum(stored.size for stored in contents) - limit
+    freed = 0
+    for stored in sorted(contents, key=lambda stored: stored.kind == "unpacked zips and datasets"):
+        if freed < excess and stored.used_at < keep_since:
+            with suppress(OSError):
+                remove_folder(stored.path) if stored.path.is_dir() else stored.path.unlink()
+                freed += stored.size
+    return freed

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check']
 
-# %% ../../nbs/lib/data/check.ipynb #520c9daf
+# %% ../../nbs/lib/data/check.ipynb #6ef69cac
 import hashlib
 import os
 import posixpath
@@ -24,9 +24,9 @@ from diffusion_kit.data.captions import trigger_of_prompt, trigger_problems, wit
 from diffusion_kit.data.clips import Timing, is_clip, survey
 from diffusion_kit.data.images import FORMAT_NAMES, Size, as_size, decode
 from diffusion_kit.data.items import Item, Report, own_setting
-from diffusion_kit.data.prepared import buckets_for, nearest_bucket
-from diffusion_kit.data.reading.sources import Source, find_data, with_edits
+from diffusion_kit.data.pool import buckets_for, nearest_bucket
 from diffusion_kit.data.settings import DataSettings
+from diffusion_kit.data.sources import Source, find_data, with_edits
 from diffusion_kit.errors import Problem, UserError
 from diffusion_kit.utils.files import file_digest
 

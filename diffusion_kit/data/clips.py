@@ -79,7 +79,7 @@ def _promised_seconds(stream: Any) -> float:
         return float(stream.duration * stream.time_base)
     return (stream.container.duration or 0) / 1e6 if len(stream.container.streams) == 1 else 0.0  # sound may go on
 
-
+# %% ../../nbs/lib/data/clips.ipynb #ac7fd893
 def _on_show(stream: Any, count: int, rate: float) -> Iterator[Any]:
     "The frame on show at each of the first `count` ticks, for as long as the clip lasts."
     usual = 1 / float(stream.guessed_rate or rate)  # a frame's duration, where it has none of its own

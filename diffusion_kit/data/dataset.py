@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ImageDataset']
 
-# %% ../../nbs/lib/data/dataset.ipynb #d141faaa
+# %% ../../nbs/lib/data/dataset.ipynb #f65d6805
 import hashlib
 import itertools
 import json
@@ -22,17 +22,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset, Sampler
 
-from diffusion_kit.data.cache import Cache
-from diffusion_kit.data.cache_size import mark_in_use
+from diffusion_kit.data.cache import Cache, mark_in_use
 from diffusion_kit.data.captions import captions_of, find_trigger, prompt_problems, trigger_of_prompt, trigger_problems
 from diffusion_kit.data.check import advice, cannot_train, read_data, require_usable, timing_of
 from diffusion_kit.data.clips import Timing
 from diffusion_kit.data.images import Size, as_size
 from diffusion_kit.data.items import Item, Report, own_setting, problem_notes
-from diffusion_kit.data.pool import Pool, Sample, make_pool
-from diffusion_kit.data.prepared import Shape, buckets_for, prepared_tensors
-from diffusion_kit.data.reading.sources import Source
+from diffusion_kit.data.pool import Pool, Sample, Shape, buckets_for, make_pool, prepared_tensors
 from diffusion_kit.data.settings import DataSettings
+from diffusion_kit.data.sources import Source
 from diffusion_kit.errors import UserError, validated, warn
 from diffusion_kit.utils.files import cache_home
 from diffusion_kit.utils.randomness import generator, python_rng, seeded

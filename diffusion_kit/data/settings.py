@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/settings.ipynb #f8af0b7c
+# %% ../../nbs/lib/data/settings.ipynb #ee93168b
 import os
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError, field_validator
 
+from diffusion_kit.declarations import Declared, on, setting, unset
 from diffusion_kit.errors import UserError, did_you_mean, reason_in_words
-from diffusion_kit.settings.declaring import Declared, on, setting, unset
 from diffusion_kit.utils.text import CaptionLines, one_line, parse_json, require_encoding, typed_path
 
 # %% ../../nbs/lib/data/settings.ipynb #ec3ce35c

@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from diffusion_kit.config import SETTINGS
+from diffusion_kit.config import SETTINGS, Settings
 from diffusion_kit.data.cache import DTYPES
 from diffusion_kit.errors import UserError
 from diffusion_kit.export.card import RUN_KEY, current_header, given_name
@@ -24,8 +24,7 @@ from diffusion_kit.loading.weights import open_safetensors
 from diffusion_kit.lora import LORA_FILE
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.lora_files import write_lora
-from diffusion_kit.settings.resolved import Settings
-from diffusion_kit.store.identity import Identity, fingerprint
+from diffusion_kit.store.folder import Identity, fingerprint
 from diffusion_kit.utils.files import replacing, with_retries
 from diffusion_kit.utils.tensor_files import LazyTensors, write_tensors
 
@@ -137,7 +136,7 @@ def _save_mean(files: Sequence[Path], path: Path, wish: FileWish, header: dict[s
 
     with_retries(write, f"write {path}")
 
-
+# %% ../../nbs/lib/export/saving.ipynb #d95b6629
 def save_file_of(method: Method, identity: Identity, exports: Mapping[int, Path], wish: FileWish) -> str:
     "`exports` are folders, by step. Returns what there is to say about the file."
     folders, files = list(exports.values()), method.shared_files()

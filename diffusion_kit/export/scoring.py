@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/scoring.ipynb #1b09d417
+# %% ../../nbs/lib/export/scoring.ipynb #d9bca968
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -13,8 +13,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 from diffusion_kit.data.images import fit, to_tensor
-from diffusion_kit.loading.quiet import quiet
-from diffusion_kit.store.previews import Scores
+from diffusion_kit.loading.source import quiet
+from diffusion_kit.store.exports import Scores
 
 # %% ../../nbs/lib/export/scoring.ipynb #8e09cfe1
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's, which DINOv2 was trained with

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/sharing.ipynb #262ea4af
+# %% ../../nbs/lib/export/sharing.ipynb #e5744f71
 import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -15,24 +15,20 @@ from pathlib import Path
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile
 from huggingface_hub.utils import HFValidationError, validate_repo_id
 
+from diffusion_kit.config import Settings
 from diffusion_kit.errors import UserError, a_few
-from diffusion_kit.export.card import current_header, file_stem, given_name, write_card
-from diffusion_kit.export.loading_lines import load_script
+from diffusion_kit.export.card import current_header, file_stem, given_name, load_script, write_card
 from diffusion_kit.export.saving import OVERWRITE_ADVICE, inputs_of
-from diffusion_kit.loading.repository import INDEX
+from diffusion_kit.loading.source import INDEX
 from diffusion_kit.loading.weights import open_safetensors
 from diffusion_kit.lora import LORA_FILE
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.lora_files import COMFY_FILE
-from diffusion_kit.settings.resolved import Settings
 from diffusion_kit.store.checks import divergence
-from diffusion_kit.store.exports import exported_step, own_or_unused, whole_export
-from diffusion_kit.store.folder import RunFolder, step_name
-from diffusion_kit.store.identity import fingerprint
-from diffusion_kit.store.previews import previews_of
+from diffusion_kit.store.exports import exported_step, own_or_unused, previews_of, whole_export
+from diffusion_kit.store.folder import RunFolder, fingerprint, step_name
 from diffusion_kit.utils.files import json_bytes, read_json, remove_unfinished, replacing, with_retries, write_file
-from diffusion_kit.utils.hub import asking_hub
-from diffusion_kit.utils.machine import read_secret_token
+from diffusion_kit.utils.host import asking_hub, read_secret_token
 from diffusion_kit.utils.tensor_files import write_tensors
 from diffusion_kit.utils.text import SECRET
 

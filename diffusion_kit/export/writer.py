@@ -5,15 +5,19 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/writer.ipynb #8355b95e
+# %% ../../nbs/lib/export/writer.ipynb #2785c3d5
 import shutil
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
 from safetensors.torch import load_file
 
+from diffusion_kit.config import bits_of
 from diffusion_kit.errors import UserError, a_few, warn
 from diffusion_kit.export.card import RUN_KEY, file_stem, given_name, run_header, write_card
 from diffusion_kit.export.saving import is_written_by
@@ -21,8 +25,11 @@ from diffusion_kit.families.registry import open_source
 from diffusion_kit.loading.weights import open_safetensors
 from diffusion_kit.lora import LORA_FILE
 from diffusion_kit.methods.base import Method
+from diffusion_kit.methods.dreambooth import merged, write_single_file
 from diffusion_kit.methods.registry import make_method
-from diffusion_kit.methods.whole_model import merged, write_single_file
+from diffusion_kit.planning.hardware import find_hardware
+from diffusion_kit.runtime.components import Components
+from diffusion_kit.runtime.sampling import Encodings, preview_request, sample
 from diffusion_kit.store.checkpoints import Checkpoint, DamagedCheckpoint, newest_checkpoint
 from diffusion_kit.store.checks import divergence, result_step
 from diffusion_kit.store.exports import (
@@ -31,12 +38,13 @@ from diffusion_kit.store.exports import (
     exported_step,
     kept_steps,
     own_or_unused,
+    previews_of,
     retire_export,
     set_aside,
     write_manifest,
 )
 from diffusion_kit.store.folder import RunFolder, by_step, step_name
-from diffusion_kit.store.previews import previews_of
+from diffusion_kit.store.status import LiveRequest
 from diffusion_kit.utils.files import remove_unfinished, replacing, with_retries, write_folder
 
 # %% ../../nbs/lib/export/writer.ipynb #a2ca0dba
@@ -79,7 +87,7 @@ def write_export(
     with_retries(lambda: write_folder(folder, fill), f"export to {folder} (the checkpoint is intact)")
     return folder / method.artifact
 
-
+# %% ../../nbs/lib/export/writer.ipynb #ece4485a
 def _source_of(run: RunFolder, step: int, averaged: bool, raw: bool) -> Checkpoint | Path:
     "The first whole one of: the run's result, a checkpoint, an earlier export, and the weights beside a preview."
     checkpoints, preview = by_step(run.checkpoints), previews_of(run).get(step)
@@ -183,3 +191,32 @@ def write_merged(run: RunFolder, export: Path) -> Path:
     remove_unfinished(path.parent)
     with_retries(write, f"write {path}")
     return path
+
+# %% ../../nbs/lib/export/writer.ipynb #c427adb0
+def sample_exports(
+    method: Method, wanted: Sequence[LiveRequest], trigger: str, device: str | None, safe_fp16: bool = True
+) -> list[Image.Image]:
+    "The models are loaded once, for any number of steps and strengths."
+    settings = method.settings
+    groups = [live.requests(partial(preview_request, settings, trigger)) for live in wanted]
+    hardware = find_hardware(device)
+    precision = "fp32" if hardware.device.type == "cpu" else hardware.nearest(str(settings.precision))
+    quantize = bits_of(settings.quantize)
+    if quantize == 4 and not hardware.has_bitsandbytes:
+        quantize = 0
+    with closing(Components(method.family, hardware.device, precision, quantize)) as components:
+        encodings = Encodings(components)
+        method.prepare()
+        texts = sorted({text for request in chain(*groups) for text in (request.prompt, request.negative_prompt)})
+        for name in method.family.text_encoders.keys() - method.tuned:
+            for entry in encodings.text_entries(name, texts):
+                encodings.cache.get(*entry)
+        components.unload_encoders()
+        method.attach_export(components, wanted[0].export, wanted[0].strength)
+        components.set_safe_fp16(safe_fp16)
+        pictures: list[Image.Image] = []
+        for live, requests in zip(wanted, groups, strict=True):
+            if pictures:
+                method.take_export(components, live.export, live.strength)
+            pictures += [sample(encodings, request) for request in requests]
+        return pictures

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/base.ipynb #62028108
+# %% ../../nbs/lib/families/base.ipynb #80028c92
 import inspect
 import math
 import re
@@ -21,21 +21,20 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from diffusion_kit.config import Settings
 from diffusion_kit.data.cache import Tensors
 from diffusion_kit.data.clips import Timing
 from diffusion_kit.data.images import Size
 from diffusion_kit.data.items import Item
-from diffusion_kit.data.prepared import Shape, buckets_for
+from diffusion_kit.data.pool import Shape, buckets_for
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.blocks import Block
 from diffusion_kit.families.codecs import Codec, ImageVae
 from diffusion_kit.families.parts.flops import Flops
 from diffusion_kit.families.text_encoders import Clip, TextEncoder
-from diffusion_kit.loading.quiet import quiet
-from diffusion_kit.loading.source import ModelSource
+from diffusion_kit.loading.source import ModelSource, quiet
 from diffusion_kit.loading.weights import numbers_in
 from diffusion_kit.objectives import LimitedNoise, Objective
-from diffusion_kit.settings.resolved import Settings
 from diffusion_kit.utils.randomness import generator
 
 # %% ../../nbs/lib/families/base.ipynb #b6315963

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/cogvideox.ipynb #11104807
+# %% ../../nbs/lib/families/cogvideox.ipynb #95d01cb6
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -19,15 +19,14 @@ from diffusion_kit.data.cache import Tensors
 from diffusion_kit.data.clips import animated
 from diffusion_kit.data.images import Size, to_image
 from diffusion_kit.data.items import Item
-from diffusion_kit.data.prepared import Shape
+from diffusion_kit.data.pool import Shape
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import ATTENTION
 from diffusion_kit.families.blocks import Block
 from diffusion_kit.families.codecs import Codec, ImageVae
 from diffusion_kit.families.parts.flops import Flops, transformer_flops
-from diffusion_kit.families.parts.streaming import T5
 from diffusion_kit.families.parts.video import VideoFamily
-from diffusion_kit.families.text_encoders import TextEncoder
+from diffusion_kit.families.text_encoders import T5, TextEncoder
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.objectives import Diffusion
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/ddpm.ipynb #fb8f765c
+# %% ../../nbs/lib/families/ddpm.ipynb #ddd7c710
 import math
 from collections.abc import Callable
 from typing import Any
@@ -23,8 +23,7 @@ from diffusion_kit.families.blocks import Block, unet_blocks
 from diffusion_kit.families.codecs import Codec
 from diffusion_kit.families.parts.flops import Flops, unet_flops
 from diffusion_kit.families.text_encoders import TextEncoder
-from diffusion_kit.loading.quiet import quiet
-from diffusion_kit.loading.source import ModelSource
+from diffusion_kit.loading.source import ModelSource, quiet
 from diffusion_kit.objectives import Diffusion
 from diffusion_kit.utils.randomness import generator
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/flux.ipynb #ee029e44
+# %% ../../nbs/lib/families/flux.ipynb #cb08e2ec
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -17,11 +17,9 @@ from diffusion_kit.data.cache import Tensors
 from diffusion_kit.data.images import Size
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import SampleRequest, renamed
-from diffusion_kit.families.parts.flow import FLOW_DEFAULTS, JOINT_ATTENTION
-from diffusion_kit.families.parts.original_names import BFL_NAMES, BFL_OUTER_NAMES
-from diffusion_kit.families.parts.packed import PackedFamily, packed, unpacked
-from diffusion_kit.families.parts.streaming import T5
-from diffusion_kit.families.text_encoders import Clip, TextEncoder, causal_mask
+from diffusion_kit.families.parts.checkpoint_files import BFL_NAMES, BFL_OUTER_NAMES
+from diffusion_kit.families.parts.flow import FLOW_DEFAULTS, JOINT_ATTENTION, PackedFamily, packed, unpacked
+from diffusion_kit.families.text_encoders import T5, Clip, TextEncoder, causal_mask
 from diffusion_kit.loading.source import ModelSource
 
 # %% ../../nbs/lib/families/flux.ipynb #49921d47
@@ -33,7 +31,7 @@ class PooledClip(Clip):
     def cached_numbers(self) -> int:
         return super().cached_numbers() // self.length
 
-# %% ../../nbs/lib/families/flux.ipynb #044da4fe
+# %% ../../nbs/lib/families/flux.ipynb #13e44cb4
 FLUX_NAMES = {
     r"^single_transformer_blocks(\.\d+)\.(attn\.to_[qkv]|proj_mlp)$": r"single_blocks\1.linear1",
     r"^single_transformer_blocks(\.\d+)\.proj_out$": r"single_blocks\1.linear2",
@@ -53,7 +51,7 @@ DOUBLE_TARGETS = [
 SINGLE_TARGETS = ["proj_mlp", "single_transformer_blocks.*.proj_out"]  # a bare proj_out would take the last layer too
 FUSED_ROWS = 7 * 3072  # of that matrix in the real model, which diffusers' converter takes for granted
 
-
+# %% ../../nbs/lib/families/flux.ipynb #044da4fe
 class Flux1(PackedFamily):
     title = "FLUX.1"
     pipeline = "FluxPipeline"

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/flux2.ipynb #10ce9df0
+# %% ../../nbs/lib/families/flux2.ipynb #57d882ea
 import math
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
@@ -18,15 +18,14 @@ from torch import Tensor, nn
 from diffusion_kit.data.cache import Tensors
 from diffusion_kit.data.images import Size
 from diffusion_kit.data.items import Item
-from diffusion_kit.data.prepared import Shape
+from diffusion_kit.data.pool import Shape
 from diffusion_kit.data.settings import in_each_subset
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import LoadingCode, renamed
 from diffusion_kit.families.codecs import Codec, ImageVae
+from diffusion_kit.families.parts.checkpoint_files import BFL_NAMES, BFL_OUTER_NAMES
 from diffusion_kit.families.parts.flow import FLOW_DEFAULTS, JOINT_ATTENTION, FlowTransformer
-from diffusion_kit.families.parts.original_names import BFL_NAMES, BFL_OUTER_NAMES
-from diffusion_kit.families.parts.streaming import Qwen
-from diffusion_kit.families.text_encoders import TextEncoder
+from diffusion_kit.families.text_encoders import Qwen, TextEncoder
 from diffusion_kit.loading.source import ModelSource
 
 # %% ../../nbs/lib/families/flux2.ipynb #55aab5c2

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/krea2.ipynb #0ee59f59
+# %% ../../nbs/lib/families/krea2.ipynb #bf13edbb
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -21,11 +21,16 @@ from diffusion_kit.data.cache import Tensors
 from diffusion_kit.data.images import Size
 from diffusion_kit.families.base import ATTENTION, LoadingCode, SampleRequest, renamed
 from diffusion_kit.families.codecs import Codec
-from diffusion_kit.families.parts.causal_vae import CausalVae
-from diffusion_kit.families.parts.flow import FLOW_DEFAULTS, USUAL_TOKENS, FlowTransformer
-from diffusion_kit.families.parts.packed import PackedFamily, packed, unpacked
-from diffusion_kit.families.parts.streaming import Qwen
-from diffusion_kit.families.text_encoders import TextEncoder
+from diffusion_kit.families.parts.flow import (
+    FLOW_DEFAULTS,
+    USUAL_TOKENS,
+    FlowTransformer,
+    PackedFamily,
+    packed,
+    unpacked,
+)
+from diffusion_kit.families.parts.video import CausalVae
+from diffusion_kit.families.text_encoders import Qwen, TextEncoder
 from diffusion_kit.loading.source import ModelSource
 
 # %% ../../nbs/lib/families/krea2.ipynb #5550dd9b
@@ -89,7 +94,7 @@ def _with_repeated_keys(forward: Callable[..., Any], *args: Any, **kwargs: Any) 
     with _RepeatedKeys():
         return forward(*args, **kwargs)
 
-# %% ../../nbs/lib/families/krea2.ipynb #b365e205
+# %% ../../nbs/lib/families/krea2.ipynb #19a3da68
 KREA_LAYERS = [*(f"attn.{name}" for name in (*ATTENTION, "to_gate")), "ff.gate", "ff.up", "ff.down"]
 KREA_NAMES = {
     r"^transformer_blocks": "blocks",
@@ -108,7 +113,7 @@ KREA_NAMES = {
 }
 KREA_TURBO_ADAPTER = "ostris/krea2_turbo_training_adapter/krea2_turbo_training_adapter_v1.safetensors"
 
-
+# %% ../../nbs/lib/families/krea2.ipynb #b365e205
 class Krea2(PackedFamily):
     title = "Krea 2"
     pipeline = "Krea2Pipeline"

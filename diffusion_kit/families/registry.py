@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/registry.ipynb #b78da884
+# %% ../../nbs/lib/families/registry.ipynb #04ad74a3
 from pathlib import Path
 
 from diffusion_kit.errors import UserError
@@ -15,11 +15,10 @@ from diffusion_kit.families.ddpm import Ddpm
 from diffusion_kit.families.flux import Flux1
 from diffusion_kit.families.flux2 import Flux2Klein
 from diffusion_kit.families.krea2 import Krea2
-from diffusion_kit.families.parts.checkpoint_file import CheckpointFile, is_checkpoint
+from diffusion_kit.families.parts.checkpoint_files import CheckpointFile, is_checkpoint
 from diffusion_kit.families.parts.flow import FlowTransformer
-from diffusion_kit.families.sd import StableDiffusion
+from diffusion_kit.families.sd import StableDiffusion, StableDiffusionXL
 from diffusion_kit.families.sd3 import StableDiffusion3
-from diffusion_kit.families.sdxl import StableDiffusionXL
 from diffusion_kit.families.wan import Wan, WanFromPicture
 from diffusion_kit.families.zimage import ZImage
 from diffusion_kit.loading.single_file import DenoiserFile, denoiser_names, needs_a_base

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/sd3.ipynb #dcfd782e
+# %% ../../nbs/lib/families/sd3.ipynb #d1c8de37
 import math
 from typing import Any
 
@@ -18,8 +18,7 @@ from diffusion_kit.families.base import LoadingCode, native_resolution
 from diffusion_kit.families.blocks import Block
 from diffusion_kit.families.parts.flops import Flops, summed_flops, transformer_flops
 from diffusion_kit.families.parts.flow import FLOW_DEFAULTS, JOINT_ATTENTION, FlowTransformer, flow_matching
-from diffusion_kit.families.parts.streaming import T5
-from diffusion_kit.families.text_encoders import PenultimateClip, TextEncoder
+from diffusion_kit.families.text_encoders import T5, PenultimateClip, TextEncoder
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.objectives import FlowMatching
 

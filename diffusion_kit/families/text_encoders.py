@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/text_encoders.ipynb #ac4d037c
+# %% ../../nbs/lib/families/text_encoders.ipynb #c5d686d6
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -20,7 +21,7 @@ from diffusion_kit.data.cache import Tensors
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.blocks import TRANSFORMER_KEEPS, Block
 from diffusion_kit.loading.source import ModelSource
-from diffusion_kit.loading.weights import numbers_in
+from diffusion_kit.loading.weights import load_weights, numbers_in
 
 # %% ../../nbs/lib/families/text_encoders.ipynb #df42c9d3
 class TextEncoder(ABC):
@@ -194,3 +195,141 @@ class PenultimateClip(Clip):
 
     def unused_layers(self) -> tuple[str, ...]:
         return () if self.pooled else (*super().unused_layers(), ".final_layer_norm.")
+
+# %% ../../nbs/lib/families/text_encoders.ipynb #e9a42b96
+class StreamedModel(nn.Module):
+    "It is called with the tokens of many captions, since each call reads all of its files."
+
+    CAPTIONS = 64
+
+    def __init__(self, meta_model: Any, weights: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.meta_model = meta_model.eval()
+        self.weights = weights
+
+    @contextmanager
+    def loaded(self, name: str, device: torch.device) -> Iterator[Any]:
+        "One part of the model, for as long as the block lasts."
+        part = self.meta_model.get_submodule(name)
+        yield load_weights(part, self.weights, torch.float32, device, prefix=f"{name}.")
+        part.to("meta")
+
+# %% ../../nbs/lib/families/text_encoders.ipynb #5b08e05d
+T5_TABLES = ("shared.weight", "encoder.embed_tokens.weight")  # a file has one or both
+
+
+class StreamedT5(StreamedModel):
+    @torch.no_grad()
+    def forward(self, ids: Tensor) -> tuple[Tensor]:
+        table = next(name for name in T5_TABLES if name in self.weights)
+        states = list(self.weights[table][ids.cpu()].to(ids.device, torch.float32).split(1))
+        for number in range(self.meta_model.config.num_layers):
+            with self.loaded(f"encoder.block.{number}", ids.device) as block:
+                if number == 0:
+                    bias = block.layer[0].SelfAttention.compute_bias(ids.shape[1], ids.shape[1])
+                for row, state in enumerate(states):
+                    states[row] = block(state, position_bias=bias)[0]
+        with self.loaded("encoder.final_layer_norm", ids.device) as norm:
+            return (torch.cat([norm(state) for state in states]),)
+
+# %% ../../nbs/lib/families/text_encoders.ipynb #171300d0
+STREAMING_BYTES = 4 + 2  # for each weight of one block: in fp32, and as it was read
+
+
+class T5(TextEncoder):
+    advice = "Shorten it, or raise `max_sequence_length`."
+
+    def __init__(self, source: ModelSource, name: str, length: int, output: str) -> None:
+        super().__init__(source, name, length)
+        self.output = output  # the result's name in the cache
+
+    def encode(self, model: Any, tokens: Tensors) -> Tensors:
+        return {self.output: model(tokens["input_ids"])[0]}
+
+    def dtype(self, precision: torch.dtype) -> torch.dtype:
+        return torch.float32
+
+    def load(self, dtype: torch.dtype, device: torch.device) -> nn.Module:
+        if weights := self.source.weights(self.name, optional=T5_TABLES):
+            return StreamedT5(self.source.empty(self.name), weights)
+        return super().load(dtype, device)
+
+    def memory(self, dtype: torch.dtype) -> float:
+        return STREAMING_BYTES * numbers_in(self.source.meta_model(self.name).encoder.block[0])
+
+# %% ../../nbs/lib/families/text_encoders.ipynb #c84400c6
+class StreamedUmt5(StreamedModel):
+    @torch.no_grad()
+    def forward(self, ids: Tensor, mask: Tensor) -> list[Tensor]:
+        "For each caption, the states of its real tokens."
+        table = next(name for name in T5_TABLES if name in self.weights)
+        padded = self.weights[table][ids.cpu()].to(ids.device, torch.float32)
+        states = [state[None, :length] for state, length in zip(padded, mask.sum(1).tolist(), strict=True)]
+        for number in range(self.meta_model.config.num_layers):
+            with self.loaded(f"encoder.block.{number}", ids.device) as block:
+                attention, feed_forward = block.layer
+                states = [feed_forward(attention(state)[0]) for state in states]
+        with self.loaded("encoder.final_layer_norm", ids.device) as norm:
+            return [norm(state)[0] for state in states]
+
+# %% ../../nbs/lib/families/text_encoders.ipynb #e355ce03
+TABLE = "embed_tokens.weight"
+
+
+def _decoder_prefix(model: nn.Module) -> str:
+    "What the names of its language model start with: it may have a head, or a vision model beside it."
+    return next(name.removesuffix(TABLE) for name, _ in model.named_parameters() if name.endswith(TABLE))
+
+
+class StreamedQwen(StreamedModel):
+    CAPTIONS = 16
+
+    @torch.no_grad()
+    def forward(self, ids: Tensor, mask: Tensor, layers: Sequence[int]) -> list[Tensor]:
+        "For each caption, the states after these numbers of blocks, joined along the features."
+        prefix = _decoder_prefix(self.meta_model)
+        states = list(self.weights[prefix + TABLE][ids.cpu()].to(ids.device, torch.float32).split(1))
+        places = torch.arange(ids.shape[1], device=ids.device)
+        rotary = self.meta_model.get_submodule(f"{prefix}rotary_emb").to(ids.device)(states[0], places[None])
+        is_hidden = (places[:, None] < places) | (mask[:, None, None] == 0)  # what comes later, and padding
+        bias = is_hidden * torch.finfo(torch.float32).min
+        kept: list[list[Tensor]] = [[] for _ in states]
+        for number in range(max(layers)):
+            with self.loaded(f"{prefix}layers.{number}", ids.device) as block:
+                for row, state in enumerate(states):
+                    states[row] = block(state, attention_mask=bias[row][None], position_embeddings=rotary)
+                    if number + 1 in layers:
+                        kept[row].append(states[row][0].cpu())
+        return [torch.cat(parts, dim=-1) for parts in kept]
+
+# %% ../../nbs/lib/families/text_encoders.ipynb #d6588e41
+class Qwen(TextEncoder):
+    def __init__(self, source: ModelSource, length: int, layers: Sequence[int], thinks: bool) -> None:
+        super().__init__(source, "text_encoder", length)
+        self.layers = layers
+        self.thinks = thinks
+
+    def template(self, prompt: str) -> str:
+        chat = [{"role": "user", "content": prompt}]
+        options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": self.thinks}
+        return self.tokenizer.apply_chat_template(chat, **options)
+
+    def encode(self, model: Any, tokens: Tensors) -> dict[str, Any]:
+        return {"prompt_embeds": model(tokens["input_ids"], tokens["attention_mask"], self.layers)}
+
+    def cached_numbers(self) -> int:
+        width = self.source.meta_model(self.name).config.get_text_config().hidden_size
+        return len(self.layers) * self.length * width
+
+    def dtype(self, precision: torch.dtype) -> torch.dtype:
+        return torch.float32
+
+    def load(self, dtype: torch.dtype, device: torch.device) -> nn.Module:
+        if not (weights := self.source.weights(self.name, optional=["lm_head.weight"])):
+            raise UserError(f"The text encoder of {self.source.name} is not whole in safetensors. Download it again.")
+        return StreamedQwen(self.source.empty(self.name), weights)
+
+    def memory(self, dtype: torch.dtype) -> float:
+        model = self.source.meta_model(self.name)
+        block = STREAMING_BYTES * numbers_in(model.get_submodule(f"{_decoder_prefix(model)}layers.0"))
+        return block + 4 * StreamedQwen.CAPTIONS * self.cached_numbers() / len(self.layers)

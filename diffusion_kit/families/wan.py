@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/wan.ipynb #7ce26b7f
+# %% ../../nbs/lib/families/wan.ipynb #ddf4731c
 import html
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -17,21 +17,19 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from diffusion_kit.config import Settings
 from diffusion_kit.data.cache import Tensors
 from diffusion_kit.data.images import Size, to_image
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import ATTENTION, LoadingCode, SampleRequest, renamed
 from diffusion_kit.families.blocks import Block
 from diffusion_kit.families.codecs import Codec
-from diffusion_kit.families.parts.causal_vae import CausalVae
 from diffusion_kit.families.parts.flops import Flops, summed_flops
 from diffusion_kit.families.parts.flow import FLOW_DEFAULTS, FlowTransformer, flow_matching
-from diffusion_kit.families.parts.streaming import T5, T5_TABLES, StreamedUmt5
-from diffusion_kit.families.parts.video import VideoFamily
-from diffusion_kit.families.text_encoders import TextEncoder
+from diffusion_kit.families.parts.video import CausalVae, VideoFamily
+from diffusion_kit.families.text_encoders import T5, T5_TABLES, StreamedUmt5, TextEncoder
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.objectives import LimitedNoise, NoisedBatch, Objective
-from diffusion_kit.settings.resolved import Settings
 
 # %% ../../nbs/lib/families/wan.ipynb #f3fc402e
 class Umt5(T5):
@@ -95,7 +93,7 @@ def without_first_frame(objective: Objective) -> Objective:
 
     return noised
 
-# %% ../../nbs/lib/families/wan.ipynb #c16e0b5c
+# %% ../../nbs/lib/families/wan.ipynb #fcacb02d
 EXPERTS = {"high": "transformer", "low": "transformer_2"}
 WAN_LAYERS = [*(f"{kind}.{name}" for kind in ("attn1", "attn2") for name in ATTENTION), "ffn.net.0.proj", "ffn.net.2"]
 WAN_NAMES = {  # ComfyUI knows only these
@@ -120,7 +118,7 @@ BASES = {  # by the width and the input channels
 }
 TEXT_BESIDE_CLIP = 512  # tokens: attention finds CLIP's features by counting that many from the end
 
-
+# %% ../../nbs/lib/families/wan.ipynb #c16e0b5c
 class WanParts(VideoFamily, FlowTransformer):
     title = "Wan 2.1 and 2.2"
     pipeline = "WanPipeline"

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/families/zimage.ipynb #fb127f38
+# %% ../../nbs/lib/families/zimage.ipynb #da09f38d
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -20,8 +20,7 @@ from diffusion_kit.families.base import ATTENTION, LoadingCode
 from diffusion_kit.families.blocks import Block
 from diffusion_kit.families.parts.flops import Flops, summed_flops, transformer_flops
 from diffusion_kit.families.parts.flow import FLOW_DEFAULTS, USUAL_TOKENS, FlowTransformer
-from diffusion_kit.families.parts.streaming import Qwen
-from diffusion_kit.families.text_encoders import TextEncoder
+from diffusion_kit.families.text_encoders import Qwen, TextEncoder
 from diffusion_kit.loading.source import ModelSource
 
 # %% ../../nbs/lib/families/zimage.ipynb #7851a896

@@ -58,7 +58,7 @@ class Folder(Table):
         "fps": 24,
     }
 
-
+# %% ../../nbs/lib/importers/ai_toolkit.ipynb #51a7eca6
 class Train(Table):
     steps: PositiveInt = 1000
     batch_size: PositiveInt = 1
@@ -99,7 +99,7 @@ class Train(Table):
     )
     USUAL = {"content_or_style": "balanced", "loss_type": "mse", "switch_boundary_every": 1}
 
-
+# %% ../../nbs/lib/importers/ai_toolkit.ipynb #04bc56ac
 class Model(Table):
     name_or_path: str | None = None
     is_v_pred: bool = False
@@ -142,7 +142,7 @@ class Sampling(Table):
     USUAL = {"num_frames": 1, "network_multiplier": 1}
     MINOR = ("seed", "num_frames", "network_multiplier", "sample_start_step")
 
-
+# %% ../../nbs/lib/importers/ai_toolkit.ipynb #e88fee13
 class Process(Table):
     type: str = "sd_trainer"
     training_folder: str | None = None
@@ -193,7 +193,7 @@ def _carry_datasets(process: Process, folders: list[Folder], out: Translation) -
     for folder in classes[1:]:
         out.report("is_reg", folder.folder_path, "There is one `class_data`. Put all class pictures under one folder.")
 
-
+# %% ../../nbs/lib/importers/ai_toolkit.ipynb #a8a9af95
 def _carry_training(train: Train, out: Translation) -> None:
     out.carry("steps", steps=train.steps)
     out.carry(
@@ -224,7 +224,7 @@ def _carry_training(train: Train, out: Translation) -> None:
         out.carry("ema_config", ema=True)
         out.report("ema_config", train.ema_config, "The average here has a decay that warms up.", is_minor=True)
 
-
+# %% ../../nbs/lib/importers/ai_toolkit.ipynb #a64834af
 def _carry_loss(train: Train, out: Translation) -> None:
     out.carry("min_snr_gamma", min_snr_gamma=train.min_snr_gamma or None)
     out.carry("noise_offset", noise_offset=train.noise_offset or None)
@@ -254,7 +254,7 @@ def _carry_loss(train: Train, out: Translation) -> None:
 
 NETWORK_TYPES: dict[str, dict[str, bool]] = {"lora": {}, "dora": {"dora": True}}
 
-
+# %% ../../nbs/lib/importers/ai_toolkit.ipynb #47377a4c
 def _carry_network(network: Network, model: Model, out: Translation) -> None:
     out.carry("linear", method="lora", targets=[ALL_BLOCKS], rank=network.rank or network.linear)
     out.carry("pretrained_lora_path", init_lora=network.pretrained_lora_path)
@@ -280,7 +280,7 @@ def _carry_previews(previews: Sampling, out: Translation) -> None:
             "samples", None, f"Only their prompts are taken. Left out: {', '.join(sorted(others))}.", is_minor=True
         )
 
-
+# %% ../../nbs/lib/importers/ai_toolkit.ipynb #d3a1a4c0
 def translate_ai_toolkit(path: str | Path) -> Translation:
     out = Translation(file := Path(typed_path(path)).expanduser())
     job = Table.read(read_their_file(file).get("config", {}), file).model_dump()

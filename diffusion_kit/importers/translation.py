@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/importers/translation.ipynb #4ca943a6
+# %% ../../nbs/lib/importers/translation.ipynb #30a4969b
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +15,7 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveInt, ValidationError
 
-from diffusion_kit.data.reading.names import kohya_folder
+from diffusion_kit.data.files import kohya_folder
 from diffusion_kit.errors import UserError, reason_in_words, warn
 from diffusion_kit.importers.names import translated
 from diffusion_kit.utils.text import (
@@ -67,7 +67,7 @@ def read_their_file(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} holds no settings. Give a trainer's config file.")
     return values
 
-
+# %% ../../nbs/lib/importers/translation.ipynb #ba95b38e
 def _sides(value: Any) -> Any:
     "512, '512,512' and [512, 512] are one size."
     sides = re.split(r"\s*[,x]\s*", value.strip()) if isinstance(value, str) else value
@@ -118,7 +118,7 @@ def _is_usual(value: Any, usual: Any) -> bool:
         return value is True
     return not value or str(value).lower() in ("0", "0.0", "false", "none", str(usual).lower(), f"{usual}.0")
 
-
+# %% ../../nbs/lib/importers/translation.ipynb #c6ceea18
 class Translation:
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/loading/single_file.ipynb #b5eece20
+# %% ../../nbs/lib/loading/single_file.ipynb #1be04efa
 import math
 import re
 from abc import ABC, abstractmethod
@@ -17,8 +17,7 @@ from torch import Tensor
 
 from diffusion_kit.data.cache import Tensors
 from diffusion_kit.errors import UserError, a_few
-from diffusion_kit.loading.repository import sampled_digest
-from diffusion_kit.loading.source import ModelSource
+from diffusion_kit.loading.source import ModelSource, sampled_digest
 from diffusion_kit.loading.weights import Shards, open_safetensors
 from diffusion_kit.utils.files import digest
 

@@ -8,14 +8,77 @@ __all__ = []
 # %% ../../nbs/lib/loading/weights.ipynb #898c5c1d
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from diffusion_kit.errors import UserError
-from diffusion_kit.loading.quantized import quantized_layer
+
+# %% ../../nbs/lib/loading/weights.ipynb #43a8f75f
+class _Int8Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, layer: "Int8Linear") -> Tensor:
+        ctx.layer = layer
+        return nn.functional.linear(x, layer.dense(x.dtype), None if layer.bias is None else layer.bias.to(x.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return gradients[0] @ ctx.layer.dense(gradients[0].dtype), None
+
+
+class Int8Linear(nn.Linear):
+    "To peft, and to whatever else reads its `weight`, it is a plain linear layer."
+
+    rows: Tensor
+    scales: Tensor
+
+    def __init__(self, weight: Tensor, bias: nn.Parameter | None, dtype: torch.dtype) -> None:
+        nn.Module.__init__(self)
+        self.out_features, self.in_features = weight.shape
+        self.compute_dtype = dtype
+        scales = weight.abs().amax(1, keepdim=True).float().clamp(min=1e-30) / 127
+        self.register_buffer("rows", (weight / scales).round_().to(torch.int8))
+        self.register_buffer("scales", scales)
+        self.register_parameter("bias", bias)
+
+    def dense(self, dtype: torch.dtype) -> Tensor:
+        "The scales stay in fp32, since many are too small for fp16."
+        return torch.mul(self.rows, self.scales, out=torch.empty_like(self.rows, dtype=dtype))
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        return self.dense(self.compute_dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _Int8Product.apply(x, self)
+
+# %% ../../nbs/lib/loading/weights.ipynb #24448212
+def quantized_layer(layer: nn.Linear, weight: Tensor, bits: int, dtype: torch.dtype, device: torch.device) -> nn.Linear:
+    "Its bias is still to be loaded."
+    if bits == 8:
+        return Int8Linear(weight.to(device), layer.bias, dtype)
+    from bitsandbytes.nn import Linear4bit, Params4bit
+
+    options: dict[str, Any] = {"quant_type": "nf4", "compress_statistics": False}
+    new = Linear4bit(layer.in_features, layer.out_features, layer.bias is not None, dtype, device="meta", **options)
+    new.support_avx512bf16_for_cpu = False  # or a preview would repack the weights for good, for inference only
+    new.weight = Params4bit(weight.to(dtype), requires_grad=False, module=new, **options).to(device)
+    return new
+
+
+def is_quantized(layer: nn.Linear) -> bool:
+    return isinstance(layer, Int8Linear) or hasattr(layer.weight, "quant_state")
+
+
+def dense_weight(layer: nn.Linear) -> Tensor:
+    "Its weight in the dtype that it computes in, whether or not it is quantized."
+    if not hasattr(weight := layer.weight, "quant_state"):
+        return weight
+    from bitsandbytes.functional import dequantize_4bit
+
+    return dequantize_4bit(weight.data, cast(Any, weight).quant_state)
 
 # %% ../../nbs/lib/loading/weights.ipynb #90cc4adf
 class Shards(Mapping[str, Tensor]):

@@ -5,15 +5,18 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/lora.ipynb #277af0e5
+# %% ../../nbs/lib/methods/lora.ipynb #8aeeb578
 import re
+import weakref
 from collections.abc import Iterable, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import torch
+from huggingface_hub import hf_hub_download
+from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
@@ -23,10 +26,39 @@ from diffusion_kit.families.base import Family, LoadingCode
 from diffusion_kit.importers.names import ALL_BLOCKS
 from diffusion_kit.lora import ADAPTABLE, LORA_FILE, MaxNorm, add_lora, expanded_targets, require_targets
 from diffusion_kit.methods.base import Method
-from diffusion_kit.methods.fast_lora import use_fast_lora
 from diffusion_kit.methods.lora_files import COMFY_FILE, MAGNITUDE, Adapters, comfy_tensors, read_lora, write_lora
 from diffusion_kit.runtime.components import Components
+from diffusion_kit.utils.host import asking_hub
 from diffusion_kit.utils.randomness import seeded
+
+# %% ../../nbs/lib/methods/lora.ipynb #6b885650
+class FastLoraLayer:
+    def forward(self: Any, x: Tensor, *args: Any, **options: Any) -> Tensor:
+        if self.disable_adapters or self.merged or self.active_adapters != ["default"]:
+            return super().forward(x, *args, **options)  # type: ignore[misc]
+        y = self.base_layer(x, *args, **options)
+        down = self.lora_A["default"]
+        a = down.weight.to(y.dtype)
+        b = self.lora_B["default"].weight.to(y.dtype)
+        scale = self.scaling["default"]
+        if isinstance(down, nn.Conv2d):
+            low = nn.functional.conv2d(x.to(y.dtype), a, None, down.stride, down.padding, down.dilation)
+            return torch.add(y, nn.functional.conv2d(low, b), alpha=scale)
+        low = nn.functional.linear(x.to(y.dtype).flatten(0, -2), a)
+        return torch.addmm(y.flatten(0, -2), low, b.T, alpha=scale).view(y.shape)
+
+
+@cache
+def _fast_class(kind: type) -> type:
+    return type(kind.__name__, (FastLoraLayer, kind), {})
+
+
+def use_fast_lora(model: nn.Module) -> None:
+    "DoRA layers keep peft's forward pass."
+    for layer in model.modules():
+        is_plain = isinstance(layer, LoraLayer) and not layer.use_dora["default"]
+        if is_plain and isinstance(cast(Any, layer).lora_A["default"], nn.Linear | nn.Conv2d):
+            layer.__class__ = _fast_class(cast(Any, type(layer)))
 
 # %% ../../nbs/lib/methods/lora.ipynb #68916b6d
 def _targets_covering(layers: Iterable[str], is_whole: bool = False) -> list[str]:
@@ -235,3 +267,41 @@ class Lora(LoraTargets):
 
     def edit_loading_code(self, code: LoadingCode) -> None:
         code.add_lora(LORA_FILE)
+
+# %% ../../nbs/lib/methods/lora.ipynb #59bb5c9b
+def _on_hub(name: str) -> re.Match[str] | None:
+    "Its repository and its file, unless it is a path."
+    return None if Path(name).expanduser().exists() else re.fullmatch(r"(\w[\w.-]*/[\w.-]+)/(.+)", name)
+
+
+def check_training_adapter(family: Family) -> None:
+    "A local file is read before the model loads."
+    if (name := family.settings.training_adapter) and name != "none" and not _on_hub(name):
+        read_lora(adapter_file(name), family)
+
+
+def adapter_file(name: str) -> Path:
+    if not (parts := _on_hub(name)):
+        return Path(name).expanduser()
+    with asking_hub(f"the `training_adapter` {name}"):
+        return Path(hf_hub_download(parts[1], parts[2]))
+
+# %% ../../nbs/lib/methods/lora.ipynb #ed50cedc
+class FrozenBranch:
+    def __init__(self, components: Components, down: Tensor, up: Tensor) -> None:
+        self.components = weakref.proxy(components)
+        self.down = down.to(components.device, components.dtype)
+        self.up = up.to(components.device, components.dtype)
+
+    def __call__(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        if self.components.is_sampling:
+            return output
+        dtype = self.components.activation_dtype
+        return output + inputs[0].to(dtype) @ self.down.T.to(dtype) @ self.up.T.to(dtype)
+
+
+def attach_training_adapter(components: Components) -> None:
+    family = components.family
+    if (name := family.settings.training_adapter) not in (None, "none"):
+        for layer, (down, up) in read_lora(adapter_file(str(name)), family)[family.denoiser].items():
+            components.denoiser.get_submodule(layer).register_forward_hook(FrozenBranch(components, down, up))

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/registry.ipynb #e3ec0ff3
+# %% ../../nbs/lib/methods/registry.ipynb #359c36cd
+from diffusion_kit.config import Settings
 from diffusion_kit.families.registry import family_class
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.dreambooth import DreamBooth
 from diffusion_kit.methods.lora import Lora
 from diffusion_kit.methods.textual_inversion import TextualInversion
-from diffusion_kit.settings.resolved import Settings
 
 # %% ../../nbs/lib/methods/registry.ipynb #94d7ff26
 class Pivotal(TextualInversion, Lora):

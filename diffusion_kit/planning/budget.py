@@ -5,28 +5,40 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/budget.ipynb #b1f3fc40
+# %% ../../nbs/lib/planning/budget.ipynb #01ac0dcd
 import math
 import shutil
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from diffusion_kit.backends.optimizers import OPTIMIZERS
-from diffusion_kit.config import SETTINGS
+from diffusion_kit.config import SETTINGS, Settings
 from diffusion_kit.data.cache import DTYPES
-from diffusion_kit.data.cache_size import format_bytes
-from diffusion_kit.errors import Problem, UserError, warning
+from diffusion_kit.data.captions import NO_TRIGGER
+from diffusion_kit.data.hub import hub_dataset
+from diffusion_kit.data.settings import as_list, in_each_subset
+from diffusion_kit.errors import Problem, UserError, a_few, plural, warning
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.registry import make_method
 from diffusion_kit.planning.dataset import TrainingData
 from diffusion_kit.planning.hardware import Hardware, require_bitsandbytes
-from diffusion_kit.planning.memory import FP32_BYTES, MemoryEstimate, Placement
-from diffusion_kit.planning.placement import USABLE, fits, place, placements, wants_replay
+from diffusion_kit.planning.memory import (
+    FP32_BYTES,
+    USABLE,
+    MemoryEstimate,
+    Placement,
+    fits,
+    place,
+    placements,
+    wants_replay,
+)
 from diffusion_kit.runtime.sampling import with_frames
-from diffusion_kit.settings.resolved import Settings
-from diffusion_kit.utils.files import cache_home
-from diffusion_kit.utils.machine import total_ram
+from diffusion_kit.store.checks import measure_of
+from diffusion_kit.store.folder import Identity
+from diffusion_kit.utils.files import cache_home, format_bytes
+from diffusion_kit.utils.host import total_ram
 
 # %% ../../nbs/lib/planning/budget.ipynb #97419bcf
 PLACED = [name for name, facts in SETTINGS.items() if facts.is_placed]
@@ -83,7 +95,7 @@ def _prodigy_problems(settings: Settings) -> Iterator[Problem]:
             f"`lr` is {settings.lr:g}, and with Prodigy it only scales the rate that is found. Leave it unset, for 1.",
         )
 
-
+# %% ../../nbs/lib/planning/budget.ipynb #88d65069
 def fit_problems(estimate: MemoryEstimate, placement: Placement) -> Iterator[Problem]:
     settings, hardware = estimate.settings, placement.hardware
     if placement.optimizer == "prodigy":
@@ -169,7 +181,7 @@ def cache_bytes(method: Method, dataset: TrainingData) -> float:
 def _free(path: Path) -> int:
     return shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free
 
-
+# %% ../../nbs/lib/planning/budget.ipynb #8f6390e8
 def disk_problems(needs: dict[str, float], settings: Settings) -> Iterator[Problem]:
     from huggingface_hub.constants import HF_HUB_CACHE
 
@@ -233,4 +245,44 @@ def describe_placement(
     has_triton = hardware.device.type == "cuda" and "bf16" in hardware.precisions  # it no longer supports older cards
     if has_triton and not settings.compile and settings.steps * settings.batch_size >= COMPILE_PAYS * shapes:
         summary["Tip"] = "This run is long enough to gain from `compile`."
+    return summary
+
+# %% ../../nbs/lib/planning/budget.ipynb #c905fe2a
+def describe_training(settings: Settings, dataset: TrainingData, identity: Identity) -> dict[str, str]:
+    pool = dataset.pool
+    pictures = [plural(len(pool.items), "clip" if settings.fps else "picture")]
+    if pool.epoch_size != len(pool.items):
+        pictures.append(f"{pool.epoch_size:,} samples an epoch")
+    if dataset.validation.items:
+        pictures.append(f"{len(dataset.validation.items):,} held out")
+    if dataset.class_prompts:
+        pictures.append(plural(settings.class_images * len(dataset.class_prompts), "class picture"))
+    if settings.subsets:
+        pictures.append(plural(len(settings.subsets), "subset"))
+    buckets = Counter("×".join(map(str, shape)) for _, shape in pool.entries)
+    samples = settings.steps * settings.batch_size
+    passes = [
+        f"{plural(settings.steps, 'update')} of {settings.batch_size}",
+        f"{samples / pool.epoch_size:,.1f} epochs",
+        f"each picture {samples / len(pool.items):,.1f} times on average",
+    ]
+    if identity.parent:
+        passes.append(f"going on from step {identity.parent['step']:,}")
+    rate = [f"{settings.lr:g}", settings.lr_schedule]
+    if settings.warmup:
+        rate.append(f"after {plural(settings.warmup, 'update')} of warm-up")
+    summary = {
+        "Pictures": " · ".join(pictures),
+        "Buckets": a_few((f"{size} ({count:,})" for size, count in buckets.most_common()), 8),
+        "Passes": " · ".join(passes),
+        "Learning rate": " · ".join(rate),
+    }
+    if names := [str(data) for each in in_each_subset(settings, "data") for data in as_list(each) if hub_dataset(data)]:
+        summary["Dataset"] = f"{a_few(names)}. A run stays with its commit; @main takes the newest."
+    if settings.patience:
+        measure = measure_of(settings)
+        checks = f"{plural(settings.patience, 'check')}, {plural(measure.interval(settings), 'update')} apart"
+        summary["Patience"] = f"It ends when the {measure.title} has not improved for {checks}."
+    if any(dataset.preview_prompts) or identity.trigger:
+        summary["Trigger"] = ", ".join(identity.all_triggers) or f"none. {NO_TRIGGER}"
     return summary

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/duration.ipynb #b4175d35
+# %% ../../nbs/lib/planning/duration.ipynb #51a47c71
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from diffusion_kit.config import PRESERVE_EVERY
 from diffusion_kit.data.cache import DTYPES
 from diffusion_kit.data.images import Size
 from diffusion_kit.errors import Problem, plural, warning
@@ -22,14 +23,12 @@ from diffusion_kit.families.base import Family
 from diffusion_kit.families.parts.flops import summed_flops
 from diffusion_kit.loading.weights import numbers_in
 from diffusion_kit.methods.base import Method
-from diffusion_kit.planning.dataset import FIXED_PICTURES, VALIDATION_LEVELS
+from diffusion_kit.planning.dataset import FIXED_PICTURES, VALIDATION_LEVELS, class_sets
 from diffusion_kit.planning.hardware import card_named
 from diffusion_kit.planning.memory import Placement
-from diffusion_kit.planning.pictures import class_sets
 from diffusion_kit.runtime.sampling import with_frames
-from diffusion_kit.settings.resolved import PRESERVE_EVERY
 from diffusion_kit.store.checks import FIXED_NOISE_LOSS, measure_of
-from diffusion_kit.utils.machine import host
+from diffusion_kit.utils.host import host
 
 # %% ../../nbs/lib/planning/duration.ipynb #d1ed63e1
 class Duration(NamedTuple):

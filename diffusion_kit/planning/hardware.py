@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/hardware.ipynb #43ab12f7
+# %% ../../nbs/lib/planning/hardware.ipynb #7f3c1031
 import math
 import re
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ import psutil
 import torch
 
 from diffusion_kit.errors import UserError, validated
-from diffusion_kit.utils.machine import total_ram
+from diffusion_kit.utils.host import total_ram
 
 # %% ../../nbs/lib/planning/hardware.ipynb #ef97b6cf
 class Card(NamedTuple):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/plan.ipynb #01adf236
+# %% ../../nbs/lib/planning/plan.ipynb #9d3facae
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -13,34 +13,42 @@ from functools import cached_property
 import torch
 
 from diffusion_kit.backends.group import Group, uses_gpus
-from diffusion_kit.config import Config, used_by, with_automatic
-from diffusion_kit.data.cache_size import format_bytes
+from diffusion_kit.config import Config, Settings, learning_settings, used_by, with_automatic
 from diffusion_kit.data.check import read_data, require_usable
 from diffusion_kit.data.items import Item, problem_notes
 from diffusion_kit.errors import Problem, UserError, plural, warning
 from diffusion_kit.families.base import training_objective
 from diffusion_kit.methods.base import Method
+from diffusion_kit.methods.lora import check_training_adapter
 from diffusion_kit.methods.registry import make_method
-from diffusion_kit.methods.training_adapter import check_training_adapter
 from diffusion_kit.objectives import Loss
-from diffusion_kit.planning.budget import cache_bytes, describe_placement, disk_needs, disk_problems, fit_problems
-from diffusion_kit.planning.dataset import make_dataset, require_size, training_sizes
+from diffusion_kit.planning.budget import (
+    cache_bytes,
+    describe_placement,
+    describe_training,
+    disk_needs,
+    disk_problems,
+    fit_problems,
+)
+from diffusion_kit.planning.dataset import Inputs, make_dataset, require_size, training_sizes
 from diffusion_kit.planning.duration import Duration, TimeEstimate, Workload, describe_duration, duration_problems
-from diffusion_kit.planning.fallback import MicroBatching
-from diffusion_kit.planning.finding import Draft, find_run, runs_folder
 from diffusion_kit.planning.hardware import Hardware, find_hardware
-from diffusion_kit.planning.identity import data_changes
-from diffusion_kit.planning.memory import MemoryEstimate, Placement
-from diffusion_kit.planning.parent import Parent, find_parent, parent_problems, require_same_weights
-from diffusion_kit.planning.pictures import Inputs
-from diffusion_kit.planning.placement import place, place_safe_fp16
+from diffusion_kit.planning.identity import (
+    Draft,
+    Parent,
+    data_changes,
+    find_parent,
+    find_run,
+    parent_problems,
+    require_same_weights,
+    runs_folder,
+)
+from diffusion_kit.planning.memory import MemoryEstimate, MicroBatching, Placement, place, place_safe_fp16
 from diffusion_kit.planning.settings import read_request, with_absolute_paths
-from diffusion_kit.planning.summary import describe_training
-from diffusion_kit.settings.resolved import Settings, learning_settings
 from diffusion_kit.store.checks import finished_step, measure_of
 from diffusion_kit.store.exports import existing_export, exported_step
 from diffusion_kit.store.folder import RunFolder, by_step
-from diffusion_kit.utils.files import digest
+from diffusion_kit.utils.files import digest, format_bytes
 
 # %% ../../nbs/lib/planning/plan.ipynb #19dfb7ff
 def _require_sane_rates(settings: Settings) -> None:

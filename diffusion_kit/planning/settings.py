@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/settings.ipynb #b5fe5ca0
+# %% ../../nbs/lib/planning/settings.ipynb #5e4de4f3
 import math
 from collections import ChainMap
 from collections.abc import Mapping
@@ -16,6 +16,7 @@ from diffusion_kit.config import (
     ALTERNATIVES,
     SETTINGS,
     Config,
+    Settings,
     about,
     automatic,
     chosen,
@@ -23,7 +24,7 @@ from diffusion_kit.config import (
     used_by,
     with_automatic,
 )
-from diffusion_kit.data.reading.hub_datasets import hub_dataset
+from diffusion_kit.data.hub import hub_dataset
 from diffusion_kit.data.settings import SUBSET_PATHS
 from diffusion_kit.errors import Problem, UserError, warning
 from diffusion_kit.families.registry import FAMILIES, family_class
@@ -39,7 +40,6 @@ from diffusion_kit.practice.presets import (
     preset,
     subject_settings,
 )
-from diffusion_kit.settings.resolved import Settings
 from diffusion_kit.store.migrate import IN_MEMORY
 
 # %% ../../nbs/lib/planning/settings.ipynb #7bbbffb8
@@ -143,7 +143,7 @@ def full_quality_steps(method: Method) -> int:
     usual = base_defaults(method.settings.method, method.family.source)["preview_steps"]
     return max(usual, method.settings.preview_steps)
 
-
+# %% ../../nbs/lib/planning/settings.ipynb #28736edb
 def resolve_settings(
     request: Config,
     source: ModelSource,

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/runtime/components.ipynb #1676c5c7
+# %% ../../nbs/lib/runtime/components.ipynb #ffd9d9e8
+import copy
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -13,15 +14,40 @@ from functools import partial
 from typing import Any, cast
 
 import torch.utils.checkpoint
+import torch.utils.deterministic
 from accelerate.utils.memory import clear_device_cache
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from diffusion_kit.data.cache import DTYPES
+from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import Family
 from diffusion_kit.lora import file_key
 from diffusion_kit.runtime.safe_fp16 import OverflowWatch, make_safe
-from diffusion_kit.runtime.shared_models import SharedModels
+
+# %% ../../nbs/lib/runtime/components.ipynb #2cbb3508
+def sharing_copy(model: nn.Module) -> nn.Module:
+    shared: dict[int, object] = {id(buffer): buffer.detach() for buffer in model.buffers()}
+    for p in model.parameters():
+        shared[id(p)] = nn.Parameter(p.data, requires_grad=False) if type(p) is nn.Parameter else p  # or quantized
+    return copy.deepcopy(model, shared)
+
+
+class SharedModels:
+    def __init__(self) -> None:
+        self.key: object = None
+        self.models: dict[str, nn.Module] = {}
+
+    def keep_only(self, key: object) -> None:
+        "`key` says which model, in which precision and where. Any other is let go."
+        if key != self.key:
+            self.key = key
+            self.models = {}
+
+    def get(self, name: str, load: Callable[[], nn.Module]) -> nn.Module:
+        if name not in self.models:
+            self.models[name] = load()
+        return sharing_copy(self.models[name])
 
 # %% ../../nbs/lib/runtime/components.ipynb #780a89c9
 def _turn_dropout_off(model: nn.Module) -> None:
@@ -47,8 +73,8 @@ def _recomputing(share: float) -> Callable[..., Any]:
 
     return run
 
-# %% ../../nbs/lib/runtime/components.ipynb #135a3c57
-class Components:
+# %% ../../nbs/lib/runtime/components.ipynb #a46b67c4
+class LoadedModels:
     def __init__(
         self,
         family: Family,
@@ -129,6 +155,8 @@ class Components:
         "What learns, by the names that checkpoints use: the component's, then the parameter's."
         return {file_key(name): p for name, p in self.models.named_parameters() if p.requires_grad}
 
+# %% ../../nbs/lib/runtime/components.ipynb #135a3c57
+class Components(LoadedModels):
     @property
     def is_safe_fp16(self) -> bool:
         return self._undo_safe_fp16 is not None
@@ -219,3 +247,25 @@ class Components:
                 model.activation_checkpointing_enable(dict(RECOMPUTING))
             else:
                 model.gradient_checkpointing_enable(dict(RECOMPUTING))
+
+# %% ../../nbs/lib/runtime/components.ipynb #7eddeaf6
+@contextmanager
+def deterministic_kernels() -> Iterator[None]:
+    settings: Any = torch.utils.deterministic
+    was_on = torch.are_deterministic_algorithms_enabled()
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    before = settings.fill_uninitialized_memory, torch.backends.cudnn.benchmark
+    torch.use_deterministic_algorithms(True)
+    settings.fill_uninitialized_memory = torch.backends.cudnn.benchmark = False
+    try:
+        yield
+    except RuntimeError as error:
+        if "CUBLAS_WORKSPACE_CONFIG" not in str(error):  # which importing the package sets
+            raise
+        raise UserError(
+            "`deterministic` needs diffusion_kit to be imported before anything runs on the GPU. "
+            "Restart the kernel, and import it first."
+        ) from error
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
+        settings.fill_uninitialized_memory, torch.backends.cudnn.benchmark = before

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/runtime/safe_fp16.ipynb #2f356bcf
+# %% ../../nbs/lib/runtime/safe_fp16.ipynb #a017fb45
 import math
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from diffusion_kit.loading.quantized import dense_weight, is_quantized
+from diffusion_kit.loading.weights import dense_weight, is_quantized
 
 # %% ../../nbs/lib/runtime/safe_fp16.ipynb #983aef09
 FP16_MAX = torch.finfo(torch.float16).max

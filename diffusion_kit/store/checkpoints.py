@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/checkpoints.ipynb #18c1b78f
+# %% ../../nbs/lib/store/checkpoints.ipynb #751bacc5
 import hashlib
 import json
 import os
@@ -27,7 +27,7 @@ from diffusion_kit.loading.weights import Shards
 from diffusion_kit.store.folder import Metrics, RunFolder, by_step, filled_up, step_name
 from diffusion_kit.store.migrate import VERSIONS, migrate_checkpoint, require_format
 from diffusion_kit.utils.files import digest, file_digest, flush, json_bytes, remove_folder, with_retries, write_folder
-from diffusion_kit.utils.machine import free_ram
+from diffusion_kit.utils.host import free_ram
 
 # %% ../../nbs/lib/store/checkpoints.ipynb #a9ca75c3
 SHARD_BYTES = 128 * 2**20

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/checks.ipynb #35eed10b
-from collections.abc import Mapping
+# %% ../../nbs/lib/store/checks.ipynb #ba4fe24a
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from diffusion_kit.config import Config
-from diffusion_kit.store.exports import exported_step, kept_steps
+from diffusion_kit.errors import a_few
+from diffusion_kit.store.exports import Scores, exported_step, kept_steps, scores_of
 from diffusion_kit.store.folder import RunFolder
-from diffusion_kit.store.previews import scores_of
 
 # %% ../../nbs/lib/store/checks.ipynb #1c9b4741
 ABOUT_THE_SAME = 0.01  # in likeness
@@ -118,3 +118,32 @@ def progress_remark(folder: RunFolder, config: Config) -> str:
     if not config.patience and best.checks_since >= FLAT_CHECKS[measure]:
         return f"{flat} More updates may not help. `patience` would end a run here."
     return ""
+
+# %% ../../nbs/lib/store/checks.ipynb #0ae5e51e
+def recommend(scores: Mapping[int, Scores], exportable: Collection[int]) -> tuple[int, str] | None:
+    steps = sorted(step for step in scores if step and step in exportable)
+    if not steps:
+        return None
+    most_varied = max(scores[step]["variety"] or 0 for step in steps)
+    copying = [step for step in steps if any(scores[step]["copies"])]
+    alike = [step for step in steps if step not in copying and (scores[step]["variety"] or 0) < most_varied / 2]
+    sound = [step for step in steps if step not in copying + alike]
+    if not sound:
+        return steps[0], (
+            "Every step's previews copy a training picture or have lost their variety, so this is the earliest. "
+            "Try a lower lr, or more varied pictures."
+        )
+    best = max(scores[step]["likeness"] for step in sound)
+    step = next(step for step in sound if scores[step]["likeness"] >= best - ABOUT_THE_SAME)
+    likeness = scores[step]["likeness"]
+    reason = f"It is the earliest step with about the best likeness: {likeness:.2f}"
+    reason += f", against {scores[0]['likeness']:.2f} before training." if 0 in scores else "."
+    if 0 in scores and likeness < scores[0]["likeness"] + ABOUT_THE_SAME:
+        reason += " That is no gain: look at the previews, and train longer or with a higher lr."
+    elif step == max(scores):
+        reason += " It was still rising, so more steps may help."
+    if copying:
+        reason += f" Passed over, because a preview nearly copies a training picture: {a_few(map(str, copying))}."
+    if alike:
+        reason += f" Passed over, because the previews have lost their variety: {a_few(map(str, alike))}."
+    return step, reason

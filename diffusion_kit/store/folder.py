@@ -5,36 +5,105 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/folder.ipynb #10a1d25b
+# %% ../../nbs/lib/store/folder.ipynb #c1f4cfd5
 import json
 import os
 import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from diffusion_kit.config import Config
+from diffusion_kit.config import Config, Settings, learning_settings
+from diffusion_kit.data.items import Item
 from diffusion_kit.errors import UserError
-from diffusion_kit.settings.resolved import Settings
-from diffusion_kit.store.identity import WAY_OUT, Identity, is_identity, read_identity, write_identity
-from diffusion_kit.store.migrate import metrics_in
+from diffusion_kit.store.migrate import VERSIONS, metrics_in, migrate_run, require_format
 from diffusion_kit.utils.files import (
     RUN_MARKER,
     StorageError,
     digest,
     is_run_folder,
+    json_bytes,
     read_json,
     remove_unfinished,
     with_retries,
     write_file,
 )
+
+# %% ../../nbs/lib/store/folder.ipynb #95003bc4
+Listing = list[list[str]]
+
+
+def listing(items: Sequence[Item]) -> Listing:
+    "For each item: its picture, the rest of what it teaches, and its path."
+
+    def taught(item: Item) -> str:
+        before = [reference.digest for reference in item.references]
+        own = item.subset.teaching() if item.subset else []
+        return digest([item.caption, item.repeats, item.mask_digest, *item.choices, *before, *own])[:12]
+
+    return [[item.digest[:24], taught(item), item.path] for item in items]
+
+# %% ../../nbs/lib/store/folder.ipynb #3e857fc7
+@dataclass(frozen=True)
+class Identity:
+    model: str
+    revision: str | None
+    data: Listing
+    class_data: Listing
+    class_sampling: dict[str, Any]  # not the preview settings, which may change from one start to the next
+    start: list[str] = field(default_factory=list)  # the digests of `init_lora` and `init_embedding`
+    drawn: dict[str, str] = field(default_factory=dict)  # the digests of the generated class pictures
+    schedule_changes: list[dict[str, int]] = field(default_factory=list)
+    trigger: str = ""
+    triggers: list[str] = field(default_factory=list)  # those of its subsets, if there are several
+    loss: str = ""  # the user's own loss function, if there is one
+    loss_probe: list[float] = field(default_factory=list)  # what it gave on a fixed batch
+    uses_prompt: bool = True  # whether any picture is captioned by it
+    parent: dict[str, Any] = field(default_factory=dict)  # the `path` and `step` of `start_from`
+    safe_fp16: bool | None = None  # whether fp16 must be computed the safe way; None if that was never checked
+    format: int = VERSIONS["run"]
+
+    @property
+    def all_triggers(self) -> list[str]:
+        return self.triggers or list(filter(None, [self.trigger]))
+
+
+def write_identity(identity: Identity, path: Path) -> None:
+    write_file(path, json_bytes(vars(identity)))
+
+
+WAY_OUT = "To go on from its last checkpoint, give the same settings, this folder as `start_from`, and another `out`."
+
+
+def is_identity(path: Path) -> bool:
+    "Other tools write a run.json too."
+    return isinstance(values := read_json(path), dict) and {"format", "model", "data", "class_data"} <= values.keys()
+
+
+def read_identity(path: Path) -> Identity:
+    if not is_identity(path):
+        raise UserError(f"{path} is damaged, or is another tool's. {WAY_OUT}")
+    values = read_json(path)
+    require_format(values["format"], "run", path)
+    try:
+        return Identity(**migrate_run(values))
+    except TypeError as error:
+        raise UserError(f"{path} is damaged ({error}). {WAY_OUT}") from None
+
+# %% ../../nbs/lib/store/folder.ipynb #b2d58f14
+def fingerprint(config: Config, identity: Identity) -> str:
+    content = [[row[:2] for row in rows] for rows in (identity.data, identity.class_data)]
+    return digest([learning_settings(config), identity.model, content, identity.start, identity.loss, identity.parent])[
+        :16
+    ]
 
 # %% ../../nbs/lib/store/folder.ipynb #587d25c2
 LAUNCH_LOG = "launch.log"

@@ -5,19 +5,30 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/status.ipynb #dc585f2e
+# %% ../../nbs/lib/store/status.ipynb #41a2af62
 import os
+import signal
+import sys
 import threading
 import time
+import uuid
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, TypedDict, TypeVar, Unpack, cast
+from pathlib import Path
+from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack, cast
 
-from diffusion_kit.errors import warn
+import psutil
+from PIL import Image
+from tqdm.auto import tqdm
+
+from diffusion_kit.data.clips import load_sample, save_sample
+from diffusion_kit.data.images import load_image, save_png
+from diffusion_kit.errors import UserError, warn
 from diffusion_kit.store.checks import divergence, finished_step
+from diffusion_kit.store.exports import PreviewFolder
 from diffusion_kit.store.folder import RunFolder
-from diffusion_kit.utils.files import explained, json_bytes, read_json, write_file
+from diffusion_kit.utils.files import explained, json_bytes, read_json, remove_folder, with_retries, write_file
 
 # %% ../../nbs/lib/store/status.ipynb #a6612a55
 STATUS_FORMAT = 1
@@ -63,7 +74,7 @@ def preview_progress(progress: Progress) -> str:
     done, total = progress.get("preview_steps", (0, 0))
     return f"drawing previews: {done} of {total} denoising steps" if total else "drawing previews"
 
-
+# %% ../../nbs/lib/store/status.ipynb #577d88a2
 def read_progress(folder: RunFolder) -> Progress:
     return read_json(folder.status_file)
 
@@ -190,3 +201,120 @@ class Status:
                 (self.folder.requests / what).unlink()
                 return True
         return False
+
+# %% ../../nbs/lib/store/status.ipynb #2f986a10
+ASKED, ERROR = "asked.json", "error.txt"
+
+
+class LiveRequest(NamedTuple):
+    export: Path  # the folder with the weights
+    strength: float
+    prompts: list[str]
+    seed: int  # of the first picture
+    options: dict[str, Any]
+    references: Sequence[Image.Image] = ()
+
+    def requests(self, make: Callable[..., T]) -> list[T]:
+        options = self.options | {"references": self.references}
+        return [make(prompt, self.seed + index, **options) for index, prompt in enumerate(self.prompts)]
+
+# %% ../../nbs/lib/store/status.ipynb #fcfc52c4
+def takes_requests(run: RunFolder) -> bool:
+    progress, own = read_progress(run), psutil.Process()
+    is_own = progress.get("pid") in [process.pid for process in (own, *own.parents())] or "RANK" in os.environ
+    return bool(progress.get("draws")) and not is_own and run.is_live
+
+# %% ../../nbs/lib/store/status.ipynb #5785b12e
+def ask(run: RunFolder, live: LiveRequest) -> list[Image.Image]:
+    "Nothing, if the trainer ended first."
+    folder = run.requests / f"draw-{uuid.uuid4().hex[:8]}"
+
+    def write() -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        for number, before in enumerate(live.references):
+            save_png(before, PreviewFolder(folder).reference(0, number))
+        wish = live._asdict() | {"export": str(live.export), "references": []}
+        write_file(folder / ASKED, json_bytes(wish))
+
+    try:
+        with_retries(write, "ask the run for pictures")
+        while (folder / ASKED).exists() and run.is_live:
+            time.sleep(0.1)
+        if (folder / ASKED).exists():
+            return []
+        if (folder / ERROR).exists():
+            raise UserError((folder / ERROR).read_text("utf-8"))
+        return [load_sample(path, sys.maxsize) for path in PreviewFolder(folder).pictures]
+    finally:
+        with suppress(OSError):
+            remove_folder(folder)
+
+# %% ../../nbs/lib/store/status.ipynb #97e1c076
+def pending_requests(run: RunFolder) -> list[Path]:
+    with suppress(OSError):
+        return [path.parent for path in run.requests.glob(f"draw-*/{ASKED}")]
+    return []
+
+
+def answer(folder: Path, draw: Callable[[LiveRequest], list[Image.Image]]) -> None:
+    try:
+        wish = read_json(folder / ASKED)
+        references = [load_image(path) for path in PreviewFolder(folder).references(0)]
+        live = LiveRequest(**wish | {"export": Path(wish["export"]), "references": references})
+        for index, picture in enumerate(draw(live)):
+            save_sample(picture, PreviewFolder(folder).picture(index))
+    except Exception as error:
+        with suppress(OSError):
+            (folder / ERROR).write_text(explained(error), "utf-8")
+    with suppress(OSError):
+        (folder / ASKED).unlink()
+
+# %% ../../nbs/lib/store/status.ipynb #aeed6ead
+class ProgressBar:
+    def __init__(self) -> None:
+        self.bar: tqdm | None = None
+        self.phase = ""
+
+    def __call__(self, progress: Progress) -> None:
+        if not self.phase:
+            for name, text in progress.get("plan", {}).items():
+                tqdm.write(f"{name}: {text}", file=sys.stderr)
+        if progress["phase"] != self.phase:
+            self._begin(progress)
+        if self.bar is not None:
+            if previewing := preview_progress(progress):
+                self.bar.set_postfix_str(previewing)
+            elif self.phase == "training" and progress["loss"] is not None:
+                self.bar.set_postfix(loss=f"{progress['loss']:.4f}", refresh=False)
+            self.bar.update(progress["done"] - self.bar.n)
+
+    def _begin(self, progress: Progress) -> None:
+        if self.bar is not None:
+            self.bar.close()
+        self.phase = progress["phase"]
+        self.bar = None
+        if self.phase not in ENDINGS:
+            total = progress["total"]
+            layout = {"total": total, "initial": progress["done"]} if total else {"bar_format": "{desc}{postfix}"}
+            unit = "MB" if self.phase == DOWNLOADING else "it"
+            self.bar = tqdm(desc=self.phase.capitalize(), leave=self.phase == "training", unit=unit, **layout)
+
+# %% ../../nbs/lib/store/status.ipynb #0ff3d358
+@contextmanager
+def gentle_interrupts(stop: Callable[[], object], received: list[int]) -> Iterator[None]:
+    "Calls `stop` on the first signal, and adds each one to `received`."
+
+    def handle(number: int, frame: object) -> None:
+        received.append(number)
+        if len(received) > 1:
+            raise KeyboardInterrupt
+        stop()
+
+    # Python delivers signals to the main thread only.
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -17,18 +17,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from diffusion_kit.config import PRESERVE_EVERY, Settings
 from diffusion_kit.data.cache import Tensors
 from diffusion_kit.data.captions import Variants, with_article, with_class_word, written_captions
 from diffusion_kit.data.items import Item, own_setting
-from diffusion_kit.data.pool import Order, Pool, Sample
-from diffusion_kit.data.prepared import Shape
+from diffusion_kit.data.pool import Order, Pool, Sample, Shape
 from diffusion_kit.families.base import training_objective
 from diffusion_kit.objectives import Loss, NoisedBatch, Objective
-from diffusion_kit.planning.dataset import FIXED_PICTURES, VALIDATION_LEVELS, TrainingData
-from diffusion_kit.planning.pictures import ClassSet, class_set_of
+from diffusion_kit.planning.dataset import FIXED_PICTURES, VALIDATION_LEVELS, ClassSet, TrainingData, class_set_of
 from diffusion_kit.runtime.components import Components
-from diffusion_kit.runtime.encodings import Encodings, TextInputs, conditioning
-from diffusion_kit.settings.resolved import PRESERVE_EVERY, Settings
+from diffusion_kit.runtime.sampling import Encodings, TextInputs, conditioning
 from diffusion_kit.utils.randomness import generator, python_rng
 
 # %% ../../nbs/lib/training/batches.ipynb #c70bb2dd
@@ -62,7 +60,7 @@ def _evenly_noised(pool: Pool, seed: int) -> list[Example]:
         for level in range(VALIDATION_LEVELS)
     ]
 
-
+# %% ../../nbs/lib/training/batches.ipynb #2a6a1a01
 class Examples:
     def __init__(self, settings: Settings, dataset: TrainingData, class_items: list[Item]) -> None:
         self.settings = settings

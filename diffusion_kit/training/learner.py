@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/learner.ipynb #bc3d6fc0
+# %% ../../nbs/lib/training/learner.ipynb #4b241c3f
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -21,17 +21,15 @@ from torch._dynamo.exc import BackendCompilerFailed
 
 from diffusion_kit.backends.group import Group, share_of
 from diffusion_kit.backends.optimizers import OPTIMIZERS, Groups
-from diffusion_kit.backends.plain import Adjustment, Pass, Passes, PlainBackend
+from diffusion_kit.backends.passes import Adjustment, Pass, Passes, PlainBackend, plain_backend
 from diffusion_kit.backends.replay import Replay
-from diffusion_kit.backends.setup import plain_backend, zero_backend
-from diffusion_kit.backends.zero import ZeroBackend
+from diffusion_kit.backends.zero import ZeroBackend, zero_backend
+from diffusion_kit.config import Settings
 from diffusion_kit.ema import EMA
 from diffusion_kit.errors import NotFinite, UserError, a_few
-from diffusion_kit.planning.fallback import MicroBatching, is_out_of_memory, next_fallback
-from diffusion_kit.planning.memory import FP32_BYTES, Placement
+from diffusion_kit.planning.memory import FP32_BYTES, MicroBatching, Placement, is_out_of_memory, next_fallback
 from diffusion_kit.planning.plan import Plan
-from diffusion_kit.runtime.encodings import Encodings
-from diffusion_kit.settings.resolved import Settings
+from diffusion_kit.runtime.sampling import Encodings
 from diffusion_kit.step import Step
 from diffusion_kit.store.checkpoints import Checkpoint, CheckpointWriter
 from diffusion_kit.training.batches import DIVERGED, Batches, Example, Examples, losses, micro_batches, probed_loss

@@ -14,25 +14,22 @@ from importlib.util import find_spec
 from typing import Any
 
 from diffusion_kit.backends.group import Group
-from diffusion_kit.backends.setup import require_deepspeed
+from diffusion_kit.backends.zero import require_deepspeed
+from diffusion_kit.config import Settings
 from diffusion_kit.errors import NotFinite, UserError, warn
 from diffusion_kit.export.card import given_name
 from diffusion_kit.export.writer import export_result
-from diffusion_kit.launching.job import Job
 from diffusion_kit.methods.registry import make_method
 from diffusion_kit.planning.hardware import memory_use
 from diffusion_kit.planning.plan import Plan
 from diffusion_kit.run import Run, in_notebook, show_dashboard
-from diffusion_kit.settings.resolved import Settings
 from diffusion_kit.store.checkpoints import Checkpoint, copy_checkpoint, newest_checkpoint
 from diffusion_kit.store.checks import divergence, measure_of, result_step
-from diffusion_kit.store.exports import exported_step, retire_export, unused_name
-from diffusion_kit.store.folder import RunFolder, by_step
-from diffusion_kit.store.identity import Identity
-from diffusion_kit.store.previews import previews_of
-from diffusion_kit.store.status import Status, Watcher, read_progress, write_progress
+from diffusion_kit.store.exports import exported_step, previews_of, retire_export, unused_name
+from diffusion_kit.store.folder import Identity, RunFolder, by_step
+from diffusion_kit.store.status import ProgressBar, Status, Watcher, read_progress, write_progress
 from diffusion_kit.training.previews import load_scorer, score_earlier_previews
-from diffusion_kit.training.progress_bar import ProgressBar
+from diffusion_kit.training.supervisor import Job
 from diffusion_kit.utils.files import explained, remove_folder, with_retries, write_file
 
 # %% ../../nbs/lib/training/open_run.ipynb #cb9cfa92
@@ -190,7 +187,7 @@ def _begin(plan: Plan, group: Group, progress: bool, watcher: Watcher | None) ->
     status.report("starting", plan=plan.summary)
     return OpenRun(plan, group, status, checkpoint, checkpoint.step if checkpoint else 0, plan.settings.steps)
 
-
+# %% ../../nbs/lib/training/open_run.ipynb #3a9f1ecb
 @contextmanager
 def _reporting_the_end(run: OpenRun) -> Iterator[None]:
     steps = run.plan.settings.steps

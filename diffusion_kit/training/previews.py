@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/previews.ipynb #83c1e9e2
+# %% ../../nbs/lib/training/previews.ipynb #fd99332d
 import itertools
 import operator
 from collections.abc import Callable
@@ -14,22 +14,20 @@ from functools import cached_property, partial
 
 from PIL import Image
 
+from diffusion_kit.config import Settings
 from diffusion_kit.data.check import nearly_copied
 from diffusion_kit.data.clips import save_sample
 from diffusion_kit.data.images import fit, load_image
-from diffusion_kit.data.prepared import view
+from diffusion_kit.data.pool import view
 from diffusion_kit.errors import UserError
 from diffusion_kit.export.scoring import Scorer
 from diffusion_kit.methods.base import Method
 from diffusion_kit.planning.dataset import TrainingData
-from diffusion_kit.runtime.encodings import Encodings
-from diffusion_kit.runtime.sampling import preview_request, sample
-from diffusion_kit.settings.resolved import Settings
+from diffusion_kit.runtime.sampling import Encodings, preview_request, sample
 from diffusion_kit.store.checks import LIKENESS, measure_of
+from diffusion_kit.store.exports import PreviewFolder, previews_of
 from diffusion_kit.store.folder import RunFolder, step_name
-from diffusion_kit.store.previews import PreviewFolder, previews_of
-from diffusion_kit.store.sample_requests import LiveRequest
-from diffusion_kit.store.status import Status
+from diffusion_kit.store.status import LiveRequest, Status
 from diffusion_kit.utils.files import explained, json_bytes, write_file, write_folder
 
 # %% ../../nbs/lib/training/previews.ipynb #1e1cb146

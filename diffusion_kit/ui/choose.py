@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['choose_step']
 
-# %% ../../nbs/lib/ui/choose.ipynb #1c791bff
+# %% ../../nbs/lib/ui/choose.ipynb #031111e7
 import base64
 import html
 import io
@@ -18,7 +18,6 @@ from urllib.parse import quote
 import ipywidgets as widgets
 import psutil
 
-from diffusion_kit.data.cache_size import format_bytes
 from diffusion_kit.errors import UserError
 from diffusion_kit.export.card import file_stem
 from diffusion_kit.run import Run
@@ -28,8 +27,8 @@ from diffusion_kit.store.status import read_progress
 from diffusion_kit.ui.controls import WIDE, button, explaining, line, make, markup, pausable, shared
 from diffusion_kit.ui.current import RunPanel
 from diffusion_kit.ui.html import code, escape, notice, prose, small
-from diffusion_kit.utils.files import short_path
-from diffusion_kit.utils.machine import host
+from diffusion_kit.utils.files import format_bytes, short_path
+from diffusion_kit.utils.host import host
 
 # %% ../../nbs/lib/ui/choose.ipynb #14c14456
 class StepChoice:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/controls.ipynb #fd8bc860
+# %% ../../nbs/lib/ui/controls.ipynb #151a9945
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/current.ipynb #0f4698c4
+# %% ../../nbs/lib/ui/current.ipynb #887c8810
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -73,7 +73,7 @@ class RunPanel(ABC):
 RUN_PANELS: list[RunPanel] = []
 CURRENT: list[Path] = []  # the current run's folder, once there is one
 
-
+# %% ../../nbs/lib/ui/current.ipynb #f902e919
 def wake_panels(*_: object) -> None:
     RUN_PANELS[:] = [each for each in RUN_PANELS if each.widget.comm is not None]
     for each in RUN_PANELS:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/dashboard.ipynb #a3e71758
+# %% ../../nbs/lib/ui/dashboard.ipynb #2b7452d4
 import os
 import threading
 import time
@@ -23,14 +23,11 @@ from tqdm.auto import tqdm
 
 from diffusion_kit.data.clips import load_sample
 from diffusion_kit.errors import UserError, plural
-from diffusion_kit.export.advice import recommend
 from diffusion_kit.export.sheet import preview_sheet, step_label
-from diffusion_kit.store.checks import progress_remark
-from diffusion_kit.store.exports import kept_steps
+from diffusion_kit.store.checks import progress_remark, recommend
+from diffusion_kit.store.exports import PreviewFolder, kept_steps, pictures_of, previews_of, scores_of
 from diffusion_kit.store.folder import Metrics, RunFolder, by_step
-from diffusion_kit.store.previews import PreviewFolder, pictures_of, previews_of, scores_of
 from diffusion_kit.store.status import DOWNLOADING, ENDINGS, Progress, preview_progress, read_progress, run_state
-from diffusion_kit.ui.charts import WINDOW, score_charts, training_charts
 from diffusion_kit.ui.controls import button, column, explaining, line, markup, panel, pause_until_cell_ends, show_if
 from diffusion_kit.ui.host import clicks_reach_a_running_cell, unbind_from_cell
 from diffusion_kit.ui.html import (
@@ -38,6 +35,7 @@ from diffusion_kit.ui.html import (
     ALARM,
     GOOD,
     WARM,
+    WINDOW,
     abreast,
     card,
     data_address,
@@ -47,12 +45,14 @@ from diffusion_kit.ui.html import (
     notice,
     prose,
     row,
+    score_charts,
     small,
     standalone,
     table,
+    training_charts,
 )
 from diffusion_kit.utils.files import short_path
-from diffusion_kit.utils.machine import host
+from diffusion_kit.utils.host import host
 
 # %% ../../nbs/lib/ui/dashboard.ipynb #946b927f
 MANY_PICTURES, SMALL_SIDE = 150, 384

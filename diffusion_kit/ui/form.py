@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Form']
 
-# %% ../../nbs/lib/ui/form.ipynb #7ca4b345
+# %% ../../nbs/lib/ui/form.ipynb #8608a305
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -18,12 +18,12 @@ import ipywidgets as widgets
 from IPython.display import display
 
 from diffusion_kit.config import Config, about, chosen, load_any_config
+from diffusion_kit.declarations import ConfigError
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.registry import FAMILIES
 from diffusion_kit.methods.registry import METHODS
 from diffusion_kit.planning.settings import families_own_settings
 from diffusion_kit.practice.presets import PRACTICE_DATA, PRACTICE_MODELS, UNTRAINED
-from diffusion_kit.settings.declaring import ConfigError
 from diffusion_kit.ui.controls import (
     WIDE,
     button,
@@ -37,12 +37,10 @@ from diffusion_kit.ui.controls import (
     panel,
     show_if,
 )
-from diffusion_kit.ui.fields.models import ModelList
-from diffusion_kit.ui.fields.setting import SettingField, label_of
-from diffusion_kit.ui.fields.subsets import SubsetRows
-from diffusion_kit.ui.fields.uploads import Uploader
+from diffusion_kit.ui.fields import ModelList, SettingField, SubsetRows, label_of
 from diffusion_kit.ui.html import ACCENT, ALARM, code, escape, notice, prose, small
 from diffusion_kit.ui.state import PRESETS, FormState, Shared, as_typed
+from diffusion_kit.ui.uploads import Uploader
 from diffusion_kit.utils.files import RUN_MARKER, file_digest
 from diffusion_kit.utils.text import typed_path
 

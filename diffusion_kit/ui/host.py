@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['set_up']
 
-# %% ../../nbs/lib/ui/host.ipynb #00f07564
+# %% ../../nbs/lib/ui/host.ipynb #4eb122ea
 import shutil
 import sys
 import warnings
@@ -21,7 +21,7 @@ from diffusion_kit.errors import UserError
 from diffusion_kit.ui.controls import WIDE, button, line, make, markup, panel
 from diffusion_kit.ui.html import ALARM, GOOD, notice, prose, standalone, table
 from diffusion_kit.utils.files import short_path
-from diffusion_kit.utils.machine import free_ram, host, read_secret_token, total_ram
+from diffusion_kit.utils.host import free_ram, host, read_secret_token, total_ram
 
 # %% ../../nbs/lib/ui/host.ipynb #a8372dd4
 DRIVE = Path("/content/drive")

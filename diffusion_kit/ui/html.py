@@ -5,17 +5,23 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/html.ipynb #d75d7c7b
+# %% ../../nbs/lib/ui/html.ipynb #86ecebdd
 import base64
 import html
 import io
+import itertools
+import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 from PIL import Image
 
 from diffusion_kit.data.clips import unrolled
-from diffusion_kit.export.sheet import scaled
+from diffusion_kit.export.sheet import evenly_spread, scaled
+from diffusion_kit.store.exports import Scores
+from diffusion_kit.store.folder import Metrics
 
 # %% ../../nbs/lib/ui/html.ipynb #02c40a7b
 ACCENT, GOOD, WARM, ALARM = "#3b82f6", "#22c55e", "#f59e0b", "#ef4444"
@@ -160,3 +166,110 @@ def grid(cards: Sequence[str], side: int = 280) -> str:
     least = f"min({side // 2}px,100%)"
     columns = f"grid-template-columns:repeat(auto-fit,minmax({least},1fr));max-width:{len(cards) * side}px"
     return f'<div class="dk-row" style="display:grid;{columns}">{"".join(cards)}</div>'
+
+# %% ../../nbs/lib/ui/html.ipynb #da86d564
+def ticks(low: float, high: float, most: int) -> list[float]:
+    "Round numbers from `low` or under to `high` or over, at most about `most` spaces apart."
+    least = (high - low) / most
+    power = 10 ** math.floor(math.log10(least))
+    space = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least)
+    return [index * space for index in range(math.floor(low / space), math.ceil(high / space - 1e-9) + 1)]
+
+# %% ../../nbs/lib/ui/html.ipynb #e2b9edbb
+MOST_POINTS, MOST_STRIPS = 200, 40
+
+
+class Curve(NamedTuple):
+    steps: Sequence[int]
+    values: Sequence[float]
+    colour: str = ACCENT
+    label: str = ""
+    is_faint: bool = False  # and then its values are not given
+
+
+def _polyline(curve: Curve, steps: int, low: float, high: float) -> str:
+    picks = evenly_spread(range(len(curve.steps)), MOST_POINTS)
+    places = [(curve.steps[i] / steps, (high - curve.values[i]) / (high - low)) for i in picks]
+    points = " ".join(f"{1000 * x:.0f},{100 * y:.1f}" for x, y in [*places, places[-1]])  # so that one point is a dot
+    width = 2 if len(places) > 1 else 8
+    pen = f'stroke="{curve.colour}" opacity="{0.2 if curve.is_faint else 1}" stroke-width="{width}"'
+    return f'<polyline points="{points}" {pen} fill="none" stroke-linecap="round" vector-effect="non-scaling-stroke"/>'
+
+
+def _key(curve: Curve, value: float) -> str:
+    dot = f'<span style="color:{curve.colour}">●</span>'
+    return f'<span style="display:inline-block">{dot} {escape(curve.label)} <b>{value:.3g}</b></span>'
+
+
+def _strips(curves: Sequence[Curve], steps: int) -> str:
+    "Each gives the values at one step, while the pointer is over it."
+    marks = sorted({step for curve in curves for step in evenly_spread(curve.steps, MOST_STRIPS)})
+    edges = [0, *((left + right) / 2 for left, right in itertools.pairwise(marks)), steps]
+    values = [dict(zip(curve.steps, curve.values, strict=True)) for curve in curves]
+    strips = []
+    for step, (left, right) in zip(marks, itertools.pairwise(edges), strict=True):
+        keys = [_key(curve, known[step]) for curve, known in zip(curves, values, strict=True) if step in known]
+        tip = "<br>".join([f"at step {step:,}", *keys])
+        strips.append(f'<div style="width:{100 * (right - left) / steps:.2f}%"><p>{tip}</p></div>')
+    return f'<div class="dk-strips">{"".join(strips)}</div>'
+
+
+def chart(title: str, curves: Sequence[Curve], steps: int, width: int = 200) -> str:
+    curves = [curve for curve in curves if len(curve.values)]
+    if not (main := [curve for curve in curves if not curve.is_faint]):
+        return ""
+    values = [value for curve in curves for value in curve.values if math.isfinite(value)]
+    levels = ticks(min([0, *values]), max([0, *values]) or 1, most=4)
+    low, high = levels[0], levels[-1]
+    axes = [f'<div class="dk-y" style="top:{(high - y) / (high - low):.1%}"><span>{y:.3g}</span></div>' for y in levels]
+    along = [step for step in ticks(0, max(steps, 4), most=3) if step <= steps]
+    axes += [f'<div class="dk-x" style="left:{step / steps:.1%}">{step:,.0f}</div>' for step in along]
+    lines = "".join(_polyline(curve, steps, low, high) for curve in curves)
+    now = "".join(f'<b style="float:right">{curve.values[-1]:.3g}</b>' for curve in main[:1] if not curve.label)
+    keys = " &nbsp; ".join(_key(curve, curve.values[-1]) for curve in main if curve.label)
+    return (
+        f'<div class="dk-box" style="flex:{width} 1 {width}px">{now}<b>{title}</b><div class="dk-plot">{"".join(axes)}'
+        f'<svg viewBox="0 0 1000 100" preserveAspectRatio="none">{lines}</svg>{_strips(main, steps)}</div>'
+        f"<small>{keys}</small></div>"
+    )
+
+# %% ../../nbs/lib/ui/html.ipynb #f19e3123
+WINDOW = 20  # updates
+
+
+def smoothed(values: Sequence[float], window: int = WINDOW) -> list[float]:
+    sums, ends = np.cumsum([0, *values]), np.arange(1, len(values) + 1)
+    starts = np.maximum(0, ends - window)
+    return ((sums[ends] - sums[starts]) / (ends - starts)).tolist()
+
+
+def _curve(lines: Mapping[int, Any], key: str, colour: str = ACCENT, label: str = "") -> Curve:
+    known = {step: line[key] for step, line in lines.items() if line.get(key) is not None}
+    return Curve(list(known), list(known.values()), colour, label)
+
+
+def training_charts(runs: Mapping[str, list[Metrics]], steps: int) -> str:
+    "One run's metrics under an empty name, or several runs' under theirs."
+    curves: dict[str, list[Curve]] = {"loss": [], "grad_norm": [], "lr": []}
+    for (name, metrics), colour in zip(runs.items(), itertools.cycle(PALETTE), strict=False):
+        lines = {line["step"]: line for line in metrics}
+        for key in ("loss", "grad_norm"):
+            raw = _curve(lines, key, colour)
+            mean = Curve(raw.steps, smoothed(raw.values), colour, name)
+            curves[key] += [raw._replace(is_faint=True), mean]
+        for key, label in {"val_loss": "validation", "fixed_loss": "at fixed noise"}.items():
+            curves["loss"].append(_curve(lines, key, colour if name else WARM, f"{name} {label}"))
+        curves["lr"].append(_curve(lines, "lr", colour, name))
+    titles = {"loss": ("Loss", 340), "grad_norm": ("Gradient norm", 210), "lr": ("Learning rate", 210)}
+    return row(chart(title, curves[key], steps, width) for key, (title, width) in titles.items())
+
+# %% ../../nbs/lib/ui/html.ipynb #45471e0a
+def score_charts(scores: Mapping[int, Scores], steps: int, recommended: int | None) -> str:
+    likeness = [_curve(scores, "likeness")]
+    if recommended:
+        likeness.append(_curve({recommended: scores[recommended]}, "likeness", GOOD, "recommended"))
+    copying = {step: found for step, found in scores.items() if any(found["copies"])}
+    nearest = [_curve(scores, "nearest"), _curve(copying, "nearest", ALARM, "a near copy")]
+    curves = {"Likeness": likeness, "Drift of the class word": [_curve(scores, "drift")]}
+    curves |= {"Variety": [_curve(scores, "variety")], "Nearest training picture": nearest}
+    return row(chart(title, each, steps) for title, each in curves.items())

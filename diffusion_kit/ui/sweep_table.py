@@ -5,20 +5,32 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/sweep_table.ipynb #1bc5d584
+# %% ../../nbs/lib/ui/sweep_table.ipynb #dc6e5ed4
 import time
 
 from IPython.display import display
 
 from diffusion_kit.data.clips import load_sample
 from diffusion_kit.run import Run
-from diffusion_kit.store.previews import pictures_of
+from diffusion_kit.store.exports import pictures_of
 from diffusion_kit.store.status import ENDINGS, Progress, preview_progress
-from diffusion_kit.sweeps.trials import ROUNDS, Standings, Trial
-from diffusion_kit.ui.charts import Curve, chart, smoothed
+from diffusion_kit.training.trials import ROUNDS, Standings, Trial
 from diffusion_kit.ui.controls import markup, panel, pause_until_cell_ends
 from diffusion_kit.ui.current import make_current
-from diffusion_kit.ui.html import ACCENT, ALARM, GOOD, WARM, escape, framed, notice, small, standalone
+from diffusion_kit.ui.html import (
+    ACCENT,
+    ALARM,
+    GOOD,
+    WARM,
+    Curve,
+    chart,
+    escape,
+    framed,
+    notice,
+    small,
+    smoothed,
+    standalone,
+)
 
 # %% ../../nbs/lib/ui/sweep_table.ipynb #5d881014
 PREVIEWS_IN_A_ROW, PREVIEW_SIDE = 3, 256

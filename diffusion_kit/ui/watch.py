@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['train_and_watch']
 
-# %% ../../nbs/lib/ui/watch.ipynb #c0a3875a
+# %% ../../nbs/lib/ui/watch.ipynb #724ad624
 import sys
 from pathlib import Path
 
@@ -14,19 +14,19 @@ from IPython.display import HTML, display
 
 from diffusion_kit.config import Config
 from diffusion_kit.errors import UserError
-from diffusion_kit.launching.processes import start
 from diffusion_kit.planning.identity import subject_name
 from diffusion_kit.planning.settings import read_request
 from diffusion_kit.practice.presets import DEFAULT_MODEL
 from diffusion_kit.run import Run, in_notebook, show_dashboard
 from diffusion_kit.store.folder import RunFolder
+from diffusion_kit.training.processes import start
 from diffusion_kit.training.trainer import train
 from diffusion_kit.ui.current import make_current
 from diffusion_kit.ui.dashboard import starting
 from diffusion_kit.ui.html import ACCENT, notice, standalone
 from diffusion_kit.ui.state import TRIALS, UPLOADS
 from diffusion_kit.utils.files import short_path
-from diffusion_kit.utils.machine import host
+from diffusion_kit.utils.host import host
 
 # %% ../../nbs/lib/ui/watch.ipynb #7feeaef1
 def can_leave_running() -> bool:

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/utils/files.ipynb #b930ae0d
+# %% ../../nbs/lib/utils/files.ipynb #c3822653
 import errno
 import hashlib
 import json
+import math
 import os
 import re
 import shutil
@@ -230,3 +231,12 @@ def remove_unfinished(folder: Path, everyones: bool = False) -> None:
             remove_folder(entry)
         else:
             entry.unlink(missing_ok=True)
+
+# %% ../../nbs/lib/utils/files.ipynb #d024282c
+GIGABYTE = 2**30
+
+
+def format_bytes(size: float) -> str:
+    if size >= GIGABYTE / 10:
+        return f"{size / GIGABYTE:.1f} GB"
+    return f"{math.ceil(size / 2**20)} MB" if size >= 2**20 else f"{math.ceil(size / 2**10)} KB"

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 from helpers import assert_identical, dataset, go, picture, quick
-from internals import tree
 from PIL import Image
 
 from diffusion_kit import UserError, check
@@ -227,8 +226,7 @@ def test_a_zip_from_macos_keeps_its_accents():
 
 
 def test_too_many_files_are_refused(monkeypatch):
-    assert tree.MAX_FILES == 1_000_000
-    monkeypatch.setattr(tree, "MAX_FILES", 3)
+    monkeypatch.setattr("diffusion_kit.data.files.MAX_FILES", 3)
     assert len(found(make("a.png", "b.png", "c.png"))) == 3
     for data in (make("d.png"), shutil.make_archive("data", "zip", "data")):
         with pytest.raises(UserError, match="more than 3 files"):

@@ -1,6 +1,8 @@
 """The public surface is what the manual shows."""
 
 import importlib
+import inspect
+import pydoc
 import re
 import runpy
 
@@ -9,6 +11,7 @@ from helpers import ROOT
 from internals import make_parser
 
 import diffusion_kit
+from diffusion_kit import Config, train
 
 MANUAL = "".join(page.read_text("utf-8") for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
 
@@ -30,3 +33,9 @@ def test_the_manual_shows_every_top_level_name_and_command():
 def test_a_made_page_is_up_to_date(script, page, capsys):
     runpy.run_path(ROOT / f"scripts/{script}.py", run_name="__main__")
     assert capsys.readouterr().out == (ROOT / f"docs/{page}.md").read_text("utf-8"), "run `make export`"
+
+
+def test_help_explains_each_setting_and_argument():
+    about_config, about_train = (pydoc.render_doc(each, renderer=pydoc.plaintext) for each in (Config, train))
+    assert all(f"{name}: {field.description}" in about_config for name, field in Config.model_fields.items())
+    assert all(re.search(rf"\n +{name}: \w+ \w+", about_train) for name in inspect.signature(train).parameters)

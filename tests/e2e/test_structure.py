@@ -16,10 +16,10 @@ TREES = {
     for path in sorted(PACKAGE.rglob("[!_]*.py"))
 }
 LAYERS = [
-    {"errors", "utils", "importers.names", "settings.declaring"},
-    {"practice.presets", "practice.shapes"},
+    {"errors", "utils", "importers.names", "declarations"},
+    {"practice.presets"},
     {"data", "step", "backends", "ema", "lora", "objectives"},
-    {"config", "settings", "importers", "store.migrate"},  # above the reusable parts, which must not know them
+    {"config", "importers", "store.migrate"},  # above the reusable parts, which must not know them
     {"loading"},
     {"store"},
     {"families"},
@@ -27,10 +27,9 @@ LAYERS = [
     {"methods"},
     {"planning"},
     {"run", "export"},
-    {"training", "launching", "captioner", "runs"},
-    {"sweeps"},
+    {"training", "captioner"},
     {"__init__"},
-    {"ui", "cli", "commands", "practice.demo", "practice.selftest"},
+    {"ui", "cli", "practice.selftest"},
 ]
 
 
@@ -76,7 +75,7 @@ IMPORTS = {module: set(imported(module, tree)) for module, tree in TREES.items()
 
 def test_imports_point_down():
     upward = {(module, other) for module in IMPORTS for other in IMPORTS[module] if layer(other) > layer(module)}
-    assert upward == {("run", "ui.dashboard"), ("sweeps.halving", "ui.sweep_table")}
+    assert upward == {("run", "ui.dashboard"), ("training.sweep", "ui.sweep_table")}
 
 
 def test_no_files_import_each_other_in_a_circle():

@@ -136,3 +136,29 @@ def test_ema_keeps_fp32_of_what_learns_and_restores_the_bits(dtype):
     assert other.decay == ema.decay and torch.equal(other.state_dict()["shadows"][0], shadows[0])
     with pytest.raises(UserError, match="other parameters"):
         EMA(setting()[0].parameters()).load_state_dict(ema.state_dict())
+
+
+def test_several_optimizers_are_clipped_and_stepped_together():
+    def weights(optimizers_of, micro_batch):
+        torch.manual_seed(0)
+        model, rows = nn.Linear(4, 4), torch.randn(7, 4) * 3
+        optimizers = optimizers_of(model)
+        schedulers = [torch.optim.lr_scheduler.ExponentialLR(each, 0.5) for each in optimizers]
+        step = Step(model, optimizers, max_grad_norm=0.1, scheduler=schedulers)
+        for _ in range(3):
+            step(rows, lambda rows: model(rows).square().mean(1), micro_batch)
+        before = model.weight.clone(), model.bias.clone()
+        assert not step(rows, lambda rows: model(rows).mean(1) * torch.nan).updated
+        torch.testing.assert_close(before, (model.weight, model.bias), atol=0, rtol=0)
+        return before
+
+    together = weights(lambda model: [torch.optim.SGD(model.parameters(), 0.1)], 7)
+    torch.testing.assert_close(
+        weights(lambda model: [torch.optim.SGD([p], 0.1) for p in model.parameters()], 3), together
+    )
+
+
+def test_optimizers_that_share_a_parameter_are_refused():
+    model = nn.Linear(1, 1)
+    with pytest.raises(UserError, match="stepped twice"):
+        Step(model, [torch.optim.SGD(model.parameters()), torch.optim.AdamW([model.bias])])

@@ -248,7 +248,7 @@ def group_environment():
 
 def on_two_processes(script, *arguments):
     "Runs a script of this folder as a user's torchrun would, on loopback. Returns what it printed."
-    start = "import sys, diffusion_kit.launching.supervisor as s; exit(len(s.torchrun(2, sys.argv[1:], 'logs')))"
+    start = "import sys, diffusion_kit.training.supervisor as s; exit(len(s.torchrun(2, sys.argv[1:], 'logs')))"
     command = [sys.executable, "-c", start, sys.executable, ROOT / "tests/support" / script, *arguments]
     done = subprocess.run(command, env=group_environment(), capture_output=True, text=True, timeout=1200)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-9000:]

@@ -35,7 +35,7 @@ def kept(config):
 def test_no_copy_is_made_beyond_a_containers_limit(gate, monkeypatch):
     Path("unlimited").write_text("max\n")
     Path("limited").write_text("1000000\n")
-    monkeypatch.setattr("diffusion_kit.utils.machine.CONTAINER_LIMITS", ["unlimited", "absent", "limited"])
+    monkeypatch.setattr("diffusion_kit.utils.host.CONTAINER_LIMITS", ["unlimited", "absent", "limited"])
     with pytest.raises(UserError, match="the CPU has 977 KB"):
         go(quick())
     Path("limited").write_text(f"{psutil.Process().memory_info().rss // 2}\n")

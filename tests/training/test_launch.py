@@ -160,7 +160,7 @@ def test_ending_the_command_saves_and_stops_every_rank(number, code):
 
 
 def test_what_cannot_work_is_refused_before_anything_starts(monkeypatch, loads):
-    from internals import setup as zero
+    from internals import zero
 
     with pytest.raises(UserError, match="cannot follow a run"):
         go(quick(processes=2), print)

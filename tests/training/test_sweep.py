@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import distance, go, quick, saved, scaled_copy, status
-from internals import Learner, NotFinite, compare, halving, main, make_trials, sweep_table
+from internals import Learner, NotFinite, compare, main, make_trials, sweep_table
 
-from diffusion_kit import Config, UserError, sweep
+from diffusion_kit import Config, UserError, sweep, train
 
 RATES = [1e-6, 3e-3, 1e-3, 1e-5]
 
@@ -137,7 +137,7 @@ def test_the_command(capsys):
 
 def test_a_notebook_gets_one_table_and_a_verdict_and_compares_them_all(monkeypatch):
     shown = []
-    monkeypatch.setattr(halving, "in_notebook", lambda: True)
+    monkeypatch.setattr("diffusion_kit.training.sweep.in_notebook", lambda: True)
     monkeypatch.setattr(sweep_table, "display", lambda thing, **_: shown.append(thing))
     config = small(steps=3, preview_every=None, preview_prompts=["a"], preview_steps=1)
     result = sweep(config, prior_weight=[1], lr=RATES[:3])
@@ -174,3 +174,20 @@ def test_other_runs_change_no_trials_length():
     assert [trial.steps for trial in make_trials(small(steps=None, out=None), {"lr": [1e-3, 2e-3]})] == [400, 400]
     result = sweep(small(start_from=parent.path), lr=[1e-6, 3e-3], progress=False)
     assert [run.step for run in result.runs] == [4, 6]
+
+
+def test_a_sweep_takes_a_loss_and_callbacks_as_train_does():
+    def absolute(prediction, target, timesteps):
+        return (prediction - target).abs()
+
+    config, steps = quick(steps=3), []
+    result = sweep(config, [lambda trainer: steps.append(trainer.step)], loss=absolute, lr=[1e-3, 2e-3], progress=False)
+    alone = train(config.replace(lr=result.best.config.lr, out="alone"), loss=absolute, progress=False)
+    assert steps == [1, 1, 2, 3] and distance(saved(result.best), saved(alone)) == 0
+
+
+def test_the_order_of_the_swept_settings_does_not_matter():
+    config = quick(steps=3)
+    first = sweep(config, lr=[1e-3, 2e-3], rank=[2], progress=False)
+    again = sweep(config, [pytest.fail], rank=[2], lr=[1e-3, 2e-3], progress=False)
+    assert [run.path for run in again.runs] == [run.path for run in first.runs]

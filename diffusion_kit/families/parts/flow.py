@@ -5,24 +5,27 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/lib/families/parts/flow.ipynb #26ea8da8
+# %% ../../../nbs/lib/families/parts/flow.ipynb #10d5f1b8
 import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
+import torch
 from diffusers.loaders import single_file_utils
-from torch import Tensor
+from torch import Tensor, nn
 
+from diffusion_kit.config import Settings
 from diffusion_kit.data.cache import Tensors
 from diffusion_kit.data.images import Size
+from diffusion_kit.data.items import Item
+from diffusion_kit.data.pool import Shape
 from diffusion_kit.errors import UserError
-from diffusion_kit.families.base import ATTENTION, Family, LoadingCode
+from diffusion_kit.families.base import ATTENTION, Family, LoadingCode, SampleRequest, require_lora
 from diffusion_kit.families.blocks import Block
 from diffusion_kit.families.codecs import Codec, ImageVae
 from diffusion_kit.families.parts.flops import Flops, transformer_flops
 from diffusion_kit.objectives import FlowMatching, NoisedBatch, Objective
-from diffusion_kit.settings.resolved import Settings
 
 # %% ../../../nbs/lib/families/parts/flow.ipynb #9d325df2
 FLOW_DEFAULTS: dict[str, Any] = {
@@ -109,3 +112,43 @@ class FlowTransformer(Family):
         if not hasattr(single_file_utils, cls.file_converter):
             raise UserError(f"A single file of {cls.title} needs a newer diffusers. Run: {UPGRADE}")
         return getattr(single_file_utils, cls.file_converter)(tensors)
+
+# %% ../../../nbs/lib/families/parts/flow.ipynb #227dd331
+def packed(latents: Tensor) -> Tensor:
+    return nn.functional.pixel_unshuffle(latents, 2).flatten(2).transpose(1, 2)
+
+
+def unpacked(tokens: Tensor, shape: Sequence[int]) -> Tensor:
+    "`shape` ends with the latents' height and width."
+    return nn.functional.pixel_shuffle(tokens.transpose(1, 2).unflatten(2, (shape[-2] // 2, shape[-1] // 2)), 2)
+
+# %% ../../../nbs/lib/families/parts/flow.ipynb #67d14308
+class PackedFamily(FlowTransformer):
+    @property
+    def size_step(self) -> int:
+        return 2 * self.codec.factor
+
+    def check(self) -> None:
+        require_lora(self)
+        super().check()
+
+    def latent_shape(self, size: Size) -> tuple[int, ...]:
+        return self.model.in_channels // 4, size[1] // self.codec.factor, size[0] // self.codec.factor
+
+    def noise_shape(self, size: Size) -> tuple[int, ...]:
+        return 1, self.patches(size), self.model.in_channels
+
+    def extra_inputs(self, items: Sequence[Item], shape: Shape) -> dict[str, Any]:
+        "A token's position is 0, its row and its column."
+        columns, rows = (side // self.size_step for side in shape)
+        return {"positions": torch.cartesian_prod(torch.arange(1), torch.arange(rows), torch.arange(columns)).float()}
+
+    def denoise(
+        self,
+        denoiser: nn.Module,
+        text: dict[str, Any],
+        negative: dict[str, Any],
+        request: SampleRequest,
+        on_step: Callable[[], object],
+    ) -> Tensor:
+        return unpacked(super().denoise(denoiser, text, negative, request, on_step), self.latent_shape(request.size))

@@ -5,13 +5,22 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/lib/families/parts/video.ipynb #a9625a84
+# %% ../../../nbs/lib/families/parts/video.ipynb #edaf959f
+import math
 from typing import Any, ClassVar
 
-from diffusion_kit.data.clips import Timing, pyav
+import torch
+from PIL import Image
+from torch import Tensor
+
+from diffusion_kit.data.cache import Tensors
+from diffusion_kit.data.clips import Timing, animated, pyav
+from diffusion_kit.data.images import Size, to_image
 from diffusion_kit.data.settings import in_each_subset
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import Family, LoadingCode, require_lora
+from diffusion_kit.families.codecs import NOT_FINITE, Codec
+from diffusion_kit.loading.source import ModelSource
 
 # %% ../../../nbs/lib/families/parts/video.ipynb #2688e032
 class VideoFamily(Family):
@@ -44,3 +53,52 @@ class VideoFamily(Family):
         code.drawing = "frames = {call}.frames[0]"
         options = f"save_all=True, append_images=frames[1:], duration={1000 / self.settings.fps:.0f}"
         code.saving = f"frames[0].save('sample.webp', {options})"
+
+# %% ../../../nbs/lib/families/parts/video.ipynb #b8e90b20
+CAUSAL_TILE = 256  # pixels a side: the VAE's own
+# How many of one frame's largest feature maps it holds at its peak, to encode and to decode.
+PICTURE_MAPS, CLIP_MAPS = (10, 18), (37, 52)
+
+
+class CausalVae(Codec):
+    def __init__(self, source: ModelSource, frames: int | None = None, fps: float | None = None) -> None:
+        "With no `frames`, it takes and gives pictures."
+        vae = source.meta_model("vae")
+        self.config = vae.config
+        self.factor = vae.spatial_compression_ratio
+        self.frames = frames
+        self.fps = fps
+
+    def _statistics(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        centre, spread = torch.tensor([self.config.latents_mean, self.config.latents_std]).to(like.device)
+        return centre.view(-1, 1, 1, 1), spread.view(-1, 1, 1, 1)
+
+    def encode(self, model: Any, pixels: Tensor) -> Tensors:
+        posterior = model.encode(pixels if self.frames else pixels.unsqueeze(2)).latent_dist
+        centre, spread = self._statistics(pixels)
+        entry = {"mean": (posterior.mean - centre) / spread, "std": posterior.std / spread}
+        return entry if self.frames else {name: value.squeeze(2) for name, value in entry.items()}
+
+    def decode(self, model: Any, latents: Tensor, tiled: bool) -> Image.Image:
+        centre, spread = self._statistics(latents)
+        clip = latents.float() if self.frames else latents.float().unsqueeze(2)
+        model.use_tiling = tiled
+        try:
+            pixels = model.decode(clip * spread + centre).sample
+        finally:
+            model.use_tiling = False  # it must not encode in tiles
+        if not pixels.isfinite().all():
+            raise UserError(NOT_FINITE)
+        frames = [to_image(frame) for frame in pixels.unbind(2)]
+        return animated(frames, self.fps) if self.fps and len(frames) > 1 else frames[0]
+
+    def cache_key(self) -> tuple[object, ...]:
+        return (self.fps,)
+
+    def workspace(self, size: Size, tiled: bool) -> tuple[float, float]:
+        encoding, decoding = CLIP_MAPS if (self.frames or 1) > 1 else PICTURE_MAPS
+        in_patch = (self.config.get("patch_size") or 1) ** 2
+        pixels = math.prod(size)
+        decoded = min(pixels, CAUSAL_TILE**2) if tiled else pixels
+        decoder_width = self.config.get("decoder_base_dim") or self.config.base_dim
+        return encoding * self.config.base_dim * pixels / in_patch, decoding * decoder_width * decoded / in_patch
