@@ -86,7 +86,8 @@ def test_memory_does_not_grow_with_the_rows():
     script = """
 import re, sys, pathlib
 from diffusion_kit import check
-print(len(check(sys.argv[1], progress=False).errors), re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+errors = check(sys.argv[1], progress=False).errors
+print(len(errors), re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
     peaks = {}
     for count in (200, 1500):  # of 100 KB each, in one row group

@@ -25,6 +25,7 @@ from helpers import (
     remember_start,
     saved,
     stop_at,
+    without_time,
 )
 from internals import checkpoints, files
 
