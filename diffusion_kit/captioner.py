@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['caption']
 
-# %% ../nbs/lib/captioner.ipynb #a40455d0
+# %% ../nbs/lib/captioner.ipynb #821dc0c0
 import re
 from collections import Counter
 from collections.abc import Generator, Sequence
@@ -31,6 +31,7 @@ from diffusion_kit.errors import UserError, a_few, warn
 from diffusion_kit.loading.source import quiet
 from diffusion_kit.planning.hardware import find_hardware
 from diffusion_kit.utils.files import with_retries, write_file
+from diffusion_kit.utils.host import asking_hub
 from diffusion_kit.utils.text import one_line, typed_path
 
 # %% ../nbs/lib/captioner.ipynb #17e1a15f
@@ -45,7 +46,7 @@ def _load_captioner(name: str, device: str | None) -> tuple[Any, Any]:
     hardware = find_hardware(device)
     dtype = DTYPES[hardware.precisions[0]]
     try:
-        with quiet():
+        with quiet(), asking_hub(name, only_refusals=True):
             processor = transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
             options = {"dtype": dtype, "device_map": {"": str(hardware.device)}, "trust_remote_code": False}
             model = transformers.AutoModelForImageTextToText.from_pretrained(name, **options)

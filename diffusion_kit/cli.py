@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/cli.ipynb #1187843a
+# %% ../nbs/lib/cli.ipynb #2a5c3de6
 import argparse
 import io
 import itertools
 import json
 import math
 import os
-import re
 import shutil
 import sys
 import warnings
@@ -26,11 +25,12 @@ from tqdm.auto import tqdm
 
 import diffusion_kit
 from diffusion_kit.config import SETTINGS, Config, about, load_any_config
-from diffusion_kit.data.check import report_on, timing_of
+from diffusion_kit.data.check import report_on
+from diffusion_kit.data.images import as_size
 from diffusion_kit.data.items import Item, Report
 from diffusion_kit.data.settings import DataSettings
 from diffusion_kit.declarations import unknown_setting
-from diffusion_kit.errors import Problem, UserError, plural, validated, warn
+from diffusion_kit.errors import Problem, UserError, plural, validated
 from diffusion_kit.run import Run, list_runs
 from diffusion_kit.store.checks import progress_remark
 from diffusion_kit.store.folder import RunFolder
@@ -111,7 +111,7 @@ def train_command(arguments: Namespace) -> int:
 # %% ../nbs/lib/cli.ipynb #d32ce2b1
 def _swept_values(name: str, words: list[str]) -> list[str]:
     "Commas part numbers too, as in `--lr 1e-4,4e-4`."
-    return words if "str" in str(Config.model_fields[name].annotation) else " ".join(words).replace(",", " ").split()
+    return words if about(name).is_text else " ".join(words).replace(",", " ").split()
 
 
 def sweep_command(arguments: Namespace) -> int:
@@ -155,18 +155,17 @@ def _report(arguments: Namespace, progress: bool) -> Report:
     is_file = arguments.source[0].lower().endswith(CONFIG_SUFFIXES)
     where = {"config": arguments.source[0]} if is_file else {"config": None, "data": [arguments.source]}
     config = config_from(Namespace(**vars(arguments) | where))
-    if config.model:
-        from diffusion_kit.planning.dataset import Inputs
-        from diffusion_kit.planning.hardware import find_hardware
-        from diffusion_kit.planning.identity import Draft
+    if not config.model:
+        return report_on(config, progress)
+    from diffusion_kit.planning.plan import planned_report
 
-        try:
-            method = Draft(config, None, Inputs(), find_hardware("cpu"), None).method
-        except UserError as error:
-            warn(f"The pictures are checked without the model. {error}")
-        else:
-            return report_on(method.settings, progress, method.family.timing, guess=False)
-    return report_on(config, progress, timing_of(config), guess=True)
+    try:
+        return planned_report(config, progress)
+    except UserError as error:
+        report = report_on(config, progress)
+        if not report.errors:
+            report.problems.append(Problem(".", "warning", f"These are checked without the model. {error}"))
+        return report
 
 
 def check_command(arguments: Namespace) -> int:
@@ -308,8 +307,7 @@ def _path(text: str) -> Path:
 
 
 def _size(text: str) -> tuple[int, int]:
-    sides = re.split("[x×]", text.lower(), maxsplit=1)
-    return int(sides[0]), int(sides[-1])
+    return as_size(Config(resolution=text).resolution or 0)
 
 
 def make_parser() -> argparse.ArgumentParser:

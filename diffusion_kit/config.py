@@ -797,6 +797,11 @@ class Settings(Resolved):
         return self.lr_schedule != "constant" or bool(self.warmup_share)
 
     @property
+    def reads_text(self) -> bool:
+        "Whether its model does. If not, the settings that need text have no value."
+        return self.preview_guidance is not None
+
+    @property
     def has_class_pictures(self) -> bool:
         return any(in_each_subset(self, "class_prompt"))
 

@@ -60,6 +60,7 @@ class Setting:
     is_shared: bool = False  # whether its text may go into a header or a card
     choices: tuple[str, ...] = ()
     is_switch: bool = False
+    is_text: bool = False  # or a list of texts
 
     @property
     def is_path(self) -> bool:
@@ -82,7 +83,8 @@ def declaration(model: type[BaseModel], name: str) -> Setting:
     choices = tuple(word for word in literals if isinstance(word, str))
     facts = next(each for each in field.metadata if isinstance(each, Setting))
     label = facts.label or name.replace("_", " ").capitalize()
-    return replace(facts, label=label, choices=choices, is_switch=bool in kinds)
+    is_text = any(str in (kind, *get_args(kind)) for kind in kinds)
+    return replace(facts, label=label, choices=choices, is_switch=bool in kinds, is_text=is_text)
 
 # %% ../nbs/lib/declarations.ipynb #fd2885c5
 def _plain_path(value: Any) -> Any:
@@ -117,7 +119,7 @@ def _from_text(text: str, facts: Setting) -> Any:
     return [text] if facts.kind == "lines" else text
 
 
-def _tidied(value: Any, facts: Setting) -> Any:
+def tidied(value: Any, facts: Setting) -> Any:
     require_small(value, most=math.inf if facts.kind in ("paths", "edits") else MOST_VALUES)
     if SECRET.search(str(value)):
         raise ValueError("that is an access token, and settings are saved in the open; log in instead")
@@ -172,7 +174,7 @@ class Declared(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _tidy(cls, value: Any, info: ValidationInfo) -> Any:
-        return _tidied(value, declaration(cls, info.field_name or ""))
+        return tidied(value, declaration(cls, info.field_name or ""))
 
     def __init__(self, /, **settings: Any) -> None:
         try:

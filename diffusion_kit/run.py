@@ -5,20 +5,20 @@
 # %% auto #0
 __all__ = ['Run']
 
-# %% ../nbs/lib/run.ipynb #2281892f
+# %% ../nbs/lib/run.ipynb #e5379fd6
 import itertools
 import math
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from PIL import Image
 
-from diffusion_kit.config import SETTINGS, Config, Precision, about, automatic
+from diffusion_kit.config import SETTINGS, Config, Precision, about, automatic, learning_settings
 from diffusion_kit.data.images import Picture, as_size, load_image
 from diffusion_kit.data.settings import Side, as_list
 from diffusion_kit.errors import UserError, plural, validated, warn
@@ -277,7 +277,7 @@ class Run(RunExports):
         }
         if not prompts:
             return []
-        if self.config.preview_guidance is None and (any(prompts) or negative_prompt or guidance is not None):
+        if not self._folder.settings().reads_text and (any(prompts) or negative_prompt or guidance is not None):
             warn("This model reads no text, so the prompt, `negative_prompt` and `guidance` are ignored.")
         given: list[Any] = (
             list(reference) if isinstance(reference, list | tuple) else [] if reference is None else [reference]
@@ -330,8 +330,8 @@ def show_dashboard(run: Run, live: bool = False) -> Any:
 
     return Dashboard(run.path).show(live)
 
-# %% ../nbs/lib/run.ipynb #b7187eb4
-def _learning_facts(run: Run) -> dict[str, Any]:
+# %% ../nbs/lib/run.ipynb #9e67dec6
+def learning_facts(run: Run) -> dict[str, Any]:
     config, identity = run.config, RunFolder(run.path).identity()
     content = digest([row[:2] for row in identity.data])[:4]
     where = Path(config.data).name if isinstance(config.data, str) else "a list"
@@ -349,8 +349,12 @@ def _learning_facts(run: Run) -> dict[str, Any]:
     if identity.parent:
         facts["start_from"] = f"{Path(identity.parent['path']).name} at step {identity.parent['step']}"
     worked_out = {name for name in automatic(config) if name not in ("lr", "rank", "resolution")}
-    fixed = {name: value for name, value in config if about(name).on_resume == "fixed" and name not in worked_out}
-    return facts | fixed
+    fixed = {name: value for name, value in config if about(name).on_resume == "fixed"} | learning_settings(config)
+    return facts | {name: value for name, value in fixed.items() if name not in worked_out} | {"steps": config.steps}
+
+
+def differing_facts(facts: Sequence[Mapping[str, Any]]) -> list[str]:
+    return [name for name in dict.fromkeys(chain(*facts)) if len({repr(own.get(name)) for own in facts}) > 1]
 
 
 def _scores(run: Run) -> str:
@@ -374,14 +378,13 @@ def list_runs(folder: Path) -> list[list[str]]:
         try:
             run = Run(path)
             state = [f"{run.state} at {run.step} of {run.config.steps}", _scores(run)]
-            facts.append(_learning_facts(run))
+            facts.append(learning_facts(run))
         except UserError as error:
             state = [f"unreadable: {error}", ""]
             facts.append({})
         date = time.strftime("%Y-%m-%d %H:%M", time.localtime(changed))
         rows.append((changed, [os.path.relpath(path, folder), date, *state]))
-    readable = list(filter(None, facts))
-    differing = [name for name in dict.fromkeys(chain(*readable)) if len({repr(own.get(name)) for own in readable}) > 1]
+    differing = [name for name in differing_facts(list(filter(None, facts))) if name != "steps"]
     for (_, row), own in zip(rows, facts, strict=True):
         row.append(
             ", ".join(f"{name}={own[name]}" for name in differing or ["model", "data"] if own.get(name) is not None)

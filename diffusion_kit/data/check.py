@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['check']
 
-# %% ../../nbs/lib/data/check.ipynb #6ef69cac
+# %% ../../nbs/lib/data/check.ipynb #52f0739e
 import hashlib
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ from diffusion_kit.data.captions import trigger_of_prompt, trigger_problems, wit
 from diffusion_kit.data.clips import Timing, is_clip, survey
 from diffusion_kit.data.images import FORMAT_NAMES, Size, as_size, decode
 from diffusion_kit.data.items import Item, Report, own_setting
-from diffusion_kit.data.pool import buckets_for, nearest_bucket
+from diffusion_kit.data.pool import Pool, nearest_bucket, sizes_without_a_model
 from diffusion_kit.data.settings import DataSettings
 from diffusion_kit.data.sources import Source, find_data, with_edits
 from diffusion_kit.errors import Problem, UserError
@@ -175,14 +176,17 @@ def require_usable(report: Report, settings: DataSettings) -> None:
 
 # %% ../../nbs/lib/data/check.ipynb #87a1590e
 def advice(
-    items: list[Item], usual_resolution: Size, usual_sizes: Sequence[Size], captions_needed: bool
+    items: list[Item],
+    usual_resolution: Size,
+    usual_sizes: Sequence[Size],
+    sizes_at: Callable[[Any], list[Size]] = Pool.sizes_at,  # for a subset's own resolution
+    captions_needed: bool = False,
 ) -> Iterator[Problem]:
     some_captioned = any(item.caption for item in items)
     for item in items:
         resolution, sizes = usual_resolution, usual_sizes
         if own := own_setting(item, "resolution"):
-            resolution = as_size(own)
-            sizes = buckets_for(resolution, 8) if len(sizes) > 1 and isinstance(own, int) else [resolution]
+            resolution, sizes = as_size(own), sizes_at(own)
         size = f"{item.width}×{item.height}"
         if 4 * item.width * item.height < resolution[0] * resolution[1]:
             message = f"It is {size}, far smaller than {resolution[0]}×{resolution[1]}: the model will learn its blur."
@@ -216,16 +220,13 @@ def timing_of(settings: DataSettings) -> Timing | None:
     return Timing(settings.frames, settings.fps or Timing().rate) if settings.frames else None
 
 
-def report_on(settings: DataSettings, progress: bool, timing: Timing | None, guess: bool) -> Report:
-    "With its advice, and with the captions as they are trained."
-    report = read_data(settings, progress, timing, guess)
-    size, trigger = (
-        as_size(settings.resolution or 512),
-        settings.trigger or trigger_of_prompt(report.items, settings.prompt),
-    )
-    report.problems += advice(
-        report.items, size, buckets_for(size, 8), captions_needed=not (settings.prompt or trigger)
-    )
+def report_on(settings: DataSettings, progress: bool) -> Report:
+    "With no model: with its advice, and with the trigger in the captions."
+    report = read_data(settings, progress, timing_of(settings), guess=True)
+    resolution, sizes_at = settings.resolution or 512, partial(sizes_without_a_model, settings, 8)
+    trigger = settings.trigger or trigger_of_prompt(report.items, settings.prompt)
+    needs_captions = not (settings.prompt or trigger)
+    report.problems += advice(report.items, as_size(resolution), sizes_at(resolution), sizes_at, needs_captions)
     report.problems += trigger_problems(report.items, settings.prompt, trigger)
     for item in report.items:
         own_trigger = own_setting(item, "trigger", trigger)
@@ -243,5 +244,4 @@ def check(data: Source | None = None, *, progress: bool = True, **settings: Any)
     `data` is a folder, a zip, or a list of those, of paths or of PIL images. The `settings` are the data settings of
     `Config`, such as `resolution`, `prompt` and `trigger`. Clips count with `frames`, or if the data is mostly clips.
     """
-    described = DataSettings(data=data, **settings)
-    return report_on(described, progress, timing_of(described), guess=True)
+    return report_on(DataSettings(data=data, **settings), progress)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ImageDataset']
 
-# %% ../../nbs/lib/data/dataset.ipynb #f65d6805
+# %% ../../nbs/lib/data/dataset.ipynb #75ba79b8
 import hashlib
 import itertools
 import json
@@ -28,7 +28,7 @@ from diffusion_kit.data.check import advice, cannot_train, read_data, require_us
 from diffusion_kit.data.clips import Timing
 from diffusion_kit.data.images import Size, as_size
 from diffusion_kit.data.items import Item, Report, own_setting, problem_notes
-from diffusion_kit.data.pool import Pool, Sample, Shape, buckets_for, make_pool, prepared_tensors
+from diffusion_kit.data.pool import Pool, Sample, Shape, make_pool, prepared_tensors, sizes_without_a_model
 from diffusion_kit.data.settings import DataSettings
 from diffusion_kit.data.sources import Source
 from diffusion_kit.errors import UserError, validated, warn
@@ -142,8 +142,7 @@ def _read_pool(settings: DataSettings, multiple_of: int) -> Pool:
     def sizes_at(sides: int | Size) -> list[Size]:
         if any(side % multiple_of for side in as_size(sides)):
             raise UserError(f"`resolution` must be a multiple of {multiple_of}.")
-        has_buckets = isinstance(sides, int) if settings.buckets is None else settings.buckets
-        return buckets_for(as_size(sides), multiple_of) if has_buckets else [as_size(sides)]
+        return sizes_without_a_model(settings, multiple_of, sides)
 
     resolution, prompt = settings.resolution or 512, settings.prompt
     sizes, report = sizes_at(resolution), read_data(settings, timing=timing_of(settings))
@@ -160,7 +159,7 @@ def _read_pool(settings: DataSettings, multiple_of: int) -> Pool:
     captions = partial(captions_of, prompt=prompt, trigger=trigger)
     pool = make_pool(items, [sizes], captions, trigger or find_trigger(items, prompt), settings, sizes_at=sizes_at)
     problems = [*about_trigger.problems, *report.problems, *pool.problems(), *prompt_problems(items, prompt, trigger)]
-    for note in problem_notes([*problems, *advice(items, as_size(resolution), sizes, False)], "`check`"):
+    for note in problem_notes([*problems, *advice(items, as_size(resolution), sizes, sizes_at)], "`check`"):
         warn(note)
     return pool
 

@@ -57,6 +57,13 @@ def buckets_for(resolution: Size, multiple: int) -> list[Size]:
     return bucket_sizes(resolution, multiple * math.ceil(min(64, min(resolution) / 8) / multiple))
 
 
+def sizes_without_a_model(settings: DataSettings, multiple: int, resolution: int | Size) -> list[Size]:
+    "As in a run, naming both sides turns buckets off, unless they are asked for."
+    are_sides = isinstance(resolution, int) and isinstance(settings.resolution or 512, int)
+    has_buckets = are_sides if settings.buckets is None else settings.buckets
+    return buckets_for(as_size(resolution), multiple) if has_buckets else [as_size(resolution)]
+
+
 def nearest_bucket(item: Item, sizes: Sequence[Size]) -> Size:
     return min(
         sizes, key=lambda size: (abs(math.log(size[0] / size[1] * item.height / item.width)), -size[0] * size[1])
@@ -190,6 +197,7 @@ class Pool:
     variants: Variants = Variants()
     flip: bool = False
     sizes_at: Callable[[Any], list[Size]] = lambda resolution: [as_size(resolution)]  # for a subset's own
+    is_augmented: bool = True  # if not, even a subset's own flips and dropout are off
     _drawn_captions: dict[int, list[str]] = field(default_factory=dict, init=False, compare=False)  # by entry
 
     @cached_property
@@ -205,7 +213,7 @@ class Pool:
         return entries
 
     def variants_of(self, item: Item, caption: str) -> Variants:
-        if not item.subset:
+        if not (item.subset and self.is_augmented):
             return self.variants
         trigger = trigger_in_use(item, caption, self.variants.trigger)
         return replace(
@@ -227,12 +235,15 @@ class Pool:
         repeats = [item.repeats for item, _ in self.entries]
         return Order(repeats, [shape for _, shape in self.entries], run, *address)
 
+    def may_flip(self, item: Item) -> bool:
+        return self.is_augmented and own_setting(item, "flip", self.flip)
+
     def draw(self, index: int, *address: int | str) -> Sample:
         item, shape = self.entries[index]
         if not (captions := self._drawn_captions.get(index)):
             captions = self._drawn_captions[index] = self.captions(item)
         choices = python_rng(*address)
-        flip = choices.random() < 0.5 and own_setting(item, "flip", self.flip)
+        flip = choices.random() < 0.5 and self.may_flip(item)
         caption = captions[int(choices.random() * len(captions))]
         return Sample(item, shape, flip, self.variants_of(item, caption).pick(caption, *address))
 
@@ -246,11 +257,7 @@ class Pool:
 
     def views(self) -> list[tuple[Item, Shape, bool]]:
         "Every picture, shape and flip that a sample can have."
-        return [
-            (item, shape, flip)
-            for item, shape in self.entries
-            for flip in {False, own_setting(item, "flip", self.flip)}
-        ]
+        return [(item, shape, flip) for item, shape in self.entries for flip in {False, self.may_flip(item)}]
 
 # %% ../../nbs/lib/data/pool.ipynb #c9702d11
 def make_pool(

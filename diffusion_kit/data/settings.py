@@ -5,20 +5,21 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/settings.ipynb #ee93168b
+# %% ../../nbs/lib/data/settings.ipynb #26a2c263
 import os
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError, field_validator
 
-from diffusion_kit.declarations import Declared, on, setting, unset
+from diffusion_kit.declarations import Declared, declaration, on, setting, tidied, unset
 from diffusion_kit.errors import UserError, did_you_mean, reason_in_words
 from diffusion_kit.utils.text import CaptionLines, one_line, parse_json, require_encoding, typed_path
 
 # %% ../../nbs/lib/data/settings.ipynb #ec3ce35c
 PathText = Annotated[str, BeforeValidator(lambda v: typed_path(v) if isinstance(v, str | os.PathLike) else v)]
 Words = Annotated[str | None, BeforeValidator(lambda v: one_line(v) or None if isinstance(v, str) else v)]
+AS_THE_RUNS = BeforeValidator(lambda value, info: tidied(value, declaration(DataSettings, info.field_name)))
 SUBSET_PATHS = ("data", "class_data", "reference_data")
 
 
@@ -30,7 +31,7 @@ class Subset(BaseModel):
     prompt: Words = None
     repeats: PositiveInt | None = None  # in place of any in the folder's own name
     flip: bool | None = None
-    resolution: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
+    resolution: Annotated[PositiveInt | tuple[PositiveInt, PositiveInt] | None, AS_THE_RUNS] = None
     caption_dropout: Annotated[float, Field(ge=0, le=1)] | None = None
     weight: Annotated[float, Field(ge=0)] | None = None  # of its pictures' loss
     class_prompt: Words = None

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/sources.ipynb #3bf1f044
+# %% ../../nbs/lib/data/sources.ipynb #361a0c6e
 import os
 import posixpath
 import re
 import sys
 import zipfile
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -430,13 +430,14 @@ def add_references(report: Report, reference_data: Any, search: Search) -> None:
     report.items += paired
 
 
-def find_data(settings: DataSettings, clips: bool | None = False, without: Iterable[str | None] = ()) -> Report:
-    "The items that the settings name, not yet decoded. `without` are folders to pass over."
+def find_data(settings: DataSettings, clips: bool | None = False) -> Report:
+    "The items that the settings name, not yet decoded."
     if settings.data and settings.subsets:
         raise UserError("`data` and `subsets` both name the pictures. Make `data` one more subset, or unset it.")
     if (data := settings.subsets or settings.data) is None:
         raise UserError("Set `data` to a folder or a zip of your pictures.")
-    others = [Path(folder).expanduser() for folder in (*without, *as_list(settings.reference_data)) if folder]
+    not_the_subject = [*as_list(getattr(settings, "class_data", None)), *as_list(settings.reference_data)]
+    others = [Path(folder).expanduser() for folder in not_the_subject]
     search = Search(settings, others, clips, bool(settings.prompt))
     report = find_items(practice_path(str(data)) if data in PRACTICE_DATA else data, search)
     add_references(report, settings.reference_data, search)

@@ -76,11 +76,11 @@ def _checkpoint_lines(family: Family, file: CheckpointFile, model: str, base: st
 
 def _pipeline_lines(method: Method, code: LoadingCode, named: Callable[[str], str]) -> list[str]:
     family, source = method.family, method.family.source
-    model, base = named(method.settings.model), named(method.settings.base_model or source.name)
     loader = f"pipe = diffusers.{code.pipeline}.from_pretrained"
     more = [*(f"{name}=None" for name in code.absent), "torch_dtype=dtype"]
     if method.learns_all:
         return [_call(loader, [repr(str(code.folder / method.artifact)), *more])]
+    model, base = named(method.settings.model), named(method.settings.base_model or source.name)
     if isinstance(source, DenoiserFile):
         code.imports.append("from safetensors.torch import load_file")
         folder = source.repository.folder_of(family.denoiser).rstrip("/")
@@ -141,16 +141,18 @@ def shared_name(model: str) -> str:
 def load_code(method: Method, folder: str, identity: Identity, shared: bool = False) -> str:
     "`folder` holds the export. If `shared`, they name no other folder of this machine."
 
+    code, models = _loading_code(method, folder, identity), set()
+
     def named(model: str) -> str:
+        models.add(model)
         if model in PRACTICE_MODELS:
             return f"practice_path({model!r})"
         return repr(shared_name(model) if shared else model)
 
-    code = _loading_code(method, folder, identity)
     making = _pipeline_lines(method, code, named)
-    if any("practice_path(" in line for line in making):
+    if models.intersection(PRACTICE_MODELS):
         code.imports.append("from diffusion_kit import practice_path")
-    if shared and any("'base-model" in line for line in making):
+    if shared and any(shared_name(model) != model for model in models):
         making.insert(0, "# The base model was a local one. Put the path of your copy in place of its name.")
     call = f"pipe({', '.join(f'{name}={value}' for name, value in code.arguments.items())})"
     lines = [

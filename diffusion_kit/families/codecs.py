@@ -68,13 +68,13 @@ class ImageVae(Codec):
         return pixels
 
     def decode(self, model: Any, latents: Tensor, tiled: bool) -> Image.Image:
-        model.use_tiling = tiled
+        model.enable_tiling() if tiled else model.disable_tiling()
         model.tile_sample_min_size = TILE
         model.tile_latent_min_size = TILE // 2 ** (len(self.config["block_out_channels"]) - 1)
         try:
             return to_image(self.pixels(model, latents))
         finally:
-            model.use_tiling = False  # it must not encode in tiles
+            model.disable_tiling()  # it must not encode in tiles
 
     def workspace(self, size: Size, tiled: bool) -> tuple[float, float]:
         channels = self.config["block_out_channels"]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/importers/translation.ipynb #30a4969b
+# %% ../../nbs/lib/importers/translation.ipynb #487ae696
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +15,6 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveInt, ValidationError
 
-from diffusion_kit.data.files import kohya_folder
 from diffusion_kit.errors import UserError, reason_in_words, warn
 from diffusion_kit.importers.names import translated
 from diffusion_kit.utils.text import (
@@ -160,10 +159,7 @@ class Translation:
         if sides[1:] and all(isinstance(side, int) for side in sides) and all(each == at_side[0] for each in at_side):
             self.carry("resolution", resolutions=sorted(sides, key=int))
             subsets = at_side[0]
-        has_named_folder = any(kohya_folder(f"{subset['data']}/".replace("\\", "/"))[1] for subset in subsets)
         for name in FOLDER_SETTINGS:
-            if name == "prompt" and has_named_folder:
-                continue  # the run's prompt would lose to the folder's name
             if all(subset.get(name) == subsets[0].get(name) for subset in subsets):
                 self.carry(name, **{name: subsets[0].get(name)})
                 subsets = [subset | {name: None} for subset in subsets]

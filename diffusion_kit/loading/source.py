@@ -297,15 +297,12 @@ class ModelSource(ModelFiles):
         "A tokenizer or a scheduler; `load_model` is for weights."
         with quiet():
             kind = self.class_of(component)
+            folder = self.repository.folder_of(component).rstrip("/")
+            options |= {"subfolder": folder, "revision": self.repository.revision, "token": self.repository.token}
             try:
-                return kind.from_pretrained(
-                    self.name,
-                    subfolder=self.repository.folder_of(component).rstrip("/"),
-                    revision=self.repository.revision,
-                    token=self.repository.token,
-                    **options,
-                )
-            except torch.OutOfMemoryError:
+                with asking_hub(self.name, only_refusals=True):
+                    return kind.from_pretrained(self.name, **options)
+            except (torch.OutOfMemoryError, UserError):
                 raise
             except Exception as error:
                 fix = "Check the connection and the free disk."

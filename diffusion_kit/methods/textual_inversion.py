@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../nbs/lib/methods/textual_inversion.ipynb #d0eb5815
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any, ClassVar, cast
@@ -26,7 +26,8 @@ from diffusion_kit.data.captions import (
     words_of,
     written_captions,
 )
-from diffusion_kit.data.items import Item, own_setting
+from diffusion_kit.data.items import Item
+from diffusion_kit.data.settings import in_each_subset
 from diffusion_kit.errors import Problem, UserError, plural
 from diffusion_kit.families.base import Family, LoadingCode
 from diffusion_kit.families.sd import StableDiffusion
@@ -92,22 +93,16 @@ class TokenCaptions(Method):
         is_followed = phrase.lower().startswith(f"{self.settings.trigger} ".lower())
         return {"trigger": phrase or None} | ({"init_word": words_of(phrase)[-1]} if is_followed else {})
 
-    def _with_token(self, item: Item, caption: str) -> str:
-        trigger = own_setting(item, "trigger", self.settings.trigger)
-        if trigger and self.token not in caption:
-            caption = trigger_pattern(trigger).sub(lambda _: self.token, caption)
-        return PLACEHOLDER.sub(lambda _: self.token, caption)
-
     def read_prompt(self, prompt: str) -> str:
-        "The trigger, or just its rare word, stands for the token."
-        trigger = self.settings.trigger or ""
-        for words in filter(None, [trigger, *filter(RARE_WORD.fullmatch, words_of(trigger))]):
+        "Any trigger of the run, or just its rare word, stands for the token. So it does in a caption."
+        triggers = sorted(filter(None, in_each_subset(self.settings, "trigger")), key=len, reverse=True)
+        for words in [*triggers, *filter(RARE_WORD.fullmatch, words_of(" ".join(triggers)))]:
             if self.token not in prompt:
                 prompt = trigger_pattern(words).sub(lambda _: self.token, prompt)
-        return prompt
+        return PLACEHOLDER.sub(lambda _: self.token, prompt)
 
     def written_captions(self, item: Item) -> list[str]:
-        own = map(partial(self._with_token, item), written_captions(item, self.settings.prompt))
+        own = map(self.read_prompt, written_captions(item, self.settings.prompt))
         captions = [caption if self.token in caption else f"{self.token}, {caption}" for caption in own]
         return captions or [template.format(self.token) for template in TEMPLATES[self.settings.template]]
 
@@ -116,7 +111,7 @@ class TokenCaptions(Method):
         led = [
             item
             for item in items
-            if any(self.token not in self._with_token(item, text) for text in written_captions(item, prompt))
+            if any(self.token not in self.read_prompt(text) for text in written_captions(item, prompt))
         ]
         message = (
             f"Its caption lacks {self.token}, so the token is put in front: "

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/budget.ipynb #01ac0dcd
+# %% ../../nbs/lib/planning/budget.ipynb #33b2caa1
 import math
 import shutil
 from collections import Counter
@@ -24,20 +24,11 @@ from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.registry import make_method
 from diffusion_kit.planning.dataset import TrainingData
 from diffusion_kit.planning.hardware import Hardware, require_bitsandbytes
-from diffusion_kit.planning.memory import (
-    FP32_BYTES,
-    USABLE,
-    MemoryEstimate,
-    Placement,
-    fits,
-    place,
-    placements,
-    wants_replay,
-)
+from diffusion_kit.planning.memory import USABLE, MemoryEstimate, Placement, fits, place, placements, wants_replay
 from diffusion_kit.runtime.sampling import with_frames
 from diffusion_kit.store.checks import measure_of
 from diffusion_kit.store.folder import Identity
-from diffusion_kit.utils.files import cache_home, format_bytes
+from diffusion_kit.utils.files import cache_home, format_bytes, is_on_google_drive
 from diffusion_kit.utils.host import total_ram
 
 # %% ../../nbs/lib/planning/budget.ipynb #97419bcf
@@ -151,11 +142,11 @@ def disk_needs(estimate: MemoryEstimate, placement: Placement) -> dict[str, floa
     every = 1 if settings.checkpoint_every is None else settings.checkpoint_every  # by time: assume the most
     saves = math.ceil(settings.steps / every) if every else 1
     previews = math.ceil(settings.steps / settings.preview_every) if settings.preview_every else 0
-    each = FP32_BYTES * (2 if settings.ema else 1) + OPTIMIZERS[placement.optimizer].state_bytes
-    best = estimate.learning * each if settings.patience else 0
+    each = estimate.checkpoint_bytes(placement)
+    best = each if settings.patience else 0
     return {
         "download": family.source.download_bytes(family.components),
-        "checkpoints": estimate.learning * each * min(saves, (settings.keep_checkpoints or saves) + 1) + best,
+        "checkpoints": each * min(saves, (settings.keep_checkpoints or saves) + 1) + best,
         "exports": estimate.method.export_bytes(previews),
     }
 
@@ -204,7 +195,7 @@ def disk_problems(needs: dict[str, float], settings: Settings) -> Iterator[Probl
             "keep_checkpoints",
             f"This run writes an estimated {format_bytes(written)}, and its disk has {format_bytes(free)} free. {fix}",
         )
-    elif written > FREE_DRIVE and "MyDrive" in out.parts:
+    elif written > FREE_DRIVE and is_on_google_drive(out):
         yield warning(
             "keep_checkpoints",
             f"This run writes an estimated {format_bytes(written)}, and a free Google Drive holds 15 GB. {fix}",

@@ -156,7 +156,7 @@ class Inputs:
         "Before the edits."
         sources = [getattr(config, name) for name in SourceSettings.model_fields if about(name).kind != "edits"]
         key = sources, bool(config.prompt), config.class_data, clips
-        return self._remembered(key, partial(find_data, config, clips, without=[config.class_data]))
+        return self._remembered(key, partial(find_data, config, clips))
 
     def pictures(self, config: Config, timing: Timing | None) -> Report:
         def read() -> Report:
@@ -231,12 +231,14 @@ def _class_problems(method: Method, report: Report, sizes: list[Size]) -> list[P
         replace(item, caption=item.caption or own_setting(item, "class_prompt", method.settings.class_prompt))
         for item in report.items
     ]
-    found = [*report.problems, *length_problems(method, items), *advice(items, method.settings.size, sizes, False)]
+    found = [*report.problems, *length_problems(method, items), *advice(items, method.settings.size, sizes)]
     return [replace(problem, path=f"class picture {problem.path}") for problem in found if problem.level == "warning"]
 
 # %% ../../nbs/lib/planning/dataset.ipynb #11134fbc
 def steps_for(epochs: int, settings: Settings, items: list[Item]) -> int:
-    held = held_out(items, settings.validation_split, settings.seed) if items[0].digest else set()  # not in the form
+    if not items[0].digest:  # the form has decoded nothing, so it cannot know which are held out
+        items = [replace(item, digest=item.path) for item in items]
+    held = held_out(items, settings.validation_split, settings.seed)
     resolutions = len(set(settings.resolutions or [0]))
     trained = (item for item in items if item.digest not in held)
     samples = sum(item.repeats * (1 if own_setting(item, "resolution") else resolutions) for item in trained)
@@ -330,7 +332,12 @@ def dataset_problems(method: Method, report: Report, class_report: Report, trigg
         *(prompt_problems(items, settings.prompt, trigger) if "prompt" in chosen(settings) else []),
         *length_problems(method, items),
         *(problem for problem in report.problems if problem.level == "warning"),
-        *advice(items if method.family.reads_text else [*uncaptioned], settings.size, sizes, captions_needed=False),
+        *advice(
+            items if method.family.reads_text else [*uncaptioned],
+            settings.size,
+            sizes,
+            partial(subset_sizes, method.family),
+        ),
         *_class_problems(method, class_report, sizes),
     ]
 
@@ -380,7 +387,7 @@ def make_dataset(method: Method, report: Report, class_report: Report, trigger: 
     sets = filter(None, (class_set_of(item, settings) for item in items))
     return TrainingData(
         pool,
-        validation,
+        replace(validation, is_augmented=False),
         class_items=class_report.items,
         class_prompts={each: filled_prompt(each.prompt, trigger) for each in sets},
         preview_prompts=prompts,

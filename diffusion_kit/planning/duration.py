@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/duration.ipynb #51a47c71
+# %% ../../nbs/lib/planning/duration.ipynb #b1c3dd9a
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -23,9 +23,10 @@ from diffusion_kit.families.base import Family
 from diffusion_kit.families.parts.flops import summed_flops
 from diffusion_kit.loading.weights import numbers_in
 from diffusion_kit.methods.base import Method
-from diffusion_kit.planning.dataset import FIXED_PICTURES, VALIDATION_LEVELS, class_sets
+from diffusion_kit.planning.dataset import FIXED_PICTURES, VALIDATION_LEVELS
 from diffusion_kit.planning.hardware import card_named
 from diffusion_kit.planning.memory import Placement
+from diffusion_kit.planning.settings import full_quality_steps
 from diffusion_kit.runtime.sampling import with_frames
 from diffusion_kit.store.checks import FIXED_NOISE_LOSS, measure_of
 from diffusion_kit.utils.host import host
@@ -46,6 +47,7 @@ class Workload(NamedTuple):
     download: float = 0  # bytes
     held_out: int = 0
     lengths: Sequence[int | None] = (None,)  # the frames of each clip or still; None: as `frames`
+    class_pictures: int = 0  # that are still to be drawn
 
     @property
     def longest(self) -> int | None:
@@ -166,11 +168,10 @@ class TimeEstimate:
             precision = "fp32" if encoder.dtype(dtype).itemsize == 4 else None
             seconds += used * self._seconds(2 * self._weights(name) * encoder.length, precision=precision)
         views = used * len(settings.resolutions or [0]) * (2 if settings.flip else 1)
-        if not work.done and (sets := [each for each in class_sets(settings) if not each.folder]):
-            drawn = settings.class_images * len(sets)
-            views += drawn
-            steps = family.defaults(family.source)["preview_steps"]
-            seconds += drawn * self.picture(settings.size, steps) / self.placement.processes
+        if work.class_pictures:
+            views += work.class_pictures
+            each = self.picture(settings.size, full_quality_steps(self.method))
+            seconds += work.class_pictures * each / self.placement.processes
         return seconds + views * self._codec(ENCODING_FLOPS, with_frames(family, work.longest), settings.size)
 
     def __call__(self, work: Workload) -> Duration:

@@ -142,6 +142,11 @@ class MemoryEstimate:
         average = FP32_BYTES if self.settings.ema and not placement.offload_ema else 0
         return weights * weights_share + self.learning * (state * state_share + average)
 
+    def checkpoint_bytes(self, placement: Placement) -> float:
+        return self.learning * (
+            FP32_BYTES * (2 if self.settings.ema else 1) + OPTIMIZERS[placement.optimizer].state_bytes
+        )
+
     def gradients(self, placement: Placement) -> float:
         return FP32_BYTES * self.learning * self._shares(placement)[1]
 

@@ -15,7 +15,7 @@ import torch
 from diffusion_kit.backends.group import Group, uses_gpus
 from diffusion_kit.config import Config, Settings, learning_settings, used_by, with_automatic
 from diffusion_kit.data.check import read_data, require_usable
-from diffusion_kit.data.items import Item, problem_notes
+from diffusion_kit.data.items import Item, Report, problem_notes
 from diffusion_kit.errors import Problem, UserError, plural, warning
 from diffusion_kit.families.base import training_objective
 from diffusion_kit.methods.base import Method
@@ -30,7 +30,15 @@ from diffusion_kit.planning.budget import (
     disk_problems,
     fit_problems,
 )
-from diffusion_kit.planning.dataset import Inputs, make_dataset, require_size, training_sizes
+from diffusion_kit.planning.dataset import (
+    Inputs,
+    class_sets,
+    dataset_problems,
+    make_dataset,
+    require_size,
+    training_sizes,
+    trigger_of,
+)
 from diffusion_kit.planning.duration import Duration, TimeEstimate, Workload, describe_duration, duration_problems
 from diffusion_kit.planning.hardware import Hardware, find_hardware
 from diffusion_kit.planning.identity import (
@@ -157,8 +165,10 @@ class Planner:
             self.parent.step if self.parent else max(by_step(self.folder.checkpoints), default=0) if self.saved else 0
         )
         download = method.family.source.download_bytes(method.family.components)
+        wanted = (self.settings.class_images or 0) * len(class_sets(self.settings))
+        class_pictures = 0 if done else wanted - len(self.draft.class_pictures.items)
         lengths = [item.frames or None for item in items] or [None]
-        self.workload = Workload(len(items) - held_out, previews, done, download, held_out, lengths)
+        self.workload = Workload(len(items) - held_out, previews, done, download, held_out, lengths, class_pictures)
         self.estimate = MemoryEstimate(method, self.workload.longest)
         precision = hardware.nearest(str(request.precision or self.settings.precision))
         self.placement = place(self.estimate, hardware, precision, self.processes, self.saved)
@@ -271,6 +281,23 @@ def make_plan(
             require_usable(read_data(request, progress, guess=True), request)
         raise
     return plan
+
+
+def planned_report(config: Config, progress: bool) -> Report:
+    "What `check` says of a config with a model: the planner's own reading, with its captions and its warnings."
+    draft = Draft(read_request(config).replace(skip_bad=True), None, Inputs(progress), find_hardware("cpu"), None)
+    method = make_method(draft.source, draft.resolve(draft.with_data_defaults)[0])
+    method.prepare()
+    report = draft.pictures
+    problems = dataset_problems(method, report, draft.class_pictures, trigger_of(method, report.items))
+    captions = [method.captions(item) for item in report.items]
+    items = [
+        replace(item, caption=own[0] or None, choices=tuple(own) if item.choices else ())
+        for item, own in zip(report.items, captions, strict=True)
+    ]
+    found = draft.inputs.found(draft.method.settings, bool(method.family.timing))
+    places = {item.path: place for place, item in enumerate(found.items)}
+    return Report(sorted(items, key=lambda item: places[item.path]), problems)
 
 # %% ../../nbs/lib/planning/plan.ipynb #aea867ad
 def make_shared_plan(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/checkpoints.ipynb #751bacc5
+# %% ../../nbs/lib/store/checkpoints.ipynb #553d594e
 import hashlib
 import json
 import os
@@ -26,7 +26,16 @@ from diffusion_kit.errors import NotFinite, UserError, a_few, warn
 from diffusion_kit.loading.weights import Shards
 from diffusion_kit.store.folder import Metrics, RunFolder, by_step, filled_up, step_name
 from diffusion_kit.store.migrate import VERSIONS, migrate_checkpoint, require_format
-from diffusion_kit.utils.files import digest, file_digest, flush, json_bytes, remove_folder, with_retries, write_folder
+from diffusion_kit.utils.files import (
+    digest,
+    file_digest,
+    flush,
+    is_on_google_drive,
+    json_bytes,
+    remove_folder,
+    with_retries,
+    write_folder,
+)
 from diffusion_kit.utils.host import free_ram
 
 # %% ../../nbs/lib/store/checkpoints.ipynb #a9ca75c3
@@ -76,7 +85,7 @@ def save_checkpoint(folder: Path, step: int, groups: Groups, state: dict[str, An
 
 def _discard(path: Path) -> None:
     "Google Drive moves deleted files to its trash, which counts against the quota. So there they are emptied first."
-    if {"MyDrive", "My Drive", "Shareddrives"} & set(path.resolve().parts):
+    if is_on_google_drive(path):
         for shard in path.glob("*.safetensors"):
             os.truncate(shard, 0)
     remove_folder(path)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/folder.ipynb #c1f4cfd5
+# %% ../../nbs/lib/store/folder.ipynb #6ea3c125
 import json
 import os
 import sys
@@ -15,7 +15,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -215,8 +215,9 @@ class RunFolder:
 
     def record(self, config: Config, identity: Identity) -> None:
         def write() -> None:
-            if self.is_run:  # an older config is read with the run.json of its own time
-                config.save(self.config_file)
+            writes = [partial(write_identity, identity, self.identity_file), partial(config.save, self.config_file)]
+            for one in reversed(writes) if self.is_run else writes:  # an older config needs its own run.json
+                one()
             write_identity(identity, self.identity_file)
             config.save(self.config_file)
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/learner.ipynb #4b241c3f
+# %% ../../nbs/lib/training/learner.ipynb #2756f898
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -27,7 +27,7 @@ from diffusion_kit.backends.zero import ZeroBackend, zero_backend
 from diffusion_kit.config import Settings
 from diffusion_kit.ema import EMA
 from diffusion_kit.errors import NotFinite, UserError, a_few
-from diffusion_kit.planning.memory import FP32_BYTES, MicroBatching, Placement, is_out_of_memory, next_fallback
+from diffusion_kit.planning.memory import MicroBatching, Placement, is_out_of_memory, next_fallback
 from diffusion_kit.planning.plan import Plan
 from diffusion_kit.runtime.sampling import Encodings
 from diffusion_kit.step import Step
@@ -93,8 +93,7 @@ class TrainingState:
         self.untrained_loss = None if plan.loss else group.on_main(partial(probed_loss, encodings, examples))
         with group.barrier():
             self._restore_weights(checkpoint)
-        each = FP32_BYTES * (2 if self.settings.ema else 1) + OPTIMIZERS[placement.optimizer].state_bytes
-        size = each * sum(p.numel() for p in self.parameters.values())
+        size = plan.estimate.checkpoint_bytes(placement)
         self.writer = CheckpointWriter(plan.folder.checkpoints, self.settings.keep_checkpoints, size)
         if self.settings.compile:
             self.components.compile()

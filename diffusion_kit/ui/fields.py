@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import ipywidgets as widgets
 
-from diffusion_kit.config import Config, about
+from diffusion_kit.config import about
 from diffusion_kit.planning.duration import format_seconds
 from diffusion_kit.planning.hardware import CARDS, Hardware, find_hardware
 from diffusion_kit.planning.memory import USABLE
@@ -39,7 +39,7 @@ def _in_words(name: str, value: Any) -> str:
 class SettingField:
     def __init__(self, name: str, above: Sequence[widgets.Widget] = (), below: Sequence[widgets.Widget] = ()) -> None:
         self.name = name
-        is_text = "str" in str(Config.model_fields[name].annotation) and name != "data"
+        is_text = about(name).is_text and name != "data"
         if choices_of(name):
             self.input = make(widgets.Dropdown, options=self._options(None), layout=FULL_WIDTH)
         else:

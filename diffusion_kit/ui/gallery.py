@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Gallery']
 
-# %% ../../nbs/lib/ui/gallery.ipynb #e11c6f5b
+# %% ../../nbs/lib/ui/gallery.ipynb #38038d8e
 import math
 from contextlib import suppress
 from dataclasses import replace
@@ -24,7 +24,7 @@ from diffusion_kit.data.check import advice, examine
 from diffusion_kit.data.clips import Timing, is_clip
 from diffusion_kit.data.files import has_own_caption
 from diffusion_kit.data.items import Item, Report, own_setting
-from diffusion_kit.data.pool import shape_of, view
+from diffusion_kit.data.pool import Pool, shape_of, view
 from diffusion_kit.data.sources import with_edits
 from diffusion_kit.errors import Problem, UserError, plural
 from diffusion_kit.planning.dataset import length_problems, subset_sizes
@@ -79,8 +79,9 @@ class Inspection:
             return
         report, review = Report([item for item in items if item.picture]), self.review
         examine(report, False, review.config.masked_loss, self.timing)
+        sizes_at = partial(subset_sizes, review.method.family) if review.method else Pool.sizes_at
         size = review.method.settings.size if review.method else review.sizes[0]
-        report.problems += advice([replace(item, caption="any") for item in report.items], size, review.sizes, False)
+        report.problems += advice([replace(item, caption="any") for item in report.items], size, review.sizes, sizes_at)
         report.problems += review.found.errors if review.found else []
         for item in items:
             names = item.path, item.mask and Path(item.mask).name

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['try_prompt', 'compare']
 
-# %% ../../nbs/lib/ui/playground.ipynb #f39ed3d9
+# %% ../../nbs/lib/ui/playground.ipynb #e903db53
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -15,11 +15,11 @@ from typing import Any
 import ipywidgets as widgets
 from PIL import Image
 
-from diffusion_kit.config import about
+from diffusion_kit.config import Settings
 from diffusion_kit.data.images import fit, load_image
 from diffusion_kit.data.settings import in_each_subset
 from diffusion_kit.errors import UserError, a_few, plural
-from diffusion_kit.run import Run
+from diffusion_kit.run import Run, differing_facts, learning_facts
 from diffusion_kit.store.exports import previews_of
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.ui.choose import StepChoice
@@ -39,7 +39,7 @@ class Playground:
         self.run = run
         self.draw = draw
         self.is_editing = bool(config.first_frame) or any(in_each_subset(config, "reference_data"))
-        self.reads_text = config.preview_guidance is not None
+        self.reads_text = Settings(config).reads_text
         text = partial(make, widgets.Text, layout=WIDE)
         self.prompt = text(next(iter(config.preview_prompts or []), ""), placeholder="a prompt")
         self.negative = text(config.preview_negative_prompt or "", placeholder="what to avoid")
@@ -127,12 +127,10 @@ def try_prompt(run: Run) -> widgets.Widget:
 
 # %% ../../nbs/lib/ui/playground.ipynb #37660112
 def differences(runs: Sequence[Run]) -> list[tuple[object, ...]]:
-    configs = [dict(run.config) for run in runs]
-    rows: list[tuple[object, ...]] = []
-    for name, first in configs[0].items():
-        matters = name in ("model", "data", "steps") or about(name).on_resume == "fixed"
-        if matters and any(config[name] != first for config in configs):
-            rows.append((name, *("unset" if config[name] is None else config[name] for config in configs)))
+    configs, facts = [dict(run.config) for run in runs], list(map(learning_facts, runs))
+    rows = [
+        (name, *("unset" if own.get(name) is None else own[name] for own in facts)) for name in differing_facts(facts)
+    ]
     taught = [{path: facts for *facts, path in RunFolder(run.path).identity().data} for run in runs]
 
     def role(path: str, config: dict[str, Any], listed: Mapping[str, object]) -> str:
@@ -150,12 +148,10 @@ def differences(runs: Sequence[Run]) -> list[tuple[object, ...]]:
 def compare(
     first: Run | str | Path | Sequence[Run | str | Path],  # or a list of them all
     second: Run | str | Path | None = None,
-    *more: Any,
+    *more: Run | str | Path,
     steps: Sequence[int | None] | None = None,  # a kept step of each; unset: the recommended, or the newest
 ) -> widgets.Widget:
     "Runs side by side: the settings and pictures that differ, their curves, and the same prompt from each."
-    if len(more) == 1 and isinstance(more[0], tuple | list):  # `steps` could be given in the third place
-        steps, more = more[0], ()
     listed = [first] if isinstance(first, Run | str | Path) else list(first)
     runs = [run if isinstance(run, Run) else Run(run) for run in (*listed, second, *more) if run is not None]
     steps = [None] * len(runs) if steps is None else steps

@@ -54,6 +54,10 @@ def cache_home(chosen: str | Path | None = None) -> Path:
     return Path(chosen or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "diffusion_kit")).expanduser()
 
 
+def is_on_google_drive(path: Path) -> bool:
+    return bool({"MyDrive", "My Drive", "Shareddrives"} & set(path.resolve().parts))
+
+
 def short_path(path: Path) -> str:
     "Relative to the working directory, if it lies under it."
     with suppress(ValueError):

@@ -55,11 +55,13 @@ def read_secret_token() -> str | None:
     os.environ["HF_TOKEN"] = token.strip()
     return token.strip()
 
-# %% ../../nbs/lib/utils/host.ipynb #78b2c3ab
+# %% ../../nbs/lib/utils/host.ipynb #8c8985cd
+def _causes(error: BaseException | None) -> list[BaseException]:
+    return [error, *_causes(error.__cause__)] if error else []
+
+
 def _advice(name: str, action: str, error: BaseException) -> str:
-    causes: list[BaseException] = [error]
-    while cause := causes[-1].__cause__:
-        causes.append(cause)
+    causes = _causes(error)
     status = next((each.response.status_code for each in causes if isinstance(each, HfHubHTTPError)), None)
     said = " ".join(map(str, causes)).lower()
     log_in = "log in (`hf auth login`, or the set-up cell)" if host() == "Jupyter" else "add a secret named HF_TOKEN"
@@ -84,12 +86,15 @@ TOKENS = "https://huggingface.co/settings/tokens"
 
 
 @contextmanager
-def asking_hub(name: str, action: str = "download") -> Iterator[None]:
+def asking_hub(name: str, action: str = "download", only_refusals: bool = False) -> Iterator[None]:
+    "`only_refusals` is for a library's loader, whose other errors have nothing to do with the hub."
     try:
         yield
     except UserError:
         raise
     except Exception as error:  # the network raises all kinds
+        if only_refusals and not any(isinstance(each, HfHubHTTPError) for each in _causes(error)):
+            raise
         if is_disk_full(error):
             raise StorageError(f"Could not {action} {name}. {DISK_FULL}") from error
         raise UserError(f"Could not {action} {name}. {_advice(name, action, error)}") from error

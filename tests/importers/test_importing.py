@@ -120,7 +120,7 @@ AT_TWO_SIZES = {"datasets": [{"resolution": side, "subsets": [A]} for side in (6
         ),
         (LORA | {"dataset_repeats": 10, "max_train_epochs": 2, "train_data_dir": "img"}, {"epochs": 2}, []),
         (LORA | {"dataset_repeats": 10, "max_train_epochs": 2} | folders(A), {"epochs": 20}, []),
-        (folders({"image_dir": "1_a", "class_tokens": "b"}), {"subsets": [{"data": "1_a", "prompt": "b"}]}, []),
+        (folders({"image_dir": "1_a", "class_tokens": "b"}), {"data": "1_a", "prompt": "b"}, []),
         ({"token_string": "zxq"}, {"flip": False}, []),
         (LORA | {"dataset_config": "theirs.toml"}, {"data": None}, []),
     ],

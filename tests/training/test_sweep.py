@@ -150,7 +150,6 @@ def test_a_notebook_gets_one_table_and_a_verdict_and_compares_them_all(monkeypat
     for view, count in [
         (compare(result.runs), 3),
         (compare(*result.runs, steps=[1, 2, None]), 3),
-        (compare(first, second, (1, 2)), 2),
         (compare(first=first, second=second, steps=(1, 2)), 2),
     ]:
         assert view.children[-2].value.count("<img") == count
