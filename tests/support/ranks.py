@@ -36,7 +36,7 @@ def log(name):
 
 def really_has(trainer):
     "From the objects themselves, not from what the trainer reports."
-    model, stage = trainer._learner.optimizer_step, trainer.config.deepspeed
+    model, stage = trainer._learner.step, trainer.config.deepspeed
     if stage:
         engine = model._backend.engine
         assert (type(engine).__name__, engine.world_size) == ("DeepSpeedEngine", 2)
@@ -44,7 +44,7 @@ def really_has(trainer):
         assert bool(engine.zero_offload_optimizer()) == stage.endswith("offload")
         assert all(hasattr(p, "ds_id") == (stage == "zero3") for p in trainer.parameters.values())
     else:
-        assert model._backend.averages and model._accelerator.num_processes == 2
+        assert model._backend.averages and model._backend.processes == 2
 
 
 def spoil(times):
