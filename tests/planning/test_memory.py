@@ -243,8 +243,8 @@ def middling_sd():
 )
 def test_the_estimate_is_within_a_fifth_of_the_peak(flags):
     middling_sd()
-    data = dataset(2, sizes=[(128, 128)])
-    flags = f"train --data {data} --steps 2 --preview-every 0 --device cpu --out run {flags}".split()
+    data = "" if "--data" in flags else f"--data {dataset(2, sizes=[(128, 128)])}"
+    flags = f"train {data} --steps 2 --preview-every 0 --device cpu --out run {flags}".split()
     subprocess.run(
         [sys.executable, ROOT / "benchmarks/watch.py", "peak.json", "0", *CLI, *flags], check=True, timeout=600
     )
