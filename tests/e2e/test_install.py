@@ -113,6 +113,7 @@ def test_on_colabs_versions():
         env=os.environ | {"PATH": path, "COLAB_RELEASE_TAG": "imitation"},
     )
     assert before < installed()
-    files = [ROOT / f"tests/test_{name}.py" for name in ("pretend_t4", "wan", "flux_and_krea", "denoiser_files")]
+    names = "pretend_t4", "wan", "flux_and_krea", "denoiser_files"
+    files = [next(ROOT.glob(f"tests/*/test_{name}.py")) for name in names]
     wanted = "pretend_t4 or pipeline_gives or pipelines_picture or same_weights_as_its_folder"
     run(python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files, "-k", wanted)

@@ -33,7 +33,7 @@ FAULTS = {  # each with what it spoils first
         "weights",
     ),
     "ema": (lambda learner: learner.ema.update(), "ema"),
-    "schedule": (lambda learner: learner.optimizer_step._scheduler.step(), "weights"),
+    "schedule": (lambda learner: learner.step._schedulers[0].step(), "weights"),
 }
 
 
