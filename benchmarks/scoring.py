@@ -1,17 +1,20 @@
-"""Whether the scorer ranks a subject above others, and flags copies. Run: python benchmarks/scoring.py FOLDER
+"""Whether the scorer knows a subject, its colours and its copies. Run: python benchmarks/scoring.py FOLDER
 
-FOLDER has a folder of photos for each subject. Each photo in turn is scored against each subject's other photos.
+FOLDER has a folder of photos for each subject, each taken in another place. Each photo in turn is held out.
 """
 
 import io
 import sys
 from pathlib import Path
+from statistics import fmean
 
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
-from diffusion_kit import Config, check
+from diffusion_kit import Config
+from diffusion_kit.data.check import nearly_copied
 from diffusion_kit.data.images import fit, load_image
-from diffusion_kit.export.scoring import Scorer
+from diffusion_kit.judge.scorer import Concept, Scorer
+from diffusion_kit.planning.plan import make_plan
 
 
 def near_copies(photo: Image.Image) -> list[Image.Image]:
@@ -22,21 +25,25 @@ def near_copies(photo: Image.Image) -> list[Image.Image]:
     return [Image.open(jpeg), photo.filter(ImageFilter.GaussianBlur(2)), cropped, brighter, ImageOps.mirror(photo)]
 
 
-photos = {item.path: fit(load_image(item.picture), (512, 512)) for item in check(sys.argv[1], progress=False).items}
-subjects = sorted({Path(name).parent.name for name in photos})
-own, others, flagged, false_alarms = [], [], [], 0
-for name, photo in photos.items():
-    scores = {}
-    for subject in subjects:
-        references = [pair for pair in photos.items() if Path(pair[0]).parent.name == subject and pair[0] != name]
-        scores[subject] = Scorer(Config().score_model, references)([photo])
-    false_alarms += any(score["copies"][0] for score in scores.values())
-    own.append(scores.pop(Path(name).parent.name)["likeness"])
-    others.append(max(score["likeness"] for score in scores.values()))
-everything = Scorer(Config().score_model, photos.items())
-for name, photo in photos.items():
-    flagged += [found == name for found in everything(near_copies(photo))["copies"]]
+def recoloured(photo: Image.Image) -> Image.Image:
+    return ImageOps.colorize(photo.convert("L"), "black", "white", mid=(150, 70, 190))
 
-print(f"own subject first: {sum(a > b for a, b in zip(own, others, strict=True))} of {len(own)}")
-print(f"likeness to the own subject {min(own):.2f} to {max(own):.2f}; to the nearest other, at most {max(others):.2f}")
-print(f"copies flagged: {sum(flagged)} of {len(flagged)}; other photos taken for copies: {false_alarms} of {len(own)}")
+
+plan = make_plan(Config(model="untrained-ddpm", data=sys.argv[1]))
+scorer, items = Scorer(plan.settings, plan.dataset), plan.dataset.pool.items
+photos = {item.path: fit(load_image(item.picture), (512, 512)) for item in items}
+patches = {name: scorer.describe(photo) for name, photo in photos.items()}
+
+print("| Subject | In a new place | Recoloured | Another subject, at most |\n|---|---|---|---|")
+for subject in sorted({Path(name).parent.name for name in photos}):
+    names, rows = [name for name in photos if Path(name).parent.name == subject], []
+    for name in names:
+        likeness = Concept([patches[other] for other in names if other != name]).likeness
+        others = max(likeness(patches[other]) for other in photos if other not in names)
+        rows.append((likeness(patches[name]), likeness(scorer.describe(recoloured(photos[name]))), others))
+    print(f"| `{subject}` | {' | '.join(f'{fmean(column):.2f}' for column in zip(*rows, strict=True))} |")
+
+copies = [(name, copy) for name, photo in photos.items() for copy in near_copies(photo)]
+flagged = sum(scorer.copied(copy, scorer.describe(copy)) == name for name, copy in copies)
+alarms = sum(bool(nearly_copied(photo, [i for i in items if i.path != name])) for name, photo in photos.items())
+print(f"\nCopies flagged: {flagged} of {len(copies)}. Other photos with a copy's layout: {alarms} of {len(photos)}.")

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Callback', 'Config', 'Run', 'UserError', 'caption', 'check', 'launch', 'practice_path', 'register_family',
-           'save_lora', 'sweep', 'train']
+           'save_lora', 'score', 'sweep', 'train']
 
 # %% ../nbs/lib/package.ipynb #5836abfe
 import logging
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from diffusion_kit.data.check import check as check
     from diffusion_kit.errors import UserError as UserError
     from diffusion_kit.families.registry import register_family as register_family
+    from diffusion_kit.judge.scorer import score as score
     from diffusion_kit.methods.lora_files import save_lora as save_lora
     from diffusion_kit.practice.presets import practice_path as practice_path
     from diffusion_kit.run import Run as Run
@@ -44,6 +45,7 @@ _HOMES = {
     "practice_path": "practice.presets",
     "register_family": "families.registry",
     "save_lora": "methods.lora_files",
+    "score": "judge.scorer",
     "sweep": "training.sweep",
     "train": "training.trainer",
 }
@@ -58,6 +60,7 @@ _all_ = [
     "practice_path",
     "register_family",
     "save_lora",
+    "score",
     "sweep",
     "train",
 ]

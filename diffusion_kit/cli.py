@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/cli.ipynb #2a5c3de6
+# %% ../nbs/lib/cli.ipynb #77be2161
 import argparse
 import io
 import itertools
@@ -31,8 +31,8 @@ from diffusion_kit.data.items import Item, Report
 from diffusion_kit.data.settings import DataSettings
 from diffusion_kit.declarations import unknown_setting
 from diffusion_kit.errors import Problem, UserError, plural, validated
+from diffusion_kit.judge.verdict import judge
 from diffusion_kit.run import Run, list_runs
-from diffusion_kit.store.checks import progress_remark
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.utils.files import GIGABYTE, RUN_MARKER, cache_home, format_bytes, with_retries
 from diffusion_kit.utils.text import text_table, typed_path
@@ -101,9 +101,8 @@ def train_command(arguments: Namespace) -> int:
     is_finished = run.state == "finished"
     if not int(os.environ.get("RANK", 0)):  # under torchrun, the first process speaks for all
         if is_finished:
-            if remark := progress_remark(RunFolder(run.path), run.config):
-                print(remark)
-            print(f"The run is in {run.path}. Load its export with:\n\n{run.load_code()}")
+            print(f"The run is in {run.path}. Load its export with:\n\n{run.load_code()}\n")
+            report_command(Namespace(run=run.path))
         else:
             print(f"Saved and stopped at step {run.step}. Run the same command to resume.")
     return 0 if is_finished else STOPPED
@@ -193,7 +192,13 @@ def caption_command(arguments: Namespace) -> int:
     )
     return 0
 
-# %% ../nbs/lib/cli.ipynb #5fe97b13
+# %% ../nbs/lib/cli.ipynb #9c1be13e
+def report_command(arguments: Namespace) -> int:
+    run = Run(arguments.run)
+    print(judge(RunFolder(run.path)), f"The report is {run.report()}", sep="\n")
+    return 0
+
+
 def sample_command(arguments: Namespace) -> int:
     from diffusion_kit.data.clips import save_sample
 
@@ -213,10 +218,12 @@ def export_command(arguments: Namespace) -> int:
     }
     if options and (arguments.merge or arguments.zip):
         raise UserError(f"--{next(iter(options))} is for one file. Give --out in place of --zip or --merge.")
+    if arguments.strength is not None and not arguments.merge:
+        raise UserError("--strength is for --merge. A LoRA file gets its strength when it is loaded.")
     if options or arguments.out:
         print(run.save(arguments.out or Path(), step=arguments.step, overwrite=arguments.overwrite, **options))
     elif arguments.merge:
-        print(run.merge(arguments.step))
+        print(run.merge(arguments.step, strength=1.0 if arguments.strength is None else arguments.strength))
     else:
         print(run.archive(arguments.step) if arguments.zip else run.export(arguments.step))
     return 0
@@ -346,6 +353,9 @@ def make_parser() -> argparse.ArgumentParser:
     caption.add_argument("--trigger", help="a word to put in front of each")
     caption.add_argument("--device")
 
+    report = command(report_command, "Say whether a run is good, and write a page that shows why.")
+    report.add_argument("run", metavar="RUN", help="the run's folder")
+
     sample = command(sample_command, "Draw pictures with a trained run.")
     sample.add_argument("run", metavar="RUN", help="the run's folder")
     sample.add_argument("--prompt", action="append", help="may be given several times (default: the previews')")
@@ -355,7 +365,7 @@ def make_parser() -> argparse.ArgumentParser:
     sample.add_argument("--guidance", type=float, help="guidance scale (default: as the previews)")
     sample.add_argument("--device")
     sample.add_argument("--out", type=_path, help="a folder (default: RUN/samples)")
-    sample.add_argument("--step", type=int, help="a kept step of training (default: the newest)")
+    sample.add_argument("--step", type=int, help="a kept step of training (default: the run's result)")
     sample.add_argument("--negative-prompt", help="default: as the previews")
     sample.add_argument("--reference", metavar="PICTURE", action="append", help="a picture to change, or a first frame")
     sample.add_argument("--strength", type=float, default=1.0, help="0 is the untrained model (default: 1)")
@@ -363,13 +373,14 @@ def make_parser() -> argparse.ArgumentParser:
 
     export = command(export_command, "Export a run, and print the path to load.")
     export.add_argument("run", metavar="RUN", help="the run's folder")
-    export.add_argument("--step", type=int, help="a kept step (default: the newest)")
+    export.add_argument("--step", type=int, help="a kept step (default: the run's result)")
     kind = export.add_mutually_exclusive_group()
     kind.add_argument("--zip", action="store_true", help="as one zip, with a script that loads it")
     kind.add_argument("--merge", action="store_true", help="an SD or SDXL LoRA and its model, as one file")
 
     kind.add_argument("--out", metavar="FILE", help="as one .safetensors file of this name")
     export.add_argument("--steps", type=int, nargs="+", help="that file as the mean of these steps")
+    export.add_argument("--strength", type=float, help="of the LoRA in --merge (default: 1)")
     export.add_argument("--rank", type=int, help="that file at a lower rank")
     export.add_argument("--dtype", choices=["fp32", "fp16", "bf16"], help="of that file (default: fp32)")
     export.add_argument("--format", choices=["comfyui", "diffusers"], help="of that file (default: comfyui)")

@@ -56,6 +56,12 @@ class WhatSettings(Declared):
         on_resume="content",
         kind="model",
     )
+    template: Literal["object", "style"] = setting(
+        "object",
+        "What",
+        "Whether the pictures show one subject or a style. It shapes the previews, and an embedding's captions.",
+        label="Subject or style",
+    )
     out: str | None = setting(
         None,
         "What",
@@ -80,7 +86,7 @@ class WhatSettings(Declared):
     start_from: str | None = setting(
         None,
         "What",
-        "Another run, or one of its checkpoints, to go on from with a changed rate or data.",
+        "Another run, for its result, or one of its checkpoints, to go on from with a changed rate or data.",
         on_resume="content",
         kind="path",
     )
@@ -172,7 +178,11 @@ class EncodingSettings(Declared):
 # %% ../nbs/lib/config.ipynb #e2b9e993
 class UpdateSettings(Declared):
     steps: int | None = setting(
-        None, "Updates", "How many updates. Raise it to continue a run.", on_resume="free", ge=1
+        None,
+        "Updates",
+        "How many updates. Raise it to continue a run. Unset: it grows with the data.",
+        on_resume="free",
+        ge=1,
     )
     epochs: int | None = setting(
         None,
@@ -334,9 +344,6 @@ class TokenSettings(Declared):
         in_child="inherited",
         needs=A_NEW_WORD,
     )
-    template: Literal["object", "style"] = setting(
-        "object", "Token", "The captions to use when there are none and no prompt.", only=INVERSION
-    )
     norm_decay: float = setting(
         0.0,
         "Token",
@@ -493,10 +500,10 @@ class WatchingSettings(Declared):
     preview_guidance: float | None = setting(
         None, "Watching", "The previews' guidance scale.", on_resume="free", ge=0, reads_text=True
     )
-    score: bool = setting(
-        False,
+    score: bool | None = setting(
+        None,
         "Watching",
-        "Score previews for likeness, and recommend a step. Downloads 90 MB.",
+        "Score the previews, and export the best step. Downloads 90 MB. Unset: on, except for toys and edits.",
         on_resume="free",
         label="Score previews",
     )
@@ -658,6 +665,11 @@ Config.__doc__ = f"{Config.__doc__}\n\n" + "\n".join(f"{name}: {facts.help}" for
 
 def used_by(name: str, method: str) -> bool:
     return method in (about(name).only or [method])
+
+
+def has_references(config: Config) -> bool:
+    "Whether it learns to edit a picture, or to animate one."
+    return bool(A_REFERENCE.is_met(dict(config)))
 
 # %% ../nbs/lib/config.ipynb #40542dd6
 def given(config: Config) -> dict[str, Any]:
@@ -824,4 +836,6 @@ def learning_settings(config: Config) -> dict[str, Any]:
     "Those at their default are left out."
     fixed = {name: value for name, value in config if about(name).on_resume == "fixed"}
     fixed["quantize"] = bits_of(config.quantize) or None
+    if config.method not in INVERSION:
+        del fixed["template"]  # it shapes only the previews
     return {name: value for name, value in fixed.items() if value != about(name).default}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Run']
 
-# %% ../nbs/lib/run.ipynb #e5379fd6
+# %% ../nbs/lib/run.ipynb #9a3872db
 import itertools
 import math
 import os
@@ -18,16 +18,26 @@ from typing import Any, Literal, Self
 
 from PIL import Image
 
-from diffusion_kit.config import SETTINGS, Config, Precision, about, automatic, learning_settings
+from diffusion_kit.config import SETTINGS, Config, Precision, Settings, about, automatic, learning_settings
 from diffusion_kit.data.images import Picture, as_size, load_image
 from diffusion_kit.data.settings import Side, as_list
 from diffusion_kit.errors import UserError, plural, validated, warn
-from diffusion_kit.export.sheet import evenly_spread, labelled_grid, scaled, step_label
-from diffusion_kit.store.checks import FIXED_NOISE_LOSS, HELD_OUT_LOSS, LIKENESS, divergence, finished_step, recommend
-from diffusion_kit.store.exports import Scores, existing_export, exported_step, kept_steps, pictures_of, scores_of
+from diffusion_kit.export.sheet import enlarged, evenly_spread, labelled_grid, sample_label, step_label
+from diffusion_kit.judge.report import write_report
+from diffusion_kit.judge.verdict import FIXED_NOISE_LOSS, advised_step, checks_of, judge, measure_of
+from diffusion_kit.store.exports import (
+    Scores,
+    divergence,
+    existing_export,
+    exported_step,
+    finished_step,
+    kept_steps,
+    pictures_of,
+    scores_of,
+)
 from diffusion_kit.store.folder import Metrics, RunFolder, by_step
-from diffusion_kit.store.status import LiveRequest, ask, read_progress, run_state, takes_requests
-from diffusion_kit.utils.files import RUN_MARKER, digest, short_path
+from diffusion_kit.store.status import LiveRequest, ask, current_progress, read_progress, run_state, takes_requests
+from diffusion_kit.utils.files import RUN_MARKER, digest, short_path, with_retries
 from diffusion_kit.utils.randomness import GLOBAL_STATE
 from diffusion_kit.utils.text import typed_path
 
@@ -82,7 +92,7 @@ class RunRecord:
 
     @property
     def scores(self) -> dict[int, Scores]:
-        "With `score` on: each previewed step's `likeness`, `variety` and `copies`."
+        "With `score` on: each previewed step's `likeness`, `following`, `copies` and more."
         return scores_of(self._folder)
 
     @property
@@ -91,8 +101,15 @@ class RunRecord:
         return kept_steps(self._folder)
 
     def recommend(self) -> tuple[int, str] | None:
-        "The kept step that scores best, and why. None if there are no scores."
-        return recommend(self.scores, self.kept_steps)
+        "The kept step that the judge advises, and why. None if the run has neither scores nor a held-out loss."
+        verdict = judge(self._folder)
+        has_evidence = self.scores or self.config.validation_split
+        return (verdict.step, str(verdict)) if verdict.step and has_evidence else None
+
+    def report(self) -> Path:
+        "Write one self-contained HTML page with the verdict, the previews and the curves, and return its path."
+        folder = self._folder
+        return with_retries(lambda: write_report(folder, current_progress(folder)), f"write {folder.report_file}")
 
     def stop(self) -> None:
         "Ask the trainer to save and stop after its current update. `wait` waits for that."
@@ -136,11 +153,11 @@ class RunExports(RunRecord):
 
         return write_archive(saved_method(self._folder), self._folder, self._any_export(step))
 
-    def merge(self, step: int | None = None) -> Path:
+    def merge(self, step: int | None = None, *, strength: float = 1.0) -> Path:
         "An SD or SDXL LoRA and its model, as the single file that ComfyUI and Forge load."
         from diffusion_kit.export.writer import write_merged
 
-        return write_merged(self._folder, self._any_export(step))
+        return write_merged(self._folder, self._any_export(step), validated("strength", strength, float))
 
     def save(
         self,
@@ -215,7 +232,7 @@ class Run(RunExports):
         steps: int | None = None,  # of denoising; unset: enough for full quality
         guidance: float | None = None,
         strength: float = 1.0,  # 0 is the untrained model
-        step: int | None = None,  # one of `kept_steps`; unset: the newest
+        step: int | None = None,  # one of `kept_steps`; unset: the run's result
         device: str | None = None,
         negative_prompt: str | None = None,  # unset: as the previews
         reference: Picture | Sequence[Picture] | None = None,  # for editing: the picture to change, or several
@@ -226,38 +243,45 @@ class Run(RunExports):
         count = validated("count", count, int, ge=1)
         strength = validated("strength", strength, float)
         prompts = [text for text in texts for _ in range(count)]
-        return self._draw(prompts, [(step, strength)], seed, device, reference, size, steps, guidance, negative_prompt)
+        seeds = list(range(seed := validated("seed", seed, int), seed + len(prompts)))
+        return self._draw(prompts, [(step, strength)], seeds, device, reference, size, steps, guidance, negative_prompt)
 
     def grid(
         self,
-        prompt: str,
+        prompt: str | Sequence[str],
         *,
         steps: Sequence[int] | None = None,  # of training, from `kept_steps`; unset: up to five of them
         strengths: Sequence[float] = (0.6, 0.8, 1.0),
         seed: int = 0,
+        seeds: Sequence[int] | None = None,  # several, in place of `seed`
         guidance: float | None = None,
         device: str | None = None,
         negative_prompt: str | None = None,
         reference: Picture | Sequence[Picture] | None = None,
         size: int | tuple[int, int] | None = None,
     ) -> Image.Image:
-        "One prompt and seed, with a column for each step and a row for each strength. A clip shows its first frame."
+        "A column for each step, and a row for each prompt, seed and strength. A clip shows its first frame."
         if steps is None and not (steps := evenly_spread(self.kept_steps, 5)):
             raise UserError(f"{self.path} has kept no step yet. Let it train first.")
         steps = list(dict.fromkeys(validated("steps", steps, list[int], min_length=1)))
         strengths = validated("strengths", strengths, list[float], min_length=1)
-        prompts, cells = [validated("prompt", prompt, str)], list(itertools.product(steps, strengths))
-        pictures = self._draw(prompts, cells, seed, device, reference, size, None, guidance, negative_prompt)
-        enlarged = (scaled(picture, max(*picture.size, 128)) for picture in pictures)
-        columns = {step_label(step): list(itertools.islice(enlarged, len(strengths))) for step in steps}
-        rows = [f"strength {strength:g}" for strength in strengths]
+        texts = validated("prompt", [prompt] if isinstance(prompt, str) else prompt, list[str], min_length=1)
+        seeds = [validated("seed", seed, int)] if seeds is None else validated("seeds", seeds, list[int], min_length=1)
+        pairs, cells = list(itertools.product(texts, seeds)), list(itertools.product(steps, strengths))
+        prompts, own_seeds = map(list, zip(*pairs, strict=True))
+        drawn = iter(self._draw(prompts, cells, own_seeds, device, reference, size, None, guidance, negative_prompt))
+        pictures = {cell: list(itertools.islice(drawn, len(pairs))) for cell in cells}
+        order = list(itertools.product(range(len(pairs)), strengths))
+        columns = {step_label(step): [enlarged(pictures[step, s][index]) for index, s in order] for step in steps}
+        labels = [(text if texts[1:] else "", number if seeds[1:] else None) for text, number in pairs]
+        rows = [sample_label(text, number, strength) for text, number in labels for strength in strengths]
         return labelled_grid(columns, rows, paper="white", ink="black").convert("RGB")
 
     def _draw(
         self,
         prompts: list[str],
         cells: Sequence[tuple[int | None, float]],  # kept steps and strengths, each of which draws all the prompts
-        seed: int,
+        seeds: list[int],  # one for each prompt
         device: str | None,
         reference: Picture | Sequence[Picture] | None,
         size: int | tuple[int, int] | None,
@@ -269,7 +293,6 @@ class Run(RunExports):
         from diffusion_kit.planning.dataset import require_size
         from diffusion_kit.planning.settings import full_quality_steps
 
-        seed = validated("seed", seed, int)
         options = {
             "steps": validated("steps", steps, int | None, ge=1),
             "guidance": validated("guidance", guidance, float | None),
@@ -290,7 +313,7 @@ class Run(RunExports):
             options["size"] = as_size(validated("size", size, Side | tuple[Side, Side]))
             require_size(options["size"], method.family, "size")
         weights_of = self._whole_model if method.learns_all else self._any_export
-        wanted = [LiveRequest(weights_of(step), strength, prompts, seed, options, before) for step, strength in cells]
+        wanted = [LiveRequest(weights_of(step), strength, prompts, seeds, options, before) for step, strength in cells]
 
         pictures: list[Image.Image] = []
         while wanted and device is None and takes_requests(self._folder):
@@ -358,13 +381,13 @@ def differing_facts(facts: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def _scores(run: Run) -> str:
-    "The best of each kind that it has."
-    parts = []
-    for measure in (LIKENESS, HELD_OUT_LOSS, FIXED_NOISE_LOSS):
-        if scores := {step: score for step, score in measure.read(RunFolder(run.path)).items() if step}:
-            step = max(scores, key=lambda step: measure.merit(scores[step]))
-            parts.append(f"{measure.title} {measure.format(scores[step])} at {step}")
-    return ", ".join(parts)
+    "That of the advised step."
+    folder, settings = RunFolder(run.path), Settings(run.config)
+    measure = measure_of(folder, settings) or FIXED_NOISE_LOSS
+    if not (checks := checks_of(folder, settings, measure)):
+        return ""
+    step = advised_step(folder, settings, max(checks))
+    return f"{measure.title} {measure.format(checks[step])} at {step}"
 
 
 def list_runs(folder: Path) -> list[list[str]]:

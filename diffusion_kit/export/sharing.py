@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/sharing.ipynb #e5744f71
+# %% ../../nbs/lib/export/sharing.ipynb #8eca2727
 import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -24,8 +24,7 @@ from diffusion_kit.loading.weights import open_safetensors
 from diffusion_kit.lora import LORA_FILE
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.lora_files import COMFY_FILE
-from diffusion_kit.store.checks import divergence
-from diffusion_kit.store.exports import exported_step, own_or_unused, previews_of, whole_export
+from diffusion_kit.store.exports import divergence, exported_step, own_or_unused, previews_of, whole_export
 from diffusion_kit.store.folder import RunFolder, fingerprint, step_name
 from diffusion_kit.utils.files import json_bytes, read_json, remove_unfinished, replacing, with_retries, write_file
 from diffusion_kit.utils.host import asking_hub, read_secret_token

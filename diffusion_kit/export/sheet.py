@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/sheet.ipynb #bd0119f5
+# %% ../../nbs/lib/export/sheet.ipynb #64898fbb
+import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -35,7 +36,7 @@ def labelled_grid(
     width, height = (max((picture.size[axis] for picture in pictures), default=0) + GAP for axis in (0, 1))
     font_size = max(13, width // 20)
     font, top = ImageFont.load_default(font_size), font_size + 11
-    left = GAP + max((round(font.getlength(label)) + 2 * GAP for label in rows), default=0)
+    left = GAP + max((round(font.getlength(line)) + 2 * GAP for line in "\n".join(rows).splitlines()), default=0)
     sheet = Image.new(
         "RGBA", (left + width * len(columns), top + height * max(map(len, columns.values()), default=0)), paper
     )
@@ -56,6 +57,15 @@ def evenly_spread(steps: Sequence[int], most: int) -> list[int]:
 
 def step_label(step: int) -> str:
     return f"step {step}" if step else "untrained"
+
+
+def enlarged(picture: Image.Image) -> Image.Image:
+    return scaled(picture, max(*picture.size, 128))
+
+
+def sample_label(prompt: str, seed: int | None, strength: float) -> str:
+    lines = textwrap.wrap(prompt, 24, max_lines=4)
+    return "\n".join([*lines, *[f"seed {seed}"] * (seed is not None), f"strength {strength:g}"])
 
 # %% ../../nbs/lib/export/sheet.ipynb #c5572687
 def preview_sheet(previews: Mapping[int, list[Path]], side: int = 128) -> Image.Image:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/export/writer.ipynb #2785c3d5
+# %% ../../nbs/lib/export/writer.ipynb #4915f052
 import shutil
 from collections.abc import Sequence
 from contextlib import closing, suppress
@@ -17,11 +17,12 @@ from typing import Any
 from PIL import Image
 from safetensors.torch import load_file
 
-from diffusion_kit.config import bits_of
+from diffusion_kit.config import Settings, bits_of
 from diffusion_kit.errors import UserError, a_few, warn
 from diffusion_kit.export.card import RUN_KEY, file_stem, given_name, run_header, write_card
 from diffusion_kit.export.saving import is_written_by
 from diffusion_kit.families.registry import open_source
+from diffusion_kit.judge.verdict import advised_step, has_run_out_of_patience
 from diffusion_kit.loading.weights import open_safetensors
 from diffusion_kit.lora import LORA_FILE
 from diffusion_kit.methods.base import Method
@@ -31,11 +32,13 @@ from diffusion_kit.planning.hardware import find_hardware
 from diffusion_kit.runtime.components import Components
 from diffusion_kit.runtime.sampling import Encodings, preview_request, sample
 from diffusion_kit.store.checkpoints import Checkpoint, DamagedCheckpoint, newest_checkpoint
-from diffusion_kit.store.checks import divergence, result_step
 from diffusion_kit.store.exports import (
+    Ending,
     damaged_file,
+    divergence,
     existing_export,
     exported_step,
+    finished_step,
     kept_steps,
     own_or_unused,
     previews_of,
@@ -57,7 +60,13 @@ def _add_named_files(method: Method, folder: Path) -> None:
 
 
 def write_export(
-    method: Method, run: RunFolder, source: Checkpoint | Path, step: int, folder: Path, averaged: bool
+    method: Method,
+    run: RunFolder,
+    source: Checkpoint | Path,
+    step: int,
+    folder: Path,
+    averaged: bool,
+    ending: Ending | None = None,
 ) -> Path:
     "`source` is a checkpoint, or a folder with weights that are already in the exported form."
     if (updates := run.metrics()[:step]) and all(0 in (line.get("lr"), line.get("grad_norm")) for line in updates):
@@ -80,7 +89,7 @@ def write_export(
         method.finish_export(new, header)
         _add_named_files(method, new)
         write_card(method, identity, step, previews, new, bool(divergence(run, step)))
-        write_manifest(new, step, averaged, method.artifact)
+        write_manifest(new, step, averaged, method.artifact, ending)
 
     set_aside(folder, run)
     remove_unfinished(folder.parent)
@@ -110,11 +119,19 @@ def _source_of(run: RunFolder, step: int, averaged: bool, raw: bool) -> Checkpoi
     raise UserError(f"{reason} Choose from those kept: {a_few(others, 20) or 'none'}.")
 
 
-def export_result(method: Method, run: RunFolder, step: int) -> Path:
+def ending_at(run: RunFolder, settings: Settings, done: int) -> Ending | None:
+    "None unless the run has ended after `done` updates."
+    is_early = done < settings.steps
+    if is_early and not has_run_out_of_patience(run, settings):
+        return None
+    return {"step": done, "patience": settings.patience, "is_early": is_early}
+
+
+def export_result(method: Method, run: RunFolder, step: int, ending: Ending | None) -> Path:
     "Make a kept step the run's result, in `export/`."
     retire_export(run)
     averaged = method.settings.ema
-    return write_export(method, run, _source_of(run, step, averaged, raw=False), step, run.export, averaged)
+    return write_export(method, run, _source_of(run, step, averaged, raw=False), step, run.export, averaged, ending)
 
 # %% ../../nbs/lib/export/writer.ipynb #7c635a2a
 def saved_method(run: RunFolder) -> Method:
@@ -142,20 +159,21 @@ def _export_without_checkpoint(run: RunFolder, ema: bool) -> Path:
 
 
 def export_newest(run: RunFolder, ema: bool = True) -> Path:
-    "Or the best step, of a run that has ended under `patience`."
-    settings = run.settings()
+    "The result of a run that has ended. Of any other, the newest step."
+    settings, done = run.settings(), len(run.metrics())
     has_average = settings.ema
-    best = result_step(run, settings, len(run.metrics())) if settings.patience and not run.is_live else None
-    newest = best or max([*by_step(run.checkpoints), exported_step(run.export)])
+    ending = None if run.is_live or done not in kept_steps(run) else ending_at(run, settings, done)
+    result = finished_step(run, settings) or (ending and advised_step(run, settings, done))
+    newest = result or max([*by_step(run.checkpoints), exported_step(run.export)])
     if found := existing_export(run.export, newest, ema and has_average):
         return found
-    if best:
-        return export_step(run, best, ema) if has_average and not ema else export_result(saved_method(run), run, best)
-    if not (checkpoint := newest_checkpoint(run.checkpoints, warn)):
-        return _export_without_checkpoint(run, ema)
+    if not (result and result < done):
+        if not (checkpoint := newest_checkpoint(run.checkpoints, warn)):
+            return _export_without_checkpoint(run, ema)
+        newest = checkpoint.step
     if run.is_live or (has_average and not ema):
-        return export_step(run, checkpoint.step, ema)
-    return export_result(saved_method(run), run, checkpoint.step)
+        return export_step(run, newest, ema)
+    return export_result(saved_method(run), run, newest, ending if newest == result else None)
 
 
 def export_step(run: RunFolder, step: int, ema: bool = True) -> Path:
@@ -170,7 +188,7 @@ def export_step(run: RunFolder, step: int, ema: bool = True) -> Path:
     return write_export(method, run, source, step, folder, averaged)
 
 # %% ../../nbs/lib/export/writer.ipynb #22c20ed5
-def write_merged(run: RunFolder, export: Path) -> Path:
+def write_merged(run: RunFolder, export: Path, strength: float = 1.0) -> Path:
     method = saved_method(run)
     family: Any = method.family
     if not (hasattr(family, "single_file") and (export / LORA_FILE).exists()):
@@ -181,12 +199,15 @@ def write_merged(run: RunFolder, export: Path) -> Path:
         warn(f"A new token cannot be merged. Use {export / method.files[1]} beside the merged file.")
     adapters, header = load_file(export / LORA_FILE), run_header(method, run.identity(), exported_step(export))
 
-    path = run.path / f"{file_stem(method.settings)}-{step_name(exported_step(export))}-merged.safetensors"
+    ending = "merged" if strength == 1 else f"merged-{strength:g}"
+    path = run.path / f"{file_stem(method.settings)}-{step_name(exported_step(export))}-{ending}.safetensors"
     path = own_or_unused(path, partial(is_written_by, header[RUN_KEY]))
 
     def write() -> None:
         with replacing(path) as new:
-            write_single_file(family, lambda name: merged(family.source.tensors(name), adapters, name), new, header)
+            write_single_file(
+                family, lambda name: merged(family.source.tensors(name), adapters, name, strength), new, header
+            )
 
     remove_unfinished(path.parent)
     with_retries(write, f"write {path}")

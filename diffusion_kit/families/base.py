@@ -84,6 +84,7 @@ class FamilyParts(ABC):
     own_settings: ClassVar[tuple[str, ...]] = ()  # those that mean nothing to some other families
     first_settings: ClassVar[tuple[str, ...]] = ()  # those of them that the form shows first
     method_defaults: ClassVar[dict[str, dict[str, Any]]] = {}  # by method: those that differ from the method's own
+    sample_factors: ClassVar[dict[str, int]] = {}  # the same for a method's `sample_factor`, which sets the length
     reads_text: ClassVar[bool] = True  # False for an unconditional model, which needs no prompt or caption
     runs_in_comfyui: ClassVar[bool] = True  # whether a LoRA is exported for it too
     swapped_layers: ClassVar[tuple[str, ...]] = ()  # whose outputs' two halves change places under `lora_names`

@@ -51,9 +51,10 @@ class Ddpm(Family):
     runs_in_comfyui = False
     kept_to_learn = 1.15
     method_defaults = {
-        "lora": {"steps": 500, "batch_size": 2, "lr": 3e-3, "rank": 16},
-        "dreambooth": {"steps": 400, "batch_size": 2, "lr": 1e-4},
+        "lora": {"batch_size": 2, "lr": 3e-3, "rank": 16},
+        "dreambooth": {"batch_size": 2, "lr": 1e-4},
     }
+    sample_factors = {"lora": 440}
 
     @classmethod
     def defaults(cls, source: ModelSource) -> dict[str, Any]:

@@ -57,7 +57,7 @@ class Flux1(PackedFamily):
     pipeline = "FluxPipeline"
     denoiser_class = "FluxTransformer2DModel"
     keeps_in_fp32 = 2
-    method_defaults = {"lora": {"steps": 600, "lr": 3e-4}}
+    method_defaults = {"lora": {"lr": 3e-4}}
     swapped_layers = ("norm_out.linear",)
     file_converter = "convert_flux_transformer_checkpoint_to_diffusers"
 

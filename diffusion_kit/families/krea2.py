@@ -119,7 +119,7 @@ class Krea2(PackedFamily):
     pipeline = "Krea2Pipeline"
     denoiser_class = "Krea2Transformer2DModel"
     own_settings = ("training_adapter", *FlowTransformer.own_settings)
-    method_defaults = {"lora": {"steps": 500, "lr": 3e-4}}
+    method_defaults = {"lora": {"lr": 3e-4}}
     file_converter = "convert_krea2_transformer_checkpoint_to_diffusers"
     keeps_in_fp32 = 2
 

@@ -171,7 +171,8 @@ class StableDiffusionXL(StableDiffusion):
     pipeline = "StableDiffusionXLPipeline"
     addition = "text_time"
     embedding_keys = {"text_encoder": "clip_l", "text_encoder_2": "clip_g"}
-    method_defaults = {"textual_inversion": {"steps": 600}}  # the method's own would take two hours on a T4
+    method_defaults = {"lora": {"lr": 2e-4}}
+    sample_factors = {"textual_inversion": 1000}  # the method's own would take two hours on a T4
     kohya_prefixes = {"unet": "lora_unet", "text_encoder": "lora_te1", "text_encoder_2": "lora_te2"}
 
     def __init__(self, source: ModelSource, settings: Settings) -> None:

@@ -128,7 +128,7 @@ class WanParts(VideoFamily, FlowTransformer):
         *FlowTransformer.own_settings,
     )
     first_settings = ("frames", "first_frame", "expert")
-    method_defaults = {"lora": {"steps": 600, "lr": 2e-4}}
+    method_defaults = {"lora": {"lr": 2e-4}}
     file_converter = "convert_wan_transformer_to_diffusers"
     keeps_in_fp32 = 3
     codec: WanVae

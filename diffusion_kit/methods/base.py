@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/methods/base.ipynb #ed68fd3c
+# %% ../../nbs/lib/methods/base.ipynb #e341311c
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -33,6 +34,9 @@ from diffusion_kit.runtime.components import Components
 class PlannedMethod:
     defaults: ClassVar[dict[str, Any]]  # what practitioners use on the real models
     first_settings: ClassVar[tuple[str, ...]] = ("trigger", "prompt", "class_prompt")  # those that the form shows first
+    sample_factor: ClassVar[int]  # a default run sees this many samples, times the square root of the pictures' number
+    most_useful_pictures: ClassVar[int] = sys.maxsize  # beyond which that stops growing
+    learns_only_a_word = False
     learns_all = False  # otherwise, what learns is small enough to keep with each preview
 
     def __init__(self, family: Family) -> None:

@@ -81,23 +81,26 @@ def write_single_file(family: StableDiffusion, weights_of: WeightsOf, path: Path
     )
 
 # %% ../../nbs/lib/methods/dreambooth.ipynb #6daee804
-def merged(base: Mapping[str, Tensor], adapters: Mapping[str, Tensor], component: str) -> Mapping[str, Tensor]:
+def merged(
+    base: Mapping[str, Tensor], adapters: Mapping[str, Tensor], component: str, strength: float = 1.0
+) -> Mapping[str, Tensor]:
     def tensor(name: str) -> Tensor:
         weight, key = base[name], f"{component}.{name.removesuffix('.weight')}"
         if f"{key}.lora_A.weight" not in adapters:
             return weight
-        rows = weight.float().flatten(1) + adapters[f"{key}.lora_B.weight"].flatten(1) @ adapters[
-            f"{key}.lora_A.weight"
-        ].flatten(1)
+        down, up = (adapters[f"{key}.lora_{part}.weight"].flatten(1) for part in "AB")
+        rows = weight.float().flatten(1) + strength * up @ down
         if key + MAGNITUDE in adapters:
-            rows *= (adapters[key + MAGNITUDE].flatten() / rows.norm(dim=1))[:, None]
+            lengths = weight.float().flatten(1).norm(dim=1).lerp(adapters[key + MAGNITUDE].flatten(), strength)
+            rows *= (lengths / rows.norm(dim=1))[:, None]
         return rows.view(weight.shape)
 
     return LazyTensors(base, tensor)
 
 # %% ../../nbs/lib/methods/dreambooth.ipynb #1f6fdb49
 class DreamBooth(Method):
-    defaults = {"steps": 800, "batch_size": 1, "lr": 2e-6, "weight_decay": 1e-2}
+    defaults = {"batch_size": 1, "lr": 2e-6, "weight_decay": 1e-2}
+    sample_factor = 350
     artifact = "pipeline"
     tag = "dreambooth"
     learns_all = True

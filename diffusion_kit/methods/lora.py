@@ -165,7 +165,8 @@ class LoraTargets(Method):
 
 # %% ../../nbs/lib/methods/lora.ipynb #329215f8
 class Lora(LoraTargets):
-    defaults = {"steps": 1000, "batch_size": 1, "lr": 1e-4, "weight_decay": 1e-4, "rank": 16}
+    defaults = {"batch_size": 1, "lr": 1e-4, "weight_decay": 1e-4, "rank": 16}
+    sample_factor = 250
     artifact = LORA_FILE
     tag = "lora"
 

@@ -189,7 +189,10 @@ class TokenVectors(TokenCaptions):
 
 # %% ../../nbs/lib/methods/textual_inversion.ipynb #31fb4d6e
 class TextualInversion(TokenVectors):
-    defaults = {"steps": 3000, "batch_size": 4, "lr": 2e-3, "weight_decay": 0.0}
+    defaults = {"batch_size": 4, "lr": 2e-3, "weight_decay": 0.0}
+    sample_factor = 2500
+    most_useful_pictures = 25  # a few vectors can hold no more
+    learns_only_a_word = True
     first_settings: ClassVar[tuple[str, ...]] = ("token", "init_word")
     artifact = EMBEDDING_FILE
     tag = "textual_inversion"

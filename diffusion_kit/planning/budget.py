@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/budget.ipynb #33b2caa1
+# %% ../../nbs/lib/planning/budget.ipynb #16b7a3f5
 import math
 import shutil
 from collections import Counter
@@ -20,13 +20,13 @@ from diffusion_kit.data.captions import NO_TRIGGER
 from diffusion_kit.data.hub import hub_dataset
 from diffusion_kit.data.settings import as_list, in_each_subset
 from diffusion_kit.errors import Problem, UserError, a_few, plural, warning
+from diffusion_kit.judge.verdict import planned_measure
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.registry import make_method
 from diffusion_kit.planning.dataset import TrainingData
 from diffusion_kit.planning.hardware import Hardware, require_bitsandbytes
 from diffusion_kit.planning.memory import USABLE, MemoryEstimate, Placement, fits, place, placements, wants_replay
 from diffusion_kit.runtime.sampling import with_frames
-from diffusion_kit.store.checks import measure_of
 from diffusion_kit.store.folder import Identity
 from diffusion_kit.utils.files import cache_home, format_bytes, is_on_google_drive
 from diffusion_kit.utils.host import total_ram
@@ -143,7 +143,7 @@ def disk_needs(estimate: MemoryEstimate, placement: Placement) -> dict[str, floa
     saves = math.ceil(settings.steps / every) if every else 1
     previews = math.ceil(settings.steps / settings.preview_every) if settings.preview_every else 0
     each = estimate.checkpoint_bytes(placement)
-    best = each if settings.patience else 0
+    best = each if planned_measure(settings) else 0
     return {
         "download": family.source.download_bytes(family.components),
         "checkpoints": each * min(saves, (settings.keep_checkpoints or saves) + 1) + best,
@@ -270,8 +270,7 @@ def describe_training(settings: Settings, dataset: TrainingData, identity: Ident
     }
     if names := [str(data) for each in in_each_subset(settings, "data") for data in as_list(each) if hub_dataset(data)]:
         summary["Dataset"] = f"{a_few(names)}. A run stays with its commit; @main takes the newest."
-    if settings.patience:
-        measure = measure_of(settings)
+    if settings.patience and (measure := planned_measure(settings)):
         checks = f"{plural(settings.patience, 'check')}, {plural(measure.interval(settings), 'update')} apart"
         summary["Patience"] = f"It ends when the {measure.title} has not improved for {checks}."
     if any(dataset.preview_prompts) or identity.trigger:

@@ -5,30 +5,24 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/dataset.ipynb #11f5c1fb
-import math
-import posixpath
+# %% ../../nbs/lib/planning/dataset.ipynb #16290962
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from PIL import Image
 
-from diffusion_kit.config import Config, Settings, about, automatic, chosen
+from diffusion_kit.config import Config, Settings, about, chosen
 from diffusion_kit.data.captions import (
-    PLACEHOLDER,
     filled_prompt,
     find_trigger,
     overlong,
     prompt_problems,
     trigger_in_use,
-    with_article,
     with_choices,
-    with_class_word,
     without_marks,
 )
 from diffusion_kit.data.check import advice, cannot_train, examine, require_usable
@@ -44,7 +38,7 @@ from diffusion_kit.families.base import Family
 from diffusion_kit.families.registry import open_source
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.methods.base import Method
-from diffusion_kit.practice.presets import preview_prompts
+from diffusion_kit.planning.prompts import Subject, class_previews, prompts_to_preview, subjects_of
 from diffusion_kit.utils.files import short_path
 
 # %% ../../nbs/lib/planning/dataset.ipynb #ec629a86
@@ -234,21 +228,9 @@ def _class_problems(method: Method, report: Report, sizes: list[Size]) -> list[P
     found = [*report.problems, *length_problems(method, items), *advice(items, method.settings.size, sizes)]
     return [replace(problem, path=f"class picture {problem.path}") for problem in found if problem.level == "warning"]
 
-# %% ../../nbs/lib/planning/dataset.ipynb #11134fbc
-def steps_for(epochs: int, settings: Settings, items: list[Item]) -> int:
-    if not items[0].digest:  # the form has decoded nothing, so it cannot know which are held out
-        items = [replace(item, digest=item.path) for item in items]
-    held = held_out(items, settings.validation_split, settings.seed)
-    resolutions = len(set(settings.resolutions or [0]))
-    trained = (item for item in items if item.digest not in held)
-    samples = sum(item.repeats * (1 if own_setting(item, "resolution") else resolutions) for item in trained)
-    return math.ceil(epochs * samples / settings.batch_size)
-
 # %% ../../nbs/lib/planning/dataset.ipynb #32ef65ed
 VALIDATION_LEVELS = 4  # noise levels for each held-out picture
 FIXED_PICTURES = 4  # training pictures, for the loss at fixed noise
-MOST_SUBJECTS = 8  # that the default previews show
-UNCONDITIONAL_PREVIEWS = 6  # pictures for each step, from a model that reads no prompt
 
 
 @dataclass(frozen=True)
@@ -262,30 +244,12 @@ class TrainingData:
     preview_references: list[list[Picture]]  # for editing: the pictures that each preview changes
     triggers: list[str]
     problems: list[Problem]
-    preserved_prompt: str | None = None  # with `preserve`: the first preview prompt, about the class
+    subjects: list[Subject]
+    class_previews: list[str]  # prompts without the trigger
 
     @property
     def own_items(self) -> list[Item]:
         return [*self.pool.items, *self.validation.items, *self.class_items]
-
-
-def _first_caption(method: Method, item: Item) -> str:
-    caption = without_marks(method.captions(item)[0])
-    return with_choices(caption, itemgetter(0)) if method.settings.caption_lines == "choose" else caption
-
-
-def _default_prompts(method: Method, items: list[Item]) -> list[str]:
-    "Each folder may hold another subject, so each gets a preview, unless their captions are the same."
-    settings = method.settings
-    by_folder: dict[str, Item] = {}
-    for item in sorted(items, key=lambda item: bool(item.caption)):  # `prompt` describes no one picture
-        by_folder.setdefault(posixpath.dirname(item.path), item)
-    if "prompt" in automatic(settings):  # the practice subject's, which names no background
-        by_folder = {"": replace(items[0], caption=None)}
-    captions = list(dict.fromkeys(_first_caption(method, item) for _, item in sorted(by_folder.items())))
-    if len(captions) > 1:
-        return captions[:MOST_SUBJECTS]
-    return preview_prompts(captions[0], settings.model, settings.data)
 
 # %% ../../nbs/lib/planning/dataset.ipynb #d15f52ba
 def _first_frame(item: Item, rate: float) -> Image.Image:
@@ -342,28 +306,13 @@ def dataset_problems(method: Method, report: Report, class_report: Report, trigg
     ]
 
 
-def prompts_to_preview(method: Method, items: list[Item], pairs: list[Item], trigger: str) -> list[str]:
-    prompts = method.settings.preview_prompts
-    if not method.family.reads_text:
-        prompts = [""] * UNCONDITIONAL_PREVIEWS
-    elif prompts is None:
-        prompts = [_first_caption(method, item) for item in pairs] or _default_prompts(method, items)
-    triggers = triggers_of(method, items, trigger)
-    return [
-        method.read_prompt(filled_prompt(prompt, word))
-        for prompt in prompts
-        for word in (triggers if triggers and PLACEHOLDER.search(prompt) else [trigger])
-    ]
-
-
-def _preserved_prompt(word: str | None, prompts: list[str], triggers: list[str]) -> str | None:
+def require_preservable(word: str | None, triggers: list[str]) -> None:
     if word and not triggers:
         raise UserError(
             "`preserve` puts its word in the trigger's place. Set `trigger` to the subject's word.", setting="preserve"
         )
     if word and word.lower() in map(str.lower, triggers):
         raise UserError("`preserve` is the trigger itself. Give the subject's class, such as dog.", setting="preserve")
-    return with_article(with_class_word(prompts[0], triggers, word), word) if word and prompts else None
 
 # %% ../../nbs/lib/planning/dataset.ipynb #75095325
 def make_dataset(method: Method, report: Report, class_report: Report, trigger: str) -> TrainingData:
@@ -373,8 +322,10 @@ def make_dataset(method: Method, report: Report, class_report: Report, trigger: 
     held = held_out(items, settings.validation_split, settings.seed)
     conditioned = [item for item in items if item.reference or settings.first_frame]
     pairs = sorted(conditioned, key=lambda item: item.digest not in held)[:2]
-    prompts, triggers = prompts_to_preview(method, items, pairs, trigger), triggers_of(method, items, trigger)
-    trained = [item for item in items if item.digest not in held]
+    trained, triggers = [item for item in items if item.digest not in held], triggers_of(method, items, trigger)
+    require_preservable(settings.preserve, triggers)
+    subjects = subjects_of(method, items, trigger)
+    prompts = prompts_to_preview(method, subjects, pairs, trigger)
     pool = make_pool(trained, sizes, method.captions, trigger, settings, settings.seed, sizes_at)
     validation = make_pool(
         [item for item in items if item.digest in held],
@@ -385,15 +336,17 @@ def make_dataset(method: Method, report: Report, class_report: Report, trigger: 
         sizes_at=sizes_at,
     )
     sets = filter(None, (class_set_of(item, settings) for item in items))
+    class_prompts = {each: filled_prompt(each.prompt, trigger) for each in sets}
     return TrainingData(
         pool,
         replace(validation, is_augmented=False),
         class_items=class_report.items,
-        class_prompts={each: filled_prompt(each.prompt, trigger) for each in sets},
+        class_prompts=class_prompts,
         preview_prompts=prompts,
         negative_prompt=filled_prompt(settings.preview_negative_prompt or "", trigger),
         preview_references=_preview_references(settings, pairs),
         triggers=triggers,
         problems=problems + pool.problems(),
-        preserved_prompt=_preserved_prompt(settings.preserve, prompts, triggers),
+        subjects=subjects,
+        class_previews=class_previews(method, subjects, prompts) or sorted(set(class_prompts.values())),
     )

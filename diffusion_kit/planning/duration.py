@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/duration.ipynb #b1c3dd9a
+# %% ../../nbs/lib/planning/duration.ipynb #7c4ad455
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -23,12 +23,11 @@ from diffusion_kit.families.base import Family
 from diffusion_kit.families.parts.flops import summed_flops
 from diffusion_kit.loading.weights import numbers_in
 from diffusion_kit.methods.base import Method
-from diffusion_kit.planning.dataset import FIXED_PICTURES, VALIDATION_LEVELS
+from diffusion_kit.planning.dataset import VALIDATION_LEVELS
 from diffusion_kit.planning.hardware import card_named
 from diffusion_kit.planning.memory import Placement
 from diffusion_kit.planning.settings import full_quality_steps
 from diffusion_kit.runtime.sampling import with_frames
-from diffusion_kit.store.checks import FIXED_NOISE_LOSS, measure_of
 from diffusion_kit.utils.host import host
 
 # %% ../../nbs/lib/planning/duration.ipynb #d1ed63e1
@@ -141,13 +140,10 @@ class TimeEstimate:
         return self._seconds(pictures * flops + stepping, passes * sweeps, placement.replay, moving=moving)
 
     def checking(self, work: Workload) -> float:
-        "The held-out loss or the one at fixed noise, spread over the updates."
+        "The held-out loss, spread over the updates."
         settings = self.settings
-        pictures = work.held_out
-        if settings.patience and measure_of(settings) == FIXED_NOISE_LOSS:
-            pictures = min(work.pictures, FIXED_PICTURES)
         forward = self.forward(with_frames(self.family, work.longest), settings.size)
-        return pictures * VALIDATION_LEVELS * forward / (settings.validate_every or 1)
+        return work.held_out * VALIDATION_LEVELS * forward / (settings.validate_every or 1)
 
     def previews(self, work: Workload) -> float:
         settings = self.settings
@@ -155,7 +151,7 @@ class TimeEstimate:
             return 0
         sets = math.ceil((settings.steps - work.done) / settings.preview_every) + (not work.done)
         each = self.picture(settings.preview_size, settings.preview_steps, settings.preview_frames)
-        return sets * (work.preview_prompts + bool(settings.preserve)) * each
+        return sets * work.preview_prompts * each
 
     def preparing(self, work: Workload) -> float:
         "With an empty cache, and a caption for each picture."

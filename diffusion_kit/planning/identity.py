@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/identity.ipynb #6eca3078
+# %% ../../nbs/lib/planning/identity.ipynb #0645de23
 import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -21,7 +21,6 @@ from typing import NamedTuple
 import torch
 
 from diffusion_kit.config import (
-    ALTERNATIVES,
     SETTINGS,
     Config,
     Settings,
@@ -41,11 +40,13 @@ from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.registry import make_method
 from diffusion_kit.objectives import Loss, NoisedBatch, Objective
-from diffusion_kit.planning.dataset import Inputs, steps_for, trigger_of, triggers_of, with_pinned_datasets
+from diffusion_kit.planning.dataset import Inputs, trigger_of, triggers_of, with_pinned_datasets
 from diffusion_kit.planning.hardware import Hardware
+from diffusion_kit.planning.length import length_defaults
 from diffusion_kit.planning.settings import base_defaults, idle_settings, resolve_settings
 from diffusion_kit.store.checkpoints import Checkpoint, newest_checkpoint
-from diffusion_kit.store.folder import LAUNCH_LOG, Identity, Listing, RunFolder, fingerprint, listing
+from diffusion_kit.store.exports import finished_step
+from diffusion_kit.store.folder import LAUNCH_LOG, Identity, Listing, RunFolder, by_step, fingerprint, listing
 from diffusion_kit.store.migrate import migrate_listing
 from diffusion_kit.utils.files import RUN_MARKER, digest, file_digest
 from diffusion_kit.utils.randomness import generator, seeded
@@ -236,12 +237,21 @@ class Parent(NamedTuple):
         return self.checkpoint.step
 
 
+def _result_checkpoint(folder: RunFolder, note: Callable[[str], object]) -> Checkpoint | None:
+    with suppress(UserError):
+        if result := finished_step(folder, folder.config()):
+            if result in (checkpoints := by_step(folder.checkpoints)):
+                return Checkpoint(checkpoints[result])
+            note(f"The result of `start_from`, step {result}, has no checkpoint, so this run takes the newest.")
+    return newest_checkpoint(folder.checkpoints, note)
+
+
 def find_parent(start_from: str) -> Parent:
     damaged: list[str] = []
     path = Path(start_from).expanduser().absolute()
     is_checkpoint = (path / "checkpoint.json").exists()
     folder = RunFolder(path.parent.parent if is_checkpoint else path)
-    checkpoint = Checkpoint(path) if is_checkpoint else newest_checkpoint(folder.checkpoints, damaged.append)
+    checkpoint = Checkpoint(path) if is_checkpoint else _result_checkpoint(folder, damaged.append)
     if not checkpoint:
         raise UserError(
             f"There is no checkpoint in {start_from}. `start_from` takes a run's folder, or one of its checkpoints. "
@@ -275,7 +285,8 @@ def require_same_weights(parent: Parent, settings: Settings, model: str) -> None
     if settings.steps <= parent.step:
         raise UserError(
             f"`start_from` has done {parent.step} updates, and the count goes on from there. "
-            f"Raise `{'epochs' if settings.epochs else 'steps'}`: this run would end at {settings.steps}.",
+            f"Raise `{'epochs' if settings.epochs else 'steps'}`, or leave it unset: "
+            f"this run would end at {settings.steps}.",
             setting="start_from",
         )
     if not parent.saved:
@@ -348,10 +359,10 @@ class Draft:
 
     @cached_property
     def with_data_defaults(self) -> Config:
-        settings, items = self.method.settings, self.pictures.items
-        epochs = {other: getattr(self.request, name) for name, other in ALTERNATIVES.items() if name.endswith("epochs")}
-        derived = {name: steps_for(count, settings, items) for name, count in epochs.items() if count}
-        return with_automatic(self.pinned, derived | ({} if self.saved else self.method.data_defaults(items)))
+        items, saved = self.pictures.items, self.saved
+        start = saved.identity.parent.get("step", 0) if saved else self.parent.step if self.parent else 0
+        length = length_defaults(self.method, items, start, saved.settings if saved else None)
+        return with_automatic(self.pinned, length | ({} if saved else self.method.data_defaults(items)))
 
     @cached_property
     def probe(self) -> LossProbe:

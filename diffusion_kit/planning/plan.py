@@ -16,8 +16,9 @@ from diffusion_kit.backends.group import Group, uses_gpus
 from diffusion_kit.config import Config, Settings, learning_settings, used_by, with_automatic
 from diffusion_kit.data.check import read_data, require_usable
 from diffusion_kit.data.items import Item, Report, problem_notes
-from diffusion_kit.errors import Problem, UserError, plural, warning
+from diffusion_kit.errors import Problem, UserError, warning
 from diffusion_kit.families.base import training_objective
+from diffusion_kit.judge.verdict import planned_measure
 from diffusion_kit.methods.base import Method
 from diffusion_kit.methods.lora import check_training_adapter
 from diffusion_kit.methods.registry import make_method
@@ -53,8 +54,7 @@ from diffusion_kit.planning.identity import (
 )
 from diffusion_kit.planning.memory import MemoryEstimate, MicroBatching, Placement, place, place_safe_fp16
 from diffusion_kit.planning.settings import read_request, with_absolute_paths
-from diffusion_kit.store.checks import finished_step, measure_of
-from diffusion_kit.store.exports import existing_export, exported_step
+from diffusion_kit.store.exports import existing_export, exported_step, finished_step
 from diffusion_kit.store.folder import RunFolder, by_step
 from diffusion_kit.utils.files import digest, format_bytes
 
@@ -87,7 +87,11 @@ def method_problems(method: Method) -> list[Problem]:
     method.prepare()
     method.check()
     check_training_adapter(family)
-    return [warning("model", message) for message in family.warnings()]
+    problems = [warning("model", message) for message in family.warnings()]
+    if settings.patience and not planned_measure(settings):
+        fix = "Turn on `score` and the previews, or set `validation_split`."
+        problems.append(warning("patience", f"`patience` has no score to go by, so the run takes all its steps. {fix}"))
+    return problems
 
 # %% ../../nbs/lib/planning/plan.ipynb #e11ff9e6
 def _resume_problems(
@@ -101,12 +105,6 @@ def _resume_problems(
         yield warning("precision", f"This device has no {settings.precision}, {instead}")
     elif saved and not request.precision and placement.precision == "fp32" != best:
         yield warning("precision", f"This run began in fp32, and stays so. A new `out` would use {best}: far quicker.")
-    if saved and settings.patience and saved.steps != settings.steps:
-        every = plural(measure_of(settings).interval(settings), "update")
-        yield warning(
-            "patience",
-            f"`patience` still checks every {every}. A run that began with these `steps` might end elsewhere.",
-        )
 
 # %% ../../nbs/lib/planning/plan.ipynb #b377e155
 def _parent_of(folder: RunFolder, draft: Draft) -> Parent | None:
@@ -199,7 +197,9 @@ class Plan(Planner):
             )
             self.problems.append(warning("data", message))
         self.dataset = dataset = make_dataset(self.method, draft.pictures, draft.class_pictures, self.identity.trigger)
-        self.place(draft.pictures.items, len(dataset.preview_prompts), len(dataset.validation.items))
+        self.place(
+            draft.pictures.items, len(dataset.preview_prompts + dataset.class_previews), len(dataset.validation.items)
+        )
         self.needs = disk_needs(self.estimate, self.placement) | {"cache": cache_bytes(self.method, dataset)}
         if not self.is_finished:
             self.problems += fit_problems(self.estimate, self.placement_for(self.identity.safe_fp16))

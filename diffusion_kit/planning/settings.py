@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/settings.ipynb #5e4de4f3
-import math
+# %% ../../nbs/lib/planning/settings.ipynb #3cd860bb
 from collections import ChainMap
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,6 +20,7 @@ from diffusion_kit.config import (
     automatic,
     chosen,
     given,
+    has_references,
     used_by,
     with_automatic,
 )
@@ -124,9 +124,8 @@ GENERAL_DEFAULTS = {
 }
 
 
-PREVIEW_SETS = 4  # besides the untrained model's
-CHECKED_PREVIEW_SETS = 10  # where `patience` goes by them
-MOST_PREVIEW_STEPS, MOST_PREVIEW_FRAMES = 20, 17  # so that previews take at most a fifth of a default run
+MOST_PREVIEW_STEPS, MOST_PREVIEW_FRAMES = 20, 17
+BEFORE_THE_DATA = {"steps": 560, "preview_every": 160, "validate_every": 40}  # `planning.length` has the real ones
 
 
 def base_defaults(method: str, source: ModelSource) -> dict[str, Any]:
@@ -177,7 +176,11 @@ def resolve_settings(
         return Settings(with_automatic(Config(**kept | choices), values))
 
     usual = base_defaults(request.method, source)
-    add_defaults(usual | {"precision": precisions[0], "preview_steps": min(usual["preview_steps"], MOST_PREVIEW_STEPS)})
+    add_defaults(
+        BEFORE_THE_DATA
+        | usual
+        | {"precision": precisions[0], "preview_steps": min(usual["preview_steps"], MOST_PREVIEW_STEPS)}
+    )
     if values.get("preserve"):
         add_defaults(preserving_preset(source.name))
     if request.resolutions:
@@ -193,9 +196,8 @@ def resolve_settings(
 
     derived = method_class(request.method, values.get("token_lr")).derived_defaults(values)
     derived["buckets"] = isinstance(values["resolution"], int)
-    is_watched = values.get("patience") and values.get("score")
-    derived["preview_every"] = math.ceil(values["steps"] / (CHECKED_PREVIEW_SETS if is_watched else PREVIEW_SETS))
-    derived["validate_every"] = max(1, values["steps"] // 20)
+    is_real = not preset(request.method, source.name)
+    derived["score"] = bool((is_real or request.patience) and not has_references(request))
     derived["preview_frames"] = min(values.get("frames") or 1, MOST_PREVIEW_FRAMES)
     add_defaults(derived | defaults)
     return settings(), problems

@@ -170,8 +170,6 @@ def subject_settings(method: str, model: str | None = None) -> dict[str, Any]:
     return {"data": data, "prompt": "a photo of sks heart", "trigger": "sks heart"} | words[method]
 
 
-def preview_prompts(caption: str, model: str, data: object) -> list[str]:
-    "The subject as it was captioned, and somewhere new. The practice subject gets backgrounds that can be judged."
-    if data == PRACTICE_SUBJECT and model not in UNTRAINED:
-        return [f"{caption} on a {background} background" for background in UNSEEN_BACKGROUNDS]
-    return [caption, f"{caption}, on a beach"]
+def is_toy(model: str) -> bool:
+    "Whether it knows only the shapes and their colours."
+    return model.removeprefix(f"{ASSETS}{os.sep}") in (DEFAULT_MODEL, "practice-sd3")

@@ -76,8 +76,8 @@ def demo(out: Path, steps: int | None = None) -> bool:
         print(f"Export:   {short_path(run.export())}")
     return True
 
-# %% ../../nbs/lib/practice/selftest.ipynb #7f0d271d
-class Verdict(NamedTuple):
+# %% ../../nbs/lib/practice/selftest.ipynb #3b1483a9
+class Outcome(NamedTuple):
     passed: bool | None  # None if the check does not apply here
     detail: str
 
@@ -86,40 +86,40 @@ def _train(config: Config, folder: Path, *callbacks: Callable[[Trainer], object]
     return train(config.replace(out=folder, preview_every=0), callbacks, progress=False)
 
 
-def check_learning(config: Config, folder: Path) -> Verdict:
+def check_learning(config: Config, folder: Path) -> Outcome:
     run = _train(config.replace(method="textual_inversion"), folder)
     right, count = judged(run, each=3, device=config.device)
-    return Verdict(right >= 0.75 * count, f"{right} of {count} new pictures show the subject")
+    return Outcome(right >= 0.75 * count, f"{right} of {count} new pictures show the subject")
 
 # %% ../../nbs/lib/practice/selftest.ipynb #1571de98
-def _same_weights(first: Run, second: Run) -> Verdict:
+def _same_weights(first: Run, second: Run) -> Outcome:
     a, b = (torch.cat([v.flatten() for _, v in sorted(load_file(run.export()).items())]) for run in (first, second))
     if torch.equal(a, b):
-        return Verdict(True, "the same bits")
+        return Outcome(True, "the same bits")
     gap = ((a - b).norm() / a.norm()).item()
-    return Verdict(find_hardware(first.config.device).device.type == "mps" and gap < 1e-3, f"{gap:.1e} apart")
+    return Outcome(find_hardware(first.config.device).device.type == "mps" and gap < 1e-3, f"{gap:.1e} apart")
 
 
 def _exact(config: Config) -> Config:
     return config.replace(steps=12, micro_batch=3, train_text_encoder=True, ema=True, max_norm=0.05, deterministic=True)
 
 
-def check_resume(config: Config, folder: Path) -> Verdict:
+def check_resume(config: Config, folder: Path) -> Outcome:
     config = _exact(config).replace(model="practice-sd3")
     _train(config, folder / "resumed", lambda trainer: trainer.stop() if trainer.step == 5 else None)
     return _same_weights(_train(config, folder / "resumed"), _train(config, folder / "straight"))
 
 
-def check_replay(config: Config, folder: Path) -> Verdict:
+def check_replay(config: Config, folder: Path) -> Outcome:
     if not can_record(find_hardware(config.device).device):
-        return Verdict(None, "it needs a CUDA GPU")
+        return Outcome(None, "it needs a CUDA GPU")
     plain, replayed = (_train(_exact(config).replace(replay=on), folder / str(on)) for on in (False, True))
     progress = read_progress(RunFolder(replayed.path))
     if not progress.get("replays"):
-        return Verdict(False, " ".join(["nothing was replayed.", *progress["notes"]]))
+        return Outcome(False, " ".join(["nothing was replayed.", *progress["notes"]]))
     same = _same_weights(plain, replayed)
     slow, fast = (median(line["seconds"] for line in run.metrics[4:]) for run in (plain, replayed))
-    return Verdict(same.passed, f"{same.detail}; {1000 * slow:.0f} ms an update plain, {1000 * fast:.0f} replayed")
+    return Outcome(same.passed, f"{same.detail}; {1000 * slow:.0f} ms an update plain, {1000 * fast:.0f} replayed")
 
 # %% ../../nbs/lib/practice/selftest.ipynb #ecb9f283
 @contextmanager
@@ -147,7 +147,7 @@ def _peak_memory(device: torch.device) -> Iterator[list[float]]:
     peak.append(max(readings) - readings[0])
 
 
-def check_memory(config: Config, folder: Path) -> Verdict:
+def check_memory(config: Config, folder: Path) -> Outcome:
     model = Path(shutil.copytree(practice_path("practice-sd"), folder / "model"))
     with seeded("self-test"):
         unet = diffusers.UNet2DConditionModel(
@@ -163,15 +163,15 @@ def check_memory(config: Config, folder: Path) -> Verdict:
     estimate = MemoryEstimate(plan.method).peak(plan.placement) - RUNTIME_BYTES
     with _peak_memory(device) as peak:
         train(config, progress=False)
-    return Verdict(
+    return Outcome(
         0.7 <= estimate / peak[0] <= 1.5, f"estimated {format_bytes(estimate)}, used {format_bytes(peak[0])}"
     )
 
 # %% ../../nbs/lib/practice/selftest.ipynb #abdd838c
-def check_safe_fp16(config: Config, folder: Path) -> Verdict:
+def check_safe_fp16(config: Config, folder: Path) -> Outcome:
     device = find_hardware(config.device).device
     if device.type == "mps":
-        return Verdict(None, "fp16 is not used on Apple's GPU")
+        return Outcome(None, "fp16 is not used on Apple's GPU")
     heads, side = (30, 64) if device.type == "cuda" else (1, 16)
     with seeded("self-test"):
         shape = {"dim": 128 * heads, "n_heads": heads, "n_kv_heads": heads, "cap_feat_dim": 64}
@@ -199,7 +199,7 @@ def check_safe_fp16(config: Config, folder: Path) -> Verdict:
         safe_time, safe = timed_gradient()
     gap = ((safe - plain).norm() / plain.norm()).item()
     times = f"{1000 * plain_time:.0f} ms a pass plain, {1000 * safe_time:.0f} safe: {safe_time / plain_time:.2f} times"
-    return Verdict(gap < 0.02, f"{times}; gradients {gap:.0e} apart")
+    return Outcome(gap < 0.02, f"{times}; gradients {gap:.0e} apart")
 
 # %% ../../nbs/lib/practice/selftest.ipynb #b62e8668
 CHECKS = {
@@ -211,7 +211,7 @@ CHECKS = {
 }
 
 
-def selftest(device: str | None, checks: Mapping[str, Callable[[Config, Path], Verdict]] = CHECKS) -> bool:
+def selftest(device: str | None, checks: Mapping[str, Callable[[Config, Path], Outcome]] = CHECKS) -> bool:
     hardware = find_hardware(device)
     libraries = ("diffusion-kit", "torch", "diffusers", "transformers", "peft", "accelerate")
     print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in libraries))
@@ -224,7 +224,7 @@ def selftest(device: str | None, checks: Mapping[str, Callable[[Config, Path], V
             try:
                 verdict = run_check(Config(device=device, cache_dir=Path(folder, "cache")), Path(folder, name))
             except Exception as error:
-                verdict = Verdict(False, f"{type(error).__name__}: {error}".replace(folder, "…"))
+                verdict = Outcome(False, f"{type(error).__name__}: {error}".replace(folder, "…"))
             word = {True: "ok", False: "FAILED", None: "skipped"}[verdict.passed]
             print(f"{name:11}{word:8}{verdict.detail} ({time.monotonic() - began:.0f} s)", flush=True)
             verdicts.append(verdict)

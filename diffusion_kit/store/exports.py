@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/exports.ipynb #4f19719a
+# %% ../../nbs/lib/store/exports.ipynb #b9f7021c
 import filecmp
 import itertools
 import json
@@ -15,20 +15,27 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
+from diffusion_kit.config import Config
 from diffusion_kit.errors import warn
 from diffusion_kit.store.folder import RunFolder, by_step, step_name
-from diffusion_kit.store.migrate import VERSIONS, require_format
-from diffusion_kit.utils.files import end_digest, json_bytes, read_json, remove_folder, with_retries
+from diffusion_kit.store.migrate import VERSIONS, migrate_ending, require_format
+from diffusion_kit.utils.files import digest, end_digest, json_bytes, read_json, remove_folder, with_retries
 
 # %% ../../nbs/lib/store/exports.ipynb #c5f5b340
 class Scores(TypedDict):
     likeness: float
-    variety: float | None  # None with only one preview
-    nearest: float
-    each: list[float]
+    following: NotRequired[float | None]  # None if it cannot be measured
     copies: list[str | None]  # for each preview, the training picture that it nearly copies
-    class_likeness: NotRequired[float]  # with `preserve`: how like the subject the class word's picture is
+    subjects: NotRequired[dict[str, dict[str, float]]]  # the likeness of each subject's previews to each subject
+    own_likeness: NotRequired[float | None]  # of the training pictures to each other
+    is_subject: NotRequired[bool]  # False for a style
+    class_likeness: NotRequired[float]  # how like the subject the class word's picture is
     drift: NotRequired[float]  # how much that has risen since step 0
+    drawing: NotRequired[str]  # see `PreviewFolder.drawing`
+    # The judge does not use the rest.
+    each: list[float]  # each preview's likeness
+    nearest: float  # the highest cosine between a preview and a training picture
+    variety: float | None  # one less the mean cosine among the previews
 
 
 class PreviewFolder:
@@ -38,7 +45,24 @@ class PreviewFolder:
         self.ends_file = path / ".ends.json"
         self.shareable_file = path / "shareable.json"
         self.scores_file = path / "scores.json"
-        self.class_picture = path / "class.png"  # of the word that `preserve` names
+        self.drawing_file = path / "drawing.json"
+
+    def class_picture(self, index: int) -> Path:
+        "Of the class word, without the trigger."
+        return self.path / f"class{f'-{index}' if index else ''}.png"
+
+    @property
+    def class_pictures(self) -> list[Path]:
+        return list(itertools.takewhile(Path.exists, map(self.class_picture, itertools.count())))
+
+    @property
+    def class_prompts(self) -> list[str]:
+        return read_json(self.drawing_file).get("class_prompts", ["the class word"])
+
+    @property
+    def drawing(self) -> str:
+        "A digest of the prompts, the seeds and the sampler's options. Only previews that share it can be compared."
+        return digest([self.prompts, read_json(self.drawing_file).get("options")])[:8]
 
     def picture(self, index: int) -> Path:
         return self.path / f"{index:02d}.png"
@@ -95,11 +119,22 @@ def pictures_of(run: RunFolder) -> dict[int, list[Path]]:
 def scores_of(run: RunFolder) -> dict[int, Scores]:
     return {step: scores for step, preview in previews_of(run).items() if (scores := preview.scores)}
 
-# %% ../../nbs/lib/store/exports.ipynb #5aa50863
+
+def shows_a_subject(scores: Scores) -> bool:
+    return scores.get("is_subject", True)
+
+# %% ../../nbs/lib/store/exports.ipynb #781c1008
 MANIFEST = "export.json"
 
 
-def write_manifest(folder: Path, step: int, averaged: bool, artifact: str) -> None:
+class Ending(TypedDict):
+    step: int  # how many updates were done
+    patience: int | None
+    is_early: bool  # whether `patience` ended the run
+
+
+def write_manifest(folder: Path, step: int, averaged: bool, artifact: str, ending: Ending | None = None) -> None:
+    "Only the result of a finished run has an `ending`."
     files = {
         *folder.glob("*.safetensors"),
         *(file for file in (folder / artifact).rglob("*.*") if file.suffix != ".json"),
@@ -107,7 +142,7 @@ def write_manifest(folder: Path, step: int, averaged: bool, artifact: str) -> No
     sizes = {file.relative_to(folder).as_posix(): file.stat().st_size for file in sorted(files)}
     manifest = {"format": VERSIONS["export"], "step": step, "ema": averaged, "artifact": artifact, "sizes": sizes}
     (folder / MANIFEST).write_bytes(
-        json_bytes(manifest | {"ends": {name: end_digest(folder / name) for name in sizes}})
+        json_bytes(manifest | {"ends": {name: end_digest(folder / name) for name in sizes}, "ending": ending})
     )
 
 
@@ -143,6 +178,30 @@ def existing_export(folder: Path, step: int | None, averaged: bool) -> Path | No
     manifest = whole_export(folder)
     return (
         folder / manifest["artifact"] if manifest and (manifest["step"], manifest["ema"]) == (step, averaged) else None
+    )
+
+# %% ../../nbs/lib/store/exports.ipynb #61f058ec
+def ending_of(run: RunFolder) -> Ending | None:
+    manifest = read_json(run.export / MANIFEST)
+    if manifest.get("format") == 1:
+        manifest["ending"] = migrate_ending(manifest, read_json(run.status_file), run.config().patience)
+    return manifest.get("ending") or None
+
+
+def finished_step(run: RunFolder, config: Config) -> int | None:
+    "The step that is exported, if the run has finished."
+    if not (ending := ending_of(run)) or ending["patience"] != config.patience or len(run.metrics()) > ending["step"]:
+        return None
+    return exported_step(run.export) if ending["is_early"] or ending["step"] == config.steps else None
+
+
+def divergence(run: RunFolder, step: int | None) -> str:
+    "Empty unless training had diverged by `step`."
+    if not any(line.get("diverged") and line["step"] == step for line in run.metrics()):
+        return ""
+    return (
+        f"Training has diverged: at step {step:,} the model is far worse on your own pictures than it was untrained. "
+        "Start a new run with a lower `lr`."
     )
 
 # %% ../../nbs/lib/store/exports.ipynb #3d715e07

@@ -174,6 +174,7 @@ class RunFolder:
         self.identity_file = self.path / RUN_MARKER
         self.metrics_file = self.path / "metrics.jsonl"
         self.status_file = self.path / "status.json"
+        self.report_file = self.path / "report.html"
         self.requests = self.path / "requests"
         self.checkpoints = self.path / "checkpoints"
         self.previews = self.path / "previews"

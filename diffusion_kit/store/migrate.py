@@ -16,7 +16,7 @@ from diffusion_kit.errors import UserError
 from diffusion_kit.utils.files import read_json
 
 # %% ../../nbs/lib/store/migrate.ipynb #adf0f86a
-VERSIONS = {"config": 4, "run": 4, "checkpoint": 2, "export": 1, "form": 1}
+VERSIONS = {"config": 4, "run": 4, "checkpoint": 2, "export": 2, "form": 1}
 IN_MEMORY = "(pictures given from Python)"  # stands for `data` that no file can hold
 
 
@@ -45,6 +45,8 @@ def migrate_config(
         values = {name: value for name, value in values.items() if name not in defaults or value != defaults[name]}
     if run and version == 1:
         values, automatic = {"data": IN_MEMORY} | values, _automatic_in_format_1(values)
+    if version < 3 and values.get("score") is False:  # it was the default then
+        automatic = automatic | {"score"}
     if run and version < 4:
         began_in = min(run.get(key, version) for key in ("format", "began_in", "weights_began_in"))
         if began_in == 1 and "token" in values:
@@ -86,6 +88,17 @@ def migrate_listing(
     return [row for row in stored if row[0] not in unsure and row[2] not in set_aside] + [
         row for row in rows if row[0] in unsure
     ]
+
+# %% ../../nbs/lib/store/migrate.ipynb #4afcd725
+def migrate_ending(manifest: dict[str, Any], status: dict[str, Any], patience: int | None) -> dict[str, Any]:
+    if not patience:
+        return {"step": manifest["step"], "patience": None, "is_early": False}
+    is_finished = status.get("phase") == "finished"
+    return (
+        {"step": status["done"], "patience": patience, "is_early": status["done"] < status["total"]}
+        if is_finished
+        else {}
+    )
 
 # %% ../../nbs/lib/store/migrate.ipynb #34813212
 def migrate_checkpoint(manifest: dict[str, Any]) -> dict[str, Any]:

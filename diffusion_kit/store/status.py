@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/store/status.ipynb #41a2af62
+# %% ../../nbs/lib/store/status.ipynb #546a030a
 import os
 import signal
 import sys
@@ -25,8 +25,7 @@ from tqdm.auto import tqdm
 from diffusion_kit.data.clips import load_sample, save_sample
 from diffusion_kit.data.images import load_image, save_png
 from diffusion_kit.errors import UserError, warn
-from diffusion_kit.store.checks import divergence, finished_step
-from diffusion_kit.store.exports import PreviewFolder
+from diffusion_kit.store.exports import PreviewFolder, divergence, finished_step
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.utils.files import explained, json_bytes, read_json, remove_folder, with_retries, write_file
 
@@ -92,6 +91,16 @@ def run_state(folder: RunFolder) -> str:
         return "failed" if divergence(folder, step) else "finished"
     return "failed" if read_progress(folder).get("phase") == "failed" else "stopped"
 
+
+def current_progress(folder: RunFolder) -> Progress:
+    "The status file, with the state that is true now."
+    state, progress = run_state(folder), read_progress(folder)
+    if state != "running":
+        return progress | {"phase": state, "done": len(folder.metrics()), "total": folder.settings().steps}
+    if progress.get("phase") in (None, *ENDINGS):  # the last start's, or the processes are just ending
+        return {"phase": "starting", "elapsed": progress.get("elapsed", 0)}
+    return progress
+
 # %% ../../nbs/lib/store/status.ipynb #30f6c503
 RECENT_STRETCHES = 50
 
@@ -103,6 +112,7 @@ class Status:
         self.silent = silent
         self.progress: Progress = {"format": STATUS_FORMAT, "phase": "", "notes": [], "draws": True}
         self.watcher: Watcher | None = None
+        self.reporter: Watcher = lambda _: None  # keeps the report up to date
         self.on_note: Callable[[str], object] = (lambda _: None) if silent else warn
         self.memory: Callable[[], dict[str, list[int]]] = dict
         self.signals: list[int] = []  # that have asked the run to stop
@@ -171,10 +181,11 @@ class Status:
         self.progress["elapsed"] = round(self._written_at - self._began, 1)
         write_progress(self.folder, self.progress)
         try:
+            self.reporter(self.progress)
             if self.watcher:
                 self.watcher(self.progress)
         except Exception as error:
-            self.watcher = None
+            self.watcher, self.reporter = None, lambda _: None
             warn(f"The progress display failed, and training goes on without it: {explained(error)}")
 
     def each(self, phase: str, things: Sequence[T]) -> Iterator[T]:
@@ -210,13 +221,13 @@ class LiveRequest(NamedTuple):
     export: Path  # the folder with the weights
     strength: float
     prompts: list[str]
-    seed: int  # of the first picture
+    seeds: list[int]  # one for each prompt
     options: dict[str, Any]
     references: Sequence[Image.Image] = ()
 
     def requests(self, make: Callable[..., T]) -> list[T]:
         options = self.options | {"references": self.references}
-        return [make(prompt, self.seed + index, **options) for index, prompt in enumerate(self.prompts)]
+        return [make(prompt, seed, **options) for prompt, seed in zip(self.prompts, self.seeds, strict=True)]
 
 # %% ../../nbs/lib/store/status.ipynb #fcfc52c4
 def takes_requests(run: RunFolder) -> bool:

@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/lib/training/open_run.ipynb #2daa5cdd
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,16 +18,26 @@ from diffusion_kit.backends.zero import require_deepspeed
 from diffusion_kit.config import Settings
 from diffusion_kit.errors import NotFinite, UserError, warn
 from diffusion_kit.export.card import given_name
-from diffusion_kit.export.writer import export_result
+from diffusion_kit.export.writer import ending_at, export_result
+from diffusion_kit.judge.report import LiveReport, write_report
+from diffusion_kit.judge.verdict import LIKENESS, advised_step, planned_measure
 from diffusion_kit.methods.registry import make_method
 from diffusion_kit.planning.hardware import memory_use
 from diffusion_kit.planning.plan import Plan
 from diffusion_kit.run import Run, in_notebook, show_dashboard
 from diffusion_kit.store.checkpoints import Checkpoint, copy_checkpoint, newest_checkpoint
-from diffusion_kit.store.checks import divergence, measure_of, result_step
-from diffusion_kit.store.exports import exported_step, previews_of, retire_export, unused_name
+from diffusion_kit.store.exports import (
+    Ending,
+    divergence,
+    ending_of,
+    exported_step,
+    kept_steps,
+    previews_of,
+    retire_export,
+    unused_name,
+)
 from diffusion_kit.store.folder import Identity, RunFolder, by_step
-from diffusion_kit.store.status import ProgressBar, Status, Watcher, read_progress, write_progress
+from diffusion_kit.store.status import Progress, ProgressBar, Status, Watcher, read_progress, write_progress
 from diffusion_kit.training.previews import load_scorer, score_earlier_previews
 from diffusion_kit.training.supervisor import Job
 from diffusion_kit.utils.files import explained, remove_folder, with_retries, write_file
@@ -93,31 +103,33 @@ class OpenRun:
     step: int  # how many updates are done and saved
     last_step: int  # where this start is to end: `patience` and a sweep lower it
     is_exported: bool = False
-    extra_checks: Collection[int] = ()  # the steps at which a sweep wants a score
+    # These are a sweep's.
+    extra_checks: Collection[int] = ()  # the steps at which it wants a score
+    needs_fixed_loss: bool = False
+    peers: Sequence[RunFolder] = ()  # its other trials
 
     @property
     def needs_models(self) -> bool:
         "A last check may still be due after the last update."
-        return not self.is_exported and (self.step < self.last_step or bool(self.plan.settings.patience))
+        return not self.is_exported and (self.step < self.last_step or bool(planned_measure(self.plan.settings)))
 
     def record(self, **changes: Any) -> None:
         "Change what `run.json` says."
         folder = self.plan.folder
         self.group.on_main(lambda: folder.record(self.plan.config, replace(folder.identity(), **changes)))
 
-    def _result(self) -> int | None:
+    def _ending(self) -> Ending | None:
         folder, config = self.plan.folder, self.plan.config
-        if config.patience and self.status.is_stopping() and self.step not in measure_of(config).read(folder):
-            return None  # the stop has cut the last check short
-        return result_step(folder, config, self.step)
+        is_cut_short = self.status.is_stopping() and self.step == config.steps and self.step not in previews_of(folder)
+        return None if is_cut_short and planned_measure(config) == LIKENESS else ending_at(folder, config, self.step)
 
     def export(self) -> None:
-        "Its result, if the run has ended."
+        "The advised step, if the run has ended."
         folder, config = self.plan.folder, self.plan.config
-        if not self.is_exported and (result := self.group.on_main(self._result)):
+        if not self.is_exported and (ending := self.group.on_main(self._ending)):
             self.status.report("exporting")
             method = make_method(self.plan.method.family.source, config)
-            self.group.on_main(partial(export_result, method, folder, result))
+            self.group.on_main(lambda: export_result(method, folder, advised_step(folder, config, self.step), ending))
             self.is_exported = True
 
 # %% ../../nbs/lib/training/open_run.ipynb #e134ca17
@@ -131,16 +143,19 @@ def require_packages(plan: Plan) -> None:
 def report_finished(plan: Plan, is_shown: bool) -> None:
     "If it `is_shown` in a dashboard, that says so, and nothing is warned of."
     plan.folder.record(plan.config, plan.identity)  # the model or the data may have moved
-    if plan.saved and given_name(plan.saved) != given_name(plan.config):  # the old name is in its files
-        method = make_method(plan.method.family.source, plan.config)
-        export_result(method, plan.folder, exported_step(plan.folder.export))
+    folder, ending = plan.folder, ending_of(plan.folder)
+    result = exported = exported_step(folder.export)
     failures: list[str] = []
     if plan.settings.score:
-        score_earlier_previews(plan.folder, partial(load_scorer, plan.settings, plan.dataset, failures.append))
-        write_progress(
-            plan.folder,
-            read_progress(plan.folder) | {"notes": plan.notes + failures, "scorer_error": "".join(failures)},
-        )
+        if score_earlier_previews(folder, partial(load_scorer, plan.settings, plan.dataset, failures.append)):
+            result = advised_step(folder, plan.config, max(kept_steps(folder)))
+        news: Progress = {"notes": plan.notes + failures, "scorer_error": "".join(failures)}
+        write_progress(folder, read_progress(folder) | news)
+    is_renamed = plan.saved and given_name(plan.saved) != given_name(plan.config)  # the old name is in its files
+    if is_renamed or result != exported:
+        export_result(make_method(plan.method.family.source, plan.config), folder, result, ending)
+    with suppress(OSError):
+        write_report(folder, read_progress(folder) | {"phase": "finished"})
     if not is_shown:
         done = f"The run in {plan.folder.path} has already finished its {plan.settings.steps} steps."
         advice = "To continue it, raise `steps`."
@@ -176,6 +191,7 @@ def _begin(plan: Plan, group: Group, progress: bool, watcher: Watcher | None) ->
         if not plan.folder.is_run:
             raise UserError(f"Not every machine sees {plan.folder.path}. Put `out` on a disk that they share.")
     status = Status(plan.folder, silent=not group.is_main)
+    status.reporter = LiveReport(plan.folder)
     status.memory = partial(memory_use, plan.placement.hardware.device)
     if watcher or (progress and in_notebook()):
         status.watcher = watcher or show_dashboard(Run(plan.folder.path), live=True)

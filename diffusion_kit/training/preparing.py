@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/preparing.ipynb #7b62fb43
+# %% ../../nbs/lib/training/preparing.ipynb #b725d57c
 import os
+import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
@@ -26,7 +27,7 @@ from diffusion_kit.planning.dataset import ClassSet, TrainingData, class_set_of,
 from diffusion_kit.planning.memory import is_out_of_memory
 from diffusion_kit.runtime.components import Components, SharedModels, deterministic_kernels
 from diffusion_kit.runtime.sampling import Encodings, sample
-from diffusion_kit.store.folder import Identity
+from diffusion_kit.store.folder import Identity, RunFolder
 from diffusion_kit.store.status import Status
 from diffusion_kit.training.batches import Examples, Needs, needs_safe_fp16
 from diffusion_kit.training.learner import Learner
@@ -41,8 +42,24 @@ def _is_whole(path: Path) -> bool:
     return False
 
 
+def _borrow(path: Path, peers: Sequence[RunFolder]) -> bool:
+    "From another trial of the same sweep, if that has drawn it."
+    for peer in peers:
+        with suppress(OSError, UserError):
+            theirs = peer.path / "class_images" / path.name
+            if file_digest(theirs) == peer.identity().drawn.get(path.name):
+                path.parent.mkdir(exist_ok=True)
+                return bool(shutil.copy2(theirs, path))
+    return False
+
+
 def _draw(
-    encodings: Encodings, wanted: ClassSet, indices: Sequence[int], identity: Identity, status: Status
+    encodings: Encodings,
+    wanted: ClassSet,
+    indices: Sequence[int],
+    identity: Identity,
+    status: Status,
+    peers: Sequence[RunFolder],
 ) -> list[Item]:
     prompt = wanted.prompt
     family, settings = encodings.family, encodings.family.settings
@@ -60,7 +77,7 @@ def _draw(
         name = f"class-{key}-{index:04d}.png"
         found = next((folder / name for folder in (given, own) if _is_whole(folder / name)), None)
         path = found or (given if is_writable else own) / name
-        if not found:
+        if not (found or _borrow(path, peers)):
             picture = sample(encodings, SampleRequest(prompt, int(key, 16) + index, size, **identity.class_sampling))
             with_retries(partial(save_png, picture, path), f"write {path}")
         item = Item(name, str(path), width=size[0], height=size[1], digest=file_digest(path))
@@ -73,11 +90,17 @@ def _draw(
 
 
 def generate_class_images(
-    encodings: Encodings, wanted: ClassSet, count: int, identity: Identity, status: Status, group: Group
+    encodings: Encodings,
+    wanted: ClassSet,
+    count: int,
+    identity: Identity,
+    status: Status,
+    group: Group,
+    peers: Sequence[RunFolder] = (),
 ) -> list[Item]:
     "Each process draws a share, and all get the whole set."
     with group.barrier():
-        own = _draw(encodings, wanted, group.share(range(count)), identity, status)
+        own = _draw(encodings, wanted, group.share(range(count)), identity, status, peers)
     shares = group.gather(own)
     items = [shares[index % group.size][index // group.size] for index in range(count)]
     for item in items:
@@ -139,7 +162,7 @@ def _encode(run: OpenRun, encodings: Encodings, examples: Examples) -> None:
     if dataset.class_prompts:
         texts |= {"", *dataset.class_prompts.values()}
     if settings.preview_every:
-        texts |= {dataset.negative_prompt, *dataset.preview_prompts, *filter(None, [dataset.preserved_prompt])}
+        texts |= {dataset.negative_prompt, *dataset.preview_prompts, *dataset.class_previews}
     frozen = [name for name in method.family.text_encoders if name not in method.tuned]
     encode_texts(encodings, frozen, texts, run.status, run.group)
     encode_pictures(encodings, needs, run.status, run.group)
@@ -167,7 +190,9 @@ def _with_class_images(run: OpenRun, encodings: Encodings, examples: Examples) -
         given = sum(class_set_of(item, settings) == each for item in dataset.class_items)
         if missing := settings.class_images - given:
             wanted = each._replace(prompt=prompt)
-            items = generate_class_images(encodings, wanted, missing, run.plan.identity, run.status, run.group)
+            items = generate_class_images(
+                encodings, wanted, missing, run.plan.identity, run.status, run.group, run.peers
+            )
             each.mark(items, settings)
             drawn += items
     if not drawn:
@@ -182,10 +207,8 @@ def _show_the_start(run: OpenRun, previews: Previews) -> None:
     settings = run.plan.settings
     if settings.save_prepared:
         save_prepared(run.plan.dataset, settings.fps, run.status)
-    if settings.patience:
-        previews.require_scorer()
     if settings.score:
-        score_earlier_previews(run.plan.folder, lambda: previews.scorer)
+        score_earlier_previews(run.plan.folder, lambda: previews.scorer, renew=True)
     if settings.preview_every and not previews.exist(0):
         run.status.report("drawing the untrained preview")
         previews.draw(0)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/previews.ipynb #fd99332d
+# %% ../../nbs/lib/training/previews.ipynb #d8f22dde
 import itertools
 import operator
 from collections.abc import Callable
@@ -18,53 +18,56 @@ from diffusion_kit.config import Settings
 from diffusion_kit.data.check import nearly_copied
 from diffusion_kit.data.clips import save_sample
 from diffusion_kit.data.images import fit, load_image
-from diffusion_kit.data.pool import view
 from diffusion_kit.errors import UserError
-from diffusion_kit.export.scoring import Scorer
+from diffusion_kit.judge.scorer import Scorer
 from diffusion_kit.methods.base import Method
 from diffusion_kit.planning.dataset import TrainingData
+from diffusion_kit.planning.prompts import preview_seeds
 from diffusion_kit.runtime.sampling import Encodings, preview_request, sample
-from diffusion_kit.store.checks import LIKENESS, measure_of
 from diffusion_kit.store.exports import PreviewFolder, previews_of
 from diffusion_kit.store.folder import RunFolder, step_name
 from diffusion_kit.store.status import LiveRequest, Status
 from diffusion_kit.utils.files import explained, json_bytes, write_file, write_folder
 
 # %% ../../nbs/lib/training/previews.ipynb #1e1cb146
-MOST_REFERENCES = 200  # training pictures to score against
-
-
 class _Abandoned(Exception):
     pass
 
 
 def load_scorer(settings: Settings, dataset: TrainingData, note: Callable[[str], object]) -> Scorer | None:
-    items = dataset.pool.items[:MOST_REFERENCES]  # they are in the order of their digests, which is a shuffle
     try:
-        return Scorer(settings.score_model, ((i.path, view(i, (*settings.size, 1), settings.fps)) for i in items))
+        return Scorer(settings, dataset)
     except Exception as error:
         note(f"The scorer {settings.score_model} could not be loaded, so the run goes on without scores: {error}")
         return None
 
 
 def write_scores(scorer: Scorer, preview: PreviewFolder, run: RunFolder) -> None:
-    scores = scorer([load_image(path) for path in preview.pictures])
-    if preview.class_picture.exists():
-        likeness = scores["class_likeness"] = scorer([load_image(preview.class_picture)])["likeness"]
-        untrained = PreviewFolder(run.previews / step_name(0)).scores or scores
-        scores["drift"] = likeness - untrained.get("class_likeness", likeness)
-    write_file(preview.scores_file, json_bytes(scores))
+    untrained = PreviewFolder(run.previews / step_name(0))
+    write_file(preview.scores_file, json_bytes(scorer(preview, untrained if untrained.pictures else None)))
 
 
-def score_earlier_previews(run: RunFolder, load: Callable[[], Scorer | None]) -> None:
-    "Those that were drawn before `score` was turned on."
-    unscored = [preview for preview in previews_of(run).values() if preview.pictures and not preview.scores]
-    if unscored and (scorer := load()):
-        for preview in unscored:
-            with suppress(OSError, UserError):  # a damaged preview stays unscored
-                write_scores(scorer, preview, run)
+def score_earlier_previews(run: RunFolder, load: Callable[[], Scorer | None], renew: bool = False) -> bool:
+    "Those without scores; and with `renew`, those that an earlier release scored. Returns whether there were any."
+    previews = [preview for preview in previews_of(run).values() if preview.pictures]
+    unscored = [each for each in previews if not (scores := each.scores) or (renew and "drawing" not in scores)]
+    if not (unscored and (scorer := load())):
+        return False
+    for preview in unscored:
+        with suppress(OSError, UserError):  # a damaged preview stays unscored
+            write_scores(scorer, preview, run)
+    return True
 
 # %% ../../nbs/lib/training/previews.ipynb #26127f60
+SAMPLER_SETTINGS = (
+    "preview_steps",
+    "preview_guidance",
+    "preview_negative_prompt",
+    "preview_resolution",
+    "preview_frames",
+)
+
+
 class Previews:
     def __init__(self, method: Method, encodings: Encodings, dataset: TrainingData, status: Status) -> None:
         self.method = method
@@ -80,11 +83,6 @@ class Previews:
             self.status.note(message)
 
         return load_scorer(self.settings, self.dataset, fail) if self.settings.score else None
-
-    def require_scorer(self) -> None:
-        "Where scores decide the result, going on without them would change it."
-        if measure_of(self.settings) == LIKENESS and not self.scorer:
-            raise UserError(f"The scorer {self.settings.score_model} is needed. Connect, or turn `score` off.")
 
     def exist(self, step: int) -> bool:
         return (self.status.folder.previews / step_name(step)).exists()
@@ -125,9 +123,9 @@ class Previews:
 
     def _fill(self, folder: PreviewFolder, step: int) -> None:
         settings, prompts = self.settings, self.dataset.preview_prompts
+        class_prompts, seeds = self.dataset.class_previews, preview_seeds(prompts, settings.seed)
         wanted = [(prompt, index, folder.picture(index)) for index, prompt in enumerate(prompts)]
-        if self.dataset.preserved_prompt:
-            wanted.append((self.dataset.preserved_prompt, 0, folder.class_picture))
+        wanted += [(prompt, 0, folder.class_picture(number)) for number, prompt in enumerate(class_prompts)]
         references, trigger = self.dataset.preview_references, self.dataset.pool.variants.trigger
         options = {"size": settings.preview_size, "frames": settings.preview_frames}
         denoised = itertools.count()
@@ -140,7 +138,7 @@ class Previews:
         shareable = []
         for prompt, index, path in wanted:
             before = [load_image(picture) for picture in references[index % len(references)]] if references else []
-            request = preview_request(settings, trigger, prompt, settings.seed + index, before, **options)
+            request = preview_request(settings, trigger, prompt, seeds[index], before, **options)
             picture = sample(self.encodings, request, on_step)
             for number, reference in enumerate(before):
                 save_sample(fit(reference, picture.size), folder.reference(index, number))
@@ -149,6 +147,10 @@ class Previews:
                 shareable.append(index)
         folder.shareable_file.write_bytes(json_bytes(shareable))
         folder.prompts_file.write_bytes(json_bytes(prompts))
+        sampler = {name: value for name, value in settings if name in SAMPLER_SETTINGS}
+        folder.drawing_file.write_bytes(
+            json_bytes({"options": sampler | {"seeds": seeds}, "class_prompts": class_prompts})
+        )
         if self.scorer:
             write_scores(self.scorer, folder, self.status.folder)
         if step and not self.method.learns_all:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SweepResult', 'sweep']
 
-# %% ../../nbs/lib/training/sweep.ipynb #c015f267
+# %% ../../nbs/lib/training/sweep.ipynb #7c08a4e2
 import signal
 import sys
 from collections.abc import Callable, Iterable
@@ -20,6 +20,7 @@ from diffusion_kit.backends.group import Group, is_launched
 from diffusion_kit.config import Config
 from diffusion_kit.data.cache import cache_in_use
 from diffusion_kit.errors import NotFinite, UserError, warn
+from diffusion_kit.judge.verdict import FIXED_NOISE_LOSS, LIKENESS
 from diffusion_kit.objectives import Loss
 from diffusion_kit.planning.plan import make_plan
 from diffusion_kit.planning.settings import require_config
@@ -40,15 +41,21 @@ def _has_done(trial: Trial, round_: int) -> bool:
     return is_past or trial.is_finished or trial.has_diverged
 
 
-def train_round(trial: Trial, round_: int, shared: SharedModels, watcher: Watcher, callbacks: list[Callback]) -> bool:
+def train_round(
+    trial: Trial, round_: int, peers: list[Trial], shared: SharedModels, watcher: Watcher, callbacks: list[Callback]
+) -> bool:
     "False if it was interrupted."
     with (
         suppress(NotFinite),
         open_run(make_plan(trial.config, loss=trial.loss), Group(), False, watcher=watcher) as run,
     ):
         run.last_step, run.extra_checks = trial.round_ends[round_], trial.round_ends
+        run.needs_fixed_loss, run.peers = trial.measure == FIXED_NOISE_LOSS, [peer.folder for peer in peers]
         with prepare_run(run, shared) as (learner, previews):
-            previews.require_scorer()
+            if trial.measure == LIKENESS and not previews.scorer:
+                raise UserError(
+                    f"The sweep needs the scorer {run.plan.settings.score_model}. Connect, or turn `score` off."
+                )
             fit(run, learner, previews, callbacks)
         if not run.status.is_stopping():
             run.export()
@@ -106,7 +113,7 @@ def _play(standings: Standings, watcher: SweepWatcher, callbacks: list[Callback]
     while (round_ := standings.rounds_done) < ROUNDS:
         for trial in standings.remaining:
             if not _has_done(trial, round_) and not train_round(
-                trial, round_, shared, watcher.of(trial, round_), callbacks
+                trial, round_, standings.trials, shared, watcher.of(trial, round_), callbacks
             ):
                 return
         standings.end_round()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Trainer', 'Callback', 'train', 'launch']
 
-# %% ../../nbs/lib/training/trainer.ipynb #f1c2c474
+# %% ../../nbs/lib/training/trainer.ipynb #aee2494b
 import json
 import math
 import os
@@ -28,11 +28,11 @@ from diffusion_kit.config import Config
 from diffusion_kit.data.cache import cache_in_use
 from diffusion_kit.data.images import load_image
 from diffusion_kit.errors import UserError, warn
+from diffusion_kit.judge.verdict import FIXED_NOISE_LOSS, HELD_OUT_LOSS, best_check, planned_measure
 from diffusion_kit.objectives import Loss
 from diffusion_kit.planning.plan import make_shared_plan
 from diffusion_kit.planning.settings import require_config
 from diffusion_kit.run import Run
-from diffusion_kit.store.checks import FIXED_NOISE_LOSS, HELD_OUT_LOSS, best_check, measure_of
 from diffusion_kit.store.exports import PreviewFolder
 from diffusion_kit.store.folder import Metrics, RunFolder, step_name
 from diffusion_kit.store.status import answer, gentle_interrupts, pending_requests
@@ -173,12 +173,11 @@ class Chores:
 
     def measure(self) -> None:
         record, examples = self.trainer.record, self.learner.examples
-        is_judged = self.config.patience or self.trainer.step in self.run.extra_checks
-        if self.is_due(self.config.validate_every):
-            if examples.held_out.items:
-                record[HELD_OUT_LOSS.key] = self.learner.mean_loss(examples.for_validation())
-            elif is_judged and measure_of(self.config) == FIXED_NOISE_LOSS:
-                record[FIXED_NOISE_LOSS.key] = self.learner.mean_loss(examples.at_fixed_noise())
+        is_scored = self.config.score and self.is_due(self.config.preview_every)
+        if examples.held_out.items and (is_scored or self.is_due(self.config.validate_every)):
+            record[HELD_OUT_LOSS.key] = self.learner.mean_loss(examples.for_validation())
+        if self.run.needs_fixed_loss and self.trainer.step in self.run.extra_checks:
+            record[FIXED_NOISE_LOSS.key] = self.learner.mean_loss(examples.at_fixed_noise())
         if self.trainer.step == self.config.steps and self.learner.has_diverged():
             record["diverged"] = True
 
@@ -230,15 +229,18 @@ class Chores:
             )
 
     def judge(self, always: bool = False) -> None:
-        "With `patience`, the best step keeps its checkpoint, and the run ends when enough checks have passed since."
-        if not (self.config.patience and (always or self.is_due(measure_of(self.config).interval(self.config)))):
+        "The best step keeps its checkpoint. With `patience`, the run ends when enough checks have passed since."
+        config, step = self.config, self.trainer.step
+        is_check = self.is_due(config.preview_every) or (config.validation_split and self.is_due(config.validate_every))
+        if not (planned_measure(config) and (always or is_check)):
             return
-        if best := self.group.on_main(partial(best_check, self.run.plan.folder, self.config)):
-            if best.step == self.trainer.step:
-                self.learner.save()
-            self.learner.writer.best = best.step
-            if best.checks_since >= self.config.patience:
-                self.run.last_step = self.trainer.step
+        if best := self.group.on_main(partial(best_check, self.run.plan.folder, config)):
+            if best.step == step:
+                self.learner.save(behind=step < config.steps)
+            if best.step < config.steps:  # the last has a checkpoint anyway, and is no check if the run goes on
+                self.learner.writer.best = best.step
+            if best.checks_since == config.patience:
+                self.run.last_step = step
 
 # %% ../../nbs/lib/training/trainer.ipynb #11c07638
 def fit(run: OpenRun, learner: Learner, previews: Previews, callbacks: list[Callback]) -> None:

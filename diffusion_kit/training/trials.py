@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/trials.ipynb #9445479c
+# %% ../../nbs/lib/training/trials.ipynb #1e0a11f4
 import glob
 import itertools
 import math
 import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +19,15 @@ from typing import Any
 
 from diffusion_kit.config import Config, about, chosen
 from diffusion_kit.errors import UserError
+from diffusion_kit.judge.verdict import (
+    FIXED_NOISE_LOSS,
+    HELD_OUT_LOSS,
+    LIKENESS,
+    Measure,
+    best_of,
+    checks_of,
+    planned_measure,
+)
 from diffusion_kit.objectives import Loss
 from diffusion_kit.planning.dataset import Inputs, with_pinned_datasets
 from diffusion_kit.planning.duration import format_seconds
@@ -26,8 +35,7 @@ from diffusion_kit.planning.hardware import find_hardware
 from diffusion_kit.planning.identity import Draft, matching, runs_folder
 from diffusion_kit.planning.plan import Plan, make_plan
 from diffusion_kit.planning.settings import read_request
-from diffusion_kit.store.checks import FIXED_NOISE_LOSS, LIKENESS, Measure, finished_step, measure_of
-from diffusion_kit.store.exports import exported_step, unused_name
+from diffusion_kit.store.exports import finished_step, unused_name
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.store.status import read_progress
 from diffusion_kit.utils.files import RUN_MARKER, digest, short_path
@@ -43,6 +51,7 @@ class Trial:
     config: Config
     steps: int
     seconds: float  # estimated, for all of them
+    measure: Measure
     start: int = 0  # the step of `start_from`
     loss: Loss | None = None
     lost_in: int | None = None  # the round, from 0
@@ -69,19 +78,32 @@ class Trial:
         return self.folder.is_run and bool(finished_step(self.folder, self.folder.config()))
 
     def score(self, round_: int) -> float | None:
-        "At the end of a round; or that of its best step, if `patience` has ended it by then."
-        end, scores = self.round_ends[round_], measure_of(self.config).read(self.folder)
-        if self.config.patience and self.is_finished and len(self.folder.metrics()) <= end:
-            end = exported_step(self.folder.export)
-        return scores.get(end)
+        "That of its best check up to the end of a round. None if it has not come so far."
+        if not self.folder.is_run:
+            return None
+        end, settings = self.round_ends[round_], self.folder.settings()
+        checks = checks_of(self.folder, settings, self.measure, until=end)
+        has_ended = end in checks or (settings.patience and self.is_finished)
+        best = best_of(checks, self.measure, settings.patience)
+        return best.score if best and has_ended else None
 
-# %% ../../nbs/lib/training/trials.ipynb #50b10e67
-def _require_comparable(config: Config, name: str) -> None:
-    if about(name).on_resume == "free":
-        raise UserError(f"`{name}` cannot be swept: trials must differ in what they learn, and have one length.")
-    changes_the_loss = about(name).group in ("What", "Data", "Loss") and name not in ("method", "start_from")
-    if measure_of(config) != LIKENESS and (changes_the_loss or (name == "seed" and config.validation_split)):
-        raise UserError(f"`{name}` changes what the loss measures, so it cannot rank these trials. Turn `score` on.")
+# %% ../../nbs/lib/training/trials.ipynb #73da33cf
+def _changes(measure: Measure, name: str) -> bool:
+    "Whether trials that differ in this setting would be measured against different things."
+    if measure == LIKENESS:
+        return name in ("data", "subsets", "exclude", "expert", "seed", "template", "validation_split")
+    is_other_loss = about(name).group in ("What", "Data", "Loss") and name not in ("method", "start_from")
+    return is_other_loss or (name == "seed" and measure == HELD_OUT_LOSS)
+
+
+def sweep_measure(settings: Config, names: Collection[str]) -> Measure:
+    loss = HELD_OUT_LOSS if settings.validation_split else FIXED_NOISE_LOSS
+    for measure in filter(None, [planned_measure(settings), loss]):
+        if not any(_changes(measure, name) for name in names):
+            return measure
+    name = next(name for name in names if _changes(loss, name))
+    fix = "Train them one by one." if any(_changes(LIKENESS, name) for name in names) else "Turn `score` on."
+    raise UserError(f"`{name}` changes what the loss measures, so it cannot rank these trials. {fix}")
 
 
 def combinations(config: Config, axes: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -95,7 +117,8 @@ def combinations(config: Config, axes: Mapping[str, Any]) -> list[dict[str, Any]
         values = [getattr(config.replace(**{name: value}), name) for value in listed]
         if len(set(map(repr, values))) < len(values):
             raise UserError(f"`{name}` lists a value twice. Remove one.")
-        _require_comparable(config, name)
+        if about(name).on_resume == "free":
+            raise UserError(f"`{name}` cannot be swept: trials must differ in what they learn, and have one length.")
         columns.append(values)
     grid = [dict(zip(axes, values, strict=True)) for values in itertools.product(*columns)]
     if len(grid) < 2:
@@ -109,8 +132,10 @@ def _folder_name(values: Mapping[str, Any]) -> str:
 
 
 def _require_same_sweep(plan: Plan) -> None:
-    if plan.saved and (plan.saved.steps, measure_of(plan.saved)) != (plan.settings.steps, measure_of(plan.settings)):
-        raise UserError(f"{plan.folder.path.parent} holds a sweep of another length or score. Choose another `out`.")
+    if plan.saved and plan.saved.steps != plan.settings.steps:
+        raise UserError(f"{plan.folder.path.parent} holds a sweep of another length. Choose another `out`.")
+    if plan.saved and planned_measure(plan.saved) != planned_measure(plan.settings):
+        raise UserError(f"{plan.folder.path.parent} holds a sweep with another score. Choose another `out`.")
 
 
 def _stored_trials(home: Path, names: Iterable[str]) -> dict[str, Path]:
@@ -151,12 +176,13 @@ def make_trials(config: Config, axes: Mapping[str, Any], loss: Loss | None = Non
     )
     stored = _stored_trials(home, axes)
     config = with_pinned_datasets(config, next((RunFolder(path).config() for path in stored.values()), None))
-    trials = []
+    trials: list[Trial] = []
     for values in grid:
         own = config.replace(**values, out=stored.get(_key(values), home / _folder_name(values)))
         _require_same_sweep(plan := make_plan(own, loss=loss, inputs=inputs))
         seconds, start = plan.duration.training + plan.duration.previews, plan.identity.parent.get("step", 0)
-        trial = Trial(values, own, plan.settings.steps, seconds, start, loss)
+        measure = trials[0].measure if trials else sweep_measure(plan.settings, axes)
+        trial = Trial(values, own, plan.settings.steps, seconds, measure, start, loss)
         if "preview_every" not in chosen(config) and not (config.patience or config.preview_epochs):
             trial.config = trial.config.replace(preview_every=trial.round_ends[0])
         trials.append(trial)
@@ -172,7 +198,7 @@ class Standings:
 
     @property
     def measure(self) -> Measure:
-        return measure_of(self.trials[0].config)
+        return self.trials[0].measure
 
     @property
     def remaining(self) -> list[Trial]:

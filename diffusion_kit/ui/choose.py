@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['choose_step']
 
-# %% ../../nbs/lib/ui/choose.ipynb #031111e7
+# %% ../../nbs/lib/ui/choose.ipynb #12030ea7
 import base64
 import html
 import io
@@ -20,13 +20,14 @@ import psutil
 
 from diffusion_kit.errors import UserError
 from diffusion_kit.export.card import file_stem
+from diffusion_kit.export.html import code, escape, small
+from diffusion_kit.judge.report import verdict_box
+from diffusion_kit.judge.verdict import judge
 from diffusion_kit.run import Run
-from diffusion_kit.store.checks import finished_step
+from diffusion_kit.store.exports import finished_step
 from diffusion_kit.store.folder import RunFolder, step_name
-from diffusion_kit.store.status import read_progress
 from diffusion_kit.ui.controls import WIDE, button, explaining, line, make, markup, pausable, shared
 from diffusion_kit.ui.current import RunPanel
-from diffusion_kit.ui.html import code, escape, notice, prose, small
 from diffusion_kit.utils.files import format_bytes, short_path
 from diffusion_kit.utils.host import host
 
@@ -91,16 +92,6 @@ def offer(path: Path) -> str:
     link = f'<a download="{html.escape(path.name)}" href="{address}">Download {escape(path.name)}</a>'
     return f"{link} ({format_bytes(size)})"
 
-# %% ../../nbs/lib/ui/choose.ipynb #ef6a07f4
-def advice_on(run: Run) -> str:
-    if best := run.recommend():
-        return f"<b>Step {best[0]} is recommended.</b> {escape(best[1])}"
-    if not run.config.score:
-        return small(prose("For advice on which step is best, turn on `score` and run the training cell again."))
-    if failure := read_progress(RunFolder(run.path)).get("scorer_error"):
-        return notice(failure)
-    return small("Advice comes once a kept step has previews to score.")
-
 # %% ../../nbs/lib/ui/choose.ipynb #89f0236c
 FORMATS = {"for ComfyUI and Forge": "comfyui", "for diffusers": "diffusers"}
 
@@ -129,7 +120,7 @@ class ExportPanel(RunPanel):
     def refresh(self, is_live: bool) -> None:
         self.choice.refresh()
         with explaining(self.advice):
-            self.advice.value = advice_on(self.run)
+            self.advice.value = verdict_box(judge(RunFolder(self.run.path)))
 
     def _show_result(self, change: Any) -> None:
         self.result.value = self.results.get(change.new, "")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/controls.ipynb #151a9945
+# %% ../../nbs/lib/ui/controls.ipynb #8e7d1378
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,7 +15,7 @@ import ipywidgets as widgets
 from IPython import get_ipython
 
 from diffusion_kit.errors import UserError
-from diffusion_kit.ui.html import ALARM, STYLE, code, folded, notice
+from diffusion_kit.export.html import ALARM, STYLE, code, folded, notice
 from diffusion_kit.utils.files import explained, is_disk_full
 
 # %% ../../nbs/lib/ui/controls.ipynb #7c58a7e4

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/current.ipynb #887c8810
+# %% ../../nbs/lib/ui/current.ipynb #a8e813de
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -16,9 +16,9 @@ import ipywidgets as widgets
 from IPython import get_ipython
 
 from diffusion_kit.errors import UserError
+from diffusion_kit.export.html import escape
 from diffusion_kit.run import Run
 from diffusion_kit.ui.controls import close_all, column, markup, panel
-from diffusion_kit.ui.html import escape
 from diffusion_kit.utils.files import short_path
 
 # %% ../../nbs/lib/ui/current.ipynb #233e58a5

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/dashboard.ipynb #2b7452d4
+# %% ../../nbs/lib/ui/dashboard.ipynb #2428c318
 import os
 import threading
 import time
@@ -23,14 +23,7 @@ from tqdm.auto import tqdm
 
 from diffusion_kit.data.clips import load_sample
 from diffusion_kit.errors import UserError, plural
-from diffusion_kit.export.sheet import preview_sheet, step_label
-from diffusion_kit.store.checks import progress_remark, recommend
-from diffusion_kit.store.exports import PreviewFolder, kept_steps, pictures_of, previews_of, scores_of
-from diffusion_kit.store.folder import Metrics, RunFolder, by_step
-from diffusion_kit.store.status import DOWNLOADING, ENDINGS, Progress, preview_progress, read_progress, run_state
-from diffusion_kit.ui.controls import button, column, explaining, line, markup, panel, pause_until_cell_ends, show_if
-from diffusion_kit.ui.host import clicks_reach_a_running_cell, unbind_from_cell
-from diffusion_kit.ui.html import (
+from diffusion_kit.export.html import (
     ACCENT,
     ALARM,
     GOOD,
@@ -51,6 +44,14 @@ from diffusion_kit.ui.html import (
     table,
     training_charts,
 )
+from diffusion_kit.export.sheet import preview_sheet, step_label
+from diffusion_kit.judge.report import verdict_box
+from diffusion_kit.judge.verdict import judge, planned_measure
+from diffusion_kit.store.exports import PreviewFolder, pictures_of, previews_of, scores_of
+from diffusion_kit.store.folder import Metrics, RunFolder, by_step
+from diffusion_kit.store.status import DOWNLOADING, ENDINGS, Progress, current_progress, preview_progress
+from diffusion_kit.ui.controls import button, column, explaining, line, markup, panel, pause_until_cell_ends, show_if
+from diffusion_kit.ui.host import clicks_reach_a_running_cell, unbind_from_cell
 from diffusion_kit.utils.files import short_path
 from diffusion_kit.utils.host import host
 
@@ -66,8 +67,8 @@ def step_row(step: int, preview: PreviewFolder, most: int) -> str:
         before = [card(load_sample(reference, most), "before", most=most) for reference in preview.references(index)]
         warnings = [f"A near copy of {name}" for name in copies[index : index + 1] if name]
         cards.append(abreast([*before, card(load_sample(path, most), prompt, *warnings, most=most)]))
-    if preview.class_picture.exists():
-        cards.append(card(load_sample(preview.class_picture, most), "the class word, which should stay", most=most))
+    for path, prompt in zip(preview.class_pictures, preview.class_prompts, strict=False):
+        cards.append(card(load_sample(path, most), f"Without the trigger: {prompt}", most=most))
     return f"<b>{step_label(step)}</b>{grid(cards, PREVIEW_SIDE * (1 + len(preview.references(0))))}"
 
 # %% ../../nbs/lib/ui/dashboard.ipynb #19a846fd
@@ -208,8 +209,7 @@ class Dashboard:
     def refresh(self, status: Progress) -> None:
         phase, steps = status["phase"], self.settings.steps
         if self.previews.refresh() and len(scores := scores_of(self.folder)) > 1:
-            best = recommend(scores, kept_steps(self.folder))
-            self.scores.value = score_charts(scores, steps, best[0] if best else None)
+            self.scores.value = score_charts(scores, steps, judge(self.folder).step)
         state, began = (phase, preview_progress(status), len(status.get("notes", []))), time.monotonic()
         if self.in_cell and state == self.state and began < self.next_redraw:
             return
@@ -224,8 +224,8 @@ class Dashboard:
         show_if(self.buttons, phase not in ENDINGS and (not self.in_cell or clicks_reach_a_running_cell()))
         self.error.value = notice(str(status["error"]), ALARM) if status.get("error") else ""
         self.notes.value = "".join(map(notice, status.get("notes", [])))
-        if remark := progress_remark(self.folder, self.settings):
-            self.head.value += notice(remark, ACCENT)
+        if planned_measure(self.settings) and (verdict := judge(self.folder)).step:
+            self.head.value += verdict_box(verdict)
         if plan := status.get("plan"):
             self.plan.value = folded("The plan", table(plan.items()))
 
@@ -252,13 +252,9 @@ class Dashboard:
         return self
 
     def _status(self) -> Progress:
-        state, status = run_state(self.folder), read_progress(self.folder)
-        if state != "running":
-            return status | {"phase": state, "done": len(self.folder.metrics()), "total": self.settings.steps}
-        if status.get("phase") in (None, *ENDINGS):  # the last start's, or the processes are just ending
-            phase = "saving" if self.state and self.state[0] != "starting" else "starting"
-            return {"phase": phase, "elapsed": status.get("elapsed", 0)}
-        return status
+        status = current_progress(self.folder)
+        is_ending = status["phase"] == "starting" and self.state and self.state[0] != "starting"
+        return status | {"phase": "saving"} if is_ending else status
 
     def _follow(self) -> None:
         while self.widget.comm is not None:

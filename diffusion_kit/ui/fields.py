@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import ipywidgets as widgets
 
 from diffusion_kit.config import about
+from diffusion_kit.export.html import ALARM, notice, prose, small
 from diffusion_kit.planning.duration import format_seconds
 from diffusion_kit.planning.hardware import CARDS, Hardware, find_hardware
 from diffusion_kit.planning.memory import USABLE
 from diffusion_kit.ui.controls import button, close_all, column, line, make, markup
-from diffusion_kit.ui.html import ALARM, notice, prose, small
 from diffusion_kit.ui.state import FormState, Shared, as_typed, choices_of
 from diffusion_kit.utils.text import typed_path
 
@@ -79,23 +79,23 @@ KNOWN_MODELS = [
     KnownModel(
         "Stable Diffusion 1.5",
         "stable-diffusion-v1-5/stable-diffusion-v1-5",
-        {"lora": (3.4, 3), "textual_inversion": (3.9, 28), "dreambooth": (9.1, 6)},
+        {"lora": (3.4, 2), "textual_inversion": (3.9, 14), "dreambooth": (9.1, 6)},
     ),
     KnownModel(
         "SDXL",
         "stabilityai/stable-diffusion-xl-base-1.0",
-        {"lora": (4.4, 22), "textual_inversion": (8.4, 47), "dreambooth": (25.7, 44)},
+        {"lora": (4.4, 14), "textual_inversion": (8.4, 46), "dreambooth": (25.7, 46)},
     ),
     KnownModel(
-        "SD 3.5 medium", "stabilityai/stable-diffusion-3.5-medium", {"lora": (3.9, 33), "dreambooth": (23.4, 53)}
+        "SD 3.5 medium", "stabilityai/stable-diffusion-3.5-medium", {"lora": (3.9, 21), "dreambooth": (23.4, 56)}
     ),
-    KnownModel("FLUX.2 klein 4B", "black-forest-labs/FLUX.2-klein-base-4B", {"lora": (5.4, 31)}),
-    KnownModel("FLUX.1 dev", "black-forest-labs/FLUX.1-dev", {"lora": (9.6, 49)}),
-    KnownModel("Krea 2 Raw", "krea/Krea-2-Raw", {"lora": (11.2, 58)}),
-    KnownModel("Z-Image", "Tongyi-MAI/Z-Image", {"lora": (6.6, 46)}),
-    KnownModel("Z-Image Turbo", "Tongyi-MAI/Z-Image-Turbo", {"lora": (6.6, 46)}),
-    KnownModel("Wan 2.1 1.3B, video", "Wan-AI/Wan2.1-T2V-1.3B-Diffusers", {"lora": (6.4, 171)}),
-    KnownModel("CogVideoX 2B, video", "zai-org/CogVideoX-2b", {"lora": (5.7, 414)}),
+    KnownModel("FLUX.2 klein 4B", "black-forest-labs/FLUX.2-klein-base-4B", {"lora": (5.4, 19)}),
+    KnownModel("FLUX.1 dev", "black-forest-labs/FLUX.1-dev", {"lora": (9.6, 50)}),
+    KnownModel("Krea 2 Raw", "krea/Krea-2-Raw", {"lora": (11.2, 61)}),
+    KnownModel("Z-Image", "Tongyi-MAI/Z-Image", {"lora": (6.6, 28)}),
+    KnownModel("Z-Image Turbo", "Tongyi-MAI/Z-Image-Turbo", {"lora": (6.6, 28)}),
+    KnownModel("Wan 2.1 1.3B, video", "Wan-AI/Wan2.1-T2V-1.3B-Diffusers", {"lora": (6.4, 170)}),
+    KnownModel("CogVideoX 2B, video", "zai-org/CogVideoX-2b", {"lora": (5.7, 250)}),
 ]
 CPU_MODEL, CPU_METHODS = "google/ddpm-cifar10-32", ("lora", "dreambooth")
 T4_ROOM = USABLE * CARDS["T4"].memory

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Form']
 
-# %% ../../nbs/lib/ui/form.ipynb #8608a305
+# %% ../../nbs/lib/ui/form.ipynb #4cc89e3f
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -20,6 +20,7 @@ from IPython.display import display
 from diffusion_kit.config import Config, about, chosen, load_any_config
 from diffusion_kit.declarations import ConfigError
 from diffusion_kit.errors import UserError
+from diffusion_kit.export.html import ACCENT, ALARM, code, escape, notice, prose, small
 from diffusion_kit.families.registry import FAMILIES
 from diffusion_kit.methods.registry import METHODS
 from diffusion_kit.planning.settings import families_own_settings
@@ -38,7 +39,6 @@ from diffusion_kit.ui.controls import (
     show_if,
 )
 from diffusion_kit.ui.fields import ModelList, SettingField, SubsetRows, label_of
-from diffusion_kit.ui.html import ACCENT, ALARM, code, escape, notice, prose, small
 from diffusion_kit.ui.state import PRESETS, FormState, Shared, as_typed
 from diffusion_kit.ui.uploads import Uploader
 from diffusion_kit.utils.files import RUN_MARKER, file_digest

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Gallery']
 
-# %% ../../nbs/lib/ui/gallery.ipynb #38038d8e
+# %% ../../nbs/lib/ui/gallery.ipynb #9205e885
 import math
 from contextlib import suppress
 from dataclasses import replace
@@ -27,6 +27,7 @@ from diffusion_kit.data.items import Item, Report, own_setting
 from diffusion_kit.data.pool import Pool, shape_of, view
 from diffusion_kit.data.sources import with_edits
 from diffusion_kit.errors import Problem, UserError, plural
+from diffusion_kit.export.html import ALARM, WARM, abreast, escape, framed, notice, small
 from diffusion_kit.planning.dataset import length_problems, subset_sizes
 from diffusion_kit.ui.controls import (
     WIDE,
@@ -42,7 +43,6 @@ from diffusion_kit.ui.controls import (
     show_if,
 )
 from diffusion_kit.ui.form import BY_FORM, Form
-from diffusion_kit.ui.html import ALARM, WARM, abreast, escape, framed, notice, small
 from diffusion_kit.ui.state import Review, Shared
 
 # %% ../../nbs/lib/ui/gallery.ipynb #f7c79db2

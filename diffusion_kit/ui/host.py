@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['set_up']
 
-# %% ../../nbs/lib/ui/host.ipynb #4eb122ea
+# %% ../../nbs/lib/ui/host.ipynb #3a83c817
 import shutil
 import sys
 import warnings
@@ -18,8 +18,8 @@ from IPython import get_ipython
 from IPython.display import HTML, display
 
 from diffusion_kit.errors import UserError
+from diffusion_kit.export.html import ALARM, GOOD, notice, prose, standalone, table
 from diffusion_kit.ui.controls import WIDE, button, line, make, markup, panel
-from diffusion_kit.ui.html import ALARM, GOOD, notice, prose, standalone, table
 from diffusion_kit.utils.files import short_path
 from diffusion_kit.utils.host import free_ram, host, read_secret_token, total_ram
 

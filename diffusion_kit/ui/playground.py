@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['try_prompt', 'compare']
 
-# %% ../../nbs/lib/ui/playground.ipynb #e903db53
+# %% ../../nbs/lib/ui/playground.ipynb #4f8e440a
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -19,13 +19,13 @@ from diffusion_kit.config import Settings
 from diffusion_kit.data.images import fit, load_image
 from diffusion_kit.data.settings import in_each_subset
 from diffusion_kit.errors import UserError, a_few, plural
+from diffusion_kit.export.html import card, escape, grid, small, table, training_charts
 from diffusion_kit.run import Run, differing_facts, learning_facts
 from diffusion_kit.store.exports import previews_of
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.ui.choose import StepChoice
 from diffusion_kit.ui.controls import WIDE, button, explaining, line, make, markup, on_enter, panel, pausable, show_if
 from diffusion_kit.ui.current import RunPanel
-from diffusion_kit.ui.html import card, escape, grid, small, table, training_charts
 from diffusion_kit.utils.files import short_path
 from diffusion_kit.utils.text import typed_path
 

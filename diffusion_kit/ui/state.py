@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/state.ipynb #eadce8e7
+# %% ../../nbs/lib/ui/state.ipynb #589ac27f
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -27,11 +27,12 @@ from diffusion_kit.declarations import ConfigError
 from diffusion_kit.errors import Problem, UserError
 from diffusion_kit.methods.base import Method
 from diffusion_kit.planning.budget import fit_problems
-from diffusion_kit.planning.dataset import Inputs, prompts_to_preview, training_sizes, trigger_of
+from diffusion_kit.planning.dataset import Inputs, require_preservable, training_sizes, trigger_of, triggers_of
 from diffusion_kit.planning.duration import TimeEstimate, describe_duration
 from diffusion_kit.planning.hardware import Hardware, find_hardware
 from diffusion_kit.planning.memory import Placement
 from diffusion_kit.planning.plan import Planner
+from diffusion_kit.planning.prompts import class_previews, prompts_to_preview, subjects_of
 from diffusion_kit.planning.settings import read_request, unused_by_method, unused_settings
 from diffusion_kit.practice.presets import PRACTICE_DATA, PRACTICE_MODELS
 from diffusion_kit.store.migrate import VERSIONS
@@ -150,10 +151,13 @@ class Reviewer:
         review.automatic = automatic(planner.settings) | {"device": str(planner.draft.hardware.device), "processes": 1}
         review.sizes = training_sizes(method.family)[-1]
         planner.check()
-        review.method, previews = method, 2
+        review.method, previews = method, 4
         with review.blaming("prompt"):
-            few = [*items[:100], *(item for item in items[100:] if not item.caption)][:101]
-            previews = len(prompts_to_preview(method, few, [], trigger_of(method, few))) if few else previews
+            if few := [*items[:100], *(item for item in items[100:] if not item.caption)][:101]:
+                trigger = trigger_of(method, few)
+                require_preservable(method.settings.preserve, triggers_of(method, few, trigger))
+                prompts = prompts_to_preview(method, subjects := subjects_of(method, few, trigger), [], trigger)
+                previews = len(prompts + class_previews(method, subjects, prompts))
         planner.place(items, previews)
         review.placement = placement = planner.placement
         review.automatic |= placement.settings() | {"replay": placement.replay}

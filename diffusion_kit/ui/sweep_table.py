@@ -5,19 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/sweep_table.ipynb #dc6e5ed4
+# %% ../../nbs/lib/ui/sweep_table.ipynb #dc6ce986
 import time
 
 from IPython.display import display
 
 from diffusion_kit.data.clips import load_sample
-from diffusion_kit.run import Run
-from diffusion_kit.store.exports import pictures_of
-from diffusion_kit.store.status import ENDINGS, Progress, preview_progress
-from diffusion_kit.training.trials import ROUNDS, Standings, Trial
-from diffusion_kit.ui.controls import markup, panel, pause_until_cell_ends
-from diffusion_kit.ui.current import make_current
-from diffusion_kit.ui.html import (
+from diffusion_kit.export.html import (
     ACCENT,
     ALARM,
     GOOD,
@@ -31,6 +25,12 @@ from diffusion_kit.ui.html import (
     smoothed,
     standalone,
 )
+from diffusion_kit.run import Run
+from diffusion_kit.store.exports import pictures_of
+from diffusion_kit.store.status import ENDINGS, Progress, preview_progress
+from diffusion_kit.training.trials import ROUNDS, Standings, Trial
+from diffusion_kit.ui.controls import markup, panel, pause_until_cell_ends
+from diffusion_kit.ui.current import make_current
 
 # %% ../../nbs/lib/ui/sweep_table.ipynb #5d881014
 PREVIEWS_IN_A_ROW, PREVIEW_SIDE = 3, 256

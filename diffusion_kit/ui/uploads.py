@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/uploads.ipynb #d3878bc0
+# %% ../../nbs/lib/ui/uploads.ipynb #f26bc00a
 import os
 import re
 import tempfile
@@ -22,10 +22,10 @@ from diffusion_kit.config import Config, chosen
 from diffusion_kit.data.files import CAPTION_SUFFIXES, unpack, walk
 from diffusion_kit.data.metadata import METADATA_FILES
 from diffusion_kit.errors import Problem, UserError, a_few, plural
+from diffusion_kit.export.html import ACCENT, ALARM, escape, notice, small
 from diffusion_kit.planning.identity import subject_words
 from diffusion_kit.store.exports import unused_name
 from diffusion_kit.ui.controls import button, close_all, explaining, line, make, markup, show_if
-from diffusion_kit.ui.html import ACCENT, ALARM, escape, notice, small
 from diffusion_kit.ui.state import UPLOADS, Shared, dataset_key
 from diffusion_kit.utils.files import remove_folder, short_path, with_retries, write_file
 from diffusion_kit.utils.host import host

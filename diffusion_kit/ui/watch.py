@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['train_and_watch']
 
-# %% ../../nbs/lib/ui/watch.ipynb #724ad624
+# %% ../../nbs/lib/ui/watch.ipynb #5c6ba184
 import sys
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from IPython.display import HTML, display
 
 from diffusion_kit.config import Config
 from diffusion_kit.errors import UserError
+from diffusion_kit.export.html import ACCENT, notice, standalone
 from diffusion_kit.planning.identity import subject_name
 from diffusion_kit.planning.settings import read_request
 from diffusion_kit.practice.presets import DEFAULT_MODEL
@@ -23,7 +24,6 @@ from diffusion_kit.training.processes import start
 from diffusion_kit.training.trainer import train
 from diffusion_kit.ui.current import make_current
 from diffusion_kit.ui.dashboard import starting
-from diffusion_kit.ui.html import ACCENT, notice, standalone
 from diffusion_kit.ui.state import TRIALS, UPLOADS
 from diffusion_kit.utils.files import short_path
 from diffusion_kit.utils.host import host

@@ -72,7 +72,10 @@ def test_two_subjects_get_a_preview_each_and_no_trigger():
     for colour in ("red", "blue"):
         dataset(1, f"img/2_{colour}", caption=f"1girl, mika_{colour}, standing")
     plan = make_plan(quick(data="img", caption_dropout=0.1))
-    assert plan.config.preview_prompts == ["1girl, mika_blue, standing", "1girl, mika_red, standing"]
+    assert [each.phrase for each in plan.dataset.subjects] == [
+        "1girl, mika_blue, standing",
+        "1girl, mika_red, standing",
+    ]
     assert plan.identity.trigger == "" and "No `trigger` is set" in plan.summary["Trigger"]
     assert any("keep only the first tag" in note for note in plan.notes)
 

@@ -44,7 +44,7 @@ def test_two_outfits_give_the_weights_of_typed_captions_and_folder_names():
     run = go(quick(subsets=[RED, BLUE], **settings, preview_every=99))
     assert run.step == 6 and distance(saved(run), saved(typed)) == 0
 
-    assert run.config.preview_prompts == ["mika_blue, a woman, standing", "mika_red, coat, hat, outdoors"]
+    assert run.config.preview_prompts[::4] == [f"a photo of mika_{c} on a yellow background" for c in ("blue", "red")]
     card = (run.path / "export/README.md").read_text().replace("&#95;", "_")
     assert "**mika_blue** or **mika_red**" in card and "repeats = 3" in card and str(Path.cwd()) not in card
     assert safe_open(run.export(), "pt").metadata()["modelspec.trigger_phrase"] == "mika_blue, mika_red"

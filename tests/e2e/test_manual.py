@@ -28,7 +28,6 @@ def test_your_first_lora():
     changes = [
         ('"google/ddpm-cifar10-32"', '"untrained-ddpm", steps=2'),
         ('"photos"', '"practice-subject"'),
-        ("score=True", "score=False"),
     ]
     assert run_page("first-lora", changes)["run"].state == "finished"
 

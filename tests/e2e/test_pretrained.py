@@ -12,9 +12,9 @@ from checks import check_split
 from conftest import edit_json
 from diffusers import AutoencoderKL
 from helpers import Loaded, assert_identical, dataset, go, quick, stock, stop_at
-from internals import Scorer, to_tensor
+from internals import to_tensor
 
-from diffusion_kit import Config, practice_path
+from diffusion_kit import Config, practice_path, score
 from diffusion_kit.data.images import load_image
 
 pytestmark = pytest.mark.slow
@@ -36,14 +36,11 @@ def ddpm(online):
 
 
 def test_the_ddpm_learns_a_subject_and_stock_diffusers_draws_it(ddpm, online):
-    scorer = Scorer(
-        download(online, "facebook/dinov2-small", "config.json", "model.safetensors"),
-        [(path.name, load_image(path)) for path in practice_path("practice-subject").glob("*.png")],
-    )
+    scorer = str(download(online, "facebook/dinov2-small", "config.json", "model.safetensors"))
     run = go(ddpm.replace(steps=50))
     options = {"num_inference_steps": 8, "use_clipped_model_output": True}
-    after = scorer(stock(run)(4, generator=torch.manual_seed(0), **options).images)["likeness"]
-    before = scorer(run.sample("", count=4, steps=8, strength=0))["likeness"]
+    after = np.mean(score(stock(run)(4, generator=torch.manual_seed(0), **options).images, ddpm.data, model=scorer))
+    before = np.mean(score(run.sample("", count=4, steps=8, strength=0), ddpm.data, model=scorer))
     print(f"likeness {before:.2f} before, {after:.2f} after")
     assert after >= before + 0.15
 

@@ -233,7 +233,7 @@ def test_class_pictures_inside_the_data_are_not_the_subject():
 @pytest.mark.parametrize("method", METHODS)
 def test_practice_presets_do_not_reach_other_models(method, epsilon_sd):
     config = make_plan(Config(method=method, model=epsilon_sd, data=[picture(0)], prompt="a dog", device="cpu")).config
-    expected = {"textual_inversion": (2e-3, 3000, 4), "dreambooth": (2e-6, 800, 1), "lora": (1e-4, 1000, 1)}
+    expected = {"textual_inversion": (2e-3, 640, 4), "dreambooth": (2e-6, 360, 1), "lora": (1e-4, 260, 1)}
     assert (config.lr, config.steps, config.batch_size) == expected[method]
     assert config.preview_guidance == 7.5 and not config.train_text_encoder and config.class_prompt is None
 

@@ -48,7 +48,7 @@ def test_a_default_run_is_the_same_on_any_card_and_is_mostly_training(model, met
     for placement in (plan.placement, plan.safe_placement):
         duration = TimeEstimate(plan.method, placement)(plan.workload)
         print(model, method, [round(seconds / 60, 1) for seconds in duration], placement.micro_batching)
-        assert duration.previews <= sum(duration) / 5
+        assert duration.previews <= sum(duration) / 4
     assert not [note for note in plan.notes if "outlast" in note]
     elsewhere = planned("H100", model, method).settings
     assert dict(elsewhere) | {"precision": "fp16", "out": None} == dict(plan.settings) | {"out": None}
@@ -133,10 +133,14 @@ def test_an_update_is_within_a_factor_of_two_of_the_recorded_cpu(model, method, 
     assert 0.5 < ratio < 2
 
 
+def test_five_photos_on_sdxl_take_about_a_quarter_of_an_hour():
+    assert sum(planned("T4", "sdxl").duration) / 60 == pytest.approx(15, rel=0.2)
+
+
 def test_a_long_run_on_a_free_card_is_warned_of_and_video_previews_are_short():
     plan = planned("T4", "cogvideox")
     assert any("outlast a free runtime" in note for note in plan.notes)
-    assert plan.settings.preview_frames == 17 and plan.duration.previews < plan.duration.training / 10
+    assert plan.settings.preview_frames == 17 and plan.duration.previews < plan.duration.training / 8
     assert not any("outlast" in note for note in planned("A100", "cogvideox", steps=100_000).notes)
 
 

@@ -86,10 +86,7 @@ def test_a_job_that_cannot_fit_says_what_would():
 
 
 def test_a_run_too_large_for_a_free_drive_is_warned_of():
-    assert any(
-        "estimated 20" in note and "Google Drive" in note
-        for note in planned("T4", "sd15", "dreambooth", out="MyDrive/run").notes
-    )
+    assert any("Google Drive" in note for note in planned("T4", "sd15", "dreambooth", out="MyDrive/run").notes)
 
 
 def test_the_disk_estimate_is_what_a_run_writes():

@@ -33,17 +33,19 @@ ROOT = tempfile.TemporaryDirectory()
 
 
 @cache
-def _inputs(model):
+def _inputs(model, pictures):
     root = Path(ROOT.name)
-    build(root / model, weights=False)
+    if not (root / model).exists():
+        build(root / model, weights=False)
     if model in ("cogvideox", "wan"):
-        clip(root / "clips/a.mp4", range(200)).with_suffix(".txt").write_text("sks")
-        return root / model, root / "clips"
-    return root / model, dataset(1, root / "photos", [(1024, 1024)])
+        for number in range(pictures):
+            clip(root / f"{pictures}-clips/{number}.mp4", range(number, 200)).with_suffix(".txt").write_text("sks")
+        return root / model, root / f"{pictures}-clips"
+    return root / model, dataset(pictures, root / f"{pictures}-photos", [(1024, 1024)])
 
 
-def planned(device, model, method="lora", **changes):
-    folder, data = _inputs(model)
+def planned(device, model, method="lora", pictures=5, **changes):
+    folder, data = _inputs(model, pictures)
     return make_plan(Config(method=method, model=folder, data=data, **changes), hardware=DEVICES[device])
 
 

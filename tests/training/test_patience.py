@@ -55,13 +55,12 @@ def test_a_resume_ends_at_the_same_step_with_the_same_bits(stop):
 def test_a_run_that_reaches_its_steps_exports_the_best_too():
     run = go(patient(steps=7), scripted)
     assert (run.state, run.step, exported_step(run.export().parent)) == ("finished", 7, 4)
-    assert exported_step(go(run.config.replace(patience=None)).export().parent) == 7
 
 
-def test_with_nothing_else_it_goes_by_the_loss_at_fixed_noise():
-    stuck, learning = (go(patient(validation_split=0, lr=lr, steps=8)) for lr in (1e-9, 1e-3))
-    assert (stuck.step, learning.step) == (6, 8) and "loss at fixed noise" in status(stuck)["plan"]["Patience"]
-    assert go(patient(validation_split=0, lr=1e-9, micro_batch=1)).step == 6
+def test_it_waits_for_the_warm_up_and_never_goes_by_the_training_loss():
+    assert go(patient(lr=1e-9, warmup_steps=6)).step == 12
+    with pytest.warns(UserWarning, match="patience"):
+        assert go(patient(validation_split=0, lr=1e-9, steps=8)).step == 8
 
 
 def test_likeness_comes_first_and_an_extra_preview_is_no_check(tiny_scorer):
@@ -72,9 +71,9 @@ def test_likeness_comes_first_and_an_extra_preview_is_no_check(tiny_scorer):
     config = patient(**scored, score_model=tiny_scorer)
     go(config, ask, stop_at(9))  # which cuts the last check short
     run = go(config)
-    assert (run.state, run.step, exported_step(run.export().parent)) == ("finished", 9, 3) and len(run.scores) == 10
-    with pytest.raises(UserError, match="scorer nowhere is needed"), pytest.warns(match="could not be loaded"):
-        go(patient(**scored, score_model="nowhere"))
+    assert (run.state, run.step, exported_step(run.export().parent)) == ("finished", 9, 9) and len(run.scores) == 10
+    with pytest.warns(match="could not be loaded"):
+        assert go(patient(**scored, score_model="nowhere")).step == 6  # by the held-out loss instead
 
 
 def test_without_it_the_dashboard_says_when_the_score_is_flat():
@@ -82,7 +81,7 @@ def test_without_it_the_dashboard_says_when_the_score_is_flat():
         run = go(patient(patience=None, lr=1e-9, validate_every=1, steps=steps))
         return Dashboard(run.path).show().head.value
 
-    assert "held-out loss has not improved since step 1" in shown(5) and "not improved" not in shown(4)
+    assert "held-out loss has hardly moved" in shown(5)
 
 
 def test_a_child_has_patience_of_its_own_and_steps_cannot_be_lowered():
@@ -95,7 +94,7 @@ def test_a_child_has_patience_of_its_own_and_steps_cannot_be_lowered():
 @pytest.mark.slow
 @pytest.mark.parametrize("deepspeed", [None, pytest.param("zero3", marks=pytest.mark.long)])
 def test_two_processes_end_at_the_same_step_also_with_preserve(deepspeed):
-    config = patient(validation_split=0, lr=1e-5, patience=1, preserve="heart", noise_range=(0.2, 1), batch_size=3)
+    config = patient(lr=1e-5, patience=1, preserve="heart", noise_range=(0.2, 1), batch_size=3)
     alone, start = reference(config)
     run = train(config.replace(processes=2, deepspeed=deepspeed), progress=False)
     assert run.step == alone.step < 20 and exported_step(run.export().parent) == exported_step(alone.export().parent)

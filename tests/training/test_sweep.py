@@ -102,7 +102,9 @@ def test_a_trial_that_diverges_just_loses(updates):
 
 
 def test_a_trial_that_patience_ends_stays_in_with_its_best_score():
-    result = sweep(small(steps=12, patience=1, validate_every=1), lr=[1e-9, 1e-10], progress=False)
+    result = sweep(
+        small(steps=12, patience=1, validate_every=1, validation_split=0.2), lr=[1e-9, 1e-10], progress=False
+    )
     assert [(run.state, run.step) for run in result.runs] == [("finished", 2)] * 2 and result.is_finished
 
 

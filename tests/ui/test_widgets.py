@@ -111,10 +111,10 @@ def test_a_swap_of_the_model_is_announced_and_a_chosen_one_stays():
 
 
 def test_settings_of_another_notebook_load_with_a_note():
-    Config(method="textual_inversion", model="practice-sd", seed=5, template="style", lr=0.01).save("lora.toml")
+    Config(method="textual_inversion", model="practice-sd", seed=5, lr=0.01).save("lora.toml")
     click(form := Form(START), "Load")
     assert form.config == Config(model="practice-sd", seed=5)
-    assert "Dropped: <code>template</code>, <code>lr</code>" in html(form)
+    assert "Dropped: <code>lr</code>" in html(form)
 
 
 @pytest.mark.parametrize(
@@ -391,7 +391,7 @@ def test_a_live_run_draws_for_its_watchers_and_ends_the_same(make, loads):
 def test_afterwards(tiny_scorer):
     config = quick(data=dataset(3), preview_every=2, resolution=32)
     run = go(config)
-    assert "turn on <code>score</code>" in html(choose_step(run))
+    assert "Turn on <code>score</code>" in html(choose_step(run))
     with pytest.warns(UserWarning, match="could not be loaded"):
         go(config.replace(score=True, score_model="owner/unreachable"))
     assert "owner/unreachable could not be loaded" in html(choose_step(run))
@@ -421,7 +421,7 @@ def test_scores_advise_and_change_nothing(tiny_scorer):
     config = quick(preview_every=2, keep_checkpoints=1)
     run = go(config.replace(score=True, score_model=tiny_scorer))
     assert list(run.scores) == [0, 2, 4] and run.recommend()[0] in (2, 4)
-    assert "is recommended" in html(choose_step(run)) and Dashboard(run.path).show().scores.value
+    assert run.recommend()[1][:20] in html(choose_step(run)) and Dashboard(run.path).show().scores.value
     assert checksum(run.export(step=2)) == checksum(go(quick(steps=2)).export())
     with pytest.warns(UserWarning, match="goes on without scores") as said:
         unscored = go(config.replace(score=True, out="offline", score_model="owner/unreachable"))
