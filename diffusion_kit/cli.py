@@ -142,8 +142,8 @@ def _options(arguments: Namespace, *left_out: str) -> dict[str, Any]:
 
 def _item_line(item: Item) -> str:
     facts = [item.path, f"{item.width}x{item.height}"]
-    if item.frames > 1:
-        facts.append(f"{item.frames} frames")
+    if item.cut:
+        facts.append(f"{item.frames} frames, {item.cut.describe(item.frames)}")
     if item.repeats > 1:
         facts.append(f"x{item.repeats}")
     return "  ".join([*facts, " / ".join(item.choices) or item.caption or "(no caption)"])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Config']
 
-# %% ../nbs/lib/config.ipynb #d6724ed5
+# %% ../nbs/lib/config.ipynb #3722d866
 import math
 import re
 import warnings
@@ -22,8 +22,9 @@ from diffusion_kit.data.settings import DataSettings, Side, as_list, in_each_sub
 from diffusion_kit.declarations import Declared, Need, Setting, declaration, equal, on, setting, unset
 from diffusion_kit.errors import UserError
 from diffusion_kit.importers.ai_toolkit import translate_ai_toolkit
-from diffusion_kit.importers.kohya import KohyaRun, flattened, translate_kohya
-from diffusion_kit.importers.translation import read_their_file
+from diffusion_kit.importers.kohya import translate_kohya
+from diffusion_kit.importers.kohya_files import KohyaRun, flattened
+from diffusion_kit.importers.translation import read_their_file, refuse_other_trainers
 from diffusion_kit.store.migrate import IN_MEMORY, VERSIONS, migrate_config, require_format
 from diffusion_kit.utils.files import RUN_MARKER, digest, read_json, with_retries, write_file
 from diffusion_kit.utils.text import read_toml, typed_path
@@ -746,6 +747,7 @@ def _read_config(path: Path) -> tuple[dict[str, Any], frozenset[str]]:
     values = read_toml(path, math.inf) if is_runs_own else read_toml(path)  # a run may list a million pictures
     if not (values or is_runs_own):
         raise UserError("It holds no settings.")
+    refuse_other_trainers(values)
     require_format(version := values.pop("format", VERSIONS["config"]), "config", path)
     if tables := [name for name, value in values.items() if isinstance(value, dict)]:
         if "subsets" in tables:

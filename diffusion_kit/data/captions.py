@@ -81,12 +81,22 @@ def choice_count(caption: str) -> int:
 def without_marks(caption: str) -> str:
     return ", ".join(part.strip(", ") for part in caption.split("|||")).strip(", ") if "|||" in caption else caption
 
-# %% ../../nbs/lib/data/captions.ipynb #62d477fe
+# %% ../../nbs/lib/data/captions.ipynb #a16181a1
 LINES_ADVICE = (
     "Its caption has several lines, `{a|b}` or `|||`, and is read as one caption. "
     'If those are captions to choose from, set `caption_lines` to "choose". '
     'For a tag a line, set "tags"; "join" keeps it as it is.'
 )
+
+
+class CaptionList(str):
+    "Captions that a file gave as a list, one on each line. They are a choice, whatever `caption_lines` says."
+
+    @classmethod
+    def of(cls, captions: Iterable[str | None]) -> str:
+        "A list of a few words each holds tags."
+        lines = [line for line in (clean_caption(caption or "") for caption in captions) if line]
+        return ", ".join(lines) if are_tags(lines) else cls("\n".join(lines))
 
 
 class Reader:
@@ -95,10 +105,15 @@ class Reader:
         self.has_prompt = has_prompt
         self.report = Report()
         self.controls: set[str] = set()  # pictures that a metadata file names as another's control or mask
+        self.listed: set[str] = set()  # pictures that have a row in a metadata file
         self.remarks: dict[str, list[str]] = defaultdict(list)
 
     def warn(self, path: str, message: str) -> None:
         self.report.problems.append(Problem(path, "warning", message))
+
+    def leave_out(self, paths: Iterable[str], message: str) -> None:
+        for path in paths:
+            self.warn(path, message)
 
     def error(self, path: str, message: object) -> None:
         self.report.problems.append(Problem(path, "error", str(message)))
@@ -115,14 +130,15 @@ class Reader:
         "`caption` is the first of the captions that `text` holds, and `choices` has them as written, if that is more."
         plain = clean_caption(text)
         lines = [line for line in map(clean_caption, text.split("\n")) if line]
-        written = joined_lines(lines, self.settings.caption_lines) if lines else [""]
+        mode: CaptionLines | None = "choose" if isinstance(text, CaptionList) else self.settings.caption_lines
+        written = joined_lines(lines, mode) if lines else [""]
         first = written[0]
         if self.settings.caption_lines == "choose":
             first = with_choices(first, lambda options: options[0])
         item.caption = without_marks(first) or None
         item.choices = tuple(written) if plain and written != [item.caption] else ()
         is_unclear = not are_tags(lines) and not all(line.endswith(",") for line in lines[:-1])
-        if self.settings.caption_lines is None and (is_unclear or CHOICE.search(first) or item.choices):
+        if mode is None and (is_unclear or CHOICE.search(first) or item.choices):
             self.remark(item.path, LINES_ADVICE)
 
     def finish(self) -> Report:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check']
 
-# %% ../../nbs/lib/data/check.ipynb #52f0739e
+# %% ../../nbs/lib/data/check.ipynb #3270622b
 import hashlib
 import os
 import posixpath
@@ -23,11 +23,11 @@ from tqdm.auto import tqdm
 
 from diffusion_kit.data.captions import trigger_of_prompt, trigger_problems, with_trigger
 from diffusion_kit.data.clips import Timing, is_clip, survey
-from diffusion_kit.data.images import FORMAT_NAMES, Size, as_size, decode
+from diffusion_kit.data.images import FORMAT_NAMES, Size, as_size, decode, is_animated
 from diffusion_kit.data.items import Item, Report, own_setting
 from diffusion_kit.data.pool import Pool, nearest_bucket, sizes_without_a_model
-from diffusion_kit.data.settings import DataSettings
-from diffusion_kit.data.sources import Source, find_data, with_edits
+from diffusion_kit.data.settings import DataSettings, in_each_subset
+from diffusion_kit.data.sources import Source, find_data, is_mostly_clips, with_edits
 from diffusion_kit.errors import Problem, UserError
 from diffusion_kit.utils.files import file_digest
 
@@ -94,22 +94,34 @@ def _check_mask(item: Item, alpha: Image.Image | None) -> Problem | None:
         )
     return None
 
+# %% ../../nbs/lib/data/check.ipynb #b38a171d
+def _look_at_clip(item: Item, usual: Timing) -> tuple[Image.Image, list[str]]:
+    frames, rate = own_setting(item, "frames", usual.frames), own_setting(item, "fps", usual.rate)
+    timing = Timing(frames, rate, usual.shorter, own_setting(item, "clip_sampling", usual.sampling))
+    picture, item.frames, cut, is_hdr = survey(str(item.picture), timing)
+    item.cut, (item.width, item.height) = cut, picture.size
+    remarks = []
+    if item.frames < frames:
+        remarks.append(f"It is short, and trains as {item.frames} frames, not {frames}.")
+    elif len(cut.starts) * frames / cut.rate < cut.seconds / 2:
+        remarks.append(f"It is long, and trains on {cut.describe(frames)}. Trim it, or see `clip_sampling`.")
+    if is_hdr:
+        remarks.append("It is HDR, so its colours will be dull. Export it as SDR.")
+    return picture, remarks
+
 # %% ../../nbs/lib/data/check.ipynb #416c74d1
 def _look_at(item: Item, masks: bool, timing: Timing | None) -> tuple[bytes, list[Problem]]:
     "A thumbnail, which is empty if the item cannot be used; and what there is to say."
-    remarks = []
+    remarks: list[str] = []
     alpha = None
     try:
-        if timing and is_clip(item.picture):
-            picture, item.frames, is_hdr = survey(str(item.picture), timing)
-            item.width, item.height = picture.size
-            if item.frames < timing.frames:
-                remarks.append(f"It is short, and trains as {item.frames} frames, not {timing.frames}.")
-            if is_hdr:
-                remarks.append("It is HDR, so its colours will be dull. Export it as SDR.")
+        if timing and (is_clip(item.picture) or is_animated(item.picture)):
+            picture, remarks = _look_at_clip(item, timing)
         else:
             picture, alpha, (item.width, item.height) = decode(item.picture, at_least=96)
             item.frames = 1 if timing else 0
+            if str(item.picture).lower().endswith(".webp") and is_animated(item.picture):
+                remarks.append("It is animated, and only a video model trains on more than its first frame.")
         if isinstance(item.picture, Image.Image):
             item.digest = hashlib.sha256(f"{picture.size}".encode() + picture.tobytes()).hexdigest()
         else:
@@ -149,7 +161,7 @@ def examine(report: Report, progress: bool, masks: bool = False, timing: Timing 
                     report.problems.append(Problem(item.path, "warning", message))
             bar.update(len(batch))
     if not items and not report.errors:
-        kind, formats = ("clips", "MP4, MOV, WebM or GIF") if timing else ("pictures", FORMAT_NAMES)
+        kind, formats = ("clips", "MP4 or any other video") if timing else ("pictures", FORMAT_NAMES)
         report.problems.append(Problem(".", "error", f"There are no {kind} here. Add some, as {formats}."))
 
 # %% ../../nbs/lib/data/check.ipynb #c043b637
@@ -210,14 +222,20 @@ def read_data(
 ) -> Report:
     "Clips count if there is a `timing`; or with `guess`, if the data is mostly clips."
     report = with_edits(settings, find_data(settings, None if guess and not timing else bool(timing)))
-    if not timing and any(is_clip(item.picture) for item in report.items):
-        timing = Timing(rate=settings.fps or Timing().rate)
+    pictures = [item.picture for item in report.items]
+    if not timing and (any(map(is_clip, pictures)) or (guess and is_mostly_clips(pictures))):
+        timing = _timing(settings)
     examine(report, progress, settings.masked_loss, timing)
     return report
 
 
+def _timing(settings: DataSettings) -> Timing:
+    given: dict[str, Any] = {"frames": settings.frames, "rate": settings.fps, "sampling": settings.clip_sampling}
+    return Timing(**{name: value for name, value in given.items() if value})
+
+
 def timing_of(settings: DataSettings) -> Timing | None:
-    return Timing(settings.frames, settings.fps or Timing().rate) if settings.frames else None
+    return _timing(settings) if any(in_each_subset(settings, "frames")) else None
 
 
 def report_on(settings: DataSettings, progress: bool) -> Report:

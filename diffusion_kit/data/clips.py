@@ -5,29 +5,44 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/clips.ipynb #8b69cc15
+# %% ../../nbs/lib/data/clips.ipynb #24582f96
 import io
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import math
+import re
+import struct
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from fractions import Fraction
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from PIL import Image, ImageSequence
+from PIL import Image, ImageOps, ImageSequence
 from PIL.PngImagePlugin import PngInfo
 
-from diffusion_kit.data.images import Picture, png_bytes
+from diffusion_kit.data.images import PICTURE_SUFFIXES, Picture, is_animated, looks_like_picture, opened, png_bytes
 from diffusion_kit.errors import UserError
 from diffusion_kit.utils.files import write_file
 
-# %% ../../nbs/lib/data/clips.ipynb #32ddb53a
-CLIP_SUFFIXES = (".mp4", ".m4v", ".mov", ".webm", ".mkv", ".gif")
-CONTAINERS = "mov,mp4,matroska,webm,gif"  # and no playlists, which would open other files
+# %% ../../nbs/lib/data/clips.ipynb #d374395c
+CLIP_SUFFIXES = (
+    ".mp4",
+    ".m4v",
+    ".mov",
+    ".webm",
+    ".mkv",
+    ".gif",
+    ".avi",
+    ".mpg",
+    ".mpeg",
+    ".mts",
+    ".m2ts",
+    ".wmv",
+    ".flv",
+)
 SLACK = 0.005  # seconds: containers round their times
-
-
-def is_clip(picture: Picture) -> bool:
-    return isinstance(picture, str | Path) and str(picture).lower().endswith(CLIP_SUFFIXES)
 
 
 def pyav() -> Any:
@@ -37,11 +52,34 @@ def pyav() -> Any:
         raise UserError("Clips need PyAV, which is not installed. Run: pip install av") from None
     return av
 
+# %% ../../nbs/lib/data/clips.ipynb #bfa1620c
+MOST_WINDOWS = 8
+
+
+class Cut(NamedTuple):
+    "Which frames of a clip are trained on."
+
+    starts: tuple[float, ...]  # of its windows, in seconds
+    rate: float  # at which frames are taken
+    playback: float  # the model's rate
+    seconds: float  # of the whole clip
+
+    def describe(self, frames: int) -> str:
+        used, count = frames / self.rate, len(self.starts)
+        if count > 1:
+            return f"{count} windows of {used:.1f} s from its {self.seconds:.1f} s"
+        return (
+            f"all {self.seconds:.1f} s"
+            if used > self.seconds - 0.1
+            else f"the first {used:.1f} s of {self.seconds:.1f}"
+        )
+
 # %% ../../nbs/lib/data/clips.ipynb #0df5846e
 class Timing(NamedTuple):
     frames: int = 49
     rate: float = 8.0
     shorter: bool = True  # whether clips may have fewer frames
+    sampling: str = "chunks"
 
     def usable(self, available: int) -> int:
         needed = min(9, self.frames) if self.shorter else self.frames
@@ -51,6 +89,15 @@ class Timing(NamedTuple):
                 f"It is too short: {available} of the {needed} frames needed at {self.rate:g} a second. {fix}."
             )
         return self.frames if available >= self.frames else (available - 1) // 8 * 8 + 1
+
+    def cut(self, last: float, seconds: float) -> Cut:
+        "`last` is the time at which the last frame appears."
+        if self.sampling == "spread" and last and self.frames > 1:
+            return Cut((0.0,), (self.frames - 1) / last, self.rate, seconds)
+        available = math.ceil((seconds - SLACK) * self.rate)
+        count = min(MOST_WINDOWS, round(available / self.frames)) if self.sampling == "chunks" else 1
+        later = [(available - self.frames) * number // (count - 1) / self.rate for number in range(1, count)]
+        return Cut((0.0, *later), self.rate, self.rate, seconds)
 
 # %% ../../nbs/lib/data/clips.ipynb #6fa2e5e4
 @contextmanager
@@ -62,16 +109,63 @@ def _video_stream(path: str | Path) -> Iterator[Any]:
     try:
         with (
             Path(path).open("rb") as file,
-            av.open(file, options={"format_whitelist": CONTAINERS}, **lenient) as container,
+            av.open(file, options={"protocol_whitelist": "none"}, **lenient) as container,
         ):
             if not container.streams.video:
                 raise ValueError("it has no video")
             yield container.streams.video[0]
     except (av.FFmpegError, OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise UserError(
-            f"It is damaged, or not an MP4, MOV, WebM or GIF ({cause}). Export it again, or remove it."
-        ) from error
+        raise UserError(f"It is damaged, or not a video ({cause}). Export it again, or remove it.") from error
+
+
+def is_clip(picture: Picture) -> bool:
+    "By its suffix; or if that is not a picture's either, by its content."
+    if isinstance(picture, Image.Image) or (name := str(picture).lower()).endswith(PICTURE_SUFFIXES):
+        return False
+    return name.endswith(CLIP_SUFFIXES) or has_video(picture)
+
+
+def has_video(path: str | Path) -> bool:
+    "FFmpeg also opens stills, covers of music and plain text, which do not count."
+    if looks_like_picture(path):
+        return False
+    with suppress(UserError), _video_stream(path) as stream:
+        is_cover = stream.disposition & type(stream.disposition).attached_pic
+        return not (is_cover or re.search("_pipe$|^(image2|tty|ico|bin)$", stream.container.format.name))
+    return False
+
+# %% ../../nbs/lib/data/clips.ipynb #6a2ca3dc
+def _upright(frame: Any, stream: Any) -> Image.Image:
+    picture = _on_white(Image.fromarray(frame.to_ndarray(format="rgba")))
+    if stream.sample_aspect_ratio and 0.2 < stream.sample_aspect_ratio < 5:  # pixels that are not square
+        picture = picture.resize((round(picture.width * stream.sample_aspect_ratio), picture.height))
+    if matrix := frame.side_data.get("DISPLAYMATRIX"):
+        across, sideways_down, _, sideways_across, down = struct.unpack_from("5i", bytes(matrix))
+        if abs(sideways_down) > abs(across):
+            picture, across, down = picture.transpose(Image.Transpose.TRANSPOSE), sideways_across, sideways_down
+        picture = ImageOps.mirror(picture) if across < 0 else picture
+        picture = ImageOps.flip(picture) if down < 0 else picture
+    return picture
+
+
+def _on_white(picture: Image.Image) -> Image.Image:
+    return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")).convert("RGB")
+
+
+def _decoded(stream: Any) -> Iterator[Any]:
+    has_alpha = "1" in (stream.metadata.get("alpha_mode"), stream.metadata.get("ALPHA_MODE"))
+    if not (has_alpha and (name := {"vp8": "libvpx", "vp9": "libvpx-vp9"}.get(stream.codec_context.name))):
+        return stream.container.decode(stream)
+    decoder = pyav().CodecContext.create(name, "r")
+    return (frame for packet in stream.container.demux(stream) for frame in decoder.decode(packet))
+
+# %% ../../nbs/lib/data/clips.ipynb #4f4efb3e
+class Frame(NamedTuple):
+    start: float
+    end: float
+    picture: Callable[[], Image.Image]
+    is_hdr: bool = False
 
 
 def _promised_seconds(stream: Any) -> float:
@@ -79,54 +173,76 @@ def _promised_seconds(stream: Any) -> float:
         return float(stream.duration * stream.time_base)
     return (stream.container.duration or 0) / 1e6 if len(stream.container.streams) == 1 else 0.0  # sound may go on
 
+
+def _video_frames(path: str | Path, since: float) -> Iterator[Frame]:
+    with _video_stream(path) as stream:
+        tick, usual = float(stream.time_base), 1 / float(stream.guessed_rate or 25)
+        frames, end = _decoded(stream), 0.0
+        if not (first := next(frames, None)):
+            raise ValueError("it breaks off before its end")
+        origin, frames = first.pts or 0, chain([first], frames)
+        if since and re.search("mp4|matroska", stream.container.format.name):  # these have an index
+            stream.container.seek(origin + int(since / tick), stream=stream)
+            frames = _decoded(stream)
+        for frame in frames:
+            if frame.is_corrupt:
+                raise ValueError("a frame is corrupt")
+            start = end if frame.pts is None else (frame.pts - origin) * tick
+            end = start + (frame.duration * tick or usual)
+            yield Frame(start, end, partial(_upright, frame, stream), frame.color_trc in (16, 18))  # PQ and HLG
+        if end + origin * tick < _promised_seconds(stream) - 0.5:
+            raise ValueError("it breaks off before its end")
+        yield Frame(end, end, partial(_upright, frame, stream))  # so that the last one is converted while it is open
+
+
+def _animation_frames(path: str | Path) -> Iterator[Frame]:
+    end = 0.0
+    with opened(path) as animation:
+        for frame in ImageSequence.Iterator(animation):
+            picture = frame.convert("RGBA")  # its duration is known only once it is decoded
+            start, end = end, end + (frame.info.get("duration") or 100) / 1000
+            yield Frame(start, end, partial(_on_white, picture))
+    yield Frame(end, end, partial(_on_white, picture))
+
 # %% ../../nbs/lib/data/clips.ipynb #ac7fd893
-def _on_show(stream: Any, count: int, rate: float) -> Iterator[Any]:
-    "The frame on show at each of the first `count` ticks, for as long as the clip lasts."
-    usual = 1 / float(stream.guessed_rate or rate)  # a frame's duration, where it has none of its own
-    given = 0  # ticks so far
-    shown = first = None  # the frame on show, and the first one's time
-    end = 0.0  # of the frame on show
-    for frame in stream.container.decode(stream):
-        if frame.is_corrupt:
-            raise ValueError("a frame is corrupt")
-        first = (frame.time or 0.0) if first is None else first
-        start = end if frame.time is None else frame.time - first
-        while shown and given < count and given / rate + SLACK < start:
-            given += 1
+def _on_show(path: str | Path, count: int, rate: float, since: float) -> Iterator[Frame]:
+    "For up to `count` ticks."
+    given, shown = 0, None
+    for frame in _animation_frames(path) if is_animated(path) else _video_frames(path, since):
+        while shown and since + given / rate + SLACK < frame.start:
             yield shown
-        if given == count:
-            return
+            if (given := given + 1) == count:
+                return
         shown = frame
-        end = start + (float(frame.duration * frame.time_base) if frame.duration else usual)
-    if not shown or (given / rate + 0.5 < count / rate and end + (first or 0) < _promised_seconds(stream) - 0.5):
-        raise ValueError("it breaks off before its end")
-    while given < count and given / rate + SLACK < end:
-        given += 1
-        yield shown
 
 
-def _upright(frame: Any, stream: Any) -> Image.Image:
-    colours = Image.fromarray(frame.to_ndarray(format="rgba"))
-    picture = Image.alpha_composite(Image.new("RGBA", colours.size, "white"), colours).convert("RGB")
-    if stream.sample_aspect_ratio and 0.2 < stream.sample_aspect_ratio < 5:  # pixels that are not square
-        picture = picture.resize((round(picture.width * stream.sample_aspect_ratio), picture.height))
-    return picture.rotate(frame.rotation, expand=True)
+def read_clip(path: str | Path, count: int, rate: float, since: float = 0) -> Iterator[Image.Image]:
+    "Up to `count` frames, one at a time."
+    return (frame.picture() for frame in _on_show(path, count, rate, since))
 
-
-def read_clip(path: str | Path, count: int, rate: float) -> Iterator[Image.Image]:
-    "Up to `count` frames from the start, one at a time."
+# %% ../../nbs/lib/data/clips.ipynb #f5ebf17c
+def _length(path: str | Path) -> tuple[float, float]:
+    "When the last frame appears, and when it ends."
+    if is_animated(path):
+        return deque(_animation_frames(path), 2)[0][:2]
     with _video_stream(path) as stream:
-        for frame in _on_show(stream, count, rate):
-            yield _upright(frame, stream)
+        tick, usual = float(stream.time_base), 1 / float(stream.guessed_rate or 25)
+        packets = (packet for packet in stream.container.demux(stream) if packet.size and not packet.is_discard)
+        times = [(packet.dts if packet.pts is None else packet.pts, packet.duration or 0) for packet in packets]
+        known = [pair for pair in times if pair[0] is not None]
+        last = (max(known)[0] - min(known)[0]) * tick if known else usual * max(0, len(times) - 1)
+        return last, last + (max(known, default=(0, 0))[1] * tick or usual)
 
 
-def survey(path: str | Path, timing: Timing) -> tuple[Image.Image, int, bool]:
-    "Decodes all that training will. Returns the first frame, how many are usable, and whether they are HDR."
-    with _video_stream(path) as stream:
-        frames = _on_show(stream, timing.frames, timing.rate)
-        first = next(frames)
-        picture, available = _upright(first, stream), 1 + sum(1 for _ in frames)
-    return picture, timing.usable(available), first.color_trc in (16, 18)  # PQ and HLG
+def survey(path: str | Path, timing: Timing) -> tuple[Image.Image, int, Cut, bool]:
+    "Decodes all that training will. Returns the first frame, the frames in a window, the cut, and whether it is HDR."
+    cut = timing.cut(*_length(path))
+    frames = _on_show(path, timing.frames, cut.rate, 0)
+    if not (first := next(frames, None)):
+        raise UserError("It has no frames. Export it again, or remove it.")
+    picture, count = first.picture(), timing.usable(1 + sum(1 for _ in frames))
+    whole = [at for at in cut.starts[1:] if sum(1 for _ in _on_show(path, count, cut.rate, at)) == count]
+    return picture, count, cut._replace(starts=(0.0, *whole)), first.is_hdr
 
 # %% ../../nbs/lib/data/clips.ipynb #32493d0f
 def save_clip(frames: Sequence[Image.Image], rate: float, path: Path) -> None:

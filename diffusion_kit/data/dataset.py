@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ImageDataset']
 
-# %% ../../nbs/lib/data/dataset.ipynb #75ba79b8
+# %% ../../nbs/lib/data/dataset.ipynb #0ca23bfc
 import hashlib
 import itertools
 import json
@@ -25,7 +25,6 @@ from torch.utils.data import Dataset, Sampler
 from diffusion_kit.data.cache import Cache, mark_in_use
 from diffusion_kit.data.captions import captions_of, find_trigger, prompt_problems, trigger_of_prompt, trigger_problems
 from diffusion_kit.data.check import advice, cannot_train, read_data, require_usable, timing_of
-from diffusion_kit.data.clips import Timing
 from diffusion_kit.data.images import Size, as_size
 from diffusion_kit.data.items import Item, Report, own_setting, problem_notes
 from diffusion_kit.data.pool import Pool, Sample, Shape, make_pool, prepared_tensors, sizes_without_a_model
@@ -186,7 +185,6 @@ class ImageDataset(Dataset[dict[str, Any]]):
         items, frames, size = self._pool.items, described.frames, as_size(described.resolution or 512)
         self._has_weights = any(own_setting(item, "weight") is not None for item in items)
         self._ends = list(accumulate(item.repeats for item in items))
-        self._fps = (described.fps or Timing().rate) if frames else None
         self._probe_shape = (frames, *size[::-1]) if frames else size[::-1]
         self._masks = described.masked_loss
         self._cache = Cache(cache_home(described.cache_dir))
@@ -227,14 +225,14 @@ class ImageDataset(Dataset[dict[str, Any]]):
         sample = self._pool.draw(bisect_right(self._ends, place), *address)
         values: dict[str, Any] = {"caption": sample.caption, "seed": int(python_rng(*address, "seed").random() * 2**53)}
         if self._has_pixels or self._masks:
-            pixels, mask = prepared_tensors(sample.item, sample.shape, self._fps, sample.flip)
+            pixels, mask = prepared_tensors(sample.item, sample.shape, sample.flip)
             values["pixel_values"] = pixels
             if self._masks:
                 values["mask"] = torch.ones(1, *pixels.shape[-2:]) if mask is None else mask
         if self._has_weights:
             values["weight"] = own_setting(sample.item, "weight", 1.0)
         for name, before in _reference_names(sample.item).items() if self._has_pixels else ():
-            values[name] = prepared_tensors(before, sample.shape, None, sample.flip)[0]
+            values[name] = prepared_tensors(before, sample.shape, sample.flip)[0]
         for name, (of, *_) in self._cached.items():
             if not (entry := self._cache.read(self._key(name, _shown(sample, of)))):
                 raise UserError(f"`{name}` has gone from the cache in {self._cache.folder}. Call `cache` again.")
@@ -277,11 +275,7 @@ class ImageDataset(Dataset[dict[str, Any]]):
             samples = [samples[0]._replace(caption=text) for text in sorted(self._pool.texts())]
         for sample in samples:
             if not self._cache.has(key := self._key(name, sample)):
-                given = (
-                    [sample.caption]
-                    if of == "caption"
-                    else prepared_tensors(*sample[:2], self._fps, sample.flip)[0][None]
-                )
+                given = [sample.caption] if of == "caption" else prepared_tensors(*sample[:3])[0][None]
                 self._cache.write(key, _encoded(encode, given), name)
 
     def _probes(self, of: str) -> list[Any]:
@@ -292,5 +286,6 @@ class ImageDataset(Dataset[dict[str, Any]]):
 
     def _key(self, name: str, sample: Sample) -> tuple[object, ...]:
         of, model = self._cached[name]
-        content = [sample.caption] if of == "caption" else [sample.item.digest, sample.shape, self._fps, sample.flip]
+        view = [sample.item.digest, sample.shape, sample.flip, *sample.item.frames_key]
+        content = [sample.caption] if of == "caption" else view
         return "dataset", name, of, model, *content

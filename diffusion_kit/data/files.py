@@ -19,12 +19,12 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from diffusion_kit.data.clips import CLIP_SUFFIXES
+from diffusion_kit.data.images import PICTURE_SUFFIXES
 from diffusion_kit.data.items import Item, clean_caption
 from diffusion_kit.errors import Problem, UserError
 from diffusion_kit.utils.files import digest, is_run_folder, remove_unfinished, with_retries, write_folder
 
 # %% ../../nbs/lib/data/files.ipynb #1dbc18a4
-PICTURE_SUFFIXES = tuple(f".{end}" for end in "jpg jpeg jpe jfif png webp avif heic heif hif tif tiff bmp".split())  # noqa: SIM905
 CAPTION_SUFFIXES = (".txt", ".caption")
 
 

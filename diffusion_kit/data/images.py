@@ -28,6 +28,7 @@ Size = tuple[int, int]  # width, height
 Picture = str | Path | Image.Image
 MAX_PIXELS = 256_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "AVIF", "HEIF")
+PICTURE_SUFFIXES = tuple(f".{end}" for end in "jpg jpeg jpe jfif png webp avif heic heif hif tif tiff bmp".split())  # noqa: SIM905
 FORMAT_NAMES = "JPEG, PNG, WebP, AVIF, HEIC, TIFF or BMP"
 
 # %% ../../nbs/lib/data/images.ipynb #e744e481
@@ -71,6 +72,14 @@ def opened(picture: Picture) -> Iterator[Image.Image]:
 def looks_like_picture(path: str | Path) -> bool:
     with suppress(UserError), opened(path):
         return True
+    return False
+
+
+def is_animated(picture: Picture) -> bool:
+    "A TIFF's pages, a HEIC's burst and a JPEG's gain map are no animation."
+    if not isinstance(picture, Image.Image):
+        with suppress(UserError), opened(picture) as image:
+            return image.format in ("WEBP", "PNG", "AVIF") and getattr(image, "is_animated", False)
     return False
 
 # %% ../../nbs/lib/data/images.ipynb #18d2faa8

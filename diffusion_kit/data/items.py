@@ -6,14 +6,15 @@
 __all__ = ['Item', 'Report']
 
 # %% ../../nbs/lib/data/items.ipynb #c6269dc4
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from diffusion_kit.data.clips import Cut
 from diffusion_kit.data.images import Picture
 from diffusion_kit.data.settings import Subset
-from diffusion_kit.errors import Problem, UserError, plural
+from diffusion_kit.errors import Problem, UserError, a_few, plural
 from diffusion_kit.utils.text import one_line
 
 # %% ../../nbs/lib/data/items.ipynb #a74dcd78
@@ -39,7 +40,13 @@ class Item:
     reference: "Item | None" = None  # for editing: the picture before the change
     more_references: "tuple[Item, ...]" = ()  # from further folders of `reference_data`
     subset: Subset | None = None
+    cut: Cut | None = None  # of a clip
     layout: bytes = field(default=b"", repr=False, compare=False)  # see `layout_of`
+
+    @property
+    def frames_key(self) -> tuple[float, ...]:
+        "For a cache: which frames of a clip are prepared."
+        return (self.cut.starts[0], self.cut.rate) if self.cut else ()
 
     @property
     def references(self) -> "list[Item]":
@@ -71,7 +78,7 @@ class Report:
         counts = Counter(problem.level for problem in self.problems)
         noun = "clip" if any(item.frames > 1 for item in self.items) else "picture"
         totals = [plural(len(self.items), f"usable {noun}"), plural(counts["error"], "error")]
-        lines = [f"{problem.level}: {problem}" for problem in self.problems]
+        lines = [f"{problem.level}: {problem}" for problem in grouped(self.problems)]
         return "\n".join([*lines, ", ".join([*totals, plural(counts["warning"], "warning")])])
 
 # %% ../../nbs/lib/data/items.ipynb #11f0ff7e
@@ -86,11 +93,26 @@ def clean_caption(text: str) -> str | None:
         raise UserError(TOO_LONG)
     return one_line(text.encode(errors="replace").decode()) or None  # JSON can hold half of a surrogate pair
 
-# %% ../../nbs/lib/data/items.ipynb #c3e0a50d
-MOST_NOTES = 12
+# %% ../../nbs/lib/data/items.ipynb #4a0ef724
+MOST_NOTES, MOST_ALIKE = 12, 20
+
+
+def grouped(problems: Sequence[Problem]) -> list[Problem]:
+    alike = defaultdict(list)
+    for problem in problems:
+        alike[problem.message].append(problem)
+    shown = []
+    for problem in problems:
+        if problem.level == "error" or len(same := alike[problem.message]) <= MOST_ALIKE:
+            shown.append(problem)
+        elif problem is same[0]:
+            others = a_few([other.path for other in same[1:]], 3)
+            shown.append(replace(problem, message=f"{problem.message} The same goes for {others}."))
+    return shown
 
 
 def problem_notes(problems: Sequence[Problem], where_all_are: str) -> Iterator[str]:
+    problems = grouped(problems)
     for problem in problems[:MOST_NOTES]:
         if problem.level == "error":
             yield f"Left out: {problem}"

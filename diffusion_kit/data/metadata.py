@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/metadata.ipynb #067b62f7
+# %% ../../nbs/lib/data/metadata.ipynb #58efb914
 import csv
 import io
 import json
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import chain, islice, pairwise, zip_longest
@@ -19,18 +20,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from diffusion_kit.data.captions import Reader
+from diffusion_kit.data.captions import CaptionList, Reader
 from diffusion_kit.data.clips import CLIP_SUFFIXES
-from diffusion_kit.data.files import PICTURE_SUFFIXES, Names, leads_outside
+from diffusion_kit.data.files import Names, leads_outside
+from diffusion_kit.data.images import PICTURE_SUFFIXES
 from diffusion_kit.data.items import TOO_LONG, clean_caption
+from diffusion_kit.data.tables import CAPTION_COLUMNS, column_among, table_records
 from diffusion_kit.errors import UserError, a_few, plural
 
 # %% ../../nbs/lib/data/metadata.ipynb #b376f8a6
 NAME_COLUMNS = (
     *("filename", "imagefilename", "filepath", "imagepath", "imagefile", "imagename", "videopath", "videofile"),
+    "videofilename",
     *("video", "file", "image", "img", "path", "name"),
 )
-CAPTION_COLUMNS = ("text", "caption", "prompt", "captions", "description", "tags")
 EXPECTED = "Name the columns `file_name` and `text`."
 
 
@@ -39,11 +42,6 @@ class Row(NamedTuple):
     caption: str
     place: str  # such as "line 3"
     controls: tuple[str, ...] = ()  # the files that accompany it, such as control pictures and masks
-
-
-def column_among(names: Iterable[str], wanted: Sequence[str]) -> str | None:
-    plain = {re.sub(r"[\W_]", "", name).lower(): name for name in names}
-    return next((plain[name] for name in wanted if name in plain), None)
 
 
 def control_files(record: Mapping[str, Any]) -> tuple[str, ...]:
@@ -58,8 +56,19 @@ def row_from(name: str, cells: Mapping[str, str], place: str) -> Row:
     first, tags = column_among(given, CAPTION_COLUMNS), column_among(given, ["tags"])
     if first and tags and given[tags].strip() not in given[first]:
         lines = [f"{line.rstrip(', ')}, {given[tags]}" for line in given[first].split("\n") if line.strip()]
-        return Row(name, "\n".join(lines), place)
+        return Row(name, type(given[first])("\n".join(lines)), place)
     return Row(name, given.get(first or "", ""), place)
+
+# %% ../../nbs/lib/data/metadata.ipynb #521ffe8d
+def renamed_columns(columns: Iterable[str], chosen: str | None) -> list[str]:
+    columns = list(columns)
+    if not chosen:
+        return columns
+    if chosen not in map(str.strip, columns):
+        raise UserError(f"It has no column {chosen}. Set `caption_column` to one of: {a_few(columns, 20)}.")
+    unread = {name: f"{name} (unread)" for name in columns if column_among([name], CAPTION_COLUMNS)}
+    chosen_name = "tags" if column_among([chosen], ["tags"]) else "text"
+    return [chosen_name if name.strip() == chosen else unread.get(name, name) for name in columns]
 
 # %% ../../nbs/lib/data/metadata.ipynb #e4a73258
 class Layout(NamedTuple):
@@ -74,13 +83,13 @@ def _trimmed(cells: list[str]) -> list[str]:
     return cells[: max((index + 1 for index, cell in enumerate(cells) if cell.strip()), default=0)]
 
 
-def _layout(lines: list[str]) -> Layout:
+def _layout(lines: list[str], chosen: str | None) -> Layout:
     filled = list(islice(((number, line) for number, line in enumerate(lines) if line.strip(" \n,;\t|")), 50))
     for number, line in filled:
         for separator in ",;\t|":
             cells = next(csv.reader([line[:4096]], delimiter=separator, skipinitialspace=True))
-            if column_among(cells, NAME_COLUMNS) and column_among(cells, CAPTION_COLUMNS):
-                return Layout(separator, number + 1, _trimmed(cells), len(cells))
+            if column_among(cells, NAME_COLUMNS) and (column_among(cells, CAPTION_COLUMNS) or (chosen and cells[1:])):
+                return Layout(separator, number + 1, renamed_columns(_trimmed(cells), chosen), len(cells))
             is_pair = len(cells) == 2 and cells[0].strip().lower().endswith(PICTURE_SUFFIXES + CLIP_SUFFIXES)
             if is_pair and number == filled[0][0]:
                 return Layout(separator, number, ["file_name", "text"])
@@ -98,9 +107,9 @@ def _spilled(cells: dict[str, str], row: Row, written: str, separator: str) -> t
     return None
 
 
-def table_rows(text: str, remark: Callable[[str], object]) -> Iterator[Row]:
+def table_rows(text: str, remark: Callable[[str], object], chosen: str | None = None) -> Iterator[Row]:
     lines = io.StringIO(text).readlines()
-    separator, skipped, columns, width = _layout(lines)
+    separator, skipped, columns, width = _layout(lines, chosen)
     data = [line.rstrip(" \n") + "\n" for line in lines[skipped:]]
     table = csv.reader(data, delimiter=separator, skipinitialspace=True, strict=True)
     last = len(columns) - 1
@@ -137,24 +146,24 @@ def table_rows(text: str, remark: Callable[[str], object]) -> Iterator[Row]:
         )
 
 # %% ../../nbs/lib/data/metadata.ipynb #6f762ab5
-def _as_text(value: Any, place: str, separator: str) -> str:
+def _as_text(value: Any, place: str, holds_tags: bool) -> str:
     if isinstance(value, list) and all(isinstance(part, str) for part in value):
-        return separator.join(value)
+        return ", ".join(value) if holds_tags else CaptionList.of(value)
     if isinstance(value, dict | list | bool):
         raise UserError(f"At {place} the caption is not text. Put it in double quotes.")
     return "" if value is None else str(value)
 
 
-def record_row(name: str, record: Any, place: str, chooses: bool) -> Row:
+def record_row(name: str, record: Any, place: str, chosen: str | None = None) -> Row:
     if not isinstance(record, dict):
         record = {"text": record}
+    else:
+        record = dict(zip(renamed_columns(record, chosen), record.values(), strict=True))
     if column_among(record, CAPTION_COLUMNS) is None and len(record) > bool(column_among(record, NAME_COLUMNS)):
         raise UserError(f"At {place} there is no caption among: {a_few(record)}. {EXPECTED}")
     given = [key for key, value in record.items() if value]
     first, tags = column_among(given, CAPTION_COLUMNS), column_among(given, ["tags"])
-    cells = {
-        key: _as_text(record[key], place, "\n" if chooses and key != tags else ", ") for key in (first, tags) if key
-    }
+    cells = {key: _as_text(record[key], place, key == tags) for key in (first, tags) if key}
     return row_from(name, cells, place)._replace(controls=control_files(record))
 
 # %% ../../nbs/lib/data/metadata.ipynb #06b32bbd
@@ -175,14 +184,15 @@ def json_values(text: str) -> Iterator[tuple[Any, int]]:
         yield value, line
         line += text.count("\n", start, position)
 
-# %% ../../nbs/lib/data/metadata.ipynb #74d64a13
-def json_rows(text: str, chooses: bool) -> Iterator[Row]:
-    def named_row(record: Any, place: str) -> Row:
-        column = column_among(record, NAME_COLUMNS) if isinstance(record, dict) else None
-        if column is None or not isinstance(record[column], str):
-            raise UserError(f"At {place} there is no file name. {EXPECTED}")
-        return record_row(record[column], record, place, chooses)
+# %% ../../nbs/lib/data/metadata.ipynb #3d47d0d6
+def _named_row(record: Any, place: str, chosen: str | None) -> Row:
+    column = column_among(record, NAME_COLUMNS) if isinstance(record, dict) else None
+    if column is None or not isinstance(record[column], str):
+        raise UserError(f"At {place} there is no file name. {EXPECTED}")
+    return record_row(record[column], record, place, chosen)
 
+
+def json_rows(text: str, chosen: str | None = None) -> Iterator[Row]:
     for value, line in json_values(text):
         if isinstance(value, dict) and not (column_among(value, NAME_COLUMNS) and column_among(value, CAPTION_COLUMNS)):
             tables = [
@@ -190,14 +200,14 @@ def json_rows(text: str, chooses: bool) -> Iterator[Row]:
             ]
             value = tables[0] if len(tables) == 1 else value
         if isinstance(value, list):
-            yield from (named_row(record, f"entry {number}") for number, record in enumerate(value, 1))
+            yield from (_named_row(record, f"entry {number}", chosen) for number, record in enumerate(value, 1))
         elif isinstance(value, dict) and not column_among(value, NAME_COLUMNS + CAPTION_COLUMNS):
-            yield from (record_row(name, record, repr(name), chooses) for name, record in value.items())
+            yield from (record_row(name, record, repr(name), chosen) for name, record in value.items())
         else:
-            yield named_row(value, f"line {line}")
+            yield _named_row(value, f"line {line}", chosen)
 
 # %% ../../nbs/lib/data/metadata.ipynb #7a5a6c81
-METADATA_FILES = ("metadata.jsonl", "metadata.json", "metadata.csv", "metadata.tsv")
+METADATA_FILES = ("metadata.jsonl", "metadata.json", "metadata.csv", "metadata.tsv", "metadata.parquet")
 
 
 def prompt_list(videos: Path) -> Path | None:
@@ -226,13 +236,16 @@ def read_metadata(path: Path, name: str, reader: Reader) -> Iterator[Row]:
     "An error names the place in the file, but not the file."
     if prompts := prompt_list(path):
         return _listed_rows(path, prompts, lambda file: reader.text(file, name))
+    chosen = reader.settings.caption_column
+    if path.suffix.lower() == ".parquet":
+        return (_named_row(record, f"row {number}", chosen) for number, record in enumerate(table_records(path), 1))
     with suppress(OSError), path.open("rb") as file:
         if file.read(4) in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
             raise UserError("It is a workbook under another name. In Excel, use Save As and choose CSV UTF-8.")
     text = reader.text(path, name).rstrip()
     if "json" in path.suffix.lower() or not text:
-        return json_rows(text, reader.settings.caption_lines == "choose")
-    return table_rows(text, partial(reader.warn, name))
+        return json_rows(text, chosen)
+    return table_rows(text, partial(reader.warn, name), chosen)
 
 # %% ../../nbs/lib/data/metadata.ipynb #0b0ba3b0
 def _places(typed: str, beside: str, root: Path) -> Iterator[str]:
@@ -246,6 +259,12 @@ def _places(typed: str, beside: str, root: Path) -> Iterator[str]:
         for start in (beside, ""):
             yield posixpath.normpath(posixpath.join(start, spelling))
 
+# %% ../../nbs/lib/data/metadata.ipynb #9ef38bbb
+def _one_folder_off(typed: str, by_own_name: Mapping[str, list[str]]) -> list[str]:
+    typed = "/" + posixpath.normpath(typed.strip().strip("\"'").replace("\\", "/")).lower()
+    namesakes = by_own_name.get(posixpath.basename(typed), [])
+    return [name for name in namesakes if typed.endswith(f"/{name.lower()}") or name.lower().endswith(typed)]
+
 # %% ../../nbs/lib/data/metadata.ipynb #77f9938d
 def listed_captions(root: Path, files: list[str], pictures: list[str], reader: Reader) -> dict[str, str | None]:
     "By picture. None stands for a caption that may be in the part of a file that could not be read."
@@ -254,6 +273,7 @@ def listed_captions(root: Path, files: list[str], pictures: list[str], reader: R
 
     subjects: set[str] = set()
     controls: set[str] = set()
+    unmatched: list[tuple[Row, str]] = []
 
     def find(typed: str, file: str) -> list[str]:
         return next(filter(None, map(names.find, _places(typed, posixpath.dirname(file), root))), [])
@@ -267,7 +287,7 @@ def listed_captions(root: Path, files: list[str], pictures: list[str], reader: R
         if len(found) > 1:
             raise UserError(f"{row.name} could be {' or '.join(found)}. Write its name in full.")
         if not found:
-            reader.warn(file, f"At {row.place}, there is no picture {row.name!r} for the caption.")
+            unmatched.append((row, file))
         elif (caption := clean_caption(row.caption)) and clean_caption(
             captions.setdefault(found[0], row.caption) or ""
         ) != caption:
@@ -287,5 +307,17 @@ def listed_captions(root: Path, files: list[str], pictures: list[str], reader: R
         except UserError as error:
             reader.error(file, error)
             broken.append(file[: file.rfind("/") + 1])
+    by_own_name = defaultdict(list)
+    for name in set(pictures if unmatched else []) - subjects:
+        by_own_name[posixpath.basename(name).lower()].append(name)
+    matches = [_one_folder_off(row.name, by_own_name) for row, _ in unmatched]
+    claims = Counter(chain.from_iterable(matches))
+    for (row, file), found in zip(unmatched, matches, strict=True):
+        if len(found) != 1 or claims[found[0]] > 1:
+            reader.warn(file, f"At {row.place}, there is no picture {row.name!r} for the caption.")
+        else:
+            subjects.update(found)
+            captions |= {found[0]: row.caption} if clean_caption(row.caption) else {}
     reader.controls |= controls - subjects
+    reader.listed = subjects
     return dict.fromkeys(name for name in pictures if name.startswith(tuple(broken))) | captions

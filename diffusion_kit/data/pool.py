@@ -28,7 +28,7 @@ from typing import TYPE_CHECKING
 
 from PIL import Image
 
-from diffusion_kit.data.clips import animated, is_clip, read_clip
+from diffusion_kit.data.clips import animated, read_clip
 from diffusion_kit.data.images import Size, decode, fit, to_tensor
 from diffusion_kit.data.items import Item
 from diffusion_kit.errors import UserError
@@ -78,24 +78,30 @@ def shape_of(item: Item, sizes: Sequence[Size]) -> Shape:
     return (*size, item.frames) if item.frames else size
 
 
-def prepare(item: Item, shape: Shape, rate: float | None) -> tuple[list[Image.Image], Image.Image | None]:
-    "The frames, and the mask if the item has one."
+def windows_of(item: Item) -> list[Item]:
+    "A copy of a clip for each of its windows."
+    cut = item.cut
+    return [replace(item, cut=cut._replace(starts=(start,))) for start in cut.starts] if cut else [item]
+
+
+def prepare(item: Item, shape: Shape) -> tuple[list[Image.Image], Image.Image | None]:
+    "The frames of its first window, and the mask if the item has one."
     size = shape[0], shape[1]
-    if rate and is_clip(item.picture):
-        return [fit(frame, size) for frame in read_clip(str(item.picture), shape[2], rate)], None
+    if cut := item.cut:
+        return [fit(frame, size) for frame in read_clip(str(item.picture), shape[2], cut.rate, cut.starts[0])], None
     picture, mask, _ = decode(item.picture, at_least=2 * max(size))
     if item.mask and item.mask_digest:
         mask = decode(item.mask, at_least=2 * max(size), behind="black")[0]
     return [fit(picture, size)], fit(mask.convert("RGB"), size) if mask and item.mask_digest else None
 
 
-def view(item: Item, shape: Shape, rate: float | None) -> Image.Image:
+def view(item: Item, shape: Shape) -> Image.Image:
     "For looking at: a clip is animated."
-    frames = prepare(item, shape, rate)[0]
-    return animated(frames, rate) if rate and len(frames) > 1 else frames[0]
+    frames = prepare(item, shape)[0]
+    return animated(frames, item.cut.playback) if item.cut and len(frames) > 1 else frames[0]
 
 # %% ../../nbs/lib/data/pool.ipynb #05741c15
-def prepared_tensors(item: Item, shape: Shape, rate: float | None, flip: bool) -> tuple["Tensor", "Tensor | None"]:
+def prepared_tensors(item: Item, shape: Shape, flip: bool) -> tuple["Tensor", "Tensor | None"]:
     "Pixels from -1 to 1, with a clip's frames after the channels; and the mask, from 0 to 1."
     import torch
 
@@ -106,7 +112,7 @@ def prepared_tensors(item: Item, shape: Shape, rate: float | None, flip: bool) -
         if gone := next((file for file in files if not Path(file).exists()), None):
             where = "the cache, where its zip was unpacked" if "zips" in Path(gone).parts else "its folder"
             raise UserError(f"It has gone from {where}. Run this again.")
-        frames, mask = prepare(item, shape, rate)
+        frames, mask = prepare(item, shape)
         if changed := next((file for file, content in files.items() if file_digest(file) != content), None):
             raise UserError(
                 f"{'Its mask' if changed == item.mask else 'It'} was changed while the run was going. Run this again."
@@ -245,7 +251,13 @@ class Pool:
         choices = python_rng(*address)
         flip = choices.random() < 0.5 and self.may_flip(item)
         caption = captions[int(choices.random() * len(captions))]
-        return Sample(item, shape, flip, self.variants_of(item, caption).pick(caption, *address))
+        windows = windows_of(item)
+        return Sample(
+            windows[int(choices.random() * len(windows))],
+            shape,
+            flip,
+            self.variants_of(item, caption).pick(caption, *address),
+        )
 
     def texts(self) -> set[str]:
         "Every caption that a sample can have."
@@ -256,8 +268,9 @@ class Pool:
         return sum(variants.most(caption) for caption, variants in self._captions_and_variants)
 
     def views(self) -> list[tuple[Item, Shape, bool]]:
-        "Every picture, shape and flip that a sample can have."
-        return [(item, shape, flip) for item, shape in self.entries for flip in {False, self.may_flip(item)}]
+        "Every picture or window, shape and flip that a sample can have."
+        windows = [(window, shape) for item, shape in self.entries for window in windows_of(item)]
+        return [(item, shape, flip) for item, shape in windows for flip in {False, self.may_flip(item)}]
 
 # %% ../../nbs/lib/data/pool.ipynb #c9702d11
 def make_pool(

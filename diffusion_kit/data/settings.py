@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../nbs/lib/data/settings.ipynb #26a2c263
 import os
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError, field_validator
 
@@ -20,6 +20,7 @@ from diffusion_kit.utils.text import CaptionLines, one_line, parse_json, require
 PathText = Annotated[str, BeforeValidator(lambda v: typed_path(v) if isinstance(v, str | os.PathLike) else v)]
 Words = Annotated[str | None, BeforeValidator(lambda v: one_line(v) or None if isinstance(v, str) else v)]
 AS_THE_RUNS = BeforeValidator(lambda value, info: tidied(value, declaration(DataSettings, info.field_name)))
+ClipSampling = Literal["chunks", "spread", "start"]
 SUBSET_PATHS = ("data", "class_data", "reference_data")
 
 
@@ -37,10 +38,14 @@ class Subset(BaseModel):
     class_prompt: Words = None
     class_data: PathText | None = None
     reference_data: PathText | tuple[PathText, ...] | None = None
+    frames: PositiveInt | None = None
+    fps: Annotated[float, Field(ge=1, le=120)] | None = None
+    clip_sampling: ClipSampling | None = None
+    only: Literal["stills", "clips"] | None = None  # of a folder that has both
 
     def teaching(self) -> list[tuple[str, Any]]:
         "What shapes learning, beyond what its items already show."
-        return sorted(self.model_dump(exclude={*SUBSET_PATHS, "prompt", "repeats"}, exclude_none=True).items())
+        return sorted(self.model_dump(exclude={*SUBSET_PATHS, "prompt", "repeats", "only"}, exclude_none=True).items())
 
 
 def read_subset(values: Any, number: int) -> Subset:
@@ -135,7 +140,10 @@ class SourceSettings(Declared):
         None, "Data", "A Hugging Face dataset's column of pictures, if it has several.", on_resume="content"
     )
     caption_column: str | None = setting(
-        None, "Data", "Its column of captions, or none. Unset: text, caption or the like.", on_resume="content"
+        None,
+        "Data",
+        "A table's column of captions; or none, to read no captions. Unset: text, caption or the like.",
+        on_resume="content",
     )
     skip_bad: bool = setting(
         False, "Data", "Leave out unreadable files instead of stopping.", on_resume="free", label="Skip bad files"
@@ -218,9 +226,15 @@ class DataSettings(SourceSettings):
         waits_for=on("shuffle_tags"),
     )
     masked_loss: bool = setting(False, "Data", "Learn only where the alpha channel or the -masklabel file is white.")
-    frames: int | None = setting(None, "Data", "Video: frames from the start of each clip, such as 17 or 49.", ge=1)
+    frames: int | None = setting(None, "Data", "Video: the frames in a sample, such as 17 or 49.", ge=1)
     fps: float | None = setting(
         None, "Data", "Video: the rate that clips are resampled to.", ge=1, le=120, label="Frame rate"
+    )
+    clip_sampling: ClipSampling | None = setting(
+        None,
+        "Data",
+        "Video: a long clip gives windows from across it, is fitted whole into `frames`, or gives its start.",
+        label="Long clips",
     )
 
 

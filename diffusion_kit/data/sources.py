@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/data/sources.ipynb #361a0c6e
+# %% ../../nbs/lib/data/sources.ipynb #370a48b8
 import os
 import posixpath
 import re
@@ -17,17 +17,17 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from PIL import Image
 
 from diffusion_kit.data.captions import Reader
-from diffusion_kit.data.clips import is_clip
+from diffusion_kit.data.clips import CLIP_SUFFIXES, is_clip
 from diffusion_kit.data.files import (
     CAPTION_SUFFIXES,
     LITTER,
     MASK_ENDING,
     MAX_FILES,
-    PICTURE_SUFFIXES,
     TOO_MANY,
     Names,
     companions,
@@ -38,19 +38,20 @@ from diffusion_kit.data.files import (
     unpack,
     walk,
 )
-from diffusion_kit.data.hub import Columns, download_dataset, hub_dataset, train_files, unpack_dataset, unpack_parquet
-from diffusion_kit.data.images import FORMAT_NAMES, looks_like_picture
+from diffusion_kit.data.hub import CARD, download_dataset, hub_dataset, read_card, tables_among, train_split
+from diffusion_kit.data.images import FORMAT_NAMES, PICTURE_SUFFIXES, Picture, is_animated, looks_like_picture
 from diffusion_kit.data.items import MAX_CAPTION_BYTES, TOO_LONG, Item, Report, clean_caption, own_setting
-from diffusion_kit.data.metadata import (
-    CAPTION_COLUMNS,
-    METADATA_FILES,
-    column_among,
-    json_values,
-    listed_captions,
-    prompt_list,
-    record_row,
-)
+from diffusion_kit.data.metadata import METADATA_FILES, json_values, listed_captions, prompt_list, record_row
 from diffusion_kit.data.settings import DataSettings, Subset, as_list, is_datasets_object, read_subset
+from diffusion_kit.data.tables import (
+    CAPTION_COLUMNS,
+    TABLE_SUFFIXES,
+    Columns,
+    column_among,
+    holds_more_pictures,
+    unpack_dataset,
+    unpack_tables,
+)
 from diffusion_kit.errors import Problem, UserError, a_few
 from diffusion_kit.practice.presets import PRACTICE_DATA, practice_path
 from diffusion_kit.utils.files import cache_home
@@ -58,10 +59,9 @@ from diffusion_kit.utils.text import typed_path
 
 # %% ../../nbs/lib/data/sources.ipynb #a81f0594
 # Camera raw files start like a TIFF, and would decode to their thumbnail.
-UNSUPPORTED = tuple(f".{end}" for end in "dng cr2 cr3 nef arw orf raf rw2 pef avi psd jxl jp2 svg tga exr pdf".split())  # noqa: SIM905
-CAPTION_ADVICE = (
-    "Captions come from .txt, .caption or .json files of a picture's name, or from metadata.csv, .jsonl or .json."
-)
+UNSUPPORTED = tuple(f".{end}" for end in "dng cr2 cr3 nef arw orf raf rw2 pef psd jxl jp2 svg tga exr pdf".split())  # noqa: SIM905
+NOT_MEDIA = (*TABLE_SUFFIXES, ".zip", ".npz", ".safetensors", ".csv", ".jsonl", ".md")  # not worth a look inside
+CAPTION_ADVICE = "Captions come from .txt, .caption or .json files of a picture's name, or from a metadata file."
 
 
 CONTROL_ADVICE = (
@@ -76,10 +76,27 @@ class Kinds(NamedTuple):
     metadata: list[str]
 
 
+def is_mostly_clips(pictures: Sequence[Picture]) -> bool:
+    "A phone puts a short clip beside each live photo."
+    names = {str(picture).lower(): picture for picture in pictures}
+    animations = sum(is_animated(picture) for name, picture in names.items() if name.endswith(".webp"))
+    clips, stills = (sum(name.endswith(ends) for name in names) for ends in (CLIP_SUFFIXES, PICTURE_SUFFIXES))
+    return clips + animations > stills - animations
+
+
+def _why_unread(name: str) -> str:
+    if name.endswith(".zip"):
+        return "It is not read. Unpack it."
+    if name.endswith((".csv", ".jsonl", ".xlsx", ".rtf")):
+        return f"It is not read. {CAPTION_ADVICE}"
+    if name.endswith(TABLE_SUFFIXES):
+        return "It is not read, since there are pictures too. To train on it, give its own path."
+    return "It is not a picture, a clip or a caption, and is not read."
+
+# %% ../../nbs/lib/data/sources.ipynb #66284843
 def _sort_files(root: Path, files: list[str], reader: Reader, clips: bool | None) -> Kinds:
     kinds = Kinds([], [], [])
-    if clips is None:  # a phone puts a short clip beside each live photo
-        clips = sum(map(is_clip, files)) > sum(name.lower().endswith(PICTURE_SUFFIXES) for name in files)
+    clips = is_mostly_clips([root / name for name in files]) if clips is None else clips
     lists = {name: prompt_list(root / name) for name in files if name.lower().endswith("videos.txt")}
     for name in files:
         lower = name.lower()
@@ -87,34 +104,40 @@ def _sort_files(root: Path, files: list[str], reader: Reader, clips: bool | None
             kinds.metadata.append(name)
         elif lists and root / name in lists.values():
             continue
-        elif is_clip(name) and not clips:
-            advice = f"Only video models train on clips. To train on it as a picture, export it as {FORMAT_NAMES}."
-            reader.warn(name, f"It is left out. {advice}")
         elif lower.endswith((*CAPTION_SUFFIXES, ".json")):
             kinds.captions.append(name)
         elif lower.endswith(UNSUPPORTED):
-            reader.warn(name, f"It is left out. To train on it, export it as {'MP4' if clips else FORMAT_NAMES}.")
-        elif is_clip(name) or lower.endswith(PICTURE_SUFFIXES) or looks_like_picture(root / name):
+            reader.warn(name, f"It is left out. To train on it, export it as {FORMAT_NAMES}.")
+        elif lower.endswith(PICTURE_SUFFIXES) or (
+            not lower.endswith(CLIP_SUFFIXES) and looks_like_picture(root / name)
+        ):
             kinds.pictures.append(name)
-        elif lower.endswith(".parquet"):
-            reader.remark(name, "It is not read, since there are pictures too. Give the folder of the parquet files.")
-        elif lower.endswith((".csv", ".jsonl", ".xlsx", ".rtf", ".zip")):
-            reader.warn(name, f"It is not read. {'Unpack it.' if lower.endswith('.zip') else CAPTION_ADVICE}")
+        elif lower.endswith(NOT_MEDIA) or not is_clip(root / name):
+            reader.warn(name, _why_unread(lower))
+        elif clips:
+            kinds.pictures.append(name)
+        else:
+            advice = f"Only video models train on clips. To train on it as a picture, export it as {FORMAT_NAMES}."
+            reader.warn(name, f"It is left out. {advice}")
     return kinds
 
 # %% ../../nbs/lib/data/sources.ipynb #25225aad
 def _json_caption(file: Path, name: str, reader: Reader) -> str:
     record = next(json_values(reader.text(file, name)), [None])[0]
     if isinstance(record, dict):
+        if (chosen := reader.settings.caption_column) in record:
+            return record_row(name, record, "its start", chosen).caption
         record = {key: value for key, value in record.items() if key.lower() != "description"}
         if not column_among(record, CAPTION_COLUMNS):
-            reader.remark(name, "It has no `caption`, `text`, `prompt` or `tags`, and is not read.")
+            reader.warn(name, "It has no `caption`, `text`, `prompt` or `tags`, and is not read.")
             return ""
-    return record_row(name, record, "its start", reader.settings.caption_lines == "choose").caption
+    return record_row(name, record, "its start").caption
 
 
 def give_caption(item: Item, beside: Mapping[str, Path], listed: str | None, reader: Reader) -> bool:
     "`beside` has the caption files, by name. False if one cannot be read: another caption would be a silent change."
+    if reader.settings.caption_column == "none":
+        return True
     texts = {name: "" for name in beside if not name.lower().endswith(".json")} | {"the metadata": listed or ""}
     for name, file in sorted(beside.items(), key=lambda pair: pair[0] not in texts):
         try:
@@ -141,7 +164,7 @@ def without_companions(names: list[str], reader: Reader) -> tuple[list[str], dic
     used = set(masks.values())
     for name in others:
         if name not in used:
-            reader.remark(name, "It looks like a control picture, or a mask with no picture, and is left out.")
+            reader.warn(name, "It looks like a control picture, or a mask with no picture, and is left out.")
         elif MASK_ENDING not in name.lower():
             reader.remark(name, "It is taken for a mask, which counts with `masked_loss` on.")
 
@@ -162,31 +185,37 @@ def _set_aside(root: Path, kinds: Kinds, reader: Reader) -> tuple[Kinds, dict[st
     return kept._replace(pictures=pictures), {name: str(root / mask) for name, mask in masks.items()}
 
 # %% ../../nbs/lib/data/sources.ipynb #eb004a00
-def read_folder(root: Path, files: list[str], reader: Reader, clips: bool | None, folder_name: str = "") -> None:
-    "Adds to the reader's report."
+def read_folder(
+    root: Path, files: list[str], reader: Reader, clips: bool | None, folder_name: str = "", is_hubs: bool = False
+) -> None:
+    "Adds to the reader's report. In a Hugging Face dataset with metadata, only the listed pictures count."
+    reads_captions = reader.settings.caption_column != "none"
     found = _sort_files(root, files, reader, clips)
     kinds, masks = _set_aside(root, found, reader)
     named = [name for name in found.pictures if not stem_of(name).lower().endswith(MASK_ENDING)]
-    listed = listed_captions(root, kinds.metadata, named, reader)
+    listed = listed_captions(root, kinds.metadata * reads_captions, named, reader)
     sidecars = Names(kinds.captions)
     firsts = (re.match(r"(.*/)0+[01]_[^/]*[^\W\d_][^/]*/", f"/{folder_name}/{name}") for name in kinds.pictures)
     sorted_homes = tuple({first[1] for first in firsts if first})
     for name in kinds.pictures:
         if name in reader.controls:
-            reader.remark(name, CONTROL_ADVICE)
+            reader.warn(name, CONTROL_ADVICE)
+            continue
+        if is_hubs and reader.listed and name not in reader.listed and name not in listed:
+            reader.warn(name, "It has no row in the dataset's metadata, and is left out.")
             continue
         whole = f"/{folder_name}/{name}"
         repeats, fallback = (1, None) if whole.startswith(sorted_homes) else kohya_folder(whole)
         item = Item(name, str(root / name), repeats=repeats, mask=masks.get(name))
         is_read = give_caption(item, {file: root / file for file in sidecars.beside(name)}, listed.get(name), reader)
         if is_read and (item.caption or name not in listed):
-            item.caption = item.caption or (None if reader.has_prompt else fallback)
+            item.caption = item.caption or (fallback if reads_captions and not reader.has_prompt else None)
             reader.report.items.append(item)
     claimed = {file for name in found.pictures for file in sidecars.beside(name)}
     for file in sorted(set(kinds.captions) - claimed):
         if not file.lower().endswith(".json"):
             reader.warn(file, "This caption has no picture of the same name.")
-        elif re.search(r"(cap|meta)[^/]*$", file.lower()):
+        else:
             reader.warn(file, f"It is not read. {CAPTION_ADVICE}")
 
 # %% ../../nbs/lib/data/sources.ipynb #b192ed8a
@@ -260,6 +289,7 @@ class Search:
     settings: DataSettings
     without: Collection[Path] = ()  # folders to pass over
     clips: bool | None = False  # whether they count; None: if the data is mostly clips
+    is_hubs: bool = False  # whether it came from the hub
     has_prompt: bool = False  # which then comes before the caption in a folder's name
 
     @property
@@ -271,25 +301,74 @@ class Search:
 
 
 def _is_collection(path: Path) -> bool:
-    return path.is_dir() or path.suffix.lower() in (".zip", ".parquet")
+    return path.is_dir() or path.suffix.lower() in (".zip", *TABLE_SUFFIXES)
 
 
+def _without_banners(root: Path, files: list[str], reader: Reader) -> list[str]:
+    "The pictures that a README shows are about the dataset. One with a caption, or a README's whole gallery, stays."
+    text = (root / CARD).read_text("utf-8", "replace") if CARD in files else ""
+    links = {unquote(link) for link in re.findall(r"""(?:\]\(|src=["'])([^\s"')?]+)""", text)}
+    ends = {"/".join(link.split("/")[start:]) for link in links for start in range(link.count("/") + 1)}
+    pictures = [name for name in files if name.lower().endswith(PICTURE_SUFFIXES + CLIP_SUFFIXES)]
+    homes = Counter(posixpath.dirname(name) for name in pictures if name not in ends)
+    sidecars = Names(name for name in files if name.lower().endswith(CAPTION_SUFFIXES))
+    shown = [name for name in pictures if name in ends and not sidecars.beside(name)]
+    banners = {name for name in shown if homes and (not homes[posixpath.dirname(name)] or "/" not in name)}
+    reader.leave_out(sorted(banners), "The README shows it, and it has no caption, so it is left out.")
+    return [name for name in files if name not in banners]
+
+
+def _train_files(root: Path, files: list[str], reader: Reader) -> list[str]:
+    "Of a folder of pictures or clips in one of the hub's layouts. Captions are kept, wherever they lie."
+    media = [name for name in files if name.lower().endswith(PICTURE_SUFFIXES + CLIP_SUFFIXES)]
+    others = set(media).difference(train := train_split(media, read_card(root), str(root)))
+    homes = {posixpath.dirname(name) for name in others} - {posixpath.dirname(name) for name in train} - {""}
+    others |= {name for name in files if posixpath.dirname(name) in homes}
+    reader.leave_out(sorted(others), NOT_IN_TRAIN)
+    return [name for name in files if name not in others]
+
+# %% ../../nbs/lib/data/sources.ipynb #b285c0a9
+NOT_IN_TRAIN = "It is not in the dataset's train split, and is left out."
+
+
+def _train_tables(root: Path, files: list[str], reader: Reader) -> list[Path]:
+    "Empty if the loose pictures are the dataset."
+    tables = tables_among(files)
+    loose = [name for name in files if name.lower().endswith(PICTURE_SUFFIXES + CLIP_SUFFIXES)]
+    try:
+        if not tables or (loose and not holds_more_pictures([root / name for name in tables], len(loose))):
+            return []
+    except UserError:
+        if not any(name.lower().endswith(".parquet") for name in tables):  # an archive of something else
+            return []
+        raise
+    train = train_split(tables, read_card(root), str(root))
+    reader.leave_out((name for name in tables if name not in train), NOT_IN_TRAIN)
+    unread = (name for name in files if name not in tables and not BOOKKEEPING.search(name))
+    reader.leave_out(unread, f"The dataset is in {a_few(train, 2)}, so this file is not read.")
+    return [root / name for name in train]
+
+
+BOOKKEEPING = re.compile(r"(^|/)(README\.md|dataset_(infos?|dict)\.json|state\.json|cache-\w+\.arrow)$")
+
+# %% ../../nbs/lib/data/sources.ipynb #e75ae916
 def _read_collection(path: Path, search: Search) -> Report:
-    reader = search.reader()
+    reader, home = search.reader(), cache_home(search.settings.cache_dir)
     problems = reader.report.problems
-    home = cache_home(search.settings.cache_dir)
-    if path.is_dir():
-        files = walk(path, problems, search.without)
-        has_pictures = any(name.lower().endswith(PICTURE_SUFFIXES) or is_clip(name) for name in files)
-        if has_pictures or not (tables := train_files(files, str(path))):
-            read_folder(path, files, reader, search.clips, path.name)
-            return reader.finish()
-        root = unpack_parquet([path / name for name in tables], search.columns, home)
-    elif path.suffix.lower() == ".parquet":
-        root = unpack_parquet([path], search.columns, home)
-    else:
-        root = unpack(path, home, problems)
-    read_folder(root, walk(root, problems), reader, search.clips)
+    tables = [path] if path.suffix.lower() in TABLE_SUFFIXES and path.is_file() else []
+    if not tables:
+        root = path if path.is_dir() else unpack(path, home, problems)
+        files = walk(root, problems, search.without)
+        tables = _train_tables(root, files, reader)
+    if tables:
+        root = unpack_tables(tables, search.columns, home)
+        read_folder(root, walk(root, problems), reader, search.clips)
+        return reader.finish()
+    is_hubs = search.is_hubs or (CARD in files and bool(read_card(root)))
+    has_metadata = any(posixpath.basename(name).lower() in METADATA_FILES for name in files)
+    files = files if is_hubs and has_metadata else _without_banners(root, files, reader)
+    files = _train_files(root, [name for name in files if name != CARD], reader) if is_hubs else files
+    read_folder(root, files, reader, search.clips, path.name if path.is_dir() else "", is_hubs)
     return reader.finish()
 
 # %% ../../nbs/lib/data/sources.ipynb #69c304a4
@@ -322,10 +401,19 @@ def _add_collection(typed: Path, caption: str, times: int, search: Search, reade
             reader.set_caption(item, caption)
 
 
+OTHER_KIND = "It is left out, since `only` gives its subset the other kind of file."
+
+
 def _add_subset(subset: Subset, search: Search, reader: Reader) -> None:
     others = [Path(path).expanduser() for path in (*as_list(subset.class_data), *as_list(subset.reference_data))]
     has_prompt = search.has_prompt or bool(subset.prompt)
     found = find_items(subset.data, replace(search, without=[*search.without, *others], has_prompt=has_prompt))
+    if subset.only:
+        is_taken = {
+            i.path: (is_clip(i.picture) or is_animated(i.picture)) == (subset.only == "clips") for i in found.items
+        }
+        found.problems += [Problem(path, "warning", OTHER_KIND) for path, is_own in is_taken.items() if not is_own]
+        found.items = [item for item in found.items if is_taken[item.path]]
     add_references(found, subset.reference_data, search)
     for item in found.items:
         item.subset = subset
@@ -400,14 +488,17 @@ def _read_list(entries: Sequence[Any], search: Search) -> Report:
     _drop_companions(reader)
     for (typed, caption), times in collections.items():
         _add_collection(typed, caption, times, search, reader)
-    return reader.finish()
+    report = reader.finish()
+    taken = {item.path for item in report.items}  # by another subset of the same folder
+    report.problems = [each for each in report.problems if not (each.message == OTHER_KIND and each.path in taken)]
+    return report
 
 # %% ../../nbs/lib/data/sources.ipynb #110bb2cd
 def find_items(data: Source, search: Search) -> Report:
     if is_datasets_object(data):
         data = unpack_dataset(data, search.columns, cache_home(search.settings.cache_dir))
     elif dataset := hub_dataset(data):
-        data = download_dataset(dataset)
+        data, search = download_dataset(dataset), replace(search, is_hubs=True)
     if not isinstance(data, str | Path):
         return _read_list(data, search)
     path = Path(typed_path(data)).expanduser().absolute()
@@ -438,7 +529,7 @@ def find_data(settings: DataSettings, clips: bool | None = False) -> Report:
         raise UserError("Set `data` to a folder or a zip of your pictures.")
     not_the_subject = [*as_list(getattr(settings, "class_data", None)), *as_list(settings.reference_data)]
     others = [Path(folder).expanduser() for folder in not_the_subject]
-    search = Search(settings, others, clips, bool(settings.prompt))
+    search = Search(settings, others, clips, has_prompt=bool(settings.prompt))
     report = find_items(practice_path(str(data)) if data in PRACTICE_DATA else data, search)
     add_references(report, settings.reference_data, search)
     return report

@@ -114,7 +114,7 @@ class CogVideoX(VideoFamily):
     denoiser = "transformer"
     denoiser_class = "CogVideoXTransformer3DModel"
     block_class = "CogVideoXBlock"
-    own_settings = ("frames", "preview_frames", "fps", "max_sequence_length", "min_snr_gamma")
+    own_settings = ("frames", "preview_frames", "fps", "clip_sampling", "max_sequence_length", "min_snr_gamma")
     codec: VideoVae
 
     @classmethod
@@ -128,6 +128,7 @@ class CogVideoX(VideoFamily):
             "resolution": (width, height),
             "targets": ATTENTION,
             "frames": model.sample_frames,
+            "clip_sampling": "chunks",
             "fps": 16.0 if model.patch_size_t else 8.0,
             "buckets": True,
             "max_sequence_length": model.max_text_seq_length,

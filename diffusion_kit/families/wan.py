@@ -124,7 +124,7 @@ class WanParts(VideoFamily, FlowTransformer):
     pipeline = "WanPipeline"
     denoiser_class = "WanTransformer3DModel"
     own_settings = (
-        *("frames", "preview_frames", "fps", "expert", "first_frame", "preview_reference"),
+        *("frames", "preview_frames", "fps", "clip_sampling", "expert", "first_frame", "preview_reference"),
         *FlowTransformer.own_settings,
     )
     first_settings = ("frames", "first_frame", "expert")
@@ -156,6 +156,7 @@ class WanParts(VideoFamily, FlowTransformer):
             "targets": WAN_LAYERS,
             "rank": 32,
             "frames": 33,
+            "clip_sampling": "chunks",
             "fps": 24.0 if is_5b else 16.0,
             "buckets": True,
             "first_frame": cls.pipeline == WanFromPicture.pipeline,

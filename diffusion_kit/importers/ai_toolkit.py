@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/importers/ai_toolkit.ipynb #3c996357
+# %% ../../nbs/lib/importers/ai_toolkit.ipynb #c86cd27f
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,8 +13,16 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from diffusion_kit.data.settings import as_list
 from diffusion_kit.errors import UserError
-from diffusion_kit.importers.names import ALL_BLOCKS
-from diffusion_kit.importers.translation import PRODIGY_RATE, Table, Translation, carry_prompts, read_their_file
+from diffusion_kit.importers.names import ALL_BLOCKS, BOTH_EXPERTS
+from diffusion_kit.importers.translation import (
+    PRODIGY_RATE,
+    Table,
+    Translation,
+    carry_prompts,
+    read_their_file,
+    rounded_frames,
+    rounded_size,
+)
 from diffusion_kit.utils.text import typed_path
 
 # %% ../../nbs/lib/importers/ai_toolkit.ipynb #573d3ab7
@@ -47,16 +55,40 @@ class Folder(Table):
     loss_multiplier: NonNegativeFloat = 1
     alpha_mask: bool = False
     control_path: str | list[str] | None = None
+    control_path_1: str | None = None  # these three win
+    control_path_2: str | None = None
+    control_path_3: str | None = None
+    keep_tokens: NonNegativeInt = 0
     num_frames: PositiveInt = 1
+    shrink_video_to_frames: bool = True
+    fps: PositiveFloat = 24  # which counts only without shrinking
+    do_i2v: bool = False
 
     IRRELEVANT = ("cache_latents", "cache_latents_to_disk", "cache_text_embeddings", "num_workers", "mask_min_value")
-    USUAL = {
-        "caption_ext": "txt",
-        "network_weight": 1,
-        "bucket_tolerance": 64,
-        "shrink_video_to_frames": True,
-        "fps": 24,
+    USUAL = {"caption_ext": "txt", "network_weight": 1, "bucket_tolerance": 64, "type": "image"}
+    OTHER_JOBS = {
+        **dict.fromkeys(
+            ["controls", "control_from_same_folder", "clip_image_path"], "control pictures of its own making"
+        ),
+        "inpaint_path": "inpainting",
+        "unconditional_path": "training on contrasting pairs",
+        "auto_frame_count": "clips of any length",
+        "type": "another kind of dataset",
     }
+
+    @property
+    def references(self) -> list[str]:
+        return [*filter(None, [self.control_path_1, self.control_path_2, self.control_path_3])] or as_list(
+            self.control_path
+        )
+
+
+class Embedding(Table):
+    trigger: str = "custom_embedding"
+    tokens: PositiveInt = 4
+    init_words: str = "*"
+
+    IRRELEVANT = ("save_format",)
 
 # %% ../../nbs/lib/importers/ai_toolkit.ipynb #51a7eca6
 class Train(Table):
@@ -67,6 +99,7 @@ class Train(Table):
     lr: PositiveFloat = 1e-6
     unet_lr: PositiveFloat | None = None
     text_encoder_lr: PositiveFloat | None = None
+    embedding_lr: PositiveFloat | None = None
     optimizer: str = "adamw"
     optimizer_params: dict[str, Any] = {}
     lr_scheduler: str = "constant"
@@ -104,9 +137,10 @@ class Model(Table):
     name_or_path: str | None = None
     is_v_pred: bool = False
     assistant_lora_path: str | None = None
+    arch: str = "sd1"  # a colon and a variant may follow
+    model_kwargs: dict[str, Any] = {}
 
     IRRELEVANT = (
-        "arch",
         "is_flux",
         "is_v2",
         "is_v3",
@@ -118,6 +152,10 @@ class Model(Table):
         "layer_offloading",
     )
     MINOR = ("quantize", "quantize_te")
+
+    @property
+    def kind(self) -> str:
+        return self.arch.partition(":")[0]
 
 
 class Saves(Table):
@@ -148,7 +186,8 @@ class Process(Table):
     training_folder: str | None = None
     trigger_word: str | None = None
     training_seed: NonNegativeInt | None = None
-    network: dict[str, Any] | None = None  # without one, the whole model learns
+    network: dict[str, Any] | None = None  # without one or an embedding, the whole model learns
+    embedding: dict[str, Any] | None = None
     datasets: list[dict[str, Any]] = []
     train: dict[str, Any] = {}
     model: dict[str, Any] = {}
@@ -156,21 +195,53 @@ class Process(Table):
     sample: dict[str, Any] = {}
 
     IRRELEVANT = ("device", "performance_log_every", "sqlite_db_path", "logging", "log_dir")
+    OTHER_JOBS = {"adapter": "a ControlNet or an IP-Adapter", "slider": "a slider", "decorator": "a decorator"}
+
+# %% ../../nbs/lib/importers/ai_toolkit.ipynb #24bb80f6
+def _clip_settings(folder: Folder, out: Translation) -> dict[str, Any]:
+    "A folder there holds stills or clips. By default a whole clip is fitted into its frames."
+    if folder.num_frames == 1:
+        return {"only": "stills"}
+    settings = {"only": "clips", "frames": rounded_frames(folder.num_frames)}
+    if folder.shrink_video_to_frames:
+        how = "They are spread over the whole clip as there, by time and not by number."
+        out.report("num_frames", folder.num_frames, how, is_minor=True)
+        return settings | {"clip_sampling": "spread"}
+    out.report("shrink_video_to_frames", False, "A clip gives up to eight windows, not one at random.", is_minor=True)
+    return settings | {"clip_sampling": "chunks", "fps": folder.fps}
+
+
+def _carry_task(model: Model, folders: list[Folder], out: Translation) -> None:
+    "Only Wan's 5B reads `do_i2v`. Its larger models are made for one task."
+    modes = {folder.do_i2v for folder in folders if model.kind == "wan22_5b" and folder.num_frames > 1}
+    if len(modes) > 1:
+        out.refuse("do_i2v", "both text to video and image to video", "Make a job of each.")
+    out.carry("do_i2v", first_frame=True in modes or model.kind.endswith("i2v") or None)
+    stages = {f"train_{stage}_noise": stage for stage in ("high", "low")}
+    if model.kind.startswith("wan22_14b"):
+        if len(chosen := [stage for key, stage in stages.items() if model.model_kwargs.get(key, True)]) == 1:
+            out.carry("model_kwargs", expert=chosen[0])
+        else:
+            out.report("train_high_noise", None, BOTH_EXPERTS)
+    for key in (key for key, value in model.model_kwargs.items() if value and key not in stages):
+        out.report("model_kwargs", key)
 
 # %% ../../nbs/lib/importers/ai_toolkit.ipynb #00720b32
-def _carry_datasets(process: Process, folders: list[Folder], out: Translation) -> None:
+def _carry_datasets(process: Process, model: Model, folders: list[Folder], out: Translation) -> None:
     own, classes = ([folder for folder in folders if folder.is_reg == wanted] for wanted in (False, True))
     if not own:
         raise UserError(f"In {out.path}, `datasets` has no folder of pictures to learn. Add one.")
-    subsets = []
+    subsets, step = [], 32 if model.kind == "wan22_5b" else 16
     for folder in own:
+        references = folder.references if folder.references[1:] else next(iter(folder.references), None)
         subset: dict[str, Any] = {"data": folder.folder_path or folder.dataset_path, "prompt": folder.default_caption}
-        subset |= {"trigger": folder.trigger_word or process.trigger_word, "reference_data": folder.control_path}
+        subset |= {"trigger": folder.trigger_word or process.trigger_word, "reference_data": references}
+        subset |= _clip_settings(folder, out)
         subset |= {"flip": folder.flip_x, "caption_dropout": folder.caption_dropout_rate}
         copies = 2 if folder.flip_x else 1  # there, a mirrored copy is added
         subset |= {"repeats": None if len(own) == 1 else folder.num_repeats * copies}
         subset |= {"weight": None if folder.loss_multiplier == 1 else folder.loss_multiplier}
-        subsets += [subset | {"resolution": side} for side in as_list(folder.resolution)]
+        subsets += [subset | {"resolution": rounded_size(side, step)} for side in as_list(folder.resolution)]
         if folder.caption_dropout_rate:
             out.report(
                 "caption_dropout_rate",
@@ -181,9 +252,8 @@ def _carry_datasets(process: Process, folders: list[Folder], out: Translation) -
     out.folders("datasets", subsets)
     for key, name in {"buckets": "buckets", "shuffle_tokens": "shuffle_tags", "alpha_mask": "masked_loss"}.items():
         out.carry(key, **{name: out.one_for_all(key, [getattr(folder, key) for folder in own])})
-    out.carry("shuffle_tokens", keep_tokens=0 if out.settings["shuffle_tags"] else None)
-    frames = out.one_for_all("num_frames", [folder.num_frames for folder in own])
-    out.carry("num_frames", frames=frames if frames > 1 else None)
+    out.carry("shuffle_tokens", keep_tokens=own[0].keep_tokens if out.settings["shuffle_tags"] else None)
+    _carry_task(model, own, out)
     if classes:
         out.carry(
             "is_reg",
@@ -205,8 +275,8 @@ def _carry_training(train: Train, out: Translation) -> None:
     out.carry("train_text_encoder", train_text_encoder=train.train_text_encoder)
     if train.train_text_encoder and not is_adaptive:
         out.carry("text_encoder_lr", text_encoder_lr=train.text_encoder_lr or train.lr)
-    if not train.train_unet:
-        out.report("train_unet", False, "The denoiser always learns here.")
+    if not train.train_unet and out.settings["method"] != "textual_inversion":
+        out.refuse("train_unet", "training without the denoiser")
     out.optimizer("optimizer", train.optimizer, "optimizer_params", train.optimizer_params)
     if train.lr_scheduler in ("constant", "cosine"):
         out.carry("lr_scheduler", lr_schedule=train.lr_scheduler)
@@ -259,7 +329,7 @@ def _carry_network(network: Network, model: Model, out: Translation) -> None:
     out.carry("linear", method="lora", targets=[ALL_BLOCKS], rank=network.rank or network.linear)
     out.carry("pretrained_lora_path", init_lora=network.pretrained_lora_path)
     extra = model.model_extra or {}
-    is_transformer = extra.get("arch", "sd1") not in ("sd1", "sd15", "sd2", "sdxl") or any(
+    is_transformer = model.kind not in ("sd1", "sd15", "sd2", "sdxl") or any(
         map(extra.get, ("is_flux", "is_v3", "is_lumina2"))
     )
     if not is_transformer:  # a transformer's alpha is its rank, there as here
@@ -268,6 +338,16 @@ def _carry_network(network: Network, model: Model, out: Translation) -> None:
         out.carry("type", **settings)
     else:
         out.report("type", network.type, "A plain LoRA takes its place. Check `rank` and `lr`.")
+
+
+def _carry_embedding(embedding: Embedding, train: Train, has_network: bool, out: Translation) -> None:
+    "With a network it is pivotal tuning. Without one, nothing else learns there."
+    word = None if embedding.init_words == "*" else embedding.init_words
+    out.carry("embedding", token=embedding.trigger, vectors=embedding.tokens, init_word=word)
+    out.carry("embedding_lr", **{"token_lr" if has_network else "lr": train.embedding_lr or train.lr})
+    if not has_network:
+        out.settings.pop("train_text_encoder")
+        out.settings.pop("text_encoder_lr", None)
 
 
 def _carry_previews(previews: Sampling, out: Translation) -> None:
@@ -289,25 +369,29 @@ def translate_ai_toolkit(path: str | Path) -> Translation:
             f"{file} has {len(processes)} entries under `config` and `process`. Give a job of ai-toolkit's with one."
         )
     process = Process.read(processes[0], file)
-    if process.type not in ("sd_trainer", "diffusion_trainer", "ui_trainer"):
+    if process.type not in ("sd_trainer", "diffusion_trainer", "ui_trainer", "textual_inversion_trainer"):
         raise UserError(
             f"In {file}, `type` is {process.type}. Only a job that trains on pictures, such as sd_trainer, can be read."
         )
     folders = [Folder.read(folder, file) for folder in process.datasets]
     train, model = Train.read(process.train, file), Model.read(process.model, file)
     network, save = Network.read(process.network or {}, file), Saves.read(process.save, file)
-    previews = Sampling.read(process.sample, file)
+    previews, embedding = Sampling.read(process.sample, file), Embedding.read(process.embedding or {}, file)
+    for table in (process, *folders):
+        out.refuse_other_jobs(table)
 
     out.carry("name", name=job.get("name") and str(job["name"]))
     out.carry("training_folder", runs_dir=process.training_folder)
     out.carry("training_seed", seed=process.training_seed)
     out.carry("name_or_path", model=model.name_or_path, training_adapter=model.assistant_lora_path)
     out.carry("is_v_pred", prediction_type="v_prediction" if model.is_v_pred else None)
-    out.carry("network", method="dreambooth")
+    out.carry("network", method="dreambooth" if process.embedding is None else "textual_inversion")
     if process.network is not None:
         _carry_network(network, model, out)
-    _carry_datasets(process, folders, out)
+    _carry_datasets(process, model, folders, out)
     _carry_training(train, out)
+    if process.embedding is not None:
+        _carry_embedding(embedding, train, process.network is not None, out)
     _carry_loss(train, out)
     out.carry("save", checkpoint_every=save.save_every or None, keep_checkpoints=save.max_step_saves_to_keep)
     if process.sample:
@@ -317,6 +401,6 @@ def translate_ai_toolkit(path: str | Path) -> Translation:
     if "class_data" in out.settings:
         out.divide_steps(2)
         out.report("is_reg", None, "Class pictures take no steps of their own here, so `steps` is halved.")
-    for table in (process, network, *folders, train, model, save, previews):
+    for table in (process, network, embedding, *folders, train, model, save, previews):
         out.report_the_rest(table)
     return out

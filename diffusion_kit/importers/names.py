@@ -60,11 +60,15 @@ SAME = {
     "sample_every_n_epochs": "preview_epochs",
     "validation_epochs": "preview_epochs",
     "control_directory": "reference_data",
+    "dit": "model",
+    "num_frames": "frames",
+    "do_i2v": "first_frame",
     "trigger_word": "trigger",
     "diff_output_preservation_class": "preserve",
 }
 
 # %% ../../nbs/lib/importers/names.ipynb #7c1f41cf
+BOTH_EXPERTS = "A run trains one of the two denoisers. Set `expert` to high, and then in a second run to low."
 NOT_NEEDED = "Not needed: this is always done, or is chosen for the device."
 ADVICE = {
     "train_batch_size": "Use `batch_size`: it is the pictures in one update, over all processes and accumulation.",
@@ -104,6 +108,20 @@ ADVICE = {
     "dataset_name": "Set `data` to hf://datasets/NAME.",
     "use_style_template": 'Set `template` to "style".',
     "save_precision": "Give `run.save` a `dtype`. `precision` is what training computes in.",
+    **dict.fromkeys(
+        ["vae", "ae", "t5", "clip", "clip_l", "clip_g", "t5xxl", "text_encoder", "vae_path", "te_name_or_path"],
+        "The other parts come with `model`, or for a single file from `base_model`.",
+    ),
+    **dict.fromkeys(
+        ["in_json", "metadata_file", "image_jsonl_file", "video_jsonl_file"],
+        "Put that file in the pictures' folder as metadata.json or metadata.jsonl, and give the folder in its place.",
+    ),
+    **dict.fromkeys(["quantize_te", "fp8_t5", "fp8_llm"], "Text encoders leave the GPU before training starts."),
+    **dict.fromkeys(["fp8_scaled", "fp8_base_unet"], "Use `quantize` = 8, which holds the frozen model in 8 bits."),
+    "mask_path": "Keep masks in a folder named `mask`, inside `data`, and turn `masked_loss` on.",
+    "auto_frame_count": "Set `num_frames` to the longest length in its place. Shorter clips keep their own.",
+    "network_weight": "A subset's `weight` scales its loss.",
+    "base_weights": "`training_adapter` holds one frozen LoRA during training.",
     "caption_tag_dropout_rate": "Single tags are never dropped. `caption_dropout` drops all but the trigger.",
     **dict.fromkeys(
         ["min_bucket_reso", "max_bucket_reso", "bucket_reso_steps", "bucket_no_upscale"],

@@ -10,7 +10,7 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Annotated, Any, ClassVar, NoReturn, Self, TypeVar
 
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveInt, ValidationError
@@ -51,15 +51,32 @@ def _parse_yaml(text: str) -> Any:
         raise UserError(f"It cannot be read: {error}. Put quotes around text that looks like a date.") from None
 
 
+OTHER_TRAINERS = {  # by keys that only they have
+    "diffusion-pipe": {"pipeline_stages", "micro_batch_size_per_gpu", "directory", "frame_buckets", "num_ar_buckets"},
+    "OneTrainer": {"training_method", "concept_file_name", "__version", "balancing_strategy"},
+    "SimpleTuner": {"data_backend_config", "model_family", "caption_strategy", "cache_dir_vae", "dataset_type"},
+}
+
+
+def refuse_other_trainers(values: Any) -> None:
+    "Their files of datasets may be lists."
+    tables = [table for table in (values if isinstance(values, list) else [values]) if isinstance(table, dict)]
+    keys = {str(key).lstrip("-") for table in tables for key in table}
+    if trainer := next((name for name, own in OTHER_TRAINERS.items() if keys & own), None):
+        raise UserError(f"It is a config of {trainer}'s, which is not read. Only kohya's and ai-toolkit's are.")
+
+
 def read_their_file(path: Path) -> dict[str, Any]:
     try:
         suffix = path.suffix.lower()
         if suffix not in (".json", ".yaml", ".yml"):
-            return read_toml(path)
+            refuse_other_trainers(values := read_toml(path))
+            return values
         text = read_config_text(path, MOST_BYTES)
         if re.search(rf"(?:[\[{{]\s*+){{{MOST_LEVELS}}}", text):  # YAML's scanner is slow on these
             raise UserError(TOO_DEEP)
         values = parse_json(text) if suffix == ".json" else _parse_yaml(text)
+        refuse_other_trainers(values)
     except UserError as error:
         raise UserError(f"Cannot use the config {path}. {error}") from None
     if not isinstance(values, dict):
@@ -83,6 +100,7 @@ class Table(BaseModel):
     IRRELEVANT: ClassVar[Sequence[str]] = ()  # keys of speed, memory and logging; and those that only qualify another
     USUAL: ClassVar[dict[str, Any]] = {}  # their defaults, where those are not 0 or false, of keys that we lack
     MINOR: ClassVar[Sequence[str]] = ()  # keys that we lack, and that hardly change the result
+    OTHER_JOBS: ClassVar[dict[str, str]] = {}  # keys that ask for a method, a task or data that we lack
 
     @classmethod
     def read(cls, values: Any, path: Path) -> Self:
@@ -97,18 +115,31 @@ class Table(BaseModel):
         reason = reason_in_words(found)
         raise UserError(SECRET.sub("hf_…", f"In {path}, `{found['loc'][0]}` cannot be {found['input']!r}: {reason}."))
 
-# %% ../../nbs/lib/importers/translation.ipynb #c6f1926a
+# %% ../../nbs/lib/importers/translation.ipynb #f71bceb4
 T = TypeVar("T")
 PRODIGY_RATE = 1.0
 LARGEST_RATE = 0.01  # that could be meant for AdamW
 OPTIMIZER_NAMES = {"adamw": "adamw", "adamw8bit": "adamw8bit", "prodigy": "prodigy"}
 OPTIMIZER_NAMES |= {"pagedadamw": "adamw", "pagedadamw32bit": "adamw", "pagedadamw8bit": "adamw8bit"}
 WITHOUT_WEIGHT_DECAY = ("adafactor", "lion", "lion8bit", "adam", "adam8bit")  # unless it is asked for
+CLIP_SETTINGS = ("frames", "fps", "clip_sampling")
 FOLDER_SETTINGS = ["resolution", "flip", "caption_dropout", "trigger", "prompt"]
-FOLDER_SETTINGS += ["reference_data", "class_prompt", "class_data"]
+FOLDER_SETTINGS += ["reference_data", "class_prompt", "class_data", *CLIP_SETTINGS]
 STEP_SETTINGS = {"steps", "warmup_steps", "checkpoint_every", "preview_every", "validate_every"}
 USUAL_ARGUMENTS = {"betas": "0.9,0.999", "eps": "1e-08", "decouple": "true", "d0": "1e-06"}
 USUAL_ARGUMENTS |= dict.fromkeys(["use_bias_correction", "safeguard_warmup", "amsgrad"], "false")
+
+
+def rounded_size(size: Any, step: int) -> Any:
+    "Down, as their buckets are. A side too small for a real model is left alone."
+    if isinstance(size, tuple):
+        return tuple(rounded_size(side, step) for side in size)
+    return size // step * step if size and size > 4 * step else size
+
+
+def rounded_frames(count: int) -> int:
+    "A video VAE takes the first frame, and then four at a time."
+    return (count - 1) // 4 * 4 + 1
 
 
 def _is_usual(value: Any, usual: Any) -> bool:
@@ -135,8 +166,17 @@ class Translation:
 
     def report(self, key: str, value: Any, reason: str | None = None, is_minor: bool = False) -> None:
         shown = self.spellings.get(key, key) + ("" if value is None else f" = {value!r}")
-        usual = "It is left behind." if is_minor else "There is nothing like it here."
+        usual = "It is left behind." if is_minor else "It is not carried over."
         (self.minor if is_minor else self.changes).append(f"{shown}: {reason or translated(key) or usual}")
+
+    def refuse(self, key: str, job: str, fix: str = "") -> NoReturn:
+        "For what would otherwise become another kind of job."
+        raise UserError(f"In {self.path}, `{key}` asks for {job}, which cannot be carried over. {fix}".rstrip())
+
+    def refuse_other_jobs(self, table: Table) -> None:
+        for key, job in table.OTHER_JOBS.items():
+            if not _is_usual((table.model_extra or {}).get(key), table.USUAL.get(key)):
+                self.refuse(key, job, translated(key) or "")
 
     def report_the_rest(self, table: Table) -> None:
         for key, value in (table.model_extra or {}).items():
@@ -152,6 +192,8 @@ class Translation:
 
     def folders(self, key: str, subsets: list[dict[str, Any]]) -> None:
         "What all of them share becomes the run's own setting, and a single plain folder becomes `data`."
+        if all(subset.get("only") == "stills" for subset in subsets):  # then the model is left to decide
+            subsets = [subset | {"only": None} for subset in subsets]
         sides = list(dict.fromkeys(subset.get("resolution") for subset in subsets))
         at_side = [
             [subset | {"resolution": None} for subset in subsets if subset.get("resolution") == side] for side in sides
@@ -160,8 +202,9 @@ class Translation:
             self.carry("resolution", resolutions=sorted(sides, key=int))
             subsets = at_side[0]
         for name in FOLDER_SETTINGS:
-            if all(subset.get(name) == subsets[0].get(name) for subset in subsets):
-                self.carry(name, **{name: subsets[0].get(name)})
+            own = [each for each in subsets if name not in CLIP_SETTINGS or each.get("only") != "stills"]
+            if all(subset.get(name) == own[0].get(name) for subset in own):
+                self.carry(name, **{name: own[0].get(name)})
                 subsets = [subset | {name: None} for subset in subsets]
         subsets = [{name: value for name, value in subset.items() if value is not None} for subset in subsets]
         if len(subsets) == 1 and (subsets[0].keys() <= {"data"} or "data" not in subsets[0]):

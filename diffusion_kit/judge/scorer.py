@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['score']
 
-# %% ../../nbs/lib/judge/scorer.ipynb #045d393a
+# %% ../../nbs/lib/judge/scorer.ipynb #e11dd58f
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -18,7 +18,6 @@ from torch import Tensor, nn
 
 from diffusion_kit.config import Settings, has_references
 from diffusion_kit.data.check import nearly_copied, read_data, require_usable
-from diffusion_kit.data.clips import Timing
 from diffusion_kit.data.images import Picture, fit, load_image
 from diffusion_kit.data.items import Item
 from diffusion_kit.data.pool import view
@@ -128,10 +127,10 @@ class Concept:
 MOST_REFERENCES = 16  # of a concept: more would change little, and the search for the subject compares every pair
 
 
-def describe_items(items: Sequence[Item], describe: Describe, fps: float | None = None) -> list[Patches]:
+def describe_items(items: Sequence[Item], describe: Describe) -> list[Patches]:
     "Items come in the order of their digests, which is a shuffle."
     distinct = list({item.digest: item for item in items}.values())[:MOST_REFERENCES]
-    return [describe(view(item, (GRID * PATCH, GRID * PATCH, 1), fps or Timing().rate)) for item in distinct]
+    return [describe(view(item, (GRID * PATCH, GRID * PATCH, 1))) for item in distinct]
 
 # %% ../../nbs/lib/judge/scorer.ipynb #258ed66b
 def score(
@@ -172,16 +171,13 @@ class Scorer:
         self.describe = describe = load_describer(settings.score_model)
         self.items = dataset.pool.items
         self.subjects = dataset.subjects
-        self.fps = settings.fps
         self.expects_subject = settings.template != "style" and not has_references(settings)
-        self.concepts = {
-            subject.phrase: Concept(describe_items(subject.items, describe, self.fps)) for subject in self.subjects
-        }
+        self.concepts = {subject.phrase: Concept(describe_items(subject.items, describe)) for subject in self.subjects}
 
     def copied(self, picture: Image.Image, patches: Patches) -> str | None:
         if not (item := nearly_copied(picture, self.items)):
             return None
-        [original] = describe_items([item], self.describe, self.fps)
+        [original] = describe_items([item], self.describe)
         return item.path if original.embedding @ patches.embedding >= COPY_COSINE else None
 
     def _by_subject(self, prompts: Sequence[str]) -> dict[str, list[int]]:

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['save_lora']
 
-# %% ../../nbs/lib/methods/lora_files.ipynb #bf3af35a
+# %% ../../nbs/lib/methods/lora_files.ipynb #ec0f0332
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from itertools import accumulate, product
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -26,6 +27,7 @@ from diffusion_kit.errors import UserError, a_few, warn
 from diffusion_kit.families.base import Family
 from diffusion_kit.families.registry import FAMILIES
 from diffusion_kit.families.text_encoders import Clip
+from diffusion_kit.loading.source import quiet
 from diffusion_kit.loading.weights import open_safetensors
 from diffusion_kit.lora import LORA_FILE
 from diffusion_kit.utils.files import replacing, with_retries
@@ -87,7 +89,7 @@ class Layer(NamedTuple):
 
 
 def _plain(name: str) -> str:
-    name = re.sub(r"^(diffusion_model\.|lora_unet_|lora_transformer_)", "", name)
+    name = re.sub(r"^(diffusion_model\.|lora_unet_|lora_transformer_|lycoris_)", "", name)
     return re.sub(r"^base_model_model_|text_model_|processor_|(?<=to_out)_0$", "", name.replace(".", "_"))
 
 
@@ -105,7 +107,7 @@ def _layers_by_spelling(family: Family) -> dict[str, list[Layer]]:
     return {spelling: sorted(layers, key=lambda layer: layer.shape[0]) for spelling, layers in found.items()}
 
 # %% ../../nbs/lib/methods/lora_files.ipynb #91040f45
-KEY = re.compile(r"(.+?)[._](?:lora(?:_linear_layer)?[._](A|B|down|up)(?:\.default)?\.weight|(alpha))")
+KEY = re.compile(r"(.+?)[._](?:lora(?:_linear_layer)?[._](A|B|down|up)(?:\.default)?(?:\.weight)?|(alpha))")
 OTHER_KINDS = {  # by a part of their tensors' names
     r"^model\.diffusion_model\..*(?<!lora_[AB])(?<!lora_up)(?<!lora_down)\.weight$": "a whole model",
     r"^bundle_emb\.": "a LoRA bundled with embeddings",
@@ -155,33 +157,54 @@ def _adapter(path: Path, settings: AdapterSettings, layer: Layer, parts: Tensors
     return down, _swapped(up) if layer.is_swapped else up
 
 
+def _place_of(key: str, layers: Mapping[str, list[Layer]]) -> tuple[list[Layer], str] | None:
+    "The layers that a tensor adapts, and which part of their adapter it is."
+    if (match := KEY.fullmatch(key)) and (fused := layers.get(_plain(match[1]))):
+        return fused, {"A": "down", "B": "up", None: "alpha"}.get(match[2], match[2])
+    return None
+
+
+def _as_diffusers_reads(file: Mapping[str, Tensor], family: Family) -> Mapping[str, Tensor]:
+    "For the spellings that we do not know, such as XLabs'. Empty if diffusers does not either."
+    import diffusers
+
+    with suppress(Exception), quiet():  # its converters raise all kinds
+        converted = getattr(diffusers, family.pipeline).lora_state_dict(dict(file))
+        return converted[0] if isinstance(converted, tuple) else converted
+    return {}
+
+
+def _unmatched(path: Path, keys: list[str], total: int, family: Family) -> UserError:
+    if 0 < len(keys) < total and all(re.match("lora_te|text_encoder", key) for key in keys):
+        reason = "They adapt a text encoder that is never trained here, such as T5. Give a LoRA without them."
+    else:
+        reason = "Give a plain LoRA that was made for this kind of model."
+    count = f"{len(keys)} of {total} tensors"
+    return UserError(f"In {path}, {count} match no layer of this {family.title} model: {a_few(keys, 3)}. {reason}")
+
+# %% ../../nbs/lib/methods/lora_files.ipynb #c1934781
 def read_lora(path: Path, family: Family) -> Adapters:
     file = open_safetensors(path)
     for pattern, kind in OTHER_KINDS.items():
         if any(re.search(pattern, key) for key in file):
             raise UserError(f"{path} is {kind}, which cannot be a starting point. Give a plain LoRA.")
     layers = _layers_by_spelling(family)
+    tensors: Mapping[str, Tensor] = file
+    if (unmatched := [key for key in file if not _place_of(key, layers)]) or not file:
+        tensors = _as_diffusers_reads(file, family) if len(unmatched) == len(file) else {}
+        if not tensors or not all(_place_of(key, layers) for key in tensors):
+            raise _unmatched(path, unmatched, len(file), family)
     parts: dict[Layer, Tensors] = defaultdict(dict)
-    unmatched = []
-    for key in file:
-        if (match := KEY.fullmatch(key)) and (fused := layers.get(_plain(match[1]))):
-            side = {"A": "down", "B": "up", None: "alpha"}.get(match[2], match[2])
-            tensor = file[key].float()
-            borders = list(accumulate(layer.shape[0] for layer in fused[:-1]))
-            pieces = torch.atleast_2d(tensor).tensor_split(borders) if side == "up" else [tensor] * len(fused)
-            for layer, piece in zip(fused, pieces, strict=True):
-                parts[layer][side] = piece
-        else:
-            unmatched.append(key)
-    if unmatched or not parts:
-        raise UserError(
-            f"In {path}, {len(unmatched)} of {len(file)} tensors match no layer of this {family.title} model: "
-            f"{a_few(unmatched, 3)}. Give a plain LoRA that was made for this kind of model."
-        )
+    for key in tensors:
+        (fused, side), tensor = _place_of(key, layers) or ([], ""), tensors[key].float()
+        borders = list(accumulate(layer.shape[0] for layer in fused[:-1]))
+        pieces = torch.atleast_2d(tensor).tensor_split(borders) if side == "up" else [tensor] * len(fused)
+        for layer, piece in zip(fused, pieces, strict=True):
+            parts[layer][side] = piece
     adapters: Adapters = {}
     settings = {name: _adapter_settings(path, file.header, name) for name in {layer.component for layer in parts}}
-    for layer, tensors in parts.items():
-        adapters.setdefault(layer.component, {})[layer.name] = _adapter(path, settings[layer.component], layer, tensors)
+    for layer, own in parts.items():
+        adapters.setdefault(layer.component, {})[layer.name] = _adapter(path, settings[layer.component], layer, own)
     return adapters
 
 # %% ../../nbs/lib/methods/lora_files.ipynb #09acd400

@@ -252,14 +252,14 @@ class TrainingData:
         return [*self.pool.items, *self.validation.items, *self.class_items]
 
 # %% ../../nbs/lib/planning/dataset.ipynb #d15f52ba
-def _first_frame(item: Item, rate: float) -> Image.Image:
-    return view(item, (item.width, item.height, 1), rate)
+def _first_frame(item: Item) -> Image.Image:
+    return view(item, (item.width, item.height, 1))
 
 
 def _preview_references(settings: Settings, pairs: list[Item]) -> list[list[Picture]]:
     if not (paths := as_list(settings.preview_reference)):
         if settings.first_frame:
-            return [[_first_frame(item, settings.fps)] for item in pairs]
+            return [[_first_frame(item)] for item in pairs]
         return [[before.picture for before in item.references] for item in pairs]
     for path in paths:
         try:

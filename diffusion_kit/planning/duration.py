@@ -45,12 +45,17 @@ class Workload(NamedTuple):
     done: int = 0  # updates, by an earlier start
     download: float = 0  # bytes
     held_out: int = 0
-    lengths: Sequence[int | None] = (None,)  # the frames of each clip or still; None: as `frames`
+    lengths: Sequence[tuple[int | None, Size | None]] = ((None, None),)  # video: each item's frames, and its own size
     class_pictures: int = 0  # that are still to be drawn
 
     @property
     def longest(self) -> int | None:
-        return max(filter(None, self.lengths), default=None)
+        return max((frames for frames, _ in self.lengths if frames), default=None)
+
+    @property
+    def heaviest(self) -> tuple[int | None, Size | None]:
+        "Large stills may share a run with small clips. Four frames make one of the latent's."
+        return max(self.lengths, key=lambda each: math.ceil((each[0] or 1) / 4) * math.prod(each[1] or [1]))
 
 # %% ../../nbs/lib/planning/duration.ipynb #e010c260
 ATTENTION_BACKWARD = 2.5
@@ -119,9 +124,9 @@ class TimeEstimate:
         guided = 2 if family.is_guided(self.settings.preview_guidance or 0) else 1
         return steps * self.forward(family, size, guided) + self._codec(DECODING_FLOPS, family, size)
 
-    def update(self, frames: int | None = None) -> float:
+    def update(self, frames: int | None = None, size: Size | None = None) -> float:
         settings, placement, family = self.settings, self.placement, with_frames(self.family, frames)
-        sizes = settings.sizes
+        sizes = [size] if size else settings.sizes
         weights, attention = (part / len(sizes) for part in summed_flops(*map(family.flops, sizes)))
         recomputed = placement.micro_batching.recompute_share
         flops = weights * (2 + self.method.learns_all + recomputed) + attention * (1 + ATTENTION_BACKWARD + recomputed)
@@ -173,7 +178,9 @@ class TimeEstimate:
     def __call__(self, work: Workload) -> Duration:
         if work.done >= self.settings.steps:
             return Duration(0, 0, 0)
-        update = sum(count * self.update(frames) for frames, count in Counter(work.lengths).items()) / len(work.lengths)
+        update = sum(count * self.update(*length) for length, count in Counter(work.lengths).items()) / len(
+            work.lengths
+        )
         training = (self.settings.steps - work.done) * (update + self.checking(work))
         return Duration(self.preparing(work), training, self.previews(work))
 

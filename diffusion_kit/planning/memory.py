@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/memory.ipynb #85eb40de
+# %% ../../nbs/lib/planning/memory.ipynb #40fdf8a1
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -20,6 +20,7 @@ from diffusion_kit.backends.optimizers import OPTIMIZERS
 from diffusion_kit.backends.replay import can_record
 from diffusion_kit.config import Settings, bits_of, used_by
 from diffusion_kit.data.cache import DTYPES
+from diffusion_kit.data.images import Size
 from diffusion_kit.loading.weights import numbers_in
 from diffusion_kit.methods.base import Method
 from diffusion_kit.planning.hardware import Hardware
@@ -99,9 +100,10 @@ OVERLAP = 0.25  # of the gradients or the activations, whichever is less, that i
 class MemoryEstimate:
     "A job's sizes, which do not depend on how it is placed."
 
-    def __init__(self, method: Method, frames: int | None = None) -> None:
-        "`frames` is the length of the longest clip, if that is known."
+    def __init__(self, method: Method, frames: int | None = None, size: Size | None = None) -> None:
+        "`frames` and `size` are those of the heaviest clip, if they are known."
         self.frames = frames
+        self.size = size or method.settings.sizes[-1]
         self.method = method
         self.family = family = method.family
         self.settings = method.settings
@@ -117,7 +119,7 @@ class MemoryEstimate:
         linear = sum(numbers_in(layer) for layer in denoiser.modules() if isinstance(layer, nn.Linear))
         self.not_linear = 0 if method.learns_all else numbers_in(denoiser) - linear  # fp32 in safe fp16
         self.codec = numbers_in(meta_model(family.codec.component)) if family.codec.component else 0
-        self.blocks = with_frames(family, frames).blocks(self.settings.sizes[-1])
+        self.blocks = with_frames(family, frames).blocks(self.size)
         for name in method.clips.keys() & method.tuned:
             self.blocks = self.blocks + method.clips[name].blocks()
 
@@ -195,7 +197,7 @@ class MemoryEstimate:
         frozen_encoders = [e for name, e in self.family.text_encoders.items() if name not in self.method.tuned]
         text = max((encoder.memory(encoder.dtype(dtype)) for encoder in frozen_encoders), default=0)
         tiled = placement.hardware.device.type == "cuda"
-        encoding, decoding = with_frames(self.family, self.frames).codec.workspace(self.settings.sizes[-1], tiled)
+        encoding, decoding = with_frames(self.family, self.frames).codec.workspace(self.size, tiled)
         if not self.settings.has_class_pictures:
             _, decoding = self.family.codec.workspace(self.settings.preview_size, tiled)
         previews = 0.0

@@ -15,7 +15,8 @@ import torch
 from diffusion_kit.backends.group import Group, uses_gpus
 from diffusion_kit.config import Config, Settings, learning_settings, used_by, with_automatic
 from diffusion_kit.data.check import read_data, require_usable
-from diffusion_kit.data.items import Item, Report, problem_notes
+from diffusion_kit.data.images import as_size
+from diffusion_kit.data.items import Item, Report, own_setting, problem_notes
 from diffusion_kit.errors import Problem, UserError, warning
 from diffusion_kit.families.base import training_objective
 from diffusion_kit.judge.verdict import planned_measure
@@ -165,9 +166,12 @@ class Planner:
         download = method.family.source.download_bytes(method.family.components)
         wanted = (self.settings.class_images or 0) * len(class_sets(self.settings))
         class_pictures = 0 if done else wanted - len(self.draft.class_pictures.items)
-        lengths = [item.frames or None for item in items] or [None]
+        usual = None if self.settings.resolutions else self.settings.size
+        sizes = [own_setting(item, "resolution", usual) if item.frames else None for item in items]
+        lengths = [(item.frames or None, size and as_size(size)) for item, size in zip(items, sizes, strict=True)]
+        lengths = lengths or [(None, None)]
         self.workload = Workload(len(items) - held_out, previews, done, download, held_out, lengths, class_pictures)
-        self.estimate = MemoryEstimate(method, self.workload.longest)
+        self.estimate = MemoryEstimate(method, *self.workload.heaviest)
         precision = hardware.nearest(str(request.precision or self.settings.precision))
         self.placement = place(self.estimate, hardware, precision, self.processes, self.saved)
         # In fp16: for when the plain way overflows.

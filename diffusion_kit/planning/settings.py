@@ -25,7 +25,7 @@ from diffusion_kit.config import (
     with_automatic,
 )
 from diffusion_kit.data.hub import hub_dataset
-from diffusion_kit.data.settings import SUBSET_PATHS
+from diffusion_kit.data.settings import SUBSET_PATHS, in_each_subset
 from diffusion_kit.errors import Problem, UserError, warning
 from diffusion_kit.families.registry import FAMILIES, family_class
 from diffusion_kit.loading.single_file import SingleFile
@@ -150,6 +150,9 @@ def resolve_settings(
     precisions: tuple[str, ...] = ("fp32",),  # that the device has, the best first
 ) -> tuple[Settings, list[Problem]]:
     unused = unused_settings(request, source)
+    for name in unused.keys() & {"reference_data", "first_frame"}:  # without these it would be another kind of job
+        if any(in_each_subset(request, name)):
+            raise UserError(f"`{name}` is set, and {unused[name]}. Choose another model, or unset it.", setting=name)
     choices = chosen(request)
     problems = _drop(choices, unused)
     if request.subsets:

@@ -118,17 +118,17 @@ class Encodings:
         return conditioning(self.components, send_to_device(self.text_inputs(prompts), self.components.device))
 
     def latent_entry(self, item: Item, shape: Shape, flip: bool) -> CacheEntry:
-        family, codec = self.family, self.family.codec
+        codec = self.family.codec
 
         @torch.no_grad()
         def compute() -> Tensors:
-            pixels, mask = prepared_tensors(item, shape, family.settings.fps, flip)
+            pixels, mask = prepared_tensors(item, shape, flip)
             entry = codec.encode(self.components.load_codec(), pixels[None].to(self.components.device))
             if mask is not None:
                 entry["mask"] = nn.functional.avg_pool2d(mask[None], codec.factor)
             return entry
 
-        key = ("latent", *self._codec_key, item.digest, item.mask_digest, shape, flip)
+        key = ("latent", *self._codec_key, item.digest, item.mask_digest, shape, flip, *item.frames_key)
         return CacheEntry(key, compute, item.path)
 
 # %% ../../nbs/lib/runtime/sampling.ipynb #894aab58

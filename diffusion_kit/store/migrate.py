@@ -51,6 +51,8 @@ def migrate_config(
         began_in = min(run.get(key, version) for key in ("format", "began_in", "weights_began_in"))
         if began_in == 1 and "token" in values:
             values, automatic = values | {"pool_at_token": True}, automatic | {"pool_at_token"}
+        if "frames" in values:
+            values, automatic = values | {"clip_sampling": "start"}, automatic | {"clip_sampling"}
         if values.get("name") == re.sub(r"\W+", "-", Path(str(values.get("data"))).stem)[:30].strip("-"):
             automatic = automatic | {"name"}
     return values, automatic & values.keys()
@@ -68,10 +70,16 @@ def _is_read_alike(item: Item, version: int) -> bool:
     caption = item.caption or ""
     if not caption.isascii() or re.search(r"[/\\]\d+_", str(item.picture)):  # a code page, or a numbered folder
         return False
+    if item.choices[1:]:  # it may be a list, which was joined
+        return False
     if version > 1 or not isinstance(item.picture, str):
         return True
     beside = Path(item.picture).with_suffix(".txt")  # format 1 agrees only on one plain line
     return not item.mask and caption.encode() == (beside.read_bytes().strip() if beside.is_file() else b"")
+
+
+def _was_passed_over(item: Item) -> bool:
+    return bool(item.cut) and not item.path.lower().endswith((".mp4", ".m4v", ".mov", ".webm", ".mkv", ".gif"))
 
 
 def migrate_listing(
@@ -85,9 +93,9 @@ def migrate_listing(
     folders = {str(item.picture).removesuffix(item.path) for item in items}
     unread = {row[2] for row in stored}.difference(excluded, (item.path for item in items))
     set_aside = {path for path in unread if any(Path(folder, path).is_file() for folder in folders)}  # such as masks
-    return [row for row in stored if row[0] not in unsure and row[2] not in set_aside] + [
-        row for row in rows if row[0] in unsure
-    ]
+    unsure |= {row[0] for item, row in zip(items, rows, strict=True) if _was_passed_over(item)}
+    kept = [row for row in stored if row[0] not in unsure and row[2] not in set_aside]
+    return kept + [row for row in rows if row[0] in unsure]
 
 # %% ../../nbs/lib/store/migrate.ipynb #4afcd725
 def migrate_ending(manifest: dict[str, Any], status: dict[str, Any], patience: int | None) -> dict[str, Any]:

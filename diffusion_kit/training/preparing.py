@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/preparing.ipynb #b725d57c
+# %% ../../nbs/lib/training/preparing.ipynb #76f82a43
 import os
 import shutil
 import time
@@ -19,7 +19,7 @@ from diffusion_kit.data.cache import CacheEntry, trim_cache
 from diffusion_kit.data.clips import save_sample
 from diffusion_kit.data.images import decode, save_png
 from diffusion_kit.data.items import Item
-from diffusion_kit.data.pool import view
+from diffusion_kit.data.pool import view, windows_of
 from diffusion_kit.errors import UserError
 from diffusion_kit.families.base import SampleRequest
 from diffusion_kit.methods.lora import attach_training_adapter
@@ -142,12 +142,13 @@ def encode_pictures(encodings: Encodings, needs: Needs, status: Status, group: G
     _fill_cache(encodings, entries, "encoding pictures", status, group)
 
 # %% ../../nbs/lib/training/preparing.ipynb #547d8e5c
-def save_prepared(dataset: TrainingData, fps: float | None, status: Status) -> None:
-    views = dataset.pool.entries + dataset.validation.entries
+def save_prepared(dataset: TrainingData, status: Status) -> None:
+    entries = dataset.pool.entries + dataset.validation.entries
+    views = [(window, shape) for item, shape in entries for window in windows_of(item)]
 
     def fill(new: Path) -> None:
         for index, (item, shape) in enumerate(status.each("saving the prepared data", views)):
-            save_sample(view(item, shape, fps), new / f"{index:04d}-{Path(item.path).stem[:40]}.png")
+            save_sample(view(item, shape), new / f"{index:04d}-{Path(item.path).stem[:40]}.png")
 
     with_retries(lambda: write_folder(status.folder.path / "prepared", fill), "save the prepared data")
 
@@ -206,7 +207,7 @@ def _with_class_images(run: OpenRun, encodings: Encodings, examples: Examples) -
 def _show_the_start(run: OpenRun, previews: Previews) -> None:
     settings = run.plan.settings
     if settings.save_prepared:
-        save_prepared(run.plan.dataset, settings.fps, run.status)
+        save_prepared(run.plan.dataset, run.status)
     if settings.score:
         score_earlier_previews(run.plan.folder, lambda: previews.scorer, renew=True)
     if settings.preview_every and not previews.exist(0):

@@ -96,11 +96,12 @@ class Inspection:
                     shape = shape_of(item, subset_sizes(method.family, own) if own and method else self.review.sizes)
                     shrink = max(1, max(shape[:2]) // 512)
                     shown = shape[0] // shrink, shape[1] // shrink, *shape[2:]
-                    rate = self.timing.rate if self.timing else None
-                    pictures = [view(each, shown, rate) for each in (*item.references, item)]
+                    pictures = [view(each, shown) for each in (*item.references, item)]
                     facts = [f"{shape[0]}×{shape[1]}"]
             counts = {"frames": item.frames, "repeats": item.repeats}
             facts += [f"{count} {what}" for what, count in counts.items() if count > 1]
+            if item.cut:
+                facts.append(item.cut.describe(item.frames))
             if item.reference:
                 facts.append("before, and after")
             width = SIDE * len(pictures) * pictures[0].width / pictures[0].height

@@ -1,16 +1,20 @@
 """Clips as phones and editors write them."""
 
 import json
+import struct
 import sys
 from pathlib import Path
 
 import av
+import numpy as np
 import pytest
-from helpers import cli, clip, clips, go, picture, quick
-from internals import read_clip
+from checks import check_split
+from helpers import cli, clip, clips, go, picture, quick, samples_of
+from internals import migrate_config, read_clip
 from PIL import Image
 
 from diffusion_kit import check
+from diffusion_kit.data.dataset import ImageDataset
 
 RAMP = list(range(0, 240, 5))  # two seconds at 24 frames
 
@@ -156,3 +160,64 @@ def test_bf16_precomputing_prepared_clips_and_previews(loads):
         loads.clear()
         go(config.replace(out=f"at-{fps}", fps=fps, preview_every=0, skip_bad=True))
         assert loads == [*encoders, "transformer"]
+
+
+@pytest.mark.parametrize(
+    ("matrix", "mark"),
+    [((-1, 0, 0, 1), (45, 2)), ((1, 0, 0, -1), (2, 29)), ((0, 1, 1, 0), (2, 2)), ((0, -1, -1, 0), (29, 45))],
+)
+def test_a_mirrored_clip_is_shown_as_its_matrix_says(matrix, mark):
+    content, (a, b, c, d) = bytearray(clip("a.mov", RAMP).read_bytes()), (value << 16 for value in matrix)
+    struct.pack_into(">9i", content, content.index(b"tkhd") + 44, a, b, 0, c, d, 0, 0, 0, 1 << 30)
+    Path("a.mov").write_bytes(content)
+    red, green, _ = next(read_clip("a.mov", 1, 8)).getpixel(mark)
+    assert red > 200 > green
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "pixels"), [("a.webm", "libvpx-vp9", "yuva420p"), ("a.mov", "qtrle", "argb")]
+)
+def test_a_videos_transparency_is_white(name, codec, pixels):
+    with av.open(name, "w") as container:
+        stream = container.add_stream(codec, 8, width=48, height=32, pix_fmt=pixels)
+        hidden = av.VideoFrame.from_ndarray(np.full((32, 48, 4), (200, 0, 0, 0), "uint8"), format="rgba")
+        container.mux([*stream.encode(hidden), *stream.encode(None)])
+    assert min(next(read_clip(name, 1, 8)).getpixel((9, 9))) > 250
+
+
+@pytest.mark.parametrize("name", ["a.webp", "a.png"])
+def test_an_animation_is_a_clip(name):
+    frames = [Image.new("RGB", (48, 32), (grey,) * 3) for grey in RAMP]
+    frames[0].save(name, save_all=True, append_images=frames[1:], duration=50, lossless=True)
+    assert numbers(name, rate=10) == list(range(0, 48, 2))
+    assert [item.frames for item in check([name], frames=9, progress=False).items] == [9]
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"), [("a.mp4", "h264"), ("a.webm", None), ("a.mts", "h264"), ("a.avi", "ffv1"), ("a.nut", "ffv1")]
+)
+def test_each_way_of_sampling_a_long_clip_in_any_container(name, codec):
+    clip(f"clips/{name}", RAMP, rate=8, codec=codec)
+
+    def firsts_and_lasts(**options):
+        dataset = ImageDataset("clips", (48, 32), frames=9, fps=8, prompt="a", **options)
+        greys = (dataset[index]["pixel_values"][1, [0, -1], 16, 24] for [index] in dataset.batches(1, steps=24))
+        return sorted({tuple(((grey + 1) * 127.5 / 5).round().int().tolist()) for grey in greys})
+
+    assert firsts_and_lasts() == [(0, 8), (9, 17), (19, 27), (29, 37), (39, 47)]
+    assert firsts_and_lasts(clip_sampling="spread") == [(0, 47)]
+    with pytest.warns(UserWarning, match="the first 1.1 s of 6.0"):
+        assert firsts_and_lasts(clip_sampling="start") == [(0, 8)]
+
+
+def test_large_stills_and_small_clips_share_a_run_and_a_folder():
+    clip("set/a.mp4", RAMP), picture(0, (64, 64)).save("set/b.png")
+    stills, small = {"only": "stills", "resolution": 64}, {"only": "clips", "resolution": 32, "frames": 5, "fps": 8}
+    subsets = [{"data": "set"} | own for own in (stills, small)]
+    config = quick(model="untrained-wan", subsets=subsets, prompt="a heart", buckets=False, steps=2)
+    assert {sample.shape for sample in samples_of(config)} == {(64, 64, 1), (32, 32, 5)}
+    check_split(config, micro_batch=1)
+
+
+def test_a_run_of_an_earlier_release_keeps_to_the_start():
+    assert migrate_config({"frames": 9}, set(), 3, {}, {"format": 3})[0]["clip_sampling"] == "start"

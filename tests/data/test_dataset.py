@@ -108,7 +108,7 @@ def test_it_gives_what_the_trainer_trains_on():
     ).plan.dataset.pool
     pictures = ImageDataset(folder, 32, masks=True)
     for sample, (item, shape) in zip(pictures, pool.entries, strict=True):
-        assert torch.equal(sample["pixel_values"], prepared_tensors(item, shape, None, False)[0])
+        assert torch.equal(sample["pixel_values"], prepared_tensors(item, shape, False)[0])
         assert sample["caption"] == item.caption and sample["mask"].mean() == (0.5 if item.mask else 1)
 
 

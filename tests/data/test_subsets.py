@@ -167,8 +167,8 @@ def test_a_mistake_is_named(text, message):
 
 
 def test_what_the_model_has_no_use_for_is_not_ignored_in_silence():
-    plan = make_plan(quick(subsets=[RED | {"reference_data": "blue"}]))
-    assert any("`reference_data` is ignored" in note for note in plan.notes)
+    plan = make_plan(quick(subsets=[RED | {"frames": 9}]))
+    assert any("`frames` is ignored" in note for note in plan.notes)
 
 
 # Edits

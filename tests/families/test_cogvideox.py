@@ -57,7 +57,7 @@ def test_cogvideox_latents_noise_and_previews_are_its_pipelines(cogvideox):
     pipe, options = base_pipeline(cogvideox), {"width": 48, "height": 32, "num_frames": 9, "max_sequence_length": 24}
     entry = loaded.latents((48, 32, 9))
 
-    pixels = pipe.video_processor.preprocess_video(prepare(loaded.items[0], (48, 32, 9), loaded.family.settings.fps)[0])
+    pixels = pipe.video_processor.preprocess_video(prepare(loaded.items[0], (48, 32, 9))[0])
     decoded, ours = [], {"latents": entry["mean"].transpose(1, 2)}
     with pipe.vae.decoder.register_forward_pre_hook(lambda _, args: decoded.append(args[0])):
         pipe(PROMPT, num_inference_steps=1, callback_on_step_end=lambda *_: dict(ours), **options)

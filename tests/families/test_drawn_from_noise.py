@@ -64,7 +64,7 @@ def errors(config, pipes, steps):
     plan = make_plan(config)
     family, (item, shape) = plan.method.family, plan.dataset.pool.entries[0]
     vae = pipes[0].vae
-    pixels, _ = prepared_tensors(item, shape, plan.settings.fps, flip=False)
+    pixels, _ = prepared_tensors(item, shape, flip=False)
     is_clip_of_one = "krea2" in config.model
     wanted = vae.decode(vae.encode(pixels[None, :, None] if is_clip_of_one else pixels[None]).latent_dist.mode()).sample
     wanted = (wanted[:, :, 0] if is_clip_of_one else wanted).clamp(-1, 1) / 2 + 0.5

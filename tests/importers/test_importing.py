@@ -85,7 +85,6 @@ AT_TWO_SIZES = {"datasets": [{"resolution": side, "subsets": [A]} for side in (6
         (LORA | {"train_batch_size": 3, "gradient_accumulation_steps": "1"}, {"batch_size": 3}, []),
         (LORA | {"network_alpha": 0, "clip_skip": 1, "max_train_epochs": 0}, {"alpha": None, "clip_skip": None}, []),
         (LORA | {"text_encoder_lr": 0, "loss_type": "l2", "v2": False}, {"train_text_encoder": False}, []),
-        (LORA | {"unet_lr": 0, "text_encoder_lr": 5e-5}, {}, ["unet_lr"]),
         (LORA | {"optimizer_type": "DAdaptAdam", "learning_rate": 1}, {"optimizer": "prodigy"}, ["optimizer_type"]),
         (LORA | {"optimizer_type": "Lion", "unet_lr": 1}, {"lr": None}, ["optimizer_type", "unet_lr"]),
         (
@@ -201,12 +200,28 @@ NEEDS = {
     ),
     **dict.fromkeys(["token_string", "train_text_encoder", "learning_rate_te"], {"network_module": None, "seed": 1}),
     **dict.fromkeys(
-        ["init_word", "num_vectors_per_token", "use_style_template"], {"network_module": None, "token_string": "z"}
+        ["init_word", "num_vectors_per_token", "use_style_template", "use_object_template"],
+        {"network_module": None, "token_string": "z"},
     ),
+    **dict.fromkeys(["target_frames", "frame_extraction", "source_fps"], {"video_directory": "v"}),
+    "frame_sample": {"video_directory": "v", "frame_extraction": "uniform"},
+    "max_frames": {"video_directory": "v", "frame_extraction": "full"},
+    "dit_high_noise": {"task": "t2v-A14B", "max_timestep": 875},
 }
 WORDS = {"mixed_precision": "bf16", "dtype": "bf16", "timestep_sampling": "sigmoid", "weighting_scheme": "cosmap"}
 WORDS |= {"noise_scheduler": "flowmatch", "ema_config": {"use_ema": True}, "samples": [{"prompt": "a"}], "neg": "a"}
 WORDS |= {"target_frames": [9], "prompts": ["a"], "optimizer_params": {"eps": 1}, "timestep_type": "linear"}
+WORDS |= {"frame_extraction": "chunk", "task": "i2v-14B", "model_kwargs": {"a": 1}, "arch": "wan21_i2v", "fps": 12}
+WORDS |= {"source_fps": 30}
+
+
+def is_accounted_for(key, before, values, kind="toml"):
+    "It changes the config or what is said, or is reported, or is refused by name."
+    try:
+        config, said = imported(values, kind)
+    except UserError as error:
+        return f"`{key}` asks for" in str(error)
+    return config != before[0] or key in reported(said) or (key in reported(before[1]) and said != before[1])
 
 
 def another_value(table, key, number):
@@ -226,8 +241,8 @@ def test_every_key_of_kohyas_changes_the_config_or_is_reported(part, number, is_
     for key in keys[part::4][number % 5 :: 5]:
         base = {name: value for name, value in (LORA | NEEDS.get(key, {})).items() if value}
         value = another_value(KohyaRun, key, number)
-        config, said = imported(base | {key: str(value) if is_quoted and type(value) in (int, float) else value})
-        assert config != imported(base)[0] or key in reported(said), key
+        typed = str(value) if is_quoted and type(value) in (int, float) else value
+        assert is_accounted_for(key, imported(base), base | {key: typed}), key
 
 
 TABLES = {
@@ -244,8 +259,8 @@ TABLES = {
 def test_every_key_of_ai_toolkits_changes_the_config_or_is_reported(section):
     table = getattr(ai_toolkit, TABLES[section])
     train = {"train_text_encoder": True, "diff_output_preservation": True, "diff_output_preservation_class": "dog"}
-    folder = {"dataset_path": "a"}
-    for key in [*table.model_fields, *table.USUAL, *table.MINOR, "unheard_of"]:
+    for key in [*table.model_fields, *table.USUAL, *table.MINOR, *table.OTHER_JOBS, "unheard_of"]:
+        folder = {"dataset_path": "a"}
         sections = {"network": {"linear": 8}, "sample": {"width": 64}, "datasets": [folder, {"folder_path": "b"}]}
         if key.startswith(("diff_output_preservation_", "text_encoder_lr")):
             sections["train"] = train
@@ -254,12 +269,15 @@ def test_every_key_of_ai_toolkits_changes_the_config_or_is_reported(section):
                 "train": {"noise_scheduler": "flowmatch"},
                 "datasets": [folder, {"folder_path": "r", "is_reg": True}],
             }
-        before, change = imported(job(**sections), "yaml")[0], {key: another_value(table, key, 88)}
+        elif key == "embedding_lr":
+            sections["embedding"] = {"trigger": "z"}
+        elif key in ("keep_tokens", "shrink_video_to_frames", "fps", "do_i2v"):
+            folder = folder | {"num_frames": 9, "shrink_video_to_frames": key != "fps", "shuffle_tokens": True}
+            sections |= {"datasets": [folder, {"folder_path": "b"}], "model": {"arch": "wan22_5b"}}
+        before, change = imported(job(**sections), "yaml"), {key: another_value(table, key, 88)}
         own = sections.get(section, {})
-        config, said = imported(
-            job(**sections | {section: [folder | change, own[1]] if section == "datasets" else own | change}), "yaml"
-        )
-        assert config != before or key in reported(said), key
+        changed = job(**sections | {section: [folder | change, own[1]] if section == "datasets" else own | change})
+        assert is_accounted_for(key, before, changed, "yaml"), key
 
 
 @pytest.mark.parametrize(

@@ -29,15 +29,16 @@ class VideoFamily(Family):
 
     @property
     def timing(self) -> Timing:
-        return Timing(self.settings.frames, self.settings.fps, bool(self.settings.buckets))
+        return Timing(self.settings.frames, self.settings.fps, bool(self.settings.buckets), self.settings.clip_sampling)
 
     def check(self) -> None:
         require_lora(self)
         for name in ("train_text_encoder", "class_prompt", "masked_loss"):
             if any(in_each_subset(self.settings, name)):
                 raise UserError(f"`{name}` does not work on {self.title}. Leave it unset.", setting=name)
-        for name in ("frames", "preview_frames"):
-            if (frames := getattr(self.settings, name) or 1) % 4 != 1:
+        lengths = [("frames", frames) for frames in (self.settings.frames, *in_each_subset(self.settings, "frames"))]
+        for name, frames in [*lengths, ("preview_frames", self.settings.preview_frames or 1)]:
+            if frames % 4 != 1:
                 near = round(frames / 8) * 8 + 1
                 raise UserError(
                     f"`{name}` is {frames}, and {self.title} needs 4k + 1; 8k + 1 is best. Try {near}.", setting=name
