@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['Callback', 'Config', 'Run', 'UserError', 'caption', 'check', 'launch', 'practice_path', 'register_family',
-           'save_lora', 'score', 'sweep', 'train']
+           'save_lora', 'score', 'sweep', 'train', 'Form', 'Gallery', 'choose_step', 'compare', 'show_panels',
+           'train_and_watch', 'try_prompt']
 
 # %% ../nbs/lib/package.ipynb #5836abfe
 import logging
@@ -27,6 +28,13 @@ if TYPE_CHECKING:
     from diffusion_kit.training.trainer import Callback as Callback
     from diffusion_kit.training.trainer import launch as launch
     from diffusion_kit.training.trainer import train as train
+    from diffusion_kit.ui.choose import choose_step as choose_step
+    from diffusion_kit.ui.form import Form as Form
+    from diffusion_kit.ui.gallery import Gallery as Gallery
+    from diffusion_kit.ui.playground import compare as compare
+    from diffusion_kit.ui.playground import try_prompt as try_prompt
+    from diffusion_kit.ui.reloading import show_panels as show_panels
+    from diffusion_kit.ui.watch import train_and_watch as train_and_watch
 
 __version__ = "0.1.0"
 # `deterministic` needs this, and an older torch reads it only once, at the first matrix product on a GPU.
@@ -48,6 +56,13 @@ _HOMES = {
     "score": "judge.scorer",
     "sweep": "training.sweep",
     "train": "training.trainer",
+    "Form": "ui.form",
+    "Gallery": "ui.gallery",
+    "choose_step": "ui.choose",
+    "compare": "ui.playground",
+    "show_panels": "ui.reloading",
+    "train_and_watch": "ui.watch",
+    "try_prompt": "ui.playground",
 }
 _all_ = [
     "Callback",
@@ -63,6 +78,13 @@ _all_ = [
     "score",
     "sweep",
     "train",
+    "Form",
+    "Gallery",
+    "choose_step",
+    "compare",
+    "show_panels",
+    "train_and_watch",
+    "try_prompt",
 ]
 
 

@@ -37,7 +37,8 @@ from diffusion_kit.utils.text import one_line, typed_path
 # %% ../nbs/lib/captioner.ipynb #17e1a15f
 CAPTION_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
 SMALL_CAPTION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-QUESTION = "Describe this photo in one short sentence: the main subject, what it looks like, and where it is."
+# A model learns from the picture what the caption leaves unsaid, so the subject's looks stay out of it.
+QUESTION = "In one short sentence, describe only the background of this photo: the place and the light."
 LONGEST_SIDE = 512  # pixels that the model is shown
 MOST_TOKENS = 60  # so that a trigger and the caption fit CLIP's window
 

@@ -342,6 +342,35 @@ class Run(RunExports):
         else:
             print(repr(self))
 
+# %% ../nbs/lib/run.ipynb #2025f450
+def at_strengths(
+    run: Run, prompt: str, strengths: Sequence[float], step: int, seed: int, **options: Any
+) -> list[Image.Image]:
+    unset = dict.fromkeys(("device", "reference", "size", "steps", "guidance", "negative_prompt"))
+    return run._draw([prompt], [(step, strength) for strength in strengths], [seed], **unset | options)
+
+# %% ../nbs/lib/run.ipynb #545d379f
+TRIALS = "trials"  # the folder of quick trials, in the runs folder
+
+
+def live_run(config: Config) -> Run | None:
+    from diffusion_kit.planning.hardware import find_hardware
+
+    def device(of: Config) -> tuple[str, int]:
+        found = find_hardware(of.device).device
+        return found.type, found.index or 0
+
+    home = Path(config.runs_dir or "runs").expanduser()
+    home = home.parent if home.name == TRIALS else home
+    folders = [Path(config.out)] if config.out else [*home.glob("[!.]*"), *home.glob("[!.]*/*")]
+    runs = [Run(folder.path) for folder in map(RunFolder, folders) if folder.is_run and folder.is_live]
+    return next((run for run in runs if device(run.config) == device(config)), None)
+
+
+def in_the_way(run: Run) -> UserError:
+    fix = "Press Stop on its dashboard first, or set another `device`."
+    return UserError(f"Another run is training, in {short_path(run.path)}. {fix}")
+
 # %% ../nbs/lib/run.ipynb #e93ae557
 def in_notebook() -> bool:
     return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")

@@ -25,9 +25,9 @@ Every key is carried over with the same meaning, is irrelevant here, or is liste
 result first. A key that is left at its default is not listed, and no access token is shown. Keys that are absent
 take their own trainer's defaults, such as kohya's rank of 4 and 1,600 steps.
 
-An import never becomes another kind of job. The method, the task, the data and the clips' lengths are carried over, and sizes are rounded
-down as their buckets are. A job that we lack, such as a ControlNet or a slider, is refused. The files of diffusion-pipe, OneTrainer and
-SimpleTuner are recognised, and are not read.
+An import never becomes another kind of job. The method, the task, the data and the clips' lengths are carried over,
+and sizes are rounded down as their buckets are. A job that we lack, such as a ControlNet or a slider, is refused. The
+files of diffusion-pipe, OneTrainer and SimpleTuner are recognised, and are not read.
 
 - Folders become [`subsets`](data.md#subsets). A single folder becomes `data`, and its repeats multiply `epochs`.
 - A LoRA adapts every layer of the transformer blocks, as it does there. That is `targets = ["all-blocks"]`.
@@ -35,7 +35,8 @@ SimpleTuner are recognised, and are not read.
 - Every checkpoint that kohya would have saved is kept. A DreamBooth checkpoint is large, so check the plan's disk.
 - D-Adaptation becomes Prodigy, and any other optimizer that we lack becomes AdamW, whose rate you should check.
 - A dataset file alone says nothing of the method or the length, so those keep our defaults.
-- musubi-tuner's `dit` becomes `model`, which may need a `base_model`. A job of both of Wan 2.2's denoisers needs a run for each `expert`.
+- musubi-tuner's `dit` becomes `model`, which may need a `base_model`.
+- A job of both of Wan 2.2's denoisers needs a run for each `expert`.
 
 `batch_size` is all the pictures in one update, over processes and accumulation, and `steps` counts updates.
 

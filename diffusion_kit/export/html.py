@@ -42,8 +42,8 @@ STYLE = """<style>
 .dk-verdict b {font-weight: 600}
 .dk-verdict ul {margin: 6px 0 0; padding-left: 18px; font-size: 13px}
 .dk-row {display: flex; flex-wrap: wrap; gap: 10px; margin: 6px 0}
+.dk-curves > .dk-row {display: contents}
 .dk-box {background: #8881; border-radius: 8px; padding: 8px 12px; box-sizing: border-box; min-width: 0}
-.dk-number {font-size: 21px; font-weight: 600; font-variant-numeric: tabular-nums; white-space: nowrap}
 .dk-frame {background: #8882; border-radius: 8px; margin-bottom: 3px; position: relative}
 .dk .dk-frame img {display: block; position: absolute; inset: 0; width: 100%; height: 100%; max-width: none; margin: 0;
   padding: 0; border: 0; border-radius: 8px; background: none; object-fit: cover; cursor: zoom-in}
@@ -56,13 +56,22 @@ STYLE = """<style>
 @media (max-width: 640px) {.dk .dk-field {display: flex; flex-direction: column; align-items: stretch}}
 .dk [class*=TabBar-content] {flex-wrap: wrap}
 .dk [class*=TabBar-content] > li {flex: 1 0 84px !important}
-.dk .dk-tiles {display: grid; grid-template-columns: repeat(auto-fill, minmax(min(240px, 100%), 1fr)); gap: 12px;
-  align-items: start}
+.dk .dk-tiles {display: grid; grid-template-columns: repeat(auto-fill, minmax(min(190px, 100%), 1fr)); gap: 10px}
 .dk .dk-tiles > * {background: #8881; border-radius: 8px; padding: 8px; margin: 0}
 .dk .widget-textarea textarea {font: inherit; line-height: 1.4; resize: vertical}
-.dk .widget-button, .dk .widget-upload {border-radius: 4px}
-.dk-previews:not(:has(details[open])) > :nth-child(n+3):nth-last-child(n+3):not(:has(:popover-open)) {display: none}
-.dk-previews:not(:has(> :nth-child(5))) > :first-child {display: none}
+.dk .widget-button, .dk .widget-upload {border-radius: 6px}
+.dk .dk-quiet {background: none; box-shadow: none; text-decoration: underline; opacity: .7; padding: 0}
+.dk .dk-upload {font-size: 0} .dk .dk-upload::after {content: "Upload"; font-size: 13px; vertical-align: top}
+.dk-name {white-space: nowrap; overflow: hidden; text-overflow: ellipsis}
+.dk .dk-steps > div:last-child {display: grid; grid-template-columns: repeat(auto-fill, minmax(110px, 1fr)); gap: 8px}
+.dk .dk-steps button {width: auto; height: auto; padding: 0; margin: 0; border: 2px solid #0000; border-radius: 8px;
+  background: #8881; box-shadow: none; font-size: 12px}
+.dk .dk-steps button::before {content: ""; display: block; aspect-ratio: 1; background: #8882 center / cover}
+.dk .dk-steps button.mod-active {border-color: #3b82f6; background: #3b82f622; color: inherit; font-weight: 600}
+.dk .dk-previews {display: grid; grid-template-columns: repeat(2, minmax(0, 1fr)); gap: 12px; align-items: start}
+.dk .dk-previews [class*=TabBar] {display: none}
+.dk .dk-previews .widget-tab-contents {padding: 0; border: 0; background: none; overflow: visible}
+.dk .dk-previews .widget-tab, .dk .dk-previews .widget-html {margin: 0}
 .dk-plot {position: relative; height: 110px; margin: 12px 6px 18px 44px; font-size: 11px; line-height: 14px}
 .dk-plot > svg, .dk-strips {position: absolute; inset: 0; width: 100%; height: 100%; overflow: visible; display: flex}
 .dk-y {position: absolute; left: 0; right: 0; border-top: 1px solid #8883}
@@ -255,7 +264,10 @@ def _curve(lines: Mapping[int, Any], key: str, colour: str = ACCENT, label: str 
     return Curve(list(known), list(known.values()), colour, label)
 
 
-def training_charts(runs: Mapping[str, list[Metrics]], steps: int) -> str:
+CHART_TITLES = {"loss": ("Loss", 240), "grad_norm": ("Gradient norm", 210), "lr": ("Learning rate", 210)}
+
+
+def training_charts(runs: Mapping[str, list[Metrics]], steps: int, keys: Sequence[str] = (*CHART_TITLES,)) -> str:
     "One run's metrics under an empty name, or several runs' under theirs."
     curves: dict[str, list[Curve]] = {"loss": [], "grad_norm": [], "lr": []}
     for (name, metrics), colour in zip(runs.items(), itertools.cycle(PALETTE), strict=False):
@@ -267,8 +279,7 @@ def training_charts(runs: Mapping[str, list[Metrics]], steps: int) -> str:
         for key, label in {"val_loss": "validation", "fixed_loss": "at fixed noise"}.items():
             curves["loss"].append(_curve(lines, key, colour if name else WARM, f"{name} {label}"))
         curves["lr"].append(_curve(lines, "lr", colour, name))
-    titles = {"loss": ("Loss", 340), "grad_norm": ("Gradient norm", 210), "lr": ("Learning rate", 210)}
-    return row(chart(title, curves[key], steps, width) for key, (title, width) in titles.items())
+    return row(chart(CHART_TITLES[key][0], curves[key], steps, CHART_TITLES[key][1]) for key in keys)
 
 # %% ../../nbs/lib/export/html.ipynb #45471e0a
 def score_charts(scores: Mapping[int, Scores], steps: int, recommended: int | None) -> str:

@@ -264,7 +264,7 @@ def _carry_datasets(process: Process, model: Model, folders: list[Folder], out: 
         out.report("is_reg", folder.folder_path, "There is one `class_data`. Put all class pictures under one folder.")
 
 # %% ../../nbs/lib/importers/ai_toolkit.ipynb #a8a9af95
-def _carry_training(train: Train, out: Translation) -> None:
+def _carry_training(train: Train, is_embedding: bool, out: Translation) -> None:
     out.carry("steps", steps=train.steps)
     out.carry(
         "batch_size", batch_size=train.batch_size * train.gradient_accumulation * train.gradient_accumulation_steps
@@ -275,7 +275,7 @@ def _carry_training(train: Train, out: Translation) -> None:
     out.carry("train_text_encoder", train_text_encoder=train.train_text_encoder)
     if train.train_text_encoder and not is_adaptive:
         out.carry("text_encoder_lr", text_encoder_lr=train.text_encoder_lr or train.lr)
-    if not train.train_unet and out.settings["method"] != "textual_inversion":
+    if not train.train_unet and not is_embedding:
         out.refuse("train_unet", "training without the denoiser")
     out.optimizer("optimizer", train.optimizer, "optimizer_params", train.optimizer_params)
     if train.lr_scheduler in ("constant", "cosine"):
@@ -381,7 +381,7 @@ def translate_ai_toolkit(path: str | Path) -> Translation:
         out.refuse_other_jobs(table)
 
     out.carry("name", name=job.get("name") and str(job["name"]))
-    out.carry("training_folder", runs_dir=process.training_folder)
+    out.carry_folder("training_folder", "runs_dir", process.training_folder)
     out.carry("training_seed", seed=process.training_seed)
     out.carry("name_or_path", model=model.name_or_path, training_adapter=model.assistant_lora_path)
     out.carry("is_v_pred", prediction_type="v_prediction" if model.is_v_pred else None)
@@ -389,7 +389,7 @@ def translate_ai_toolkit(path: str | Path) -> Translation:
     if process.network is not None:
         _carry_network(network, model, out)
     _carry_datasets(process, model, folders, out)
-    _carry_training(train, out)
+    _carry_training(train, process.embedding is not None and process.network is None, out)
     if process.embedding is not None:
         _carry_embedding(embedding, train, process.network is not None, out)
     _carry_loss(train, out)

@@ -349,7 +349,8 @@ def _prompt_lines(text: str, out: Translation) -> list[str]:
 
 def _carry_watching(run: KohyaRun, epochs: int, out: Translation) -> None:
     out.carry("output_name", name=run.output_name and PureWindowsPath(run.output_name).name)
-    out.carry("output_dir", out=run.output_dir and posixpath.join(run.output_dir, run.output_name or "").rstrip("/"))
+    folder = run.output_dir and posixpath.join(run.output_dir, run.output_name or "").rstrip("/")
+    out.carry_folder("output_dir", "out", folder)
     if run.save_every_n_steps:
         out.carry("save_every_n_steps", checkpoint_every=run.save_every_n_steps, keep_checkpoints=0)
         if run.save_every_n_epochs:

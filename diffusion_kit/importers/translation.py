@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/importers/translation.ipynb #487ae696
+# %% ../../nbs/lib/importers/translation.ipynb #418e9101
 import math
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -168,6 +169,13 @@ class Translation:
         shown = self.spellings.get(key, key) + ("" if value is None else f" = {value!r}")
         usual = "It is left behind." if is_minor else "It is not carried over."
         (self.minor if is_minor else self.changes).append(f"{shown}: {reason or translated(key) or usual}")
+
+    def carry_folder(self, key: str, name: str, path: str | None) -> None:
+        "Of where to write. Another system's path would become one oddly named folder."
+        if path and os.name != "nt" and re.match(r"[A-Za-z]:[/\\]|.*\\", path):
+            self.report(key, path, f"It is a Windows path. Set `{name}` to choose a folder here.", is_minor=True)
+        else:
+            self.carry(key, **{name: path})
 
     def refuse(self, key: str, job: str, fix: str = "") -> NoReturn:
         "For what would otherwise become another kind of job."

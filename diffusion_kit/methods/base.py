@@ -33,7 +33,7 @@ from diffusion_kit.runtime.components import Components
 # %% ../../nbs/lib/methods/base.ipynb #0b1919c7
 class PlannedMethod:
     defaults: ClassVar[dict[str, Any]]  # what practitioners use on the real models
-    first_settings: ClassVar[tuple[str, ...]] = ("trigger", "prompt", "class_prompt")  # those that the form shows first
+    first_settings: ClassVar[tuple[str, ...]] = ()  # those that the form shows first
     sample_factor: ClassVar[int]  # a default run sees this many samples, times the square root of the pictures' number
     most_useful_pictures: ClassVar[int] = sys.maxsize  # beyond which that stops growing
     learns_only_a_word = False

@@ -101,6 +101,7 @@ def merged(
 class DreamBooth(Method):
     defaults = {"batch_size": 1, "lr": 2e-6, "weight_decay": 1e-2}
     sample_factor = 350
+    first_settings = ("class_prompt",)
     artifact = "pipeline"
     tag = "dreambooth"
     learns_all = True

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
-from typing import Any, ClassVar, cast
+from typing import Any, cast
 
 import torch
 from safetensors.torch import load_file
@@ -193,7 +193,6 @@ class TextualInversion(TokenVectors):
     sample_factor = 2500
     most_useful_pictures = 25  # a few vectors can hold no more
     learns_only_a_word = True
-    first_settings: ClassVar[tuple[str, ...]] = ("token", "init_word")
     artifact = EMBEDDING_FILE
     tag = "textual_inversion"
     adjusts = True

@@ -195,11 +195,13 @@ def format_seconds(seconds: float) -> str:
     return plural(round(seconds / 60), "minute") if seconds < 5400 else f"{seconds / 3600:,.1f} hours"
 
 
-def describe_duration(duration: Duration, placement: Placement) -> str:
+def total_in_words(duration: Duration) -> str:
+    return ("about " if sum(duration) >= 60 else "") + format_seconds(sum(duration))
+
+
+def describe_duration(duration: Duration) -> str:
     parts = [f"{name} {format_seconds(seconds)}" for name, seconds in duration._asdict().items() if seconds]
-    rate = placement.hardware.rate(placement.precision)
-    total = ("about " if sum(duration) >= 60 else "") + format_seconds(sum(duration))
-    return " · ".join([f"{total} at an assumed {rate:g} TFLOP a second", *parts])
+    return " · ".join([total_in_words(duration), *parts])
 
 
 def duration_problems(duration: Duration, placement: Placement) -> Iterator[Problem]:

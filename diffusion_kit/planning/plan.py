@@ -239,7 +239,7 @@ class Plan(Planner):
         placement, shapes = self.placement_for(safe_fp16), len({shape for _, shape in self.dataset.pool.entries})
         summary = describe_training(self.settings, self.dataset, self.identity)
         summary |= describe_placement(self.estimate, placement, self.needs, shapes)
-        summary["Estimated time"] = describe_duration(TimeEstimate(self.method, placement)(self.workload), placement)
+        summary["Estimated time"] = describe_duration(TimeEstimate(self.method, placement)(self.workload))
         if self.safe_placement and safe_fp16:
             summary["fp16"] = "The model overflows plain fp16, so its activations are kept in fp32. That is slower."
         elif self.safe_placement:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SweepResult', 'sweep']
 
-# %% ../../nbs/lib/training/sweep.ipynb #7c08a4e2
+# %% ../../nbs/lib/training/sweep.ipynb #afad4c31
 import signal
 import sys
 from collections.abc import Callable, Iterable
@@ -24,7 +24,7 @@ from diffusion_kit.judge.verdict import FIXED_NOISE_LOSS, LIKENESS
 from diffusion_kit.objectives import Loss
 from diffusion_kit.planning.plan import make_plan
 from diffusion_kit.planning.settings import require_config
-from diffusion_kit.run import Run, in_notebook
+from diffusion_kit.run import Run, in_notebook, in_the_way, live_run, show_dashboard
 from diffusion_kit.runtime.components import SharedModels
 from diffusion_kit.store.status import Progress, ProgressBar, Watcher
 from diffusion_kit.training.open_run import open_run
@@ -136,6 +136,9 @@ def sweep(
     require_config(config)
     if (config.processes or 1) > 1 or config.deepspeed or is_launched():
         raise UserError("A sweep trains in one process. Leave `processes` and `deepspeed` unset.")
+    if in_notebook() and (run := live_run(config)):
+        show_dashboard(run)  # running this cell has closed the one with its Stop button
+        raise in_the_way(run)
     hooks = [as_callback(callback) for callback in callbacks]
     standings = Standings(make_trials(config, values, loss))
     watcher = SweepWatcher(standings, progress)

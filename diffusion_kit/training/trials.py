@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/training/trials.ipynb #1e0a11f4
+# %% ../../nbs/lib/training/trials.ipynb #1de4ae2c
 import glob
 import itertools
 import math
@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from diffusion_kit.config import Config, about, chosen
-from diffusion_kit.errors import UserError
+from diffusion_kit.errors import UserError, warn
 from diffusion_kit.judge.verdict import (
     FIXED_NOISE_LOSS,
     HELD_OUT_LOSS,
@@ -134,7 +134,7 @@ def _folder_name(values: Mapping[str, Any]) -> str:
 def _require_same_sweep(plan: Plan) -> None:
     if plan.saved and plan.saved.steps != plan.settings.steps:
         raise UserError(f"{plan.folder.path.parent} holds a sweep of another length. Choose another `out`.")
-    if plan.saved and planned_measure(plan.saved) != planned_measure(plan.settings):
+    if plan.saved and (plan.saved.preview_every == 0) != (plan.settings.preview_every == 0) and plan.saved.score:
         raise UserError(f"{plan.folder.path.parent} holds a sweep with another score. Choose another `out`.")
 
 
@@ -167,6 +167,14 @@ def _new_sweep(config: Config) -> Path:
     return unused_name(runs_folder(config) / name)
 
 
+def _with_its_own_score(config: Config, folders: Collection[Path]) -> Config:
+    "A sweep that has begun keeps the score that it ranks by."
+    is_scored = all(RunFolder(path).config().score for path in folders)
+    if folders and config.score not in (None, is_scored):
+        warn(f"This sweep began with `score` {'on' if is_scored else 'off'}, and keeps that. For a new one, set `out`.")
+    return config.replace(score=is_scored) if folders else config
+
+# %% ../../nbs/lib/training/trials.ipynb #870ac2cd
 def make_trials(config: Config, axes: Mapping[str, Any], loss: Loss | None = None) -> list[Trial]:
     grid, inputs = combinations(config, axes), Inputs()
     if config.out and RunFolder(config.out).is_run:
@@ -176,6 +184,7 @@ def make_trials(config: Config, axes: Mapping[str, Any], loss: Loss | None = Non
     )
     stored = _stored_trials(home, axes)
     config = with_pinned_datasets(config, next((RunFolder(path).config() for path in stored.values()), None))
+    config = _with_its_own_score(config, stored.values())
     trials: list[Trial] = []
     for values in grid:
         own = config.replace(**values, out=stored.get(_key(values), home / _folder_name(values)))

@@ -5,20 +5,24 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/current.ipynb #a8e813de
+# %% ../../nbs/lib/ui/current.ipynb #0459d156
 import threading
 import time
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import ipywidgets as widgets
 from IPython import get_ipython
+from IPython.display import display
 
 from diffusion_kit.errors import UserError
 from diffusion_kit.export.html import escape
-from diffusion_kit.run import Run
+from diffusion_kit.run import Run, in_notebook
+from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.ui.controls import close_all, column, markup, panel
+from diffusion_kit.ui.reloading import report_link
 from diffusion_kit.utils.files import short_path
 
 # %% ../../nbs/lib/ui/current.ipynb #233e58a5
@@ -29,6 +33,7 @@ class RunPanel(ABC):
         self.run = run
         self.title, self.body = markup(), column()
         self.widget = panel(self.title, self.body)
+        self.link: Any = None  # the output beside it
         self.is_watching = False
         self.lock = threading.RLock()  # between the watching thread and the cells
         self.show(run)
@@ -48,6 +53,10 @@ class RunPanel(ABC):
             old, self.body.children = self.body.children, self.build()
         for widget in old:
             close_all(widget)
+        if self.link:
+            self.link.update(report_link(RunFolder(run.path)), raw=True)
+        elif in_notebook():
+            self.link = display(report_link(RunFolder(run.path)), raw=True, display_id=True)
 
     def _look(self) -> bool:
         "Whether the run is live."

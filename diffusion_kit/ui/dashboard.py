@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/dashboard.ipynb #2428c318
+# %% ../../nbs/lib/ui/dashboard.ipynb #f1130215
 import os
 import threading
 import time
@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from statistics import fmean, median
+from statistics import median
 from typing import Any
 
 import ipywidgets as widgets
@@ -26,6 +26,7 @@ from diffusion_kit.errors import UserError, plural
 from diffusion_kit.export.html import (
     ACCENT,
     ALARM,
+    CHART_TITLES,
     GOOD,
     WARM,
     WINDOW,
@@ -37,7 +38,6 @@ from diffusion_kit.export.html import (
     grid,
     notice,
     prose,
-    row,
     score_charts,
     small,
     standalone,
@@ -50,14 +50,25 @@ from diffusion_kit.judge.verdict import judge, planned_measure
 from diffusion_kit.store.exports import PreviewFolder, pictures_of, previews_of, scores_of
 from diffusion_kit.store.folder import Metrics, RunFolder, by_step
 from diffusion_kit.store.status import DOWNLOADING, ENDINGS, Progress, current_progress, preview_progress
-from diffusion_kit.ui.controls import button, column, explaining, line, markup, panel, pause_until_cell_ends, show_if
+from diffusion_kit.ui.controls import (
+    button,
+    column,
+    explaining,
+    line,
+    make,
+    markup,
+    panel,
+    pause_until_cell_ends,
+    show_if,
+)
 from diffusion_kit.ui.host import clicks_reach_a_running_cell, unbind_from_cell
+from diffusion_kit.ui.reloading import guard_reloads, report_link
 from diffusion_kit.utils.files import short_path
 from diffusion_kit.utils.host import host
 
 # %% ../../nbs/lib/ui/dashboard.ipynb #946b927f
 MANY_PICTURES, SMALL_SIDE = 150, 384
-PREVIEW_SIDE = 280
+PREVIEW_SIDE = 250
 
 
 def step_row(step: int, preview: PreviewFolder, most: int) -> str:
@@ -77,8 +88,11 @@ class PreviewRows:
         self.run = run
         self.settings = run.settings()
         self.rows: dict[int, widgets.HTML] = {}
-        self.switch = markup(folded("Show every preview", ""))
-        self.widget = column(self.switch).add_class("dk-previews")
+        self.untrained, self.pages = markup(), make(widgets.Tab)
+        self.slider = make(widgets.IntSlider, max=0, description="Step", readout=False, layout={"width": "auto"})
+        self.widget = column(self.slider, make(widgets.Box, [self.untrained, self.pages]).add_class("dk-previews"))
+        self.widget.helpers = [widgets.jsdlink((self.slider, "value"), (self.pages, "selected_index"))]
+        show_if(self.slider, False)
 
     def refresh(self) -> bool:
         "Whether anything has changed."
@@ -88,11 +102,17 @@ class PreviewRows:
         planned = max(len(previews), settings.steps // (settings.preview_every or settings.steps))
         most = SMALL_SIDE if planned * len(settings.preview_prompts or []) > MANY_PICTURES else 2048
         self.rows = {step: self.rows.get(step) or self._row(step, each, most) for step, each in previews.items()}
-        self.widget.children = [self.switch, *self.rows.values()]
+        is_following = self.slider.value == self.slider.max
+        self.pages.children = pages = [page for step, page in self.rows.items() if step]
+        self.slider.max = max(0, len(pages) - 1)
+        if pages and is_following:
+            self.slider.value = self.pages.selected_index = self.slider.max
+        show_if(self.slider, pages[1:])
         return True
 
     def _row(self, step: int, preview: PreviewFolder, most: int) -> widgets.HTML:
-        made = markup()
+        made = widgets.HTML() if step else self.untrained
+        self.widget.helpers += [made.layout, made.style] if step else []
         with explaining(made):
             made.value = step_row(step, preview, most)
         return made
@@ -101,52 +121,41 @@ class PreviewRows:
 PHASE_COLOURS = {"finished": GOOD, "failed": ALARM, "stopped": WARM}
 
 
-def _numbers(status: Progress, metrics: list[Metrics]) -> str:
-    numbers = dict.fromkeys(("Loss", "Speed", "Elapsed", "Time left"), "–")
-    if recent := [line for line in metrics[-WINDOW:] if "loss" in line]:
-        seconds = max(1e-4, median(line.get("seconds", 0) for line in recent))
-        numbers["Loss"] = f"{fmean(line['loss'] for line in recent):.4f}"
-        numbers["Speed"] = f"{seconds:.1f} s/step" if seconds > 1 else f"{1 / seconds:.1f} steps/s"
-    if "elapsed" in status:
-        numbers["Elapsed"] = tqdm.format_interval(status["elapsed"])
+def _numbers(status: Progress, metrics: list[Metrics]) -> list[str]:
+    numbers = []
     if status["phase"] not in ENDINGS and (left := status.get("seconds_left")):
-        numbers["Time left"] = tqdm.format_interval(left)
-    return row(
-        f'<div class="dk-box" style="flex:1 1 150px">{small(name)}<div class="dk-number">{value}</div></div>'
-        for name, value in numbers.items()
-    )
+        numbers.append(f"<b>{tqdm.format_interval(left)}</b> left")
+    if "elapsed" in status:
+        numbers.append(f"{tqdm.format_interval(status['elapsed'])} elapsed")
+    if recent := [line["seconds"] for line in metrics[-WINDOW:] if "seconds" in line]:
+        seconds = max(1e-4, median(recent))
+        numbers.append(f"{seconds:.1f} s/step" if seconds > 1 else f"{1 / seconds:.1f} steps/s")
+    return numbers
 
 
 def headline(status: Progress, metrics: list[Metrics], remarks: list[str]) -> str:
     phase, done, total = status["phase"], status.get("done", 0), status.get("total", 0)
     facts = [f"{done:,} of {total:,}{' MB' * (phase == DOWNLOADING)}"] if total else []
-    facts += filter(None, [preview_progress(status)])
+    facts += filter(None, [preview_progress(status), *_numbers(status, metrics)])
     filling = f"width:{100 * done / (total or 1):.1f}%;height:8px;background:{PHASE_COLOURS.get(phase, ACCENT)}"
     return (
         f'<div><b style="font-size:18px">{escape(phase.capitalize())}</b> &nbsp; {" · ".join(facts)}</div>'
         '<div style="border-radius:4px;overflow:hidden;background:#8884;margin:4px 0">'
         f'<div style="{filling}"></div></div>'
-        f"{small(prose(' · '.join(remarks)))}{_numbers(status, metrics)}"
+        f"{small(prose(' · '.join(remarks)))}"
     )
 
 # %% ../../nbs/lib/ui/dashboard.ipynb #c4e69ea7
 def with_expiry(markup: str, seconds: float) -> str:
-    text = "This view has had no news for a while. If the kernel was restarted, choose Run All to see the run again."
+    text = "This view has had no news for a while. After a kernel restart, choose Run All to see the run again."
     cover = f'<div class="dk-stale" style="animation-delay:{seconds:.0f}s" data-at="{time.time()}">{text}</div>'
     return f'<div style="position:relative">{markup}{cover}</div>'
 
-# %% ../../nbs/lib/ui/dashboard.ipynb #b8293559
-def plain_line(run: RunFolder) -> dict[str, str]:
-    text = (
-        f"This is the run {short_path(run.path)}. If its dashboard does not show, run this cell again: nothing is lost."
-    )
-    return {"text/html": standalone(small(escape(text))), "text/plain": text}
-
-
+# %% ../../nbs/lib/ui/dashboard.ipynb #53b510c8
 def saved_copy(run: RunFolder, charts: str) -> dict[str, str]:
     sheet = data_address(preview_sheet(pictures_of(run)), "png")
     copy = folded("A copy that stays in the saved notebook", f'<img src="{sheet}">{charts}')
-    return {"text/html": plain_line(run)["text/html"] + standalone(copy), "image/png": sheet.partition(",")[2]}
+    return {"text/html": report_link(run)["text/html"] + standalone(copy), "image/png": sheet.partition(",")[2]}
 
 # %% ../../nbs/lib/ui/dashboard.ipynb #7d30b0a7
 STARTING: list[DisplayHandle] = []
@@ -179,7 +188,8 @@ class Dashboard:
         self.copy: Any = None  # the output that takes the saved copy
         self.state: tuple[object, ...] = ()
         self.next_redraw = 0.0
-        self.head, self.error, self.charts, self.scores, self.notes, self.plan = (markup() for _ in range(6))
+        self.head, self.error, self.verdict, self.charts, self.notes, self.plan = (markup() for _ in range(6))
+        self.score_charts = ""
         self.previews = PreviewRows(self.folder)
         wanted = [name for name in REQUESTS if name != "Preview now" or self.settings.preview_every]
         self.buttons = line(*(button(name, partial(self.folder.request, REQUESTS[name])) for name in wanted))
@@ -187,7 +197,7 @@ class Dashboard:
         show_if(self.buttons, False)
         for each in self.buttons.children:
             unbind_from_cell(each)
-        parts = self.previews.widget, self.charts, self.scores, self.notes, self.plan
+        parts = self.verdict, self.charts, self.previews.widget, self.notes, self.plan
         self.widget = panel(self.head, self.error, self.buttons, *parts)
 
     def _remarks(self, status: Progress) -> list[str]:
@@ -209,13 +219,15 @@ class Dashboard:
     def refresh(self, status: Progress) -> None:
         phase, steps = status["phase"], self.settings.steps
         if self.previews.refresh() and len(scores := scores_of(self.folder)) > 1:
-            self.scores.value = score_charts(scores, steps, judge(self.folder).step)
+            self.score_charts = score_charts(scores, steps, judge(self.folder).step)
         state, began = (phase, preview_progress(status), len(status.get("notes", []))), time.monotonic()
         if self.in_cell and state == self.state and began < self.next_redraw:
             return
         metrics = self.folder.metrics()
         head = headline(status, metrics, self._remarks(status))
-        self.charts.value = training_charts({"": metrics}, min(steps, max(20, 2 * len(metrics))))
+        keys = ["loss"] if self.score_charts else [*CHART_TITLES]  # the report has them all
+        curves = self.score_charts + training_charts({"": metrics}, min(steps, max(20, 2 * len(metrics))), keys)
+        self.charts.value = f'<div class="dk-row dk-curves">{curves}</div>'
         wait = (time.monotonic() - began) / TIME_SHARE
         self.state, self.next_redraw = state, began + wait
         is_quiet = self.in_cell and (phase != "training" or status.get("previewing"))  # it may take minutes
@@ -225,7 +237,7 @@ class Dashboard:
         self.error.value = notice(str(status["error"]), ALARM) if status.get("error") else ""
         self.notes.value = "".join(map(notice, status.get("notes", [])))
         if planned_measure(self.settings) and (verdict := judge(self.folder)).step:
-            self.head.value += verdict_box(verdict)
+            self.verdict.value = verdict_box(verdict)
         if plan := status.get("plan"):
             self.plan.value = folded("The plan", table(plan.items()))
 
@@ -235,8 +247,9 @@ class Dashboard:
         running = not live and status["phase"] not in ENDINGS
         self.in_cell = live or (running and host() == "Colab" and status.get("pid") != os.getpid())
         end_starting()
+        guard_reloads()
         display(self.widget)
-        self.copy = display(plain_line(self.folder), raw=True, display_id=True)
+        self.copy = display(report_link(self.folder), raw=True, display_id=True)
         if self.in_cell:
             pause_until_cell_ends()
         if running and self.in_cell:

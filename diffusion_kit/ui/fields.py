@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/fields.ipynb #34377dc6
-from collections.abc import Sequence
+# %% ../../nbs/lib/ui/fields.ipynb #aa03306e
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from diffusion_kit.export.html import ALARM, notice, prose, small
 from diffusion_kit.planning.duration import format_seconds
 from diffusion_kit.planning.hardware import CARDS, Hardware, find_hardware
 from diffusion_kit.planning.memory import USABLE
-from diffusion_kit.ui.controls import button, close_all, column, line, make, markup
+from diffusion_kit.ui.controls import button, close_all, column, line, make, markup, show_if
 from diffusion_kit.ui.state import FormState, Shared, as_typed, choices_of
 from diffusion_kit.utils.text import typed_path
 
@@ -97,6 +97,8 @@ KNOWN_MODELS = [
     KnownModel("Wan 2.1 1.3B, video", "Wan-AI/Wan2.1-T2V-1.3B-Diffusers", {"lora": (6.4, 170)}),
     KnownModel("CogVideoX 2B, video", "zai-org/CogVideoX-2b", {"lora": (5.7, 250)}),
 ]
+# These need their licence accepted on the hub, and a log-in.
+GATED = {"stabilityai/stable-diffusion-3.5-medium", "black-forest-labs/FLUX.1-dev", "krea/Krea-2-Raw"}
 CPU_MODEL, CPU_METHODS = "google/ddpm-cifar10-32", ("lora", "dreambooth")
 T4_ROOM = USABLE * CARDS["T4"].memory
 
@@ -114,16 +116,19 @@ def model_options(method: str, practice_model: str | None, hardware: Hardware) -
     "Labels, by model."
     options = {practice_model: "A toy, to practise on (needs no GPU; about a minute)"} if practice_model else {}
     if method in CPU_METHODS:
-        options[CPU_MODEL] = "DDPM, 32 pixels and no prompt (needs no GPU; under 10 minutes)"
+        options[CPU_MODEL] = "DDPM, 32 pixels and no prompt (needs no GPU)"
     for known in KNOWN_MODELS:
         if method in known.needs:
-            options[known.name] = f"{known.title} ({outlook(*known.needs[method], hardware)})"
+            options[known.name] = (
+                f"{known.title} ({'gated; ' * (known.name in GATED)}{outlook(*known.needs[method], hardware)})"
+            )
     return options | {"": "Another model: type its name or path below"}
 
 # %% ../../nbs/lib/ui/fields.ipynb #4d9db298
 class ModelList:
-    def __init__(self, shared: Shared) -> None:
+    def __init__(self, shared: Shared, on_other: Callable[[], object]) -> None:
         self.shared = shared
+        self.on_other = on_other
         self.is_showing = False
         self.widget = make(widgets.Dropdown, layout={"width": "auto", "margin": "0 0 4px"})
         self.widget.observe(self._choose, "value")
@@ -137,9 +142,13 @@ class ModelList:
         self.widget.value = state.typed["model"] if state.typed["model"] in labels else ""
         self.is_showing = False
 
+    def show_field(self, field: widgets.Widget) -> None:
+        show_if(field, not self.widget.value)
+
     def _choose(self, change: Any) -> None:
         if change.new and not self.is_showing:
             self.shared.state.set("model", change.new)
+        self.on_other()
 
 # %% ../../nbs/lib/ui/fields.ipynb #82b6eb2d
 ROW = {
@@ -174,6 +183,7 @@ class SubsetRows:
             for name, field in zip(ROW, row.children, strict=False):
                 field.value = str(subset.get(name, ""))
         self.is_showing = False
+        show_if(self.add, self.state.has_pictures)
 
     def _edit(self, index: int, name: str, change: Any) -> None:
         if not self.is_showing:
@@ -188,7 +198,8 @@ class SubsetRows:
             state.set_subsets([*state.subsets, {}])
         elif not state.typed["subsets"].strip():  # or they are mistyped, and must not be replaced
             data, state.typed["data"] = typed_path(state.typed["data"]), ""
-            state.set_subsets([{"data": data}, {}] if data else [{}])
+            state.typed["subsets"] = as_typed("subsets", [{"data": data}, {}] if data else [{}])
+            state.changed()
 
     def _remove(self, index: int) -> None:
         self.state.set_subsets([subset for number, subset in enumerate(self.state.subsets) if number != index])

@@ -52,16 +52,16 @@ def as_python(config: Config) -> str:
 # %% ../../nbs/lib/ui/form.ipynb #7cd273de
 def banner(config: Config, reads_text: bool = True) -> str:
     if config.model not in PRACTICE_MODELS and not reads_text:
-        return "A real model that reads no prompt. At 32 pixels it trains on a CPU; larger ones need a GPU."
+        return "This model reads no prompt. At 32 pixels it trains on a CPU; larger ones need a GPU."
     if config.model not in PRACTICE_MODELS:
-        return "A real model: it may download several GB, and needs a GPU."
+        return "A real model may download several GB, and needs a GPU."
     if config.model in UNTRAINED:
         return (
-            "A tiny untrained model: it shows how a run goes, and draws noise. To learn, add pictures and a real model."
+            "This tiny untrained model shows how a run goes, and draws noise. To learn, add pictures and a real model."
         )
-    if config.data not in (None, *PRACTICE_DATA):
+    if config.subsets or config.data not in (None, *PRACTICE_DATA):
         return "A practice model is a 32-pixel toy. It can try your folder out, but will not learn a photo."
-    return "A practice run: a toy model learns a drawn heart. To train a real model, add your pictures."
+    return "This is a practice run: a toy model learns a drawn heart. To train a real model, add your pictures."
 
 # %% ../../nbs/lib/ui/form.ipynb #3a9366e5
 BY_FILE: dict[Path, Shared] = {}
@@ -82,11 +82,13 @@ class Form:
         shared.reviewer.forget()
         self._is_showing = False
         self._fields: dict[str, SettingField] = {}
-        self._uploader, self._subsets, self._models = Uploader(shared), SubsetRows(state), ModelList(shared)
-        self._banner, self._said, self._python = markup(), markup(), markup()
+        self._uploader, self._subsets = Uploader(shared), SubsetRows(state)
+        self._models = ModelList(shared, on_other=self._show_fields)
+        self._banner, self._said, self._python = make(widgets.HTML, layout={"flex": "1 1 300px"}), markup(), markup()
+        self._kinds = {name: button(name, partial(state.apply, name)) for name in PRESETS}
         self._toml = make(widgets.Text, f"{start.method}.toml", layout=WIDE)
         self._trial = button("Quick trial", state.toggle_trial)
-        self._discard = button("Discard the gallery's edits", state.discard_edits, button_style="danger")
+        self._discard = button("Discard the gallery's edits", state.discard_edits)
         self._widget = self._lay_out()
         state.listeners.append(self._refresh)
         self._refresh()
@@ -104,13 +106,12 @@ class Form:
     def _lay_out(self) -> widgets.Widget:
         state, uploader = self._state, self._uploader
         of_families = [name for family in FAMILIES.values() for name in family.first_settings]
-        of_method = METHODS[state.start.method].first_settings
-        subject = [name for name in of_method if about(name).group in ("Data", "Token")]
         uploading = [self._subsets.widget, line(*uploader.controls, self._subsets.add), *uploader.messages]
-        first = [self._field("data", below=uploading), *map(self._field, subject)]
+        kind = make(widgets.HBox, [markup("<b>It is a</b>"), line(*self._kinds.values())]).add_class("dk-field")
+        first = [self._field("data", below=uploading), self._field("trigger"), kind]
         first.append(self._field("model", above=[self._models.widget]))
-        later = dict.fromkeys([*of_families, *of_method, "steps", "score"])
-        first += [self._field(name) for name in later if name not in subject]
+        later = dict.fromkeys([*of_families, *METHODS[state.start.method].first_settings, "steps"])
+        first += map(self._field, later)
         self._groups: dict[str, list[str]] = {}
         for name in state.names:
             if name not in self._fields:
@@ -122,9 +123,8 @@ class Form:
         self._more = folds({"More settings": self._tabs, "Save, load, or show as Python": column(files, self._python)})
         for container in (self._tabs, self._more):
             container.observe(self._open_tab, "selected_index")
-        presets = line(*(button(name, partial(state.apply, name)) for name in PRESETS), self._trial)
-        first.append(make(widgets.HBox, [markup("<b>Presets</b>"), presets]).add_class("dk-field"))
-        return panel(*first, self._banner, self._said, self._discard, self._more)
+        summary = line(self._banner, self._trial)
+        return panel(*first, summary, self._said, self._discard, self._more)
 
     def _open_tab(self, _: object) -> None:
         for index, (names, tab) in enumerate(zip(self._groups.values(), self._tabs.children, strict=True)):
@@ -159,9 +159,21 @@ class Form:
         finally:
             self._is_showing = False
         show_if(self._fields["data"].input, state.typed["data"] or not state.subsets)
+        self._models.show_field(self._fields["model"].input)
+        if self._lacks_a_word:
+            self._fields["trigger"].message.value = notice(
+                "Name your subject with a rare word, such as sks dog.", ALARM
+            )
+
+    @property
+    def _lacks_a_word(self) -> bool:
+        "The planner asks for a `prompt`, and a trigger word would do."
+        typed = self._state.typed
+        return "prompt" in self._shared.review.problems and not (typed["prompt"] or typed["trigger"])
 
     def _mark_errors(self) -> None:
-        wrong = [group for group, names in self._groups.items() if self._shared.review.problems.keys() & names]
+        problems = self._shared.review.problems.keys() - ["prompt"] * self._lacks_a_word
+        wrong = [group for group, names in self._groups.items() if problems & {*names}]
         for index, group in enumerate(self._groups):
             self._tabs.set_title(index, f"⚠ {group}" if group in wrong else group)
         self._more.set_title(0, f"More settings (⚠ {', '.join(wrong)})" if wrong else "More settings")
@@ -175,13 +187,17 @@ class Form:
         for part in (self._uploader, self._subsets, self._models):
             part.refresh()
         self._trial.button_style = "warning" if state.kept.is_trial else ""
+        for name, each in self._kinds.items():
+            each.button_style = "info" if (name == "Style") == (state.typed["template"] == "style") else ""
         self._said.value = notice(state.said, ACCENT) if state.said else ""
+        self._said.value += notice(state.kept.left_behind) if state.kept.left_behind else ""
         show_if(self._discard, state.loaded_edits)
         self._python.value = ""
         with suppress(ConfigError):
             self._python.value = code(as_python(Config(**state.own_values)))
-        wrong = ", ".join(f"{label_of(name)} (`{name}`)" for name in review.problems)
-        about_run = prose(banner(review.config, review.reads_text)) + small(escape(review.time))
+        names = ["trigger" if name == "prompt" and self._lacks_a_word else name for name in review.problems]
+        wrong = ", ".join(f"{label_of(name)} (`{name}`)" for name in names)
+        about_run = f"<b>{escape(review.time)}</b> {prose(banner(review.config, review.reads_text))}"
         self._banner.value = f'<div class="dk-box">{about_run}</div>'
         self._banner.value += notice(f"Please fix: {wrong}.", ALARM) if wrong else ""
         for follower in list(shared.followers):
@@ -210,7 +226,7 @@ class Form:
     def _load(self) -> None:
         with warnings.catch_warnings(record=True, action="always") as said:
             config = load_any_config(self._toml.value)
-        self._state.load(config, "\n".join([f"Loaded {self._toml.value}.", *(str(each.message) for each in said)]))
+        self._state.load(config, f"Loaded {self._toml.value}.", "\n".join(str(each.message) for each in said))
 
     def _reset(self) -> None:
         self._state.load(self._state.start, "The settings are as the cell's code has them.")

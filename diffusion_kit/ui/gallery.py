@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Gallery']
 
-# %% ../../nbs/lib/ui/gallery.ipynb #9205e885
+# %% ../../nbs/lib/ui/gallery.ipynb #8b162106
 import math
 from contextlib import suppress
 from dataclasses import replace
@@ -27,7 +27,7 @@ from diffusion_kit.data.items import Item, Report, own_setting
 from diffusion_kit.data.pool import Pool, shape_of, view
 from diffusion_kit.data.sources import with_edits
 from diffusion_kit.errors import Problem, UserError, plural
-from diffusion_kit.export.html import ALARM, WARM, abreast, escape, framed, notice, small
+from diffusion_kit.export.html import ALARM, WARM, abreast, attribute, escape, framed, notice, small
 from diffusion_kit.planning.dataset import length_problems, subset_sizes
 from diffusion_kit.ui.controls import (
     WIDE,
@@ -43,10 +43,11 @@ from diffusion_kit.ui.controls import (
     show_if,
 )
 from diffusion_kit.ui.form import BY_FORM, Form
-from diffusion_kit.ui.state import Review, Shared
+from diffusion_kit.ui.review import Review
+from diffusion_kit.ui.state import Shared
 
 # %% ../../nbs/lib/ui/gallery.ipynb #f7c79db2
-SIDE = 220
+SIDE = 170
 
 
 def _refused(found: Report) -> dict[str, Item]:
@@ -105,9 +106,10 @@ class Inspection:
             if item.reference:
                 facts.append("before, and after")
             width = SIDE * len(pictures) * pictures[0].width / pictures[0].height
-            frames = f'<div style="width:{width:.0f}px">{abreast([framed(picture) for picture in pictures])}</div>'
+            frames = f'<div style="width:{width:.0f}px;min-width:0">{abreast([*map(framed, pictures)])}</div>'
             room = f"height:{SIDE + 4}px;display:flex;align-items:center;justify-content:center"
-            labels = small(escape(item.path)) + small(" · ".join(facts))
+            name = f'<div class="dk-small dk-name" title="{attribute(item.path)}">{escape(item.path)}</div>'
+            labels = name + small(" · ".join(facts))
             self.thumbnails[item.path] = f'<div style="{room}">{frames}</div>{labels}'
         return self.thumbnails[item.path]
 
@@ -133,11 +135,12 @@ class Tile:
         self.shared = shared
         self.is_showing = False
         self.picture, self.said = markup(), markup()
-        self.text = make(widgets.Textarea, rows=4, continuous_update=False, layout={"width": "auto"})
+        self.text = make(widgets.Textarea, rows=3, continuous_update=False, layout={"width": "auto"})
         self.use = make(widgets.Checkbox, description="Train on it", indent=False, layout={"width": "auto"})
         self.text.observe(self._edit, "value")
         self.use.observe(self._edit, "value")
-        self.widget = column(self.picture, self.text, self.use, self.said)
+        self.undo = button("Edited · undo", self._undo, tooltip="Go back to its own caption").add_class("dk-quiet")
+        self.widget = column(self.picture, self.text, line(self.use, self.undo), self.said)
 
     @property
     def own_caption(self) -> str:
@@ -153,6 +156,7 @@ class Tile:
         self.text.placeholder = read
         reads_text = self.inspection.review.reads_text and item.path not in self.inspection.refused
         show_if(self.text, reads_text)
+        show_if(self.undo, item.path in edits["captions"])
         said = [notice(p.message, ALARM if p.level == "error" else WARM) for p in self.inspection.problems[item.path]]
         said += map(notice, warnings)
         if reads_text and self.text.value not in ("", read):
@@ -164,16 +168,17 @@ class Tile:
     def _edit(self, change: Any) -> None:
         if self.is_showing:
             return
-        state, path = self.shared.state, self.item.path
-        state.edits["captions"].pop(path, None)
-        if self.text.value.strip() != self.own_caption:
-            state.edits["captions"][path] = self.text.value.strip()
-        others = set(state.edits["exclude"]) - {path}
-        state.edits["exclude"] = sorted(others if self.use.value else {path, *others})
-        state.changed()
+        typed = self.text.value.strip()
+        self.shared.state.edit(self.item.path, None if typed == self.own_caption else typed, self.use.value)
 
-# %% ../../nbs/lib/ui/gallery.ipynb #b6490bdd
+    def _undo(self) -> None:
+        self.shared.state.edit(self.item.path, None, self.use.value)
+
+# %% ../../nbs/lib/ui/gallery.ipynb #14236530
 MOST_WARNINGS = 8
+CAPTION_ADVICE = (
+    "Captions that describe the surroundings, and not the subject's looks, keep the backgrounds from being learned."
+)
 
 # %% ../../nbs/lib/ui/gallery.ipynb #df454e82
 class Gallery:
@@ -198,7 +203,8 @@ class Gallery:
         hint = "a trigger word, such as sks dog"
         self._trigger = make(widgets.Text, description="led by", placeholder=hint, layout=WIDE)
         self._offered = ""  # the trigger that was last put into that field
-        self._captioning = line(self._write, self._trigger, self._captioner)
+        self._offer = markup()
+        self._captioning = column(self._offer, line(self._write, self._trigger, self._captioner)).add_class("dk-box")
         top = line(self._title, self._previous, self._next, self._check, button("Reload", self._reload))
         self._widget = panel(top, self._captioning, self._notes, self._grid)
         shared.followers.append(self._follow)
@@ -273,7 +279,8 @@ class Gallery:
         self._next.disabled = self._page == pages - 1
         show_if(self._previous, pages > 1)
         show_if(self._next, pages > 1)
-        show_if(self._captioning, self._uncaptioned())
+        show_if(self._captioning, missing := len(self._uncaptioned()))
+        self._offer.value = f"<b>{plural(missing, 'picture')} without a caption.</b> {CAPTION_ADVICE}"
         self._check.description = "Show all" if self._only_problems else "Find problems"
 
     def _toggle_problems(self) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['set_up']
 
-# %% ../../nbs/lib/ui/host.ipynb #3a83c817
+# %% ../../nbs/lib/ui/host.ipynb #ec980614
 import shutil
 import sys
 import warnings
@@ -20,6 +20,7 @@ from IPython.display import HTML, display
 from diffusion_kit.errors import UserError
 from diffusion_kit.export.html import ALARM, GOOD, notice, prose, standalone, table
 from diffusion_kit.ui.controls import WIDE, button, line, make, markup, panel
+from diffusion_kit.ui.reloading import guard_reloads
 from diffusion_kit.utils.files import short_path
 from diffusion_kit.utils.host import free_ram, host, read_secret_token, total_ram
 
@@ -91,6 +92,7 @@ def set_up(drive: bool = False) -> str:
     "Report on this machine, and return the folder for runs. With `drive`, in Colab, that is on Google Drive."
     for name in [name for name in sys.modules if name.partition(".")[0] == "chardet"]:
         del sys.modules[name]  # Colab loads an older one at its start, and installing has replaced that
+    guard_reloads()
     runs, warning = Path("runs").absolute(), ""
     if host() == "Colab" and drive:
         if not (DRIVE / "MyDrive").is_dir():

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['try_prompt', 'compare']
 
-# %% ../../nbs/lib/ui/playground.ipynb #4f8e440a
+# %% ../../nbs/lib/ui/playground.ipynb #978837bf
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -20,7 +20,7 @@ from diffusion_kit.data.images import fit, load_image
 from diffusion_kit.data.settings import in_each_subset
 from diffusion_kit.errors import UserError, a_few, plural
 from diffusion_kit.export.html import card, escape, grid, small, table, training_charts
-from diffusion_kit.run import Run, differing_facts, learning_facts
+from diffusion_kit.run import Run, at_strengths, differing_facts, learning_facts
 from diffusion_kit.store.exports import previews_of
 from diffusion_kit.store.folder import RunFolder
 from diffusion_kit.ui.choose import StepChoice
@@ -31,6 +31,7 @@ from diffusion_kit.utils.text import typed_path
 
 # %% ../../nbs/lib/ui/playground.ipynb #16da081b
 ONE_AT_A_TIME = threading.Lock()
+TYPED_PROMPTS: dict[tuple[str, ...], str] = {}  # by the runs' triggers, so that they outlive a panel but not a subject
 
 
 class Playground:
@@ -41,7 +42,12 @@ class Playground:
         self.is_editing = bool(config.first_frame) or any(in_each_subset(config, "reference_data"))
         self.reads_text = Settings(config).reads_text
         text = partial(make, widgets.Text, layout=WIDE)
-        self.prompt = text(next(iter(config.preview_prompts or []), ""), placeholder="a prompt")
+        subject, usual = (
+            tuple(RunFolder(run.path).identity().all_triggers),
+            next(iter(config.preview_prompts or []), ""),
+        )
+        self.prompt = text(TYPED_PROMPTS.get(subject, usual), placeholder="a prompt")
+        self.prompt.observe(lambda change: TYPED_PROMPTS.update({subject: change.new}), "value")
         self.negative = text(config.preview_negative_prompt or "", placeholder="what to avoid")
         self.reference = text(placeholder="the path of a picture to start from; blank: the previews'")
         show_if(self.reference, self.is_editing)
@@ -102,9 +108,9 @@ class PromptPanel(RunPanel):
         return self.playground.parts
 
     def _draw(self, **options: Any) -> dict[str, Image.Image]:
-        run, step, strength = self.run, self.choice.step, self.strength.value
-        sides = {"without": 0.0, f"with: step {step}, strength {strength:g}": strength}
-        return {name: run.sample(**options, strength=amount, step=step)[0] for name, amount in sides.items()}
+        step, strength = self.choice.step, self.strength.value
+        before, after = at_strengths(self.run, strengths=[0.0, strength], step=step, **options)
+        return {"untrained": before, f"step {step}, strength {strength:g}": after}
 
     def refresh(self, is_live: bool) -> None:
         self.choice.refresh()

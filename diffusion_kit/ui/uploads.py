@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/uploads.ipynb #f26bc00a
+# %% ../../nbs/lib/ui/uploads.ipynb #ed12a9ef
 import os
 import re
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,10 @@ from typing import Any
 import ipywidgets as widgets
 
 from diffusion_kit.config import Config, chosen
-from diffusion_kit.data.files import CAPTION_SUFFIXES, unpack, walk
-from diffusion_kit.data.metadata import METADATA_FILES
+from diffusion_kit.data.captions import Reader
+from diffusion_kit.data.files import CAPTION_SUFFIXES, Names, unpack, walk
+from diffusion_kit.data.metadata import METADATA_FILES, listed_captions
+from diffusion_kit.data.sources import give_caption
 from diffusion_kit.errors import Problem, UserError, a_few, plural
 from diffusion_kit.export.html import ACCENT, ALARM, escape, notice, small
 from diffusion_kit.planning.identity import subject_words
@@ -68,7 +71,7 @@ class UploadButton:
         "A used button holds its files in memory, and ignores the same names a second time."
         old = self.place.children
         options: dict[str, Any] = {"description": "Upload", "button_style": "primary", "layout": {"width": "120px"}}
-        upload = make(widgets.FileUpload, multiple=True, error="none", **options)
+        upload = make(widgets.FileUpload, multiple=True, error="none", **options).add_class("dk-upload")
         upload.observe(self._arrive, "value")
         self.banner.layout = layout = widgets.Layout(display="none")
         layout.observe(partial(self._begin, upload), "display")
@@ -175,12 +178,13 @@ class Uploader:
         self.is_showing = False
         self.sets = make(widgets.Dropdown, layout={"width": "auto"})
         self.sets.observe(self._choose, "value")
-        self.delete = button("Delete set", self._ask, button_style="danger")
+        self.delete = button("Delete set", self._ask).add_class("dk-quiet")
         # The answer is another button, in another place, so that no number of clicks on the first can give it.
         self.doomed: Path | None = None
         self.confirm = button("", self._delete, button_style="danger")
         self.question = line(button("Keep it", self._withdraw), self.confirm)
         self.said = markup()
+        self.said_of = ""  # the folder that the message is about
         self.button = UploadButton(self._receive, self.said)
         self.controls = [self.button.place, self.sets, self.delete]
         self.messages = [self.question, self.button.banner, self.said, markup(small(escape(upload_limit())))]
@@ -209,6 +213,8 @@ class Uploader:
             self.sets.options = options
         self.sets.value = wanted if wanted in sets else ""
         self.is_showing = False
+        if current != self.said_of:
+            self.said.value, self.said_of = "", current
         self._withdraw()
         show_if(self.sets, sets)
         show_if(self.delete, self.sets.value and not self.shared.state.subsets)
@@ -236,6 +242,9 @@ class Uploader:
         new = (self._subjects_set() if is_first else None) or unused_name(self.home / UNNAMED)
         folder = Path(self.sets.value or new).absolute()
         with explaining(self.said):
+            if state.has_pictures and not self.sets.value and all(_is_text(name) for name, _ in files):
+                self._take_captions(files)
+                return
             said, before = store(files, folder), state.typed["data"]
             self.shared.reviewer.forget()
             if state.subsets:
@@ -245,6 +254,25 @@ class Uploader:
                 if before and dataset_key(before) != dataset_key(str(folder)):
                     said += f" It takes the place of {before}. For another subject, change the trigger word too."
             self.said.value = notice(said, ACCENT)
+
+    def _take_captions(self, files: list[tuple[str, bytes]]) -> None:
+        "For a folder of the user's own, which is never written to. They become edits."
+        found, state = self.shared.review.found, self.shared.state
+        items = found.items if found else []
+        with tempfile.TemporaryDirectory() as scratch:
+            store(files, root := Path(scratch))
+            names, reader = walk(root, []), Reader(self.shared.review.config)
+            lists = [name for name in names if name.lower() in METADATA_FILES]
+            listed, beside = listed_captions(root, lists, [item.path for item in items], reader), Names(names)
+            captions = {}
+            for item in map(replace, items):
+                own = {name: root / name for name in beside.beside(item.path.rpartition("/")[2])}
+                if give_caption(item, own, listed.get(item.path), reader) and (own or item.path in listed):
+                    captions[item.path] = item.caption or ""
+        state.edits["captions"] |= captions
+        state.changed()
+        said = f"{plural(len(captions), 'picture')} of your folder got a caption, by name. Its files are not touched."
+        self.said.value = notice(said, ACCENT) + "".join(notice(str(each)) for each in reader.finish().problems[:8])
 
     def name_after_subject(self, saved: Path) -> None:
         "Not once its path is in a run's config, in the `saved` one or in another notebook's form."

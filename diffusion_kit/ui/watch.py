@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['train_and_watch']
 
-# %% ../../nbs/lib/ui/watch.ipynb #5c6ba184
+# %% ../../nbs/lib/ui/watch.ipynb #1eb4c26b
 import sys
 from pathlib import Path
 
@@ -13,18 +13,16 @@ from IPython import get_ipython
 from IPython.display import HTML, display
 
 from diffusion_kit.config import Config
-from diffusion_kit.errors import UserError
 from diffusion_kit.export.html import ACCENT, notice, standalone
 from diffusion_kit.planning.identity import subject_name
 from diffusion_kit.planning.settings import read_request
 from diffusion_kit.practice.presets import DEFAULT_MODEL
-from diffusion_kit.run import Run, in_notebook, show_dashboard
-from diffusion_kit.store.folder import RunFolder
+from diffusion_kit.run import TRIALS, Run, in_notebook, in_the_way, live_run, show_dashboard
 from diffusion_kit.training.processes import start
 from diffusion_kit.training.trainer import train
 from diffusion_kit.ui.current import make_current
 from diffusion_kit.ui.dashboard import starting
-from diffusion_kit.ui.state import TRIALS, UPLOADS
+from diffusion_kit.ui.state import UPLOADS
 from diffusion_kit.utils.files import short_path
 from diffusion_kit.utils.host import host
 
@@ -33,14 +31,6 @@ def can_leave_running() -> bool:
     if not in_notebook() or host() != "Jupyter" or sys.platform == "win32":
         return False
     return bool(get_ipython().get_parent().get("content", {}).get("allow_stdin"))
-
-# %% ../../nbs/lib/ui/watch.ipynb #32e9eb98
-def live_run(config: Config) -> Run | None:
-    home = Path(config.runs_dir or "runs").expanduser()
-    home = home.parent if home.name == TRIALS else home
-    folders = [Path(config.out)] if config.out else [*home.glob("[!.]*"), *home.glob(f"{TRIALS}/*")]
-    runs = [Run(folder.path) for folder in map(RunFolder, folders) if folder.is_run and folder.is_live]
-    return next((run for run in runs if run.config.device == config.device), None)
 
 # %% ../../nbs/lib/ui/watch.ipynb #83b533ef
 def named(config: Config) -> Config:
@@ -56,9 +46,7 @@ def _train_or_follow(config: Config) -> Run:
         if theirs.method != config.method or not is_same_model:
             if can_leave_running():
                 show_dashboard(run)
-            raise UserError(
-                f"Another run is training, in {where}. Press Stop on its dashboard first, or set another `device`."
-            )
+            raise in_the_way(run)
         text = f"{where} is still training, so nothing new was started. To train with other settings, press Stop first."
         display(HTML(standalone(notice(text, ACCENT))))
     elif can_leave_running():

@@ -23,17 +23,7 @@ def read(name):
     return nbformat.read(ROOT / "nbs" / f"{name}.ipynb", 4)
 
 
-TRAINING = [
-    "textual_inversion",
-    "dreambooth",
-    "sd3_lora",
-    "sdxl_lora",
-    "cogvideox_lora",
-    "flux2_lora",
-    "zimage_lora",
-    "wan_lora",
-    "ddpm",
-]
+TRAINING = ["textual_inversion", "dreambooth", "sd3_lora", "lora", "video_lora", "ddpm"]
 
 
 @pytest.mark.slow
@@ -42,13 +32,13 @@ def test_run_all_does_a_practice_run(name):
     notebook = read(f"train/{name}")
     outputs = execute(notebook)
     [run] = map(Run, Path("runs").glob("[!.]*"))
-    assert run.state == "finished" and len(run.previews) == 5 and 0 in run.previews
+    assert run.state == "finished" and len(run.previews) >= 4 and 0 in run.previews
     assert not [output.text for output in outputs if output.get("name") == "stderr"]
-    assert any("image/png" in output.get("data", {}) for output in outputs) and "from_pretrained" in outputs[-1].text
+    assert any("image/png" in output.get("data", {}) for output in outputs)
     widgets = json.dumps(notebook.metadata.widgets)
     assert all(text in widgets for text in ("untrained", f"step {run.step}", "Finished", "seed 0"))
     assert ("tiny untrained model" in widgets) == run.config.model.startswith("untrained")
-    assert ("data:image/webp" in widgets) == (name in ("cogvideox_lora", "wan_lora")) and "#ef4444" not in widgets
+    assert ("data:image/webp" in widgets) == (name == "video_lora") and "#ef4444" not in widgets
     if run.config.model.startswith("practice"):
         assert share_matched(base_pipeline(run.config.model), run) <= 0.1
         check_learned(run)

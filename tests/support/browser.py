@@ -19,6 +19,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from diffusion_kit import Run
 
+OTHER_MODEL = "Another model: type its name or path below"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 
@@ -125,6 +126,8 @@ class Notebook:
         page.set_viewport_size(size)
 
     def fill(self, name, text):
+        if name == "model":
+            self.shown.locator("select", has_text="Another model").select_option(label=OTHER_MODEL)
         self.field(name).fill(text)
         self.field(name).blur()
 
@@ -143,14 +146,17 @@ class Notebook:
         self.see("Runs go to")
         self.run("form = Form")
 
-    def begin_a_long_run(self):
+    def begin_a_long_run(self, scorer=None):
         self.set_up()
         self.fill("steps", "100000")
         self.more_settings("Watching")
         self.fill("preview_every", "60")
+        if scorer:
+            self.field("score").select_option(label="on")
+            self.fill("score_model", scorer)
         self.unfold("More settings")
         self.command("Run All Cells")
-        self.see("step 240", exact=True)
+        expect(self.shown.locator(".dk-previews b", has_text="step 240")).to_be_attached()
         [run] = map(Run, Path("runs").glob("[!.]*"))
         return run
 

@@ -7,17 +7,7 @@ from pathlib import Path
 import nbformat
 from nbclient import NotebookClient
 
-for name in (
-    "textual_inversion",
-    "dreambooth",
-    "sd3_lora",
-    "sdxl_lora",
-    "cogvideox_lora",
-    "flux2_lora",
-    "zimage_lora",
-    "wan_lora",
-    "ddpm",
-):
+for name in ("textual_inversion", "dreambooth", "sd3_lora", "lora", "video_lora", "ddpm"):
     notebook = nbformat.read(Path(__file__).parents[2] / f"nbs/train/{name}.ipynb", 4)
     [form] = [cell for cell in notebook.cells if "Form(" in cell.source]
     form.source = form.source.replace("Config(", "Config(steps=2, ")  # test_notebooks.py has the whole runs
@@ -30,7 +20,7 @@ importlib.invalidate_caches()  # the first notebook has only just installed the 
 checks, helpers, kit = map(importlib.import_module, ("checks", "helpers", "diffusion_kit"))
 assert "site-packages" in kit.__file__
 runs = [kit.Run(path) for path in Path("runs").glob("[!.]*")]
-assert len(runs) == 9
+assert len(runs) == 6
 for run in runs:
     assert run.step == 2 and helpers.stock(run)
 for model in (

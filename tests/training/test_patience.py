@@ -79,7 +79,7 @@ def test_likeness_comes_first_and_an_extra_preview_is_no_check(tiny_scorer):
 def test_without_it_the_dashboard_says_when_the_score_is_flat():
     def shown(steps):
         run = go(patient(patience=None, lr=1e-9, validate_every=1, steps=steps))
-        return Dashboard(run.path).show().head.value
+        return Dashboard(run.path).show().verdict.value
 
     assert "held-out loss has hardly moved" in shown(5)
 

@@ -3,6 +3,7 @@
 import os
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -140,13 +141,14 @@ def test_the_command(capsys):
 def test_a_notebook_gets_one_table_and_a_verdict_and_compares_them_all(monkeypatch):
     shown = []
     monkeypatch.setattr("diffusion_kit.training.sweep.in_notebook", lambda: True)
-    monkeypatch.setattr(sweep_table, "display", lambda thing, **_: shown.append(thing))
+    handle = SimpleNamespace(update=lambda thing, **_: shown.__setitem__(0, thing))
+    monkeypatch.setattr(sweep_table, "display", lambda thing, **_: shown.append(thing) or handle)
     config = small(steps=3, preview_every=None, preview_prompts=["a"], preview_steps=1)
     result = sweep(config, prior_weight=[1], lr=RATES[:3])
-    table, verdict = shown
-    rows = [child.value for child in table.children[1:4]]
-    assert all("<svg" in row and "<img" in row for row in rows) and ">best<" in rows[1]
-    assert "The best is" in verdict["text/plain"]
+    verdict, table = shown
+    charts, *rows = [child.value for child in table.children[:4]]
+    assert all("<img" in row for row in rows) and ">best<" in rows[1] and "The best is" in verdict["text/plain"]
+    assert charts.rpartition("<svg")[2].count("<polyline") == 3
 
     first, second, _ = result.runs
     for view, count in [
@@ -192,3 +194,12 @@ def test_the_order_of_the_swept_settings_does_not_matter():
     first = sweep(config, lr=[1e-3, 2e-3], rank=[2], progress=False)
     again = sweep(config, [pytest.fail], rank=[2], lr=[1e-3, 2e-3], progress=False)
     assert [run.path for run in again.runs] == [run.path for run in first.runs]
+
+
+def test_turning_score_on_does_not_start_a_finished_sweep_again(updates, tiny_scorer):
+    config = small(out=None, steps=3, preview_every=None, preview_prompts=["a"], preview_steps=1)
+    first = sweep(config, lr=RATES[:2], progress=False)
+    updates.clear()
+    with pytest.warns(UserWarning, match="began with `score` off"):
+        again = sweep(config.replace(score=True, score_model=tiny_scorer), lr=RATES[:2], progress=False)
+    assert again.best.path == first.best.path and not updates

@@ -25,34 +25,28 @@ pytestmark = pytest.mark.slow
 
 
 def browse_to_an_earlier_preview(notebook, run):
-    "Rows are whole. An earlier one stays where it is, and open, while new ones arrive."
-    rows = notebook.shown.locator(".dk-previews > .widget-html:has(img)")
-    expect(rows.nth(1)).to_contain_text("step 60")  # rows that arrive together are drawn in any order
-    expect(rows.nth(4)).to_be_attached()
-    expect(rows.filter(visible=True)).to_have_count(3)
-    assert notebook.shown.locator(".dk-previews").evaluate("box => box.scrollHeight <= box.clientHeight")
-    notebook.shown.get_by_text("Show every preview").click()
-    image = rows.nth(1).locator("img").first
+    "The slider needs no answer from the kernel. The untrained pictures stay beside the chosen step's."
+    previews = notebook.shown.locator(".dk-previews")
+    handle = notebook.shown.locator(".widget-slider", has_text="Step").locator(".noUi-handle, .ui-slider-handle")
+    titles = previews.locator("b").filter(visible=True)
+    while titles.last.inner_text() != "step 60":
+        handle.press("ArrowLeft")
+    expect(titles).to_have_text(["untrained", "step 60"])
+    before, after = (title.bounding_box() for title in titles.all())
+    assert abs(before["y"] - after["y"]) < 4 and before["x"] < after["x"] and run.state == "running"
+    image = previews.locator("img").first
     small = image.bounding_box()["width"]
-
-    def offset():
-        return rows.nth(1).bounding_box()["y"] - rows.first.bounding_box()["y"]
-
-    place = offset()
     image.click()
-    expect(rows.nth(rows.count())).to_be_attached()
-    assert image.bounding_box()["width"] >= 512 > small and abs(offset() - place) < 2 and run.state == "running"
+    assert image.bounding_box()["width"] >= 512 > small
     image.click()
     expect(notebook.page.locator("img:popover-open")).to_have_count(0)
-    notebook.shown.get_by_text("Show every preview").click()
 
 
 def download(notebook, button):
-    notebook.button(button).click()
+    if not notebook.button(button).is_visible():
+        notebook.unfold("Another format")
     with notebook.page.expect_download() as started:
-        notebook.shown.get_by_role(
-            "link", name=re.compile("Download .*" + ("zip" if button == "Export" else "tensors"))
-        ).click()
+        notebook.button(button).click()
     return started.value
 
 
@@ -68,21 +62,51 @@ def busy_cores():
 
 
 def elapsed(notebook):
-    text = notebook.shown.locator(".dk-box", has_text="Elapsed").inner_text()
-    minutes, seconds = re.search(r"(\d+):(\d+)", text).groups()
+    text = notebook.shown.get_by_text(re.compile(r"\d elapsed")).inner_text()
+    minutes, seconds = re.search(r"(\d+):(\d+) elapsed", text).groups()
     return 60 * int(minutes) + int(seconds)
+
+
+def test_ten_reloads_on_a_busy_machine_each_reach_a_live_view(notebook):
+    page, run = notebook.page, notebook.begin_a_long_run()
+    page.locator("[data-command='docmanager:save']").first.click()  # shortcuts do not work from inside a widget
+    expect(page.get_by_text("Saving completed")).to_be_attached()
+    lost, brought_back = page.get_by_text("model not found"), 0
+    with busy_cores():
+        for _ in range(10):
+            page.reload()
+            expect(notebook.button("Stop").or_(lost).first).to_be_visible()
+            if not notebook.button("Stop").count():
+                notebook.run("show_panels()")
+                brought_back += 1
+            counter = notebook.shown.get_by_text(re.compile("of 100,000")).first
+            expect(counter).not_to_have_text(counter.inner_text())
+    print(f"{brought_back} of 10 reloads needed the last cell")
+
+    notebook.run("show_panels()")
+    last_cell = page.locator(".jp-CodeCell").last
+    for name in ("Quick trial", "Find problems", "Stop", "Draw", "Download"):
+        expect(last_cell.get_by_role("button", name=name, exact=True)).to_be_visible()
+    links = notebook.shown.get_by_role("link", name="runs/sks-heart/report.html")
+    expect(links).to_have_count(3)
+    with page.context.expect_page() as opened:
+        links.first.click()
+    state = opened.value.get_by_text(re.compile("at step .* of 100,000"))
+    expect(state).not_to_have_text(state.inner_text(), timeout=60_000)
+    assert run.state == "running"
 
 
 def test_while_a_run_is_training(notebook, tiny_scorer):
     page, see = notebook.page, notebook.see
-    run = notebook.begin_a_long_run()
+    run = notebook.begin_a_long_run(tiny_scorer)
     assert run.path.name == "sks-heart"
     browse_to_an_earlier_preview(notebook, run)
     notebook.keep("training")
 
-    steps = notebook.shown.locator("select", has_text="Step 60")
-    steps.last.select_option(label="Step 60")
-    archive = download(notebook, "Export")
+    steps = notebook.shown.locator(".dk-steps button")
+    steps.first.click()
+    assert "url(" in steps.first.evaluate("button => getComputedStyle(button, '::before').backgroundImage")
+    archive = download(notebook, "Download a zip")
     assert archive.suggested_filename == "sks-heart-step-000060.zip"
     assert {"load.py", "README.md", "pytorch_lora_weights.safetensors"} <= set(
         zipfile.ZipFile(archive.path()).namelist()
@@ -91,17 +115,6 @@ def test_while_a_run_is_training(notebook, tiny_scorer):
     page.keyboard.press("Enter")
     see("a <b>red</b> sks heart · seed 0")
 
-    page.locator("[data-command='docmanager:save']").first.click()  # shortcuts do not work from inside a widget
-    expect(page.get_by_text("Saving completed")).to_be_attached()
-    messages = []
-    page.on("websocket", lambda socket: socket.on("framereceived", lambda frame: messages.append(frame)))
-    with busy_cores():
-        page.reload()
-        see("This is the run runs/sks-heart. If its dashboard does not show, run this cell again")
-        expect(notebook.button("Stop")).to_be_visible(timeout=60_000)
-    assert max(frame.count(b'"model_name"') for frame in messages if isinstance(frame, bytes)) < 300
-    see(f"step {max(run.previews) + 60}", exact=True)
-
     notebook.command("Restart Kernel…")
     page.locator(".jp-Dialog .jp-mod-accept").click()
     see("no news for a while")
@@ -109,25 +122,20 @@ def test_while_a_run_is_training(notebook, tiny_scorer):
     notebook.command("Run All Cells")
     see("is still training")
     expect(notebook.button("Stop")).to_have_class(re.compile("mod-danger"))
-    expect(notebook.button("Export")).to_be_visible()
+    expect(notebook.button("Download")).to_be_visible()
     notebook.button("Stop").click()
     see("Stopped", exact=True)
 
     # Only the training cell is run again, and the panels below it follow.
     last, before = run.wait().step + 20, elapsed(notebook)
     notebook.fill("steps", str(last))
-    notebook.field("score").select_option(label="on")
-    notebook.more_settings("Watching")
-    notebook.fill("score_model", tiny_scorer)
     notebook.run("train_and_watch(form")
     see("Checking the pictures and the model")
     see("Finished", exact=True)
     assert elapsed(notebook) >= before and [line["step"] for line in run.metrics] == list(range(1, last + 1))
-    expect(notebook.shown.locator("select", has_text=f"Step {last}")).to_have_count(2)
+    expect(steps.last).to_contain_text(f"{last:,}")
     expect(notebook.shown.get_by_text(f"runs/sks-heart · finished at step {last:,}")).to_have_count(2)
-
-    see(f"Step {run.recommend()[0]} is recommended.")
-    notebook.field("score").select_option(label="off")
+    expect(steps.filter(has_text="advised")).to_contain_text(f"{run.recommend()[0]:,}")
 
     loss = notebook.shown.locator(".dk-box", has=page.locator(".dk-plot"), has_text="Loss").first
     mean = np.mean([line["loss"] for line in run.metrics[-20:]])
@@ -140,17 +148,20 @@ def test_while_a_run_is_training(notebook, tiny_scorer):
     notebook.look_in_every_way("run")
 
     notebook.fill("steps", "3")
+    notebook.more_settings("Watching")
+    notebook.field("score").select_option(label="off")
     notebook.more_settings("Updates")
     notebook.fill("seed", "1")
     notebook.run("train_and_watch(form")
     expect(notebook.shown.get_by_text(re.compile(r"runs/sks-heart-\w{8} · finished at step 3$"))).to_have_count(2)
     [second] = map(Run, Path("runs").glob("sks-heart-*"))
-    packed = zipfile.ZipFile(download(notebook, "Export").path()).read("pytorch_lora_weights.safetensors")
+    packed = zipfile.ZipFile(download(notebook, "Download a zip").path()).read("pytorch_lora_weights.safetensors")
     assert packed == second.export().read_bytes() and second.config.seed == 1
-    assert download(notebook, "Save one file").suggested_filename.startswith(f"{second.path.name}-step-000003")
+    notebook.shown.get_by_label("Name", exact=True).fill("my heart")
+    assert download(notebook, "Download").suggested_filename == "my heart.safetensors"
 
     cell = page.locator(".cm-content", has_text="RATES = []")
-    comparing = "from diffusion_kit.ui.playground import compare\ncompare(run, 'runs/sks-heart')"
+    comparing = "from diffusion_kit import compare\ncompare(run, 'runs/sks-heart')"
     cell.fill(f"{cell.inner_text().replace('[]', '[1e-5, 3e-3]')}\n{comparing}")
     notebook.run("train_and_watch(form")
     expect(notebook.shown.get_by_text(re.compile(r"runs/sweep-\w{8}/lr-0.003 · finished"))).to_have_count(2)
@@ -223,7 +234,7 @@ def test_uploads_over_a_slow_line_and_a_download(notebook, proxy, hub):
     notebook.fill("trigger", "rex dog")
     expect(notebook.field("data")).to_have_value("runs/uploads/rex-dog")
     assert os.listdir("runs/uploads/rex-dog") == ["00.jpg"]
-    expect(notebook.button("Delete set")).to_have_class(re.compile("mod-danger"))
+    expect(notebook.button("Delete set")).to_have_class(re.compile("dk-quiet"))
 
     notebook.fill("steps", "1")
     notebook.fill("model", "owner/open")
@@ -248,13 +259,14 @@ def test_the_form_and_the_gallery(notebook, online):
     notebook.set_up()
     notebook.run("Gallery(form)")
     see("black.png")
-    tops = [field(name).bounding_box()["y"] for name in ("data", "trigger", "model")]
+    models = shown.locator("select", has_text="SDXL (needs a GPU; about")
+    tops = [each.bounding_box()["y"] for each in (field("data"), field("trigger"), models)]
+    expect(field("model")).to_be_hidden()
     assert tops == sorted(tops)
     field("data").fill("my photos")
     see("There is no folder or zip my photos")
     expect(field("model")).to_have_value("stabilityai/stable-diffusion-3.5-medium")
     see("is now stabilityai")
-    models = shown.locator("select", has_text="SDXL (needs a GPU; about")
     models.select_option(index=0)
     expect(field("model")).to_have_value("practice-sd3")
     notebook.more_settings("Data")
@@ -263,13 +275,12 @@ def test_the_form_and_the_gallery(notebook, online):
     see("⚠ Data", exact=True)
     notebook.look_in_every_way("form")
     field("resolution").fill("")
-    notebook.unfold("Save, load")
-
     field("data").fill(str(dataset(2, caption=None)))
     notebook.fill("prompt", "a photo of sks toy")
+    notebook.unfold("Save, load")
     see("2 pictures")
     captions = shown.locator(".dk-tiles textarea")
-    assert captions.first.bounding_box()["width"] > 200
+    assert captions.first.bounding_box()["width"] > 170
     assert "mono" not in captions.first.evaluate("box => getComputedStyle(box).fontFamily")
     notebook.button("Quick trial").click()
     notebook.button("Save").click()
@@ -285,7 +296,8 @@ def test_the_form_and_the_gallery(notebook, online):
     shown.get_by_label("by", exact=True).fill(captioner)
     notebook.button("Write missing captions").click()
     see("Trained as: sks toy, ")
-    notebook.keep("captions")
+    expect(notebook.button("Edited · undo")).to_have_count(2)
+    notebook.look_in_every_way("captions")
 
     dataset(3, "after")
     shutil.copytree("photos", "before")

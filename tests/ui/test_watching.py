@@ -57,7 +57,7 @@ def test_only_the_current_runs_panels_follow():
     current, fixed = choose_step(train_and_watch(quick(out="first", steps=1))), choose_step(other)
     train_and_watch(quick(out="second", steps=2, seed=1))
     assert "second</b> · finished at step 2" in html(current) and "other</b>" in html(fixed)
-    assert first_of(current, widgets.Dropdown).value == 2
+    assert first_of(current, widgets.ToggleButtons).value == 2
 
 
 def test_previews_and_the_first_update_do_not_throw_off_the_time_left(monkeypatch):
@@ -163,7 +163,11 @@ from diffusion_kit.ui.choose import ExportPanel
 
 view = ExportPanel(Run("run"))
 view.hub_name.value = "me/mika"
-view.body.children[4].children[0].click()
+push, pushes = Run.push_to_hub, []
+Run.push_to_hub = lambda *arguments, **options: pushes.append(1) or push(*arguments, **options)
+for _ in range(2):
+    view.more.children[0].children[2].children[0].click()
+assert len(pushes) == 1
 print(view.result.value)
 """
 

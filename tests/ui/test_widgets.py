@@ -30,7 +30,7 @@ from internals import (
 )
 from widget_helpers import START, click, field, first_of, html, parts, type_in, upload
 
-from diffusion_kit import Config, Run, UserError, check, launch
+from diffusion_kit import Config, Run, UserError, check, launch, sweep
 
 SECRET = "hf_" + "x" * 34
 
@@ -121,7 +121,7 @@ def test_settings_of_another_notebook_load_with_a_note():
     ("typed", "beside", "said"),
     [
         ({"data": "nowhere"}, "data", "no folder or zip"),
-        ({"data": "photos"}, "prompt", "caption"),
+        ({"data": "photos"}, "trigger", "rare word"),
         ({"resolution": 501}, "resolution", "multiples of"),
         ({"targets": ["nothing"]}, "targets", "nothing"),
         ({"device": "cuda:9"}, "device", "no device"),
@@ -306,7 +306,7 @@ def test_users_text_stays_text():
     config = quick(data="photos", out=nasty, prompt=nasty, steps=1, preview_every=1)
     run, form = go(config), Form(config)
     chooser = choose_step(run)
-    click(chooser, "Export")
+    click(chooser, "Download")
     for view in (form, Gallery(form), Dashboard(run.path).show(), try_prompt(run), compare(run, run), chooser):
         assert "&lt;img src=x" in html(view) and "<img src=x" not in html(view) and "<span>$</span>a" in html(view)
 
@@ -332,13 +332,18 @@ def live_run():
             child.kill()
 
 
-def test_the_dashboard_follows_another_process_and_its_buttons_work(live_run):
-    view = Dashboard(live_run.path).show()
+def test_the_dashboard_follows_another_process_and_its_buttons_work(live_run, monkeypatch):
+    view, shown = Dashboard(live_run.path).show(), []
     until(lambda: "Training" in html(view) and "RAM" in html(view) and "steps/s" in html(view))
     assert view.buttons.layout.display is None
     assert train_and_watch(Config.load("run.toml")).path == live_run.path
     with pytest.raises(UserError, match="Another run is training"):
         train_and_watch(quick("dreambooth", out=None, runs_dir="."))
+    monkeypatch.setattr("diffusion_kit.training.sweep.in_notebook", lambda: True)
+    monkeypatch.setattr(Dashboard, "show", lambda self, live: shown.append(self.folder.path))
+    with pytest.raises(UserError, match="Another run is training"):
+        sweep(quick(out=None, runs_dir=".", device=None), lr=[1e-4, 1e-3])
+    assert shown == [live_run.path]
     click(view, "Preview now")
     until(lambda: len(view.previews.rows) == 2)
     click(view, "Save now")
@@ -398,7 +403,7 @@ def test_afterwards(tiny_scorer):
     with pytest.warns(UserWarning, match="already finished"):
         go(config.replace(score=True, score_model=tiny_scorer))
     chooser = choose_step(run)
-    assert list(run.scores) == [0, 2, 4] and first_of(chooser, widgets.Dropdown).value == run.recommend()[0]
+    assert list(run.scores) == [0, 2, 4] and first_of(chooser, widgets.ToggleButtons).value == run.recommend()[0]
 
     other = go(config.replace(out="other", captions={"0.png": "sks, edited"}, exclude=["1.png"]))
     shown = html(compare(run, other, steps=(2, 4)))
@@ -412,7 +417,7 @@ def test_afterwards(tiny_scorer):
     prompt._handle_custom_msg({"event": "submit"}, [])
     assert "a star · seed 0" in html(playground)
     run.path.rename("moved")
-    click(chooser, "Export")
+    click(chooser, "Download")
     click(playground, "Draw")
     assert "moved or deleted" in html(chooser) and "moved or deleted" in html(playground)
 
@@ -421,7 +426,7 @@ def test_scores_advise_and_change_nothing(tiny_scorer):
     config = quick(preview_every=2, keep_checkpoints=1)
     run = go(config.replace(score=True, score_model=tiny_scorer))
     assert list(run.scores) == [0, 2, 4] and run.recommend()[0] in (2, 4)
-    assert run.recommend()[1][:20] in html(choose_step(run)) and Dashboard(run.path).show().scores.value
+    assert run.recommend()[1][:20] in html(choose_step(run)) and Dashboard(run.path).show().verdict.value
     assert checksum(run.export(step=2)) == checksum(go(quick(steps=2)).export())
     with pytest.warns(UserWarning, match="goes on without scores") as said:
         unscored = go(config.replace(score=True, out="offline", score_model="owner/unreachable"))
