@@ -23,7 +23,7 @@ from diffusion_kit.export.sheet import evenly_spread, scaled
 from diffusion_kit.store.exports import Scores, shows_a_subject
 from diffusion_kit.store.folder import Metrics
 
-# %% ../../nbs/lib/export/html.ipynb #02c40a7b
+# %% ../../nbs/lib/export/html.ipynb #66ac8d7f
 ACCENT, GOOD, WARM, ALARM = "#3b82f6", "#22c55e", "#f59e0b", "#ef4444"
 PALETTE = (ACCENT, WARM, GOOD, "#a855f7", ALARM, "#06b6d4", "#ec4899", "#84cc16")
 STYLE = """<style>
@@ -66,7 +66,8 @@ STYLE = """<style>
 .dk .dk-steps > div:last-child {display: grid; grid-template-columns: repeat(auto-fill, minmax(110px, 1fr)); gap: 8px}
 .dk .dk-steps button {width: auto; height: auto; padding: 0; margin: 0; border: 2px solid #0000; border-radius: 8px;
   background: #8881; box-shadow: none; font-size: 12px}
-.dk .dk-steps button::before {content: ""; display: block; aspect-ratio: 1; background: #8882 center / cover}
+.dk .dk-steps button::before {content: "no preview" / ""; display: grid; place-items: center; aspect-ratio: 1;
+  background: #8882 center / cover}
 .dk .dk-steps button.mod-active {border-color: #3b82f6; background: #3b82f622; color: inherit; font-weight: 600}
 .dk .dk-previews {display: grid; grid-template-columns: repeat(2, minmax(0, 1fr)); gap: 12px; align-items: start}
 .dk .dk-previews [class*=TabBar] {display: none}

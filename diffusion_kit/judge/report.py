@@ -89,8 +89,11 @@ def verdict_box(verdict: Verdict) -> str:
         f"<b>{prose(verdict.sentence)}</b>{changes and f'<ul>{changes}</ul>'}</div>"
     )
 
-# %% ../../nbs/lib/judge/report.ipynb #2a26e3d7
+# %% ../../nbs/lib/judge/report.ipynb #0f636f22
 RELOAD_SECONDS = 20
+# A Jupyter server sandboxes the page, and refuses its reloads unless its address has the `_xsrf` value.
+RELOADING = f"""<script>if (location.protocol == "file:" || origin != "null" || location.search)
+setTimeout(() => location.reload(), {1000 * RELOAD_SECONDS})</script>"""
 PAGE_STYLE = """<style>
 :root {color-scheme: light dark}
 body {font: 14px system-ui, sans-serif; max-width: 1100px; margin: 24px auto; padding: 0 16px}
@@ -117,7 +120,7 @@ def report_page(folder: RunFolder, progress: Progress) -> str:
     body += notice(error, ALARM) if error not in verdict.sentence else ""
     body += "".join(f"<h2>{name}</h2>{markup}" for name, markup in sections.items() if markup)
     head = '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-    head += "" if progress["phase"] in ENDINGS else f'<meta http-equiv="refresh" content="{RELOAD_SECONDS}">'
+    head += "" if progress["phase"] in ENDINGS else RELOADING
     return f"{head}<title>{attribute(title)}</title>{PAGE_STYLE}{standalone(body)}</html>"
 
 

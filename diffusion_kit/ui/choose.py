@@ -85,7 +85,7 @@ def offer(path: Path) -> str:
     click = f'<img src="data:," hidden onerror="if (!{once}) {{{once} = 1; this.previousSibling.click()}}">'
     return f"{link}{click} ({format_bytes(size)})"
 
-# %% ../../nbs/lib/ui/choose.ipynb #eadb6dd6
+# %% ../../nbs/lib/ui/choose.ipynb #5aff78e6
 THUMBNAIL_SIDE = 192
 
 
@@ -99,9 +99,8 @@ def thumbnail_style(run: Run, css_class: str) -> str:
     for place, step in enumerate(run.kept_steps, 1):
         with suppress(OSError, UserError, LookupError):  # a checkpoint may have no preview
             address = _thumbnail(path := previews[step][0].with_suffix(".png"), path.stat().st_mtime_ns)
-            rules.append(
-                f".dk .{css_class}.dk-steps button:nth-child({place})::before {{background-image: url({address})}}"
-            )
+            selector = f".dk .{css_class}.dk-steps button:nth-child({place})::before"
+            rules.append(f'{selector} {{content: ""; background-image: url({address})}}')
     return f"<style>{''.join(rules)}</style>"
 
 # %% ../../nbs/lib/ui/choose.ipynb #89f0236c

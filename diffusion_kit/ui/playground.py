@@ -29,7 +29,7 @@ from diffusion_kit.ui.current import RunPanel
 from diffusion_kit.utils.files import short_path
 from diffusion_kit.utils.text import typed_path
 
-# %% ../../nbs/lib/ui/playground.ipynb #16da081b
+# %% ../../nbs/lib/ui/playground.ipynb #be1727af
 ONE_AT_A_TIME = threading.Lock()
 TYPED_PROMPTS: dict[tuple[str, ...], str] = {}  # by the runs' triggers, so that they outlive a panel but not a subject
 
@@ -46,7 +46,7 @@ class Playground:
             tuple(RunFolder(run.path).identity().all_triggers),
             next(iter(config.preview_prompts or []), ""),
         )
-        self.prompt = text(TYPED_PROMPTS.get(subject, usual), placeholder="a prompt")
+        self.prompt = text(TYPED_PROMPTS.get(subject, "").strip() or usual, placeholder="a prompt")
         self.prompt.observe(lambda change: TYPED_PROMPTS.update({subject: change.new}), "value")
         self.negative = text(config.preview_negative_prompt or "", placeholder="what to avoid")
         self.reference = text(placeholder="the path of a picture to start from; blank: the previews'")

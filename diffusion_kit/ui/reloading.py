@@ -44,7 +44,11 @@ def guard_reloads() -> None:
     if host() == "Jupyter" and hasattr(shell := get_ipython(), "kernel"):
         shell.kernel.comm_manager.register_target("jupyter.widget.control", _answer_late)
 
-# %% ../../nbs/lib/ui/reloading.ipynb #769f7425
+# %% ../../nbs/lib/ui/reloading.ipynb #cac19ac9
+XSRF = "document.cookie.match(/_xsrf=[^;]*/) || ''"
+ADD_XSRF = f'<img src="data:," hidden onerror="this.previousSibling.search = {XSRF}">'
+
+
 def served_address(path: Path) -> str | None:
     with suppress(ImportError, ValueError):  # no server in this environment, or the file is outside its folder
         from jupyter_server.serverapp import list_running_servers
@@ -60,7 +64,7 @@ def report_link(run: RunFolder) -> dict[str, str]:
     "As an output."
     where = short_path(run.report_file)
     address = served_address(run.report_file) if host() == "Jupyter" else None
-    link = f'<a href="{attribute(address)}" target="_blank">{escape(where)}</a>' if address else escape(where)
+    link = f'<a href="{attribute(address)}" target="_blank">{escape(where)}</a>{ADD_XSRF}' if address else escape(where)
     return {"text/html": standalone(small(f"The live report: {link}")), "text/plain": f"The live report: {where}"}
 
 # %% ../../nbs/lib/ui/reloading.ipynb #6a9792c3

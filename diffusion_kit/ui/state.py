@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/ui/state.ipynb #cb1ae9fb
+# %% ../../nbs/lib/ui/state.ipynb #2bee75ee
 import json
+import threading
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -131,7 +132,7 @@ def with_new_subject(texts: dict[str, str], old: str, new: str) -> dict[str, str
         renamed[name] = trigger_pattern(before).sub(after.replace("\\", r"\\"), text) if before and after else text
     return renamed
 
-# %% ../../nbs/lib/ui/state.ipynb #14104624
+# %% ../../nbs/lib/ui/state.ipynb #3801d84d
 PRESETS: dict[str, dict[str, Any]] = {
     "Subject": {"flip": False},
     "Style": {"flip": True, "template": "style", "shuffle_tags": True, "caption_dropout": 0.05},
@@ -154,6 +155,7 @@ class FormState:
         ]
         self.listeners: list[Callable[[], object]] = []
         self.kept = kept = read_form(self.file)
+        self._turn = threading.RLock()  # with subshells, a click and an edit can arrive on two threads
         self.said = ""  # of the last change that the user did not type
         self.loaded_edits: Edits | None = None  # those of the last file, if the gallery's differ
         self._of_subsets: tuple[list[str], Edits] | None = None  # their folders, and their edits as one
@@ -241,11 +243,12 @@ class FormState:
         return {name: value for name, value in values.items() if value not in (None, as_typed(name, None))}
 
     def changed(self, said: str = "", loaded_edits: Edits | None = None) -> None:
-        self.said = said
-        self.loaded_edits = loaded_edits
-        self._write()
-        for listener in list(self.listeners):
-            listener()
+        with self._turn:
+            self.said = said
+            self.loaded_edits = loaded_edits
+            self._write()
+            for listener in list(self.listeners):
+                listener()
 
     def set(self, name: str, value: Any) -> None:
         "As if the user had typed it."

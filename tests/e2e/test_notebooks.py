@@ -70,7 +70,9 @@ def test_each_cell_of_own_loop_stands_alone(index):
 def test_saved_notebooks_are_small_and_clean():
     for path in (ROOT / "nbs").rglob("[!.]*/*.ipynb"):
         text = path.read_text("utf-8")
-        assert len(text) < 100_000 and not re.search(r"jupyter\.widget|/tmp/|/home/|/root/|site-packages", text), path
+        assert len(text) < 100_000 and not re.search(r"vnd\.jupyter\.widget|/tmp/|/home/|/root/|site-packages", text), (
+            path
+        )
 
 
 def test_the_training_notebooks_share_one_set_up_cell():

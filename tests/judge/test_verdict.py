@@ -86,7 +86,7 @@ def test_the_report_stands_alone_and_follows_a_live_run(scripted):
     config = scripted({}, {"following": 0.1}, preview_prompts=["<b>sks</b> heart"])
     run = go(config, lambda trainer: pages.append((RunFolder(config.out).report_file).read_text("utf-8")))
     page = run.report().read_text("utf-8")
-    assert "refresh" in pages[-1] and "Step 1 is good" in pages[-1] and "refresh" not in page
+    assert "reload()" in pages[-1] and "Step 1 is good" in pages[-1] and "reload()" not in page
     assert page.count("data:image") >= 3 and "<b>sks" not in page and 'src="http' not in page
     printed = cli("report", run.path).stdout
     assert run.recommend()[1] in printed and str(run.report()) in printed

@@ -1,5 +1,7 @@
 """What the panels say follows from the present state."""
 
+import threading
+import time
 from pathlib import Path
 
 import ipywidgets as widgets
@@ -76,3 +78,20 @@ def test_the_code_loads_the_chosen_step():
     assert "step-000001" not in html(view) and "load_lora_weights" in html(view)
     first_of(view, widgets.ToggleButtons).value = 1
     assert "step-000001" in html(view)
+
+
+def test_a_slow_edit_on_another_thread_does_not_wipe_out_what_save_says():
+    form, began, seen = Form(START), threading.Event(), []
+
+    def slowly():
+        said = form._state.said
+        began.set()
+        time.sleep(0.2)
+        seen.append(said == form._state.said)
+
+    form._state.listeners.append(slowly)
+    (edit := threading.Thread(target=type_in, args=(form, "steps", 7))).start()
+    began.wait()
+    click(form, "Save")
+    edit.join()
+    assert seen == [True, True] and "Saved as" in html(form)
