@@ -38,7 +38,8 @@ def test_the_denoiser_and_a_preview_get_what_the_pipeline_gives(variant, size, f
     loaded = Loaded(quick(**wan(variant) | shape, prompt=PROMPT, buckets=False, batch_size=1))
     family, settings, batch = loaded.family, loaded.plan.settings, loaded.batch()
     pipe, stock_denoiser = pipeline_for(settings)
-    first = prepare(loaded.items[0], (*size, frames))[0][0] if settings.first_frame else None
+    window = loaded.examples.of_update(0)[0].sample.item
+    first = prepare(window, (*size, frames))[0][0] if settings.first_frame else None
     options = {"prompt": PROMPT, "width": size[0], "height": size[1], "guidance_scale": 3, "num_inference_steps": 3}
     options |= family.pipeline_arguments() | ({"image": first} if first else {})
 
