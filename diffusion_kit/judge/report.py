@@ -89,7 +89,7 @@ def verdict_box(verdict: Verdict) -> str:
         f"<b>{prose(verdict.sentence)}</b>{changes and f'<ul>{changes}</ul>'}</div>"
     )
 
-# %% ../../nbs/lib/judge/report.ipynb #0f636f22
+# %% ../../nbs/lib/judge/report.ipynb #8a157a1c
 RELOAD_SECONDS = 20
 # A Jupyter server sandboxes the page, and refuses its reloads unless its address has the `_xsrf` value.
 RELOADING = f"""<script>if (location.protocol == "file:" || origin != "null" || location.search)
@@ -105,7 +105,9 @@ def report_page(folder: RunFolder, progress: Progress) -> str:
     settings, verdict, metrics = folder.settings(), judge(folder), folder.metrics()
     title = settings.name or ", ".join(folder.identity().all_triggers) or folder.path.name
     state = f"{progress['phase'].capitalize()}, at step {len(metrics):,} of {settings.steps:,}"
-    facts = [state, f"{settings.method} on {Path(settings.model).name}", time.strftime("as of %Y-%m-%d %H:%M:%S %Z")]
+    facts = [state, f"{settings.method} on {Path(settings.model).name}"]
+    if progress["phase"] not in ENDINGS:
+        facts.append(time.strftime("as of %Y-%m-%d %H:%M:%S %Z"))
     if (exported := exported_step(folder.export)) and progress["phase"] == "finished":
         facts.insert(1, f"step {exported:,} is exported")
     curves = score_charts(scores_of(folder), settings.steps, verdict.step)
