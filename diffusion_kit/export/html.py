@@ -282,9 +282,10 @@ def training_charts(runs: Mapping[str, list[Metrics]], steps: int, keys: Sequenc
         curves["lr"].append(_curve(lines, "lr", colour, name))
     return row(chart(CHART_TITLES[key][0], curves[key], steps, CHART_TITLES[key][1]) for key in keys)
 
-# %% ../../nbs/lib/export/html.ipynb #45471e0a
+# %% ../../nbs/lib/export/html.ipynb #a0138c50
 def score_charts(scores: Mapping[int, Scores], steps: int, recommended: int | None) -> str:
-    likeness = [_curve(scores, "likeness", PALETTE[0], "with the trigger")]
+    has_class = any(found.get("class_likeness") is not None for found in scores.values())
+    likeness = [_curve(scores, "likeness", PALETTE[0], "with the trigger" if has_class else "newest")]
     if recommended in scores and recommended:
         likeness.append(_curve({recommended: scores[recommended]}, "likeness", GOOD, "advised"))
     copying = {step: found for step, found in scores.items() if any(found["copies"])}

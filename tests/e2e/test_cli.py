@@ -105,4 +105,4 @@ def test_notebooks_are_copied_and_never_overwritten():
     Path("mine").mkdir()
     Path("mine/dreambooth.ipynb").write_text("my edits")
     assert main(["notebooks", "mine"]) == 0
-    assert Path("mine/dreambooth.ipynb").read_text() == "my edits" and len(list(Path("mine").iterdir())) == 10
+    assert Path("mine/dreambooth.ipynb").read_text() == "my edits" and len(list(Path("mine").iterdir())) == 7

@@ -166,7 +166,7 @@ def test_a_resumed_run_counts_only_what_is_left_and_the_form_follows_epochs():
     go(config.replace(steps=1))
     assert make_plan(config).duration.training == pytest.approx(0.75 * whole)
     short, long = (Reviewer()({"epochs": epochs, "device": "cpu"}).time for epochs in (1, 10**6))
-    assert "training under a minute" in short and "hours" in long
+    assert "takes under a minute" in short and "hours" in long
 
 
 def test_previews_have_their_own_size_and_length_and_report_each_step(monkeypatch):
