@@ -11,6 +11,7 @@ from nbdev.test import nbdev_test
 with tempfile.TemporaryDirectory() as folder:
     os.environ["TMPDIR"] = os.environ["XDG_CACHE_HOME"] = tempfile.tempdir = folder
     os.environ.setdefault("DS_ACCELERATOR", "cpu")  # or DeepSpeed, where it is installed, warns in the saved outputs
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it remarks on the missing torchvision
     if sys.platform == "linux":  # nbdev forks for each notebook, so the slow imports are paid once
         from diffusers import StableDiffusion3Pipeline, StableDiffusionPipeline  # noqa: F401
     nbdev_test("nbs/lib", n_workers=2, save="--save" in sys.argv)

@@ -226,7 +226,7 @@ def test_long_captions_and_clip_skip_equal_a_plain_reference(model, skip):
 def test_a_word_past_the_window_changes_the_weights():
     def weights(word, **settings):
         data = dataset(1, word, caption=f"{LONG}{word}")
-        with warnings.catch_warnings(record=True) as said:
+        with warnings.catch_warnings(record=True, action="always") as said:
             run = go(quick(model="practice-sd", data=data, steps=2, **settings))
         return saved(run), "max_token_length" in str([warning.message for warning in said])
 

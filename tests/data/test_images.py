@@ -71,6 +71,7 @@ def test_an_uncompressed_tiff_on_its_side(mode):
     assert_shows(save(upright.transpose(Image.Transpose.ROTATE_90), "TIFF", tiffinfo={274: 6}), GREYS)
 
 
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF data")
 def test_broken_exif_and_broken_profiles_are_passed_over():
     assert_shows(save(quadrants(COLOURS), "JPEG", exif=b"Exif\0\0II*\0\xff\xff\xff\xff", icc_profile=b"junk"), COLOURS)
 

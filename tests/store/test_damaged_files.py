@@ -262,7 +262,7 @@ def test_a_watcher_never_ends_a_run():
         assert go(CONFIG.replace(tensorboard=True), break_it).state == "finished"
     status = Status(RunFolder("run"))
     status.watcher = lambda progress: 1 / 0
-    with warnings.catch_warnings(record=True) as said:
+    with warnings.catch_warnings(record=True, action="always") as said:
         status.report("a"), status.report("b")
     assert len(said) == 1
 
