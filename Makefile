@@ -6,10 +6,11 @@ PORT ?= 8888
 COLAB_PYTHON ?= $(shell for p in python3.13 $$HOME/.pyenv/versions/3.13*/bin/python $(PYTHON); do $$p -V >/dev/null 2>&1 && echo $$p && break; done)
 COLAB_TORCH ?= torch==2.11.0
 BIN := .venv/bin
+WITH_QUARTO := $(if $(shell command -v quarto),,micromamba run -p $(CURDIR)/.venv-quarto)
 # With restarts, a test that hangs would be tried nine times.
 TWO_WORKERS := -n 2 --max-worker-restart 0
 
-.PHONY: lab demo test test-full test-long test-colab lint export bench dist practice-models clean
+.PHONY: lab demo test test-full test-long test-colab lint export docs bench dist practice-models clean
 
 lab: .venv/.lab
 	@$(BIN)/python scripts/lab.py $(PORT)
@@ -43,6 +44,10 @@ export: .venv/.dev
 	$(BIN)/python scripts/settings_page.py > docs/settings.md
 	$(BIN)/python scripts/translation_page.py > docs/coming-from.md
 
+docs: .venv/.dev $(if $(WITH_QUARTO),.venv-quarto)
+	$(WITH_QUARTO) $(BIN)/python scripts/build_site.py
+	$(BIN)/python scripts/check_links.py _docs
+
 bench: .venv/.dev
 	$(BIN)/python benchmarks/bench.py $(ARGS)
 
@@ -54,7 +59,7 @@ practice-models: .venv/.dev
 	$(BIN)/jupyter execute --timeout=-1 nbs/rebuild/practice_models.ipynb nbs/rebuild/untrained_models.ipynb
 
 clean:
-	rm -rf .venv .venv-colab build dist *.egg-info
+	rm -rf .venv .venv-colab .venv-quarto _proc _docs build dist *.egg-info
 
 # A cloud image usually has a torch that matches its driver. If so, the environment is made to see it.
 .venv/.made:
@@ -72,6 +77,10 @@ clean:
 .venv/.lab .venv/.dev .venv/.deepspeed: .venv/.%: .venv/.made settings.ini setup.py pyproject.toml
 	$(BIN)/pip install -e ".[$*]"
 	@touch $@
+
+.venv-quarto:
+	@command -v micromamba >/dev/null || { echo "Install quarto (https://quarto.org), or micromamba to fetch it."; exit 1; }
+	micromamba create -q -y -p $(CURDIR)/$@ -c conda-forge quarto
 
 # JupyterLab stands in for Colab's page, and needs the older front end to draw Colab's ipywidgets.
 .venv-colab/.made: tests/colab-constraints.txt

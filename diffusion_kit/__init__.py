@@ -4,10 +4,10 @@
 
 # %% auto #0
 __all__ = ['Callback', 'Config', 'Run', 'UserError', 'caption', 'check', 'launch', 'practice_path', 'register_family',
-           'save_lora', 'score', 'sweep', 'train', 'Form', 'Gallery', 'choose_step', 'compare', 'show_panels',
-           'train_and_watch', 'try_prompt']
+           'save_lora', 'score', 'sweep', 'train', 'EMA', 'ImageDataset', 'Step', 'add_lora', 'Form', 'Gallery',
+           'choose_step', 'compare', 'show_panels', 'train_and_watch', 'try_prompt']
 
-# %% ../nbs/lib/package.ipynb #5836abfe
+# %% ../nbs/lib/package.ipynb #70d42dbb
 import logging
 import os
 import re
@@ -18,12 +18,16 @@ if TYPE_CHECKING:
     from diffusion_kit.captioner import caption as caption
     from diffusion_kit.config import Config as Config
     from diffusion_kit.data.check import check as check
+    from diffusion_kit.data.dataset import ImageDataset as ImageDataset
+    from diffusion_kit.ema import EMA as EMA
     from diffusion_kit.errors import UserError as UserError
     from diffusion_kit.families.registry import register_family as register_family
     from diffusion_kit.judge.scorer import score as score
+    from diffusion_kit.lora import add_lora as add_lora
     from diffusion_kit.methods.lora_files import save_lora as save_lora
     from diffusion_kit.practice.presets import practice_path as practice_path
     from diffusion_kit.run import Run as Run
+    from diffusion_kit.step import Step as Step
     from diffusion_kit.training.sweep import sweep as sweep
     from diffusion_kit.training.trainer import Callback as Callback
     from diffusion_kit.training.trainer import launch as launch
@@ -36,7 +40,7 @@ if TYPE_CHECKING:
     from diffusion_kit.ui.reloading import show_panels as show_panels
     from diffusion_kit.ui.watch import train_and_watch as train_and_watch
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 # `deterministic` needs this, and an older torch reads it only once, at the first matrix product on a GPU.
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 # On some CPUs, importing bitsandbytes (as peft does) complains about an inference kernel that training never uses.
@@ -56,6 +60,10 @@ _HOMES = {
     "score": "judge.scorer",
     "sweep": "training.sweep",
     "train": "training.trainer",
+    "EMA": "ema",
+    "ImageDataset": "data.dataset",
+    "Step": "step",
+    "add_lora": "lora",
     "Form": "ui.form",
     "Gallery": "ui.gallery",
     "choose_step": "ui.choose",
@@ -78,6 +86,10 @@ _all_ = [
     "score",
     "sweep",
     "train",
+    "EMA",
+    "ImageDataset",
+    "Step",
+    "add_lora",
     "Form",
     "Gallery",
     "choose_step",

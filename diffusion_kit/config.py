@@ -47,7 +47,7 @@ A_REFERENCE = Need(
     "there is no `reference_data` or `first_frame`",
 )
 
-# %% ../nbs/lib/config.ipynb #267e57bd
+# %% ../nbs/lib/config.ipynb #97a21fa3
 class WhatSettings(Declared):
     method: Literal["textual_inversion", "dreambooth", "lora"] = setting("lora", "What", "What learns.")
     model: str | None = setting(
@@ -60,7 +60,7 @@ class WhatSettings(Declared):
     template: Literal["object", "style"] = setting(
         "object",
         "What",
-        "Whether the pictures show one subject or a style. It shapes the previews, and an embedding's captions.",
+        "Whether the images show one subject or a style. It shapes the previews, and an embedding's captions.",
         label="Subject or style",
     )
     out: str | None = setting(
@@ -123,10 +123,10 @@ class WhatSettings(Declared):
     def _spell_out(cls, value: Any) -> Any:
         return {"v": "v_prediction", "eps": "epsilon"}.get(str(value).strip().lower(), value)
 
-# %% ../nbs/lib/config.ipynb #26e41bfe
+# %% ../nbs/lib/config.ipynb #59c8dd52
 class EncodingSettings(Declared):
     resolutions: list[Side] | None = setting(
-        None, "Data", "Several sides, such as 512, 768. An epoch has each picture at each.", min_length=1, kind="words"
+        None, "Data", "Several sides, such as 512, 768. An epoch has each image at each.", min_length=1, kind="words"
     )
     max_token_length: int | None = setting(
         None,
@@ -145,9 +145,9 @@ class EncodingSettings(Declared):
         label="CLIP layer",
         in_child="inherited",
     )
-    validation_split: float = setting(0.0, "Data", "The share of pictures held out for a validation loss.", ge=0, lt=1)
+    validation_split: float = setting(0.0, "Data", "The share of images held out for a validation loss.", ge=0, lt=1)
     save_prepared: bool = setting(
-        False, "Data", "Save each picture or clip as the model sees it, in the run's folder.", on_resume="free"
+        False, "Data", "Save each image or clip as the model sees it, in the run's folder.", on_resume="free"
     )
     first_frame: bool | None = setting(
         None,
@@ -176,7 +176,7 @@ class EncodingSettings(Declared):
         ge=0,
     )
 
-# %% ../nbs/lib/config.ipynb #e2b9e993
+# %% ../nbs/lib/config.ipynb #978dc230
 class UpdateSettings(Declared):
     steps: int | None = setting(
         None,
@@ -188,7 +188,7 @@ class UpdateSettings(Declared):
     epochs: int | None = setting(
         None,
         "Updates",
-        "Passes over the pictures and their repeats, in place of steps.",
+        "Passes over the images and their repeats, in place of steps.",
         on_resume="free",
         ge=1,
         instead_of="steps",
@@ -200,7 +200,7 @@ class UpdateSettings(Declared):
         on_resume="free",
         ge=1,
     )
-    batch_size: int | None = setting(None, "Updates", "Pictures in one update.", ge=1)
+    batch_size: int | None = setting(None, "Updates", "Images in one update.", ge=1)
     lr: float | None = setting(None, "Updates", "The learning rate.", gt=0, label="Learning rate")
     lr_schedule: Literal["constant", "cosine", "linear"] = setting(
         "constant", "Updates", "How the learning rate changes after its warm-up.", label="Schedule"
@@ -355,7 +355,7 @@ class TokenSettings(Declared):
         needs=A_NEW_WORD,
     )
 
-# %% ../nbs/lib/config.ipynb #ed43acf1
+# %% ../nbs/lib/config.ipynb #ba7bb510
 class TuningSettings(Declared):
     class_prompt: str | None = setting(
         None,
@@ -368,7 +368,7 @@ class TuningSettings(Declared):
     class_data: str | None = setting(
         None,
         "Tuning",
-        "A folder of class pictures. Missing ones are generated.",
+        "A folder of class images. Missing ones are generated.",
         on_resume="content",
         only=TUNING,
         label="Class pictures",
@@ -378,7 +378,7 @@ class TuningSettings(Declared):
     class_images: int | None = setting(
         None,
         "Tuning",
-        "How many class pictures to use.",
+        "How many class images to use.",
         only=TUNING,
         ge=1,
         label="Class picture count",
@@ -397,7 +397,7 @@ class TuningSettings(Declared):
     prior_weight: float = setting(
         1.0,
         "Tuning",
-        "The weight of the class pictures' loss, or of `preserve`.",
+        "The weight of the class images' loss, or of `preserve`.",
         only=TUNING,
         ge=0,
         reads_text=True,
@@ -533,7 +533,7 @@ class WatchingSettings(Declared):
         2, "Watching", "How many of the newest checkpoints to keep. 0: all.", on_resume="free", ge=0
     )
 
-# %% ../nbs/lib/config.ipynb #be1b5a9a
+# %% ../nbs/lib/config.ipynb #871e7e14
 class HardwareSettings(Declared):
     device: str | None = setting(
         None, "Hardware", "cpu, cuda, cuda:1 or mps. Unset: the best one here.", on_resume="free"
@@ -549,7 +549,7 @@ class HardwareSettings(Declared):
         label="DeepSpeed",
     )
     micro_batch: int | None = setting(
-        None, "Hardware", "Pictures in memory at once. Unset: what fits.", on_resume="free", ge=1, is_placed=True
+        None, "Hardware", "Images in memory at once. Unset: what fits.", on_resume="free", ge=1, is_placed=True
     )
     gradient_checkpointing: bool | None = setting(
         None, "Hardware", "Save memory by recomputing activations.", on_resume="free", is_placed=True

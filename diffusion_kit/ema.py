@@ -15,9 +15,9 @@ from torch import nn
 
 from diffusion_kit.errors import UserError, validated
 
-# %% ../nbs/lib/ema.ipynb #78da05ea
+# %% ../nbs/lib/ema.ipynb #f40e217f
 class EMA:
-    "Call `update` once after each optimizer update."
+    "A moving average of the trainable parameters, with a warm-up."
 
     def __init__(
         self,
@@ -50,6 +50,7 @@ class EMA:
 
     @torch.no_grad()
     def update(self) -> None:
+        "Move the average towards the weights. Call it once after each optimizer update."
         if self._applied:
             raise UserError("`update` was called inside `applied()`. Call it after the block.")
         weight = 1 - self.decay
@@ -79,10 +80,11 @@ class EMA:
             self._applied = was_applied
 
     def state_dict(self) -> dict[str, Any]:
-        "Like a module's, it refers to the live tensors."
+        "The average and its count. Like a module's, it refers to the live tensors."
         return {"updates": self._updates, "shadows": list(self._shadows)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        "Restore what `state_dict` gave."
         if [saved.shape for saved in state["shadows"]] != [shadow.shape for shadow in self._shadows]:
             raise UserError(
                 "This EMA state is for other parameters. Make the EMA from the same ones, in the same order."

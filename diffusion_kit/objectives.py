@@ -53,9 +53,11 @@ class Objective(Protocol):
 def _per_sample(values: Tensor, like: Tensor) -> Tensor:
     return values.view(-1, *[1] * (like.ndim - 1))
 
-# %% ../nbs/lib/objectives.ipynb #3aa343e0
+# %% ../nbs/lib/objectives.ipynb #0c654c30
 @dataclass
 class Diffusion:
+    "The objective of a model that predicts ε or v."
+
     alphas_cumprod: Tensor
     predicts_v: bool
     min_snr_gamma: float | None = None
@@ -74,12 +76,14 @@ class Diffusion:
         target = signal * noise - spread * clean if self.predicts_v else noise
         return NoisedBatch(signal * clean + spread * noise, timesteps, target, weights)
 
-# %% ../nbs/lib/objectives.ipynb #ba4a1353
+# %% ../nbs/lib/objectives.ipynb #f76a40e4
 MODE_SCALE = 1.29  # the SD3 paper's
 
 
 @dataclass
 class FlowMatching:
+    "The objective of a flow model: it is given (1 − σ) · latents + σ · noise, and predicts noise − latents."
+
     shift: float
     timesteps: int = 1000
     sampling: str = "logit_normal"

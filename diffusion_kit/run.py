@@ -41,7 +41,7 @@ from diffusion_kit.utils.files import RUN_MARKER, digest, short_path, with_retri
 from diffusion_kit.utils.randomness import GLOBAL_STATE
 from diffusion_kit.utils.text import typed_path
 
-# %% ../nbs/lib/run.ipynb #e2769876
+# %% ../nbs/lib/run.ipynb #9830b17b
 class RunRecord:
     def __init__(self, path: str | Path) -> None:
         self._folder = RunFolder(typed_path(path))
@@ -55,6 +55,7 @@ class RunRecord:
 
     @property
     def path(self) -> Path:
+        "The run's folder."
         return self._folder.path
 
     @property
@@ -69,6 +70,7 @@ class RunRecord:
 
     @property
     def step(self) -> int:
+        "How many updates are done."
         return len(self._folder.metrics())
 
     @property
@@ -127,10 +129,10 @@ class RunRecord:
             warn(f"The run in {short_path(self.path)} has failed. {error}")
         return self
 
-# %% ../nbs/lib/run.ipynb #ef6e8c9c
+# %% ../nbs/lib/run.ipynb #c766350a
 class RunExports(RunRecord):
     def export(self, step: int | None = None, *, ema: bool = True) -> Path:
-        "The file or folder to load for the run's result, or a kept step. `ema=False` gives the raw weights."
+        "Return the path of the exported weights, writing them first if needed. `ema=False` gives the raw weights."
         from diffusion_kit.export.writer import export_newest, export_step
 
         step = validated("step", step, int | None)
@@ -138,7 +140,7 @@ class RunExports(RunRecord):
             return export_newest(self._folder, ema) if step is None else export_step(self._folder, step, ema)
 
     def load_code(self, step: int | None = None) -> str:
-        "The Python that loads this run's export with stock diffusers."
+        "Return the Python that loads the export with stock diffusers."
         from diffusion_kit.export.card import load_code
         from diffusion_kit.export.writer import saved_method
 
@@ -147,14 +149,14 @@ class RunExports(RunRecord):
         return load_code(saved_method(self._folder), short_path(folder), self._folder.identity())
 
     def archive(self, step: int | None = None) -> Path:
-        "The export as one zip, with a script that loads it."
+        "Write the export as one zip, with a script that loads it, and return its path."
         from diffusion_kit.export.sharing import write_archive
         from diffusion_kit.export.writer import saved_method
 
         return write_archive(saved_method(self._folder), self._folder, self._any_export(step))
 
     def merge(self, step: int | None = None, *, strength: float = 1.0) -> Path:
-        "An SD or SDXL LoRA and its model, as the single file that ComfyUI and Forge load."
+        "Merge an SD or SDXL LoRA into its model, as the single file that ComfyUI and Forge load."
         from diffusion_kit.export.writer import write_merged
 
         return write_merged(self._folder, self._any_export(step), validated("strength", strength, float))
@@ -219,9 +221,12 @@ class RunExports(RunRecord):
             warn(message)
         return folder
 
-# %% ../nbs/lib/run.ipynb #a67d97cf
+# %% ../nbs/lib/run.ipynb #f0490cb6
 class Run(RunExports):
-    "The run in a folder. In a notebook it shows itself as a dashboard."
+    """A run, read afresh from its folder each time. In a notebook it shows itself as a dashboard.
+
+    An unset `step` means the advised one. A live run samples in its own process, unless `device` is given.
+    """
 
     def sample(
         self,
@@ -238,7 +243,7 @@ class Run(RunExports):
         reference: Picture | Sequence[Picture] | None = None,  # for editing: the picture to change, or several
         size: int | tuple[int, int] | None = None,  # a side, or width and height; unset: as in training
     ) -> list[Image.Image]:
-        "Pictures from the export. A video model's are animated. A live run draws them, unless `device` is given."
+        "Sample from the export. A video model's images are animated: save one with `save_all=True`."
         texts = validated("prompt", [prompt] if isinstance(prompt, str) else prompt, list[str])
         count = validated("count", count, int, ge=1)
         strength = validated("strength", strength, float)

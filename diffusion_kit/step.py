@@ -143,9 +143,12 @@ def _optimizers(given: Any) -> list[Any]:
         raise UserError("Two of the optimizers share a parameter, which would be stepped twice. Give each its own.")
     return optimizers
 
-# %% ../nbs/lib/step.ipynb #27df896c
+# %% ../nbs/lib/step.ipynb #48494150
 class Step:
-    "Call it with one update's samples and a function that gives one loss a sample."
+    """One optimizer update at each call, however many micro-batches it takes.
+
+    It unscales, measures and clips the gradient, steps the optimizer and the scheduler, and calls the hooks.
+    """
 
     def __init__(
         self,
@@ -181,7 +184,7 @@ class Step:
         )
 
     def __call__(self, samples: Any, loss_fn: LossFn, micro_batch: int | None = None) -> StepResult:
-        "`samples` is a tensor, a list or a dict of them. Several processes may be given the same, or a shard each."
+        "`samples` is a tensor, a list or a dict of them, and `loss_fn` returns one loss for each sample."
         passes = samples if isinstance(samples, Passes) else self._cut(samples, micro_batch)
         ends = self._ends_update()
         lr = self._backend.lr
@@ -278,5 +281,6 @@ class Step:
         return {"scaler": self._scaler.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        "Restore the loss scale."
         if state["scaler"]:  # empty if it was saved without fp16
             self._scaler.load_state_dict(state["scaler"])

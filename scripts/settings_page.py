@@ -11,10 +11,9 @@ HEAD = """\
 <!-- Made by `make export` from nbs/lib/config.ipynb. -->
 
 Each setting is an argument of `Config`, a key in the flat TOML file, a flag of `diffusion-kit train` (with `-` for `_`)
-and a field of the form. Relative paths start from the working directory. A setting that the run has no use for is
-ignored with a warning. The last column says [what a resume allows](resuming.md#what-may-change):
-"may change",
-"may move" for files that must hold the same, or nothing.
+and a field of the form. Relative paths start from the working directory. A setting that does not apply to the run is
+ignored with a warning. The last column says [what a resume allows](runs.md#resuming). A path that "may move" must
+still hold the same content.
 
 ```toml
 method = "lora"
@@ -25,15 +24,8 @@ resolution = [768, 1024]
 ```
 """
 TAIL = """
-Also: `resolution` is the model's own, or 512 for klein and Z-Image,
-and `buckets` is on unless it names both sides. `precision` is bf16 from CUDA
-capability 8, fp16 on older GPUs such as the T4, and fp32 elsewhere. `flip` and `train_text_encoder` are off
-where the table is blank. `token` is `<concept>`, `class_images` 100, `preview_every` a quarter
-of the steps, and `validate_every` a twentieth. `targets`, some ranks and the previews [follow the family](models.md),
-and the ways to save memory [follow the device](performance.md#the-plan).
-
-These are customary values, and have not been tuned on the real models. The [practice models](practice.md) have presets
-of their own."""
+The other blank defaults [follow the family](models.md#families), [the data](good-results.md#how-long-it-trains) or
+[the device](performance.md#the-plan). `diffusion-kit plan --json` prints them all for your run."""
 
 ON_RESUME = {"fixed": "", "free": "may change", "content": "may move"}
 
@@ -42,7 +34,8 @@ for group, names in groupby(Config.model_fields, lambda name: about(name).group)
     print(f"## {group}\n\n| Setting | Default | Meaning | On resume |\n|---|---|---|---|")
     for name in names:
         facts = about(name)
-        meaning = facts.help.replace("<", "&lt;").replace("~", "\\~")
+        meaning = facts.help.replace("<", "&lt;").replace("~", "\\~").replace("|", "\\|")
+        meaning += "" if meaning.endswith(".") else "."
         if facts.choices:
             meaning += f" One of {', '.join(f'`{word}`' for word in facts.choices)}."
         if facts.only:

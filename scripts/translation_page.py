@@ -14,6 +14,8 @@ print(
 [LoRA to start from](models.md#starting-from-a-lora-or-an-embedding). To carry settings over:
 
 ```python
+from diffusion_kit import Config
+
 config = Config.from_kohya("config.toml", "dataset.toml")  # sd-scripts' or musubi-tuner's; either or both
 config = Config.from_kohya("preset.json")  # the GUI's
 config = Config.from_ai_toolkit("job.yaml")
@@ -31,14 +33,14 @@ files of diffusion-pipe, OneTrainer and SimpleTuner are recognised, and are not 
 
 - Folders become [`subsets`](data.md#subsets). A single folder becomes `data`, and its repeats multiply `epochs`.
 - A LoRA adapts every layer of the transformer blocks, as it does there. That is `targets = ["all-blocks"]`.
-- Class pictures count as samples there and not here, so `batch_size` or `steps` is halved.
+- Class images count as samples there and not here, so `batch_size` or `steps` is halved.
 - Every checkpoint that kohya would have saved is kept. A DreamBooth checkpoint is large, so check the plan's disk.
 - D-Adaptation becomes Prodigy, and any other optimizer that we lack becomes AdamW, whose rate you should check.
 - A dataset file alone says nothing of the method or the length, so those keep our defaults.
 - musubi-tuner's `dit` becomes `model`, which may need a `base_model`.
 - A job of both of Wan 2.2's denoisers needs a run for each `expert`.
 
-`batch_size` is all the pictures in one update, over processes and accumulation, and `steps` counts updates.
+`batch_size` is all the images in one update, over processes and accumulation, and `steps` counts updates.
 
 ## Another name for the same
 

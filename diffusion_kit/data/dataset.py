@@ -162,9 +162,14 @@ def _read_pool(settings: DataSettings, multiple_of: int) -> Pool:
         warn(note)
     return pool
 
-# %% ../../nbs/lib/data/dataset.ipynb #79a17586
+# %% ../../nbs/lib/data/dataset.ipynb #bb524f6e
 class ImageDataset(Dataset[dict[str, Any]]):
-    "Each sample has `pixel_values` from -1 to 1, a `caption`, a `seed` for its noise and, with `masks`, a `mask`."
+    """A torch dataset over everything that `check` reads.
+
+    Each sample has `pixel_values` from -1 to 1, a `caption` and a `seed` for its noise. With `masks` it has a `mask`,
+    and where a subset has a weight, a `weight`. With `reference_data` it has `reference_pixel_values`, and from further
+    folders `reference_pixel_values_2` and so on.
+    """
 
     def __init__(
         self,

@@ -21,7 +21,7 @@ from diffusion_kit.utils.text import one_line
 MAX_CAPTION_BYTES = 64 * 1024
 TOO_LONG = "The caption is longer than 64 KB. Text encoders read a few hundred words at most: shorten it."
 
-# %% ../../nbs/lib/data/items.ipynb #f48f571f
+# %% ../../nbs/lib/data/items.ipynb #dbe63f70
 @dataclass(slots=True)
 class Item:
     "One training picture. Its caption and mask always travel with it."
@@ -50,6 +50,7 @@ class Item:
 
     @property
     def references(self) -> "list[Item]":
+        "For an edit: `reference` and any `more_references`."
         return [self.reference, *self.more_references] if self.reference else []
 
 
@@ -63,6 +64,7 @@ class Report:
 
     @property
     def errors(self) -> list[Problem]:
+        "The problems that stop a run."
         return [problem for problem in self.problems if problem.level == "error"]
 
     def to_dict(self) -> dict[str, Any]:

@@ -73,7 +73,7 @@ def as_list(paths: Any) -> list[Any]:
     "For a setting that takes one path or several."
     return list(paths) if isinstance(paths, list | tuple) else [] if paths is None or paths == "" else [paths]
 
-# %% ../../nbs/lib/data/settings.ipynb #840feaf5
+# %% ../../nbs/lib/data/settings.ipynb #643136a4
 Side = Annotated[int, Field(gt=0)]
 
 
@@ -91,7 +91,7 @@ class SourceSettings(Declared):
     data: str | list[Any] | None = setting(
         None,
         "What",
-        "A folder or a zip of your pictures or clips, or hf://datasets/NAME; or a list of them.",
+        "A folder or a zip of your images or clips, or hf://datasets/NAME; or a list of them.",
         on_resume="content",
         label="Your pictures",
         kind="paths",
@@ -106,7 +106,7 @@ class SourceSettings(Declared):
     reference_data: str | list[str] | None = setting(
         None,
         "Data",
-        "FLUX.2: to teach an edit, a folder or several with the pictures before it, under the same names.",
+        "FLUX.2: to teach an edit, a folder or several with the images before it, under the same names.",
         on_resume="content",
         label="Before pictures",
         kind="paths",
@@ -121,7 +121,7 @@ class SourceSettings(Declared):
         reads_text=True,
     )
     exclude: list[str] | None = setting(
-        None, "Data", "The paths of pictures to leave out.", on_resume="content", label="Left out", kind="edits"
+        None, "Data", "The paths of images to leave out.", on_resume="content", label="Left out", kind="edits"
     )
     caption_lines: CaptionLines | None = setting(
         None,
@@ -137,7 +137,7 @@ class SourceSettings(Declared):
         on_resume="content",
     )
     image_column: str | None = setting(
-        None, "Data", "A Hugging Face dataset's column of pictures, if it has several.", on_resume="content"
+        None, "Data", "A Hugging Face dataset's column of images, if it has several.", on_resume="content"
     )
     caption_column: str | None = setting(
         None,
@@ -187,14 +187,14 @@ class SourceSettings(Declared):
             require_encoding(name)
         return name
 
-# %% ../../nbs/lib/data/settings.ipynb #54473cd7
+# %% ../../nbs/lib/data/settings.ipynb #de924439
 class DataSettings(SourceSettings):
     "And how they become samples."
 
     prompt: str | None = setting(
         None,
         "Data",
-        "The caption for pictures that have none, such as: a photo of sks dog",
+        "The caption for images that have none, such as: a photo of sks dog",
         reads_text=True,
         is_shared=True,
     )
@@ -210,7 +210,7 @@ class DataSettings(SourceSettings):
         None, "Data", "A side in pixels, or width and height.", kind="size", waits_for=unset("resolutions")
     )
     buckets: bool | None = setting(
-        None, "Data", "Keep each picture's shape, at about the resolution's area.", label="Keep shapes"
+        None, "Data", "Keep each image's shape, at about the resolution's area.", label="Keep shapes"
     )
     flip: bool | None = setting(None, "Data", "Mirror half of the samples. Bad for faces and writing.", label="Mirror")
     caption_dropout: float = setting(

@@ -37,9 +37,11 @@ from diffusion_kit.loading.weights import numbers_in
 from diffusion_kit.objectives import LimitedNoise, Objective
 from diffusion_kit.utils.randomness import generator
 
-# %% ../../nbs/lib/families/base.ipynb #b6315963
+# %% ../../nbs/lib/families/base.ipynb #54a3de03
 @dataclass(frozen=True)
 class SampleRequest:
+    "One image or clip to sample."
+
     prompt: str
     seed: int
     size: Size
@@ -50,9 +52,11 @@ class SampleRequest:
     frames: int | None = None  # of a clip; None: as many as in training
     more_references: tuple[Image.Image, ...] = ()
 
-# %% ../../nbs/lib/families/base.ipynb #143b69f2
+# %% ../../nbs/lib/families/base.ipynb #14ac356f
 @dataclass
 class LoadingCode:
+    "The parts of the Python that loads an export with stock diffusers."
+
     folder: PurePosixPath  # of the export
     arguments: dict[str, str]  # of the call that draws, each as Python
     pipeline: str = "DiffusionPipeline"
@@ -73,14 +77,14 @@ class LoadingCode:
         "A large text encoder and a denoiser do not fit a small GPU together."
         self.placing = ['if device == "cuda":', "    pipe.enable_model_cpu_offload()"]
 
-# %% ../../nbs/lib/families/base.ipynb #6276eaa9
+# %% ../../nbs/lib/families/base.ipynb #9079c5c9
 class FamilyParts(ABC):
-    title: ClassVar[str]
+    title: ClassVar[str]  # its name in messages
     pipeline: ClassVar[str]  # the class that a model's index names
     denoiser: ClassVar[str]  # the component that denoises
     denoiser_class: ClassVar[str] = ""  # by which `save_lora` knows the family
     block_class: ClassVar[str] = "TransformerBlock"  # how the class names of its repeated blocks end
-    task: ClassVar[str] = "text-to-image"
+    task: ClassVar[str] = "text-to-image"  # the hub's word for what it does
     own_settings: ClassVar[tuple[str, ...]] = ()  # those that mean nothing to some other families
     first_settings: ClassVar[tuple[str, ...]] = ()  # those of them that the form shows first
     method_defaults: ClassVar[dict[str, dict[str, Any]]] = {}  # by method: those that differ from the method's own
@@ -103,10 +107,12 @@ class FamilyParts(ABC):
         "At least `resolution`, `targets`, `preview_steps` and `preview_guidance`."
 
     @abstractmethod
-    def make_text_encoders(self) -> list[TextEncoder]: ...
+    def make_text_encoders(self) -> list[TextEncoder]:
+        "The text encoders, which hold no weights."
 
     @abstractmethod
-    def make_codec(self) -> Codec: ...
+    def make_codec(self) -> Codec:
+        "The codec, which holds no weights."
 
     @property
     def model(self) -> Any:
@@ -115,6 +121,7 @@ class FamilyParts(ABC):
 
     @cached_property
     def scheduler(self) -> Any:
+        "The model's own scheduler."
         return self.source.load("scheduler")
 
     @property
@@ -129,7 +136,7 @@ class FamilyParts(ABC):
         return self.source.identity([*models, "scheduler", *self.text_encoders, *tokenizers])
 
     def repeated_blocks(self, denoiser: nn.Module) -> dict[str, nn.Module]:
-        "What `compile` compiles, by name."
+        "The blocks, by name, that are compiled, quantized and run in safe fp16."
         return {
             name: layer for name, layer in denoiser.named_modules() if type(layer).__name__.endswith(self.block_class)
         }
@@ -147,6 +154,7 @@ class FamilyParts(ABC):
 
     @property
     def largest(self) -> tuple[float, float]:
+        "The largest width and height that the model takes."
         return math.inf, math.inf
 
     @property
@@ -172,14 +180,20 @@ class FamilyParts(ABC):
             )
 
     def warnings(self) -> list[str]:
+        "What the user should know about this model or these settings."
         return []
 
-# %% ../../nbs/lib/families/base.ipynb #3a89f194
+# %% ../../nbs/lib/families/base.ipynb #29df3a32
 class Family(FamilyParts):
-    "A kind of model. Subclass it, and give the class to `register_family`."
+    """A kind of model. Subclass it, and give the class to `register_family`.
+
+    It has the model's files as `source`, the run's `settings`, its `text_encoders` by name, and its `codec`.
+    `source.config(name)` reads a component's config, and `source.meta_model(name)` builds it without weights.
+    """
 
     @abstractmethod
-    def blocks(self, size: Size) -> list[Block]: ...
+    def blocks(self, size: Size) -> list[Block]:
+        "The denoiser's blocks for one image, for the memory estimate."
 
     def flops(self, size: Size) -> Flops:
         "Of one forward pass, for the time estimate. This rough count has each patch meet every weight once."
@@ -190,7 +204,8 @@ class Family(FamilyParts):
         "Make a denoiser that was just loaded fit to compute in `dtype`."
 
     @abstractmethod
-    def objective(self) -> Objective: ...
+    def objective(self) -> Objective:
+        "Change a freshly loaded denoiser in place, so that it can compute in `dtype`."
 
     def latent_shape(self, size: Size) -> tuple[int, ...]:
         "Of one sample, as the codec gives it: the channels first."
@@ -201,7 +216,7 @@ class Family(FamilyParts):
         return {name: value for part in parts.values() for name, value in part.items()}
 
     def extra_inputs(self, items: Sequence[Item], shape: Shape) -> dict[str, Any]:
-        "What else `predict` needs, such as crops or positions. It is made on the host."
+        "What else `predict` needs, such as crops or positions. It is made on the CPU, and arrives in `inputs`."
         return {}
 
     @abstractmethod
@@ -211,7 +226,7 @@ class Family(FamilyParts):
     # Sampling
 
     def noise_shape(self, size: Size) -> tuple[int, ...]:
-        "As the pipeline takes its latents."
+        "The shape of the pipeline's starting latents. `size` is a width and a height in pixels."
         return 1, self.model.in_channels, size[1] // self.codec.factor, size[0] // self.codec.factor
 
     def is_guided(self, guidance: float) -> bool:
@@ -251,7 +266,7 @@ class Family(FamilyParts):
         request: SampleRequest,
         on_step: Callable[[], object],
     ) -> Tensor:
-        "Latents for the codec to decode, from the stock pipeline's own loop."
+        "Run the stock pipeline's loop, call `on_step` after each step, and return latents for the codec."
 
         def each_step(pipeline: Any, index: int, timestep: Tensor, values: Tensors) -> Tensors:
             on_step()
@@ -283,6 +298,7 @@ class Family(FamilyParts):
 
     @classmethod
     def has_denoiser(cls, denoiser: Any) -> bool:
+        "Whether a denoiser is this family's. Override it if `denoiser_class` alone does not tell."
         return any(kind.__name__ == cls.denoiser_class for kind in type(denoiser).__mro__)
 
     @classmethod
@@ -291,7 +307,7 @@ class Family(FamilyParts):
         return []
 
     def edit_loading_code(self, code: LoadingCode) -> None:
-        "Where the usual lines would not draw as the previews do."
+        "Change the printed loading lines, where the usual ones would not draw as the previews do."
 
 # %% ../../nbs/lib/families/base.ipynb #5b545121
 ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]

@@ -41,13 +41,15 @@ class Codec(ABC):
         "How many numbers it holds at once, to encode and to decode."
         return 0, 0
 
-# %% ../../nbs/lib/families/codecs.ipynb #cfd79cc2
+# %% ../../nbs/lib/families/codecs.ipynb #69b8d1cc
 NOT_FINITE = "The model drew values that are not finite. Try an earlier step, a lower strength or a lower `lr`."
 TILE = 512  # pixels a side, when a picture is too large to decode whole
 ENCODER_MAPS, DECODER_MAPS = 5, 4.5  # how many of its largest feature maps a VAE holds at its peak
 
 
 class ImageVae(Codec):
+    "The codec of any `AutoencoderKL`. Set `shifted` if the pipeline uses the VAE's `shift_factor`."
+
     def __init__(self, source: ModelSource, shifted: bool = False) -> None:
         self.config = source.config("vae")
         self.factor = 2 ** (len(self.config["block_out_channels"]) - 1)

@@ -23,7 +23,7 @@ from diffusion_kit.families.blocks import TRANSFORMER_KEEPS, Block
 from diffusion_kit.loading.source import ModelSource
 from diffusion_kit.loading.weights import load_weights, numbers_in
 
-# %% ../../nbs/lib/families/text_encoders.ipynb #df42c9d3
+# %% ../../nbs/lib/families/text_encoders.ipynb #c67c08cb
 class TextEncoder(ABC):
     "One of a pipeline's text encoders, with its tokenizer."
 
@@ -37,6 +37,7 @@ class TextEncoder(ABC):
 
     @cached_property
     def tokenizer(self) -> Any:
+        "The pipeline's own tokenizer."
         return self.source.load(self.tokenizer_name)
 
     @property
@@ -54,6 +55,7 @@ class TextEncoder(ABC):
         return prompt
 
     def tokenize(self, prompts: Sequence[str]) -> Tensors:
+        "Tokenize the templated prompts, padded to `length`."
         texts = [self.template(prompt) for prompt in prompts]
         options = {"padding": "max_length", "max_length": self.length, "truncation": True}
         return dict(self.tokenizer(texts, return_tensors="pt", **options))
@@ -63,6 +65,7 @@ class TextEncoder(ABC):
         "This encoder's part of the conditioning: by name, a batch or a list with a tensor for each prompt."
 
     def collate(self, entries: Sequence[Tensors]) -> dict[str, Any]:
+        "Join cached results, each of one prompt, into a batch."
         return {key: torch.cat([entry[key] for entry in entries]) for key in entries[0]}
 
     def cache_key(self) -> tuple[object, ...]:

@@ -94,15 +94,17 @@ class SweepWatcher:
 
         return watch
 
-# %% ../../nbs/lib/training/sweep.ipynb #9741ae2a
+# %% ../../nbs/lib/training/sweep.ipynb #447bc288
 @dataclass(frozen=True, repr=False)
 class SweepResult:
+    "The trials of a sweep, and which of them won."
+
     runs: list[Run]  # in the order of the values, with the last setting changing fastest
     best: Run  # so far, if the sweep was stopped
-    ranked_by: str
+    ranked_by: str  # the name of the score
     verdict: str
     table: str
-    is_finished: bool
+    is_finished: bool  # False after an interrupt
 
     def __repr__(self) -> str:
         return f"{self.table}\n\n{self.verdict}"

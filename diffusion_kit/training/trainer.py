@@ -82,9 +82,9 @@ class Trainer:
         "Save and stop once this update is done."
         self._stop()
 
-# %% ../../nbs/lib/training/trainer.ipynb #13632cff
+# %% ../../nbs/lib/training/trainer.ipynb #9ced55f8
 class Callback:
-    "Each method is given the trainer."
+    "Subclass it for more than a function after each update. Each method is given the trainer."
 
     def on_start(self, trainer: Trainer) -> None:
         "The models are loaded and any checkpoint is restored."
@@ -280,7 +280,7 @@ def train_here(
         raise SystemExit(128 + signal.SIGTERM)  # the process was told to end: a script must not start its next run
     return Run(plan.folder.path)
 
-# %% ../../nbs/lib/training/trainer.ipynb #60356602
+# %% ../../nbs/lib/training/trainer.ipynb #2073b9d5
 def train(
     config: Config,
     callbacks: Iterable[Callback | Callable[[Trainer], object]] = (),
@@ -290,10 +290,11 @@ def train(
 ) -> Run:
     """Train, or resume, and wait for the run. An interrupt saves and returns the stopped run.
 
-    config: the settings, which `help(Config)` explains. A run with the same settings and data is resumed.
-    callbacks: functions of the trainer that are called after each update, or instances of `Callback`.
-    progress: whether to show the dashboard in a notebook, and a bar elsewhere.
-    loss: a function of the prediction, the target and the timesteps, in place of the squared error.
+    - config: the settings, which `help(Config)` explains. A run with the same settings and data is resumed.
+    - callbacks: functions of the trainer that are called after each update, or instances of `Callback`.
+    - progress: whether to show the dashboard in a notebook, and a bar elsewhere.
+    - loss: a function of the prediction, the target and the timesteps, in place of the squared error. It returns a
+      value for each element or each sample. It must be the same on resume, which is checked on a fixed batch.
     """
     require_config(config)
     hooks = [as_callback(callback) for callback in callbacks]

@@ -52,13 +52,15 @@ def shifted_by_size(settings: Settings, scheduler: Any, patch: int) -> Objective
 
     return objective
 
-# %% ../../../nbs/lib/families/parts/flow.ipynb #14f359b6
+# %% ../../../nbs/lib/families/parts/flow.ipynb #c58290bf
 JOINT_ATTENTION = (*ATTENTION, "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
 USUAL_TOKENS = 128  # of a caption that is not padded, for the estimates
 UPGRADE = "pip install -U diffusers transformers"  # a newer diffusers alone breaks an older transformers
 
 
 class FlowTransformer(Family):
+    "A flow-matching transformer. It works out `blocks` and `flops`, and can load a file of the denoiser alone."
+
     denoiser = "transformer"
     own_settings: ClassVar[tuple[str, ...]] = ("max_sequence_length", *FLOW_DEFAULTS)
     file_converter: ClassVar[str] = ""  # diffusers' function for a file that holds the denoiser alone
