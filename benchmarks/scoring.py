@@ -22,7 +22,8 @@ def near_copies(photo: Image.Image) -> list[Image.Image]:
     jpeg = io.BytesIO()
     photo.save(jpeg, "JPEG", quality=30)
     cropped, brighter = photo.crop((12, 8, 500, 496)), ImageEnhance.Brightness(photo).enhance(1.08)
-    return [Image.open(jpeg), photo.filter(ImageFilter.GaussianBlur(2)), cropped, brighter, ImageOps.mirror(photo)]
+    blurred, small = photo.filter(ImageFilter.GaussianBlur(2)), fit(photo, (32, 32))
+    return [Image.open(jpeg), blurred, cropped, brighter, small, ImageOps.mirror(photo)]
 
 
 def recoloured(photo: Image.Image) -> Image.Image:

@@ -58,8 +58,8 @@ class Duplicates:
         stored += thumbnail
         return None
 
-# %% ../../nbs/lib/data/check.ipynb #df227e20
-COPY_DISTANCE = 20  # as a root mean square, out of 255
+# %% ../../nbs/lib/data/check.ipynb #263b2d7d
+COPY_DISTANCE = 20  # as a standard deviation, out of 255
 
 
 def layout_of(picture: Image.Image) -> bytes:
@@ -69,7 +69,7 @@ def layout_of(picture: Image.Image) -> bytes:
 def nearly_copied(picture: Image.Image, items: Sequence[Item]) -> Item | None:
     theirs = np.frombuffer(b"".join(item.layout for item in items), np.uint8).reshape(-1, 8, 8, 3)
     ours = np.frombuffer(layout_of(picture), np.uint8).reshape(8, 8, 3).astype(np.float32)
-    distances = np.minimum(*(np.square(theirs - view).mean((1, 2, 3)) for view in (ours, ours[:, ::-1]))) ** 0.5
+    distances = np.minimum(*((theirs - view).std((1, 2, 3)) for view in (ours, ours[:, ::-1])))
     return items[distances.argmin()] if distances.min() <= COPY_DISTANCE else None
 
 # %% ../../nbs/lib/data/check.ipynb #41373025

@@ -162,7 +162,7 @@ def following(trained: Sequence[Image.Image], untrained: Sequence[Image.Image]) 
     now, before = _differences(trained), _differences(untrained)
     return float((now * before).sum() / np.square(before).sum()) if before.std() > 4 else None
 
-# %% ../../nbs/lib/judge/scorer.ipynb #cb38ceec
+# %% ../../nbs/lib/judge/scorer.ipynb #56d5dd8a
 COPY_COSINE = 0.8
 
 
@@ -177,7 +177,7 @@ class Scorer:
     def copied(self, picture: Image.Image, patches: Patches) -> str | None:
         if not (item := nearly_copied(picture, self.items)):
             return None
-        [original] = describe_items([item], self.describe)
+        original = self.describe(view(item, (*picture.size, 1)))
         return item.path if original.embedding @ patches.embedding >= COPY_COSINE else None
 
     def _by_subject(self, prompts: Sequence[str]) -> dict[str, list[int]]:

@@ -180,7 +180,7 @@ def _drift_remedy(scores: Scores, config: Settings) -> list[str]:
     remedy = "raise `prior_weight`" if config.preserve or config.has_class_pictures else remedy
     return [f"The class word now draws your subject too. If that matters, {remedy}."]
 
-# %% ../../nbs/lib/judge/verdict.ipynb #ce0f5f0c
+# %% ../../nbs/lib/judge/verdict.ipynb #2022b587
 def _by_likeness(folder: RunFolder, config: Settings, step: int, last: int) -> Verdict:
     scores, checks = scores_of(folder), list(checks_of(folder, config, LIKENESS).items())
     shown = max((check for check, _ in checks if check <= step), default=checks[0][0])
@@ -190,6 +190,8 @@ def _by_likeness(folder: RunFolder, config: Settings, step: int, last: int) -> V
         sentence = f"The judge cannot tell which step is best, so this is the last, step {step:,}: {rise}."
         return Verdict(step, sentence, [f"Look at the previews. If nothing is learned yet: {MORE_TRAINING}"], None)
     flaws = dict(_flaws(now, before)) if 0 in scores else {}
+    earlier = [value for _, value in checks[:-1]]
+    is_rising = earlier and LIKENESS.beats(checks[-1][1], max(earlier), LIKENESS.clear_gain)
     changes = [*flaws.values(), *_drift_remedy(now, config)]
     sentence = f"Step {step:,} {'is the best so far' if flaws else 'is good'}: {rise}"
     if flaws:
@@ -203,7 +205,7 @@ def _by_likeness(folder: RunFolder, config: Settings, step: int, last: int) -> V
         changes = [change for change in changes if change != MORE_TRAINING]
     elif step < last:
         sentence += "; later steps are no better"
-    elif len(checks) > 1 and LIKENESS.beats(checks[-1][1], max(v for _, v in checks[:-1]), LIKENESS.clear_gain):
+    elif is_rising and not any(_overfitting(now)):
         changes.append("Likeness was still rising at the end, so more `steps` may help.")
     return Verdict(step, f"{sentence}.", list(dict.fromkeys(changes)), not flaws)
 

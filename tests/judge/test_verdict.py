@@ -3,8 +3,9 @@
 import json
 
 import pytest
-from helpers import assert_identical, cli, go, quick, status, stop_at
-from internals import Previews, RunFolder, Scorer, exported_step, judge
+from helpers import assert_identical, cli, dataset, go, quick, status, stop_at
+from internals import Previews, RunFolder, Scorer, exported_step, judge, make_plan
+from PIL import Image
 
 from diffusion_kit import Run
 
@@ -60,6 +61,19 @@ def test_the_best_step_is_kept_and_chosen_after_any_split_or_resume(scripted, me
     split = go(config.replace(out="split", micro_batch=1))
     assert [run.recommend()[0] for run in (straight, Run(config.out), split)] == [2, 2, 2]
     assert straight.sample("a heart", steps=1) == straight.sample("a heart", steps=1, step=2)
+
+
+def test_a_run_that_copies_is_not_told_to_train_longer(scripted):
+    assert "more `steps`" in go(scripted({"likeness": 0.3}, {})).recommend()[1]
+    assert "more `steps`" not in go(scripted({"likeness": 0.3}, {"likeness": 0.9, "copies": ["0.png"]})).recommend()[1]
+
+
+def test_a_small_preview_is_compared_with_the_photo_at_its_own_size(tiny_scorer):
+    plan = make_plan(quick(data=dataset(1, sizes=[(256, 256)]), score=True, score_model=tiny_scorer))
+    scorer, seen = Scorer(plan.settings, plan.dataset), []
+    describe, small = scorer.describe, Image.open("photos/0.png").resize((32, 32))
+    scorer.describe = lambda picture: seen.append(picture.size) or describe(picture)
+    assert scorer.copied(small, describe(small)) == "0.png" and seen == [(32, 32)]
 
 
 def test_a_child_starts_from_its_parents_result(scripted):
