@@ -30,14 +30,14 @@ OTHER_TRAINERS = {
     "job.yaml": "job: extension\nconfig:\n  process: [{type: sd_trainer, datasets: [{folder_path: photos}]}]",
 }
 LEAVES = {  # what each page's code must leave behind
-    "README": ["beach.png", "dog.safetensors", "runs/*/export/learned_embeds.*", "my-lora/*.safetensors"],
+    "README": ["beach.png", "dog.safetensors", "runs/*/export/learned_embeds.*", "mine.png"],
     "adding-a-family": ["runs/*/export/*.safetensors"],
     "coming-from": [],
     "data": [],
     "first-lora": ["my-first-lora.safetensors", "photos/0.txt", "runs/dog/samples/*.png", "dog.safetensors"],
     "good-results": ["grid.png", "runs/sweep-*/*/export"],
     "models": ["heart.safetensors", "heart-small.safetensors"],
-    "own-loop": ["my-lora/*.safetensors"],
+    "own-loop": ["toy-lora/*.safetensors"],
     "performance": ["runs/*/export", "runs/*/launch.log"],
     "runs": ["runs/*/checkpoints/*"],
     "settings": [],
