@@ -31,7 +31,7 @@ from diffusion_kit.utils.host import asking_hub, read_secret_token
 from diffusion_kit.utils.tensor_files import write_tensors
 from diffusion_kit.utils.text import SECRET
 
-# %% ../../nbs/lib/export/sharing.ipynb #be3f3bdd
+# %% ../../nbs/lib/export/sharing.ipynb #9c3442f5
 def _pipeline_files(method: Method, export: Path) -> list[str]:
     "Those that were written into an exported pipeline."
     family, repository = method.family, method.family.source.repository
@@ -62,7 +62,8 @@ def shared_files(method: Method, run: RunFolder, export: Path) -> Iterator[dict[
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         previews = previews_of(run).get(step) if manifest["ema"] == method.settings.ema else None
-        write_card(method, identity, step, previews, scratch, bool(divergence(run, step)))
+        has_diverged = bool(divergence(run, step))
+        with_retries(lambda: write_card(method, identity, step, previews, scratch, has_diverged), "write the card")
         files = {file.relative_to(scratch).as_posix(): file for file in scratch.rglob("*.*")}
         for file in (export / own for own in {*method.files, *method.shared_files().values()}):
             if file.is_file():
