@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/lib/planning/length.ipynb #6c9eba87
+# %% ../../nbs/lib/planning/length.ipynb #409736e3
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,7 +18,7 @@ from diffusion_kit.data.settings import in_each_subset
 from diffusion_kit.methods.base import Method
 from diffusion_kit.planning.prompts import PLACES, UNCONDITIONAL_PREVIEWS
 from diffusion_kit.planning.settings import base_defaults
-from diffusion_kit.practice.presets import is_toy
+from diffusion_kit.practice.presets import preset
 from diffusion_kit.runtime.sampling import with_frames
 
 # %% ../../nbs/lib/planning/length.ipynb #2fc1f4df
@@ -60,7 +60,7 @@ def intervals(length: int, usual: int, has_patience: bool = False, sets: float =
     span = usual if has_patience else max(min(length, usual), length * PREVIEW_SETS // MOST_PREVIEW_SETS)
     return {"preview_every": interval(span / sets), "validate_every": interval(span / VALIDATIONS)}
 
-# %% ../../nbs/lib/planning/length.ipynb #2462593f
+# %% ../../nbs/lib/planning/length.ipynb #2e01cac6
 UPDATE_PASSES, DECODING_PASSES = 2.3, 5
 PREVIEW_SHARE = 1 / 4
 FEWEST_PREVIEW_STEPS = 8
@@ -85,7 +85,9 @@ def affordable_preview_steps(method: Method, usual: int, sets: float) -> int:
 
 def preview_sets(method: Method, usual: int) -> float:
     is_affordable = affordable_preview_steps(method, usual, PREVIEW_SETS) >= FEWEST_PREVIEW_STEPS
-    return PREVIEW_SETS if is_affordable or is_toy(method.family.source.name) else PREVIEW_SETS / 2
+    return (
+        PREVIEW_SETS if is_affordable or preset(method.settings.method, method.family.source.name) else PREVIEW_SETS / 2
+    )
 
 # %% ../../nbs/lib/planning/length.ipynb #28c10dce
 def length_defaults(method: Method, items: Sequence[Item], start: int, saved: Settings | None) -> dict[str, Any]:

@@ -37,7 +37,7 @@ def ddpm(online):
 
 def test_the_ddpm_learns_a_subject_and_stock_diffusers_draws_it(ddpm, online):
     scorer = str(download(online, "facebook/dinov2-small", "config.json", "model.safetensors"))
-    run = go(ddpm.replace(steps=50))
+    run = go(ddpm.replace(steps=90))
     options = {"num_inference_steps": 8, "use_clipped_model_output": True}
     after = np.mean(score(stock(run)(4, generator=torch.manual_seed(0), **options).images, ddpm.data, model=scorer))
     before = np.mean(score(run.sample("", count=4, steps=8, strength=0), ddpm.data, model=scorer))

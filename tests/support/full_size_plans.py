@@ -110,5 +110,5 @@ def fake_batch(plan):
     one = torch.ones(1)
     text = TextInputs({}, cached, one.bool())
     return Batch(
-        NoisedBatch(noisy, one, noisy, one), one, one, text, family.extra_inputs(pool.items, pool.entries[0][1])
+        NoisedBatch(noisy, one, noisy, one), one, one, text, family.extra_inputs(pool.items[:1], pool.entries[0][1])
     )

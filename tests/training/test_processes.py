@@ -75,7 +75,9 @@ def test_every_engine_gives_the_one_process_run(engine):
         assert ["no picture to work on" in note for note in status(run)["notes"] if note not in notes] == [True] * (
             name == "dora"
         )
-        assert os.listdir(run.path / "checkpoints") == ["step-000004"] and list(run.previews) == [0, 2, 4]
+        kept = {f"step-{step:06d}" for step in (4, alone.recommend()[0])}  # the newest, and the best
+        assert kept <= set(os.listdir(run.path / "checkpoints")) == set(os.listdir(alone.path / "checkpoints"))
+        assert len(os.listdir(run.path / "checkpoints")) <= 2 and list(run.previews) == [0, 2, 4]
         assert any(line["clipped_grad_norm"] < 0.9 * line["grad_norm"] for line in run.metrics)
         assert run.metrics[-1].get("max_norm_scaled", 1) > 0
         assert abs(np.asarray(Image.open(run.previews[4][0]), int) - Image.open(alone.previews[4][0])).max() <= 2
