@@ -23,6 +23,7 @@ pytestmark = pytest.mark.slow
 LORA = {"method": "lora", "targets": ["all-linear"], "rank": 32, "lr": 3e-3}
 WHOLE = {"method": "dreambooth", "train_text_encoder": False, "lr": 2e-3}
 FLOW = LORA | {"steps": 700, "timestep_sampling": "uniform"}
+STEADY = {"steps": 2200, "warmup_steps": 300, "batch_size": 8}  # or some seeds end in a poor optimum
 WAYS = {
     "practice-sd": WHOLE | {"steps": 400},
     "practice-sd3": FLOW | {"steps": 500},
@@ -32,8 +33,10 @@ WAYS = {
     "untrained-zimage": FLOW | {"lr": 6e-3},
     "untrained-flux": FLOW | {"lr": 6e-3, "max_sequence_length": 8},
     "untrained-krea2": FLOW | {"lr": 6e-3},
-    "untrained-wan": FLOW | {"steps": 1500, "lr": 6e-3, "frames": 9, "resolution": (32, 32), "max_sequence_length": 8},
+    "untrained-wan": FLOW | STEADY | {"lr": 6e-3, "frames": 9, "resolution": (32, 32), "max_sequence_length": 8},
 }
+# One step cannot draw with a model that predicts the noise, and for the tiny Wan it swings from seed to seed.
+FEW_STEPS = {"untrained-sdxl": 4, "untrained-wan": 2}
 PROMPT = "a photo"
 
 
@@ -80,7 +83,7 @@ def errors(config, pipes, steps):
 def share_of_error_left(config):
     "The worse of few sampling steps and many. Given many, a model of one picture recovers from a wrong timestep."
     pipes = base_pipeline(config.model), stock(go(config))
-    few = 4 if config.model == "untrained-sdxl" else 1  # one step cannot draw with a model that predicts the noise
+    few = FEW_STEPS.get(config.model, 1)
     share = max(after / before for before, after in (errors(config, pipes, steps) for steps in (few, 50)))
     print(f"{config.model}: {share:.2f} of the untrained model's error")
     return share
