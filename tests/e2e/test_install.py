@@ -31,7 +31,7 @@ def commit_copy():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_the_demo_works_from_an_install(source, tmp_path):
     copy_checkout()
     if source == "wheel":

@@ -45,7 +45,7 @@ def test_the_ddpm_learns_a_subject_and_stock_diffusers_draws_it(ddpm, online):
     assert after >= before + 0.15
 
 
-@pytest.mark.parametrize("method", ["lora", "dreambooth"])
+@pytest.mark.parametrize("method", ["lora", pytest.param("dreambooth", marks=pytest.mark.long)])
 def test_another_split_and_a_resume_give_the_ddpm_the_same_weights(ddpm, method):
     config = ddpm.replace(method=method, steps=3, batch_size=2)
     straight = check_split(config, micro_batch=1)

@@ -86,6 +86,7 @@ def test_what_it_cannot_do_is_refused():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_class_drifts_less_and_the_subject_is_still_learned():
     backgrounds = UNSEEN_BACKGROUNDS * 12
     prompts = [f"a photo of a heart on a {name} background" for name in backgrounds]

@@ -115,6 +115,6 @@ def test_diffusers_loads_what_the_hooks_save_at_its_strength():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3"])
+@pytest.mark.parametrize("engine", ["ddp", "zero2", pytest.param("zero3", marks=pytest.mark.long)])
 def test_on_two_processes(engine):
     assert on_two_processes("two_processes.py", engine).count("all is well") == 2

@@ -144,7 +144,9 @@ def test_peft_itself_is_left_alone_and_adapters_can_still_be_turned_off():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.long), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 def test_compiled_blocks_give_the_same_run(device):
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()

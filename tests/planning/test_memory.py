@@ -233,7 +233,7 @@ def middling_sd():
         "--method dreambooth --model middling --ema --resolution 64",
         "--method dreambooth --model middling --optimizer adamw8bit --gradient-checkpointing --resolution 64",
         "--model middling --resolution 128 --batch-size 8",
-        "--model middling --resolution 128 --batch-size 8 --recompute-share 0.5",
+        pytest.param("--model middling --resolution 128 --batch-size 8 --recompute-share 0.5", marks=pytest.mark.long),
         "--model practice-sd3 --resolution 64 --batch-size 256 --max-sequence-length 64",
         "--model untrained-cogvideox --data practice-clips --frames 17 --batch-size 1024",
     ],

@@ -113,6 +113,7 @@ def test_a_notebook_shows_the_ranks_own_error(in_workers):
 
 
 @slow
+@pytest.mark.long
 def test_out_of_memory_starts_again_in_smaller_pieces(in_workers):
     in_workers("if rank and len(passes) > 2 and passes[-1] > 1: raise torch.OutOfMemoryError('CUDA out of memory')")
     config = full("lora", batch_size=4, checkpoint_every=2, processes=2, deepspeed="zero2")

@@ -104,7 +104,7 @@ def test_the_later_families_give_the_one_process_run(engine):
             assert list(run.previews) == [0, 4]
 
 
-@pytest.mark.parametrize("engine", ["ddp", "zero2", pytest.param("zero3", marks=long)])
+@pytest.mark.parametrize("engine", ["ddp", pytest.param("zero2", marks=long), pytest.param("zero3", marks=long)])
 def test_resuming_and_mishaps(engine):
     config = case("lora", rank=3, text_encoder_lr=3e-4, checkpoint_every=0)
     booth, half = case("dreambooth", checkpoint_every=0), config.replace(precision="fp16")
