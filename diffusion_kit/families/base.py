@@ -183,7 +183,7 @@ class FamilyParts(ABC):
         "What the user should know about this model or these settings."
         return []
 
-# %% ../../nbs/lib/families/base.ipynb #29df3a32
+# %% ../../nbs/lib/families/base.ipynb #2be359ab
 class Family(FamilyParts):
     """A kind of model. Subclass it, and give the class to `register_family`.
 
@@ -201,11 +201,11 @@ class Family(FamilyParts):
         return Flops(2 * patches * numbers_in(self.source.meta_model(self.denoiser)))
 
     def adapt(self, denoiser: nn.Module, dtype: torch.dtype) -> None:  # noqa: B027
-        "Make a denoiser that was just loaded fit to compute in `dtype`."
+        "Change a freshly loaded denoiser in place, so that it can compute in `dtype`."
 
     @abstractmethod
     def objective(self) -> Objective:
-        "Change a freshly loaded denoiser in place, so that it can compute in `dtype`."
+        "A function of the clean latents, the noise and a quantile for each sample, such as `FlowMatching`."
 
     def latent_shape(self, size: Size) -> tuple[int, ...]:
         "Of one sample, as the codec gives it: the channels first."
