@@ -6,6 +6,7 @@ os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TE
 import gc
 import json
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -52,6 +53,16 @@ def own_folders(tmp_path, monkeypatch):
 def online():
     "The environment for a process that may download a model, into the usual cache."
     return os.environ | {"HF_HUB_OFFLINE": "0", "HF_HOME": HF_HOME}
+
+
+@pytest.fixture
+def small_captioner(online):
+    "The folder of the small captioning model, which is downloaded if need be."
+    from internals import SMALL_CAPTION_MODEL
+
+    wanted = f"{SMALL_CAPTION_MODEL!r}, ignore_patterns='onnx/*'"
+    fetch = f"import huggingface_hub; print(huggingface_hub.snapshot_download({wanted}))"
+    return subprocess.check_output([sys.executable, "-c", fetch], env=online, text=True).strip()
 
 
 def edit_json(path, **changes):

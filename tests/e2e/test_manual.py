@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from helpers import ROOT, dataset
-from internals import CAPTION_MODEL, SMALL_CAPTION_MODEL, length, main, registry
+from internals import CAPTION_MODEL, length, main, registry
 
 from diffusion_kit import Config, Run, practice_path
 
@@ -71,15 +71,6 @@ def a_readers_folder(monkeypatch, tiny_scorer):
         Path(name).write_text(text)
 
 
-def link_the_small_captioner(online):
-    wanted = f"{SMALL_CAPTION_MODEL!r}, ignore_patterns='onnx/*'"
-    fetch = f"import huggingface_hub; print(huggingface_hub.snapshot_download({wanted}))"
-    Path(CAPTION_MODEL).parent.mkdir()
-    Path(CAPTION_MODEL).symlink_to(
-        subprocess.check_output([sys.executable, "-c", fetch], env=online, text=True).strip()
-    )
-
-
 @pytest.mark.parametrize(
     "page",
     [
@@ -88,9 +79,10 @@ def link_the_small_captioner(online):
         if blocks(page)
     ],
 )
-def test_every_code_block_runs(page, a_readers_folder, online):
+def test_every_code_block_runs(page, a_readers_folder, request):
     if page.stem == "first-lora":
-        link_the_small_captioner(online)
+        Path(CAPTION_MODEL).parent.mkdir()
+        Path(CAPTION_MODEL).symlink_to(request.getfixturevalue("small_captioner"))
     names = {}
     for language, code in blocks(page):
         if language == "python":

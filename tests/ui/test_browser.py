@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 from browser import lab, notebook, proxy  # noqa: F401
 from helpers import checksum, dataset
-from internals import SMALL_CAPTION_MODEL
 from model_hub import WEIGHTS_MAY_GO
 from PIL import Image
 from playwright.sync_api import expect
@@ -251,11 +250,8 @@ def test_uploads_over_a_slow_line_and_a_download(notebook, proxy, hub):
     assert Run("runs/rex-dog").step == 1
 
 
-def test_the_form_and_the_gallery(notebook, online):
+def test_the_form_and_the_gallery(notebook, small_captioner):
     field, see, shown = notebook.field, notebook.see, notebook.shown
-    wanted = f"{SMALL_CAPTION_MODEL!r}, ignore_patterns='onnx/*'"
-    fetch = f"import huggingface_hub; print(huggingface_hub.snapshot_download({wanted}))"
-    captioner = subprocess.check_output([sys.executable, "-c", fetch], env=online, text=True).strip()
     notebook.set_up()
     notebook.run("Gallery(form)")
     see("black.png")
@@ -293,7 +289,7 @@ def test_the_form_and_the_gallery(notebook, online):
     expect(captions.first).to_have_value("sks toy, in my own words")
 
     expect(shown.get_by_placeholder("a trigger word, such as")).to_have_value("sks toy")
-    shown.get_by_label("by", exact=True).fill(captioner)
+    shown.get_by_label("by", exact=True).fill(small_captioner)
     notebook.button("Write missing captions").click()
     see("Trained as: sks toy, ")
     expect(notebook.button("Edited · undo")).to_have_count(2)
