@@ -88,9 +88,10 @@ def test_a_card_shows_neither_the_users_frames_nor_near_copies():
     assert [path.name for path in run.path.glob("export/previews/*")] == ["01.png"]
 
 
-@pytest.mark.parametrize("darker", [8, 40])
-def test_a_near_copy_is_told_from_the_same_subject_elsewhere(darker):
-    *others, first = check(practice_path("practice-subject"), progress=False).items
+@pytest.mark.parametrize(("index", "darker"), [(0, 8), (-1, 8), (-1, 40)])
+def test_a_near_copy_is_told_from_the_same_subject_elsewhere(index, darker):
+    others = check(practice_path("practice-subject"), progress=False).items
+    first = others.pop(index)
     picture = Image.open(first.picture).resize((100, 100)).point(lambda value: value - darker)
     assert nearly_copied(picture, [*others, first]) is first and not nearly_copied(picture, others)
 
